@@ -1,0 +1,22 @@
+"""Elastic RL post-training of language models on Slurm.
+
+The names in `__all__` are the public interface. Every module below the package is internal.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from rankshift.errors import InputError, JobError
+
+if TYPE_CHECKING:
+    from rankshift.api import Config, load_config, run, submit
+
+__version__ = "0.1.0"
+__all__ = ["Config", "InputError", "JobError", "load_config", "run", "submit"]
+
+
+def __getattr__(name: str) -> Any:
+    # Reward helpers import this package too, and must start in milliseconds.
+    if name in __all__:
+        return getattr(import_module("rankshift.api"), name)
+    raise AttributeError(f"module 'rankshift' has no attribute {name!r}")

@@ -1,0 +1,3 @@
+from rankshift.cli import main
+
+main()

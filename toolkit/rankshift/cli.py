@@ -1,0 +1,78 @@
+"""The `rankshift` command. Asking for help loads neither torch nor MPI."""
+
+import json
+import signal
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rankshift import __version__, api
+from rankshift.config_file import load_config
+from rankshift.demo import demo_config
+from rankshift.storage.run_folder import RunFolder
+from rankshift.storage.trajectories import read_samples
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change, as in rollout.lag=0."),
+]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def rankshift(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Elastic RL post-training of language models on Slurm."""
+
+
+@app.command()
+def demo(overrides: Overrides = None) -> None:
+    """Teach a tiny model a packaged task in about a minute. Writes runs/demo."""
+    api.run(load_config(demo_config(), overrides or ()))
+
+
+@app.command()
+def run(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Train on this machine, or as the tasks of srun. The same config again resumes."""
+    api.run(load_config(config, overrides or ()))
+
+
+@app.command()
+def submit(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print the script.")] = False,
+    wait: Annotated[bool, typer.Option("--wait", help="Follow the job to its end.")] = False,
+) -> None:
+    """Train on Slurm. The same config again resumes."""
+    settings = load_config(config, overrides or ())
+    if dry_run:
+        print(api.batch_script(settings))
+    else:
+        api.submit(settings, wait=wait)
+
+
+@app.command()
+def samples(folder: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]) -> None:
+    """Print a run's samples in order, one JSON line each."""
+    # End quietly when the reader, such as `head`, has had enough.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    for sample in read_samples(RunFolder.existing(folder).archives()):
+        print(json.dumps(sample))
+
+
+def main() -> None:
+    with api.errors_as_exit_status():
+        app(prog_name="rankshift")

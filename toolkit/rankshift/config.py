@@ -1,0 +1,236 @@
+"""The settings of a run. docs/configuration.md describes each key."""
+
+import os
+import re
+from operator import attrgetter
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    field_validator,
+    model_validator,
+)
+
+from rankshift.errors import InputError
+
+# Fused AdamW keeps its bits only when tensors are cut at multiples of this many elements.
+SUBGROUP_ALIGNMENT = 1024
+
+
+def _as_text(value: Any) -> Any:
+    """YAML reads `output: 2027` as a number, and Python callers pass paths."""
+    return str(value) if type(value) is int or isinstance(value, os.PathLike) else value
+
+
+def _absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path))
+
+
+Auto = Literal["auto"]
+Count = Annotated[int, Field(ge=1)]
+Positive = Annotated[float, Field(gt=0)]
+NotNegative = Annotated[float, Field(ge=0)]
+Text = Annotated[str, Field(min_length=1), BeforeValidator(_as_text)]
+AbsolutePath = Annotated[Text, AfterValidator(_absolute)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
+
+
+class ModelConfig(Section):
+    name: Text
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+
+    @field_validator("name")
+    @classmethod
+    def _resolve_folder(cls, name: str) -> str:
+        is_folder = name.startswith((".", "~", "/")) or os.path.isdir(name)
+        return _absolute(name) if is_folder else name
+
+
+class DataConfig(Section):
+    path: AbsolutePath
+    prompt_column: Text = "prompt"
+    chat: bool = False
+    shuffle: bool = True
+
+
+class ScoringConfig(Section):
+    timeout_seconds: Positive = 300.0
+    processes: Count | Auto = "auto"
+
+
+class RolloutConfig(Section):
+    engine: Literal["torch"] = "torch"
+    prompts_per_step: Count = 32
+    samples_per_prompt: Annotated[int, Field(ge=2)] = 8
+    max_new_tokens: Count = 256
+    temperature: Positive = 1.0
+    ignore_eos: bool = False
+    lag: Annotated[int, Field(ge=0)] = 1
+    max_sequences: Count = 256
+    prompts_per_unit: Count | Auto = "auto"
+
+    @property
+    def max_groups(self) -> int:
+        """How many groups one rank decodes at once."""
+        return max(1, self.max_sequences // self.samples_per_prompt)
+
+    @property
+    def fixed_unit(self) -> int:
+        """Groups in a reproducible run's rollout unit. It must not depend on the worker count."""
+        if self.prompts_per_unit != "auto":
+            return self.prompts_per_unit
+        # Near the square root, a step has as many units to share out as a unit has to batch.
+        return min(self.max_groups, 1 << (self.prompts_per_step.bit_length() - 1) // 2)
+
+
+class TrainConfig(Section):
+    backend: Literal["torch"] = "torch"
+    loss: Literal["dapo"] = "dapo"
+    learning_rate: NotNegative = 1e-6
+    weight_decay: NotNegative = 0.0
+    max_grad_norm: NotNegative | None = 1.0
+    micro_batch_tokens: Count = 4096
+    activation_checkpointing: bool = False
+
+
+class OffloadConfig(Section):
+    gpu_fraction: Annotated[float, Field(ge=0, le=1)] | Auto = "auto"
+    subgroup_size: Annotated[int, Field(ge=1, le=2**26, multiple_of=SUBGROUP_ALIGNMENT)] | Auto = (
+        "auto"
+    )
+
+    @field_validator("gpu_fraction")
+    @classmethod
+    def _cpu_only(cls, fraction: float | str) -> float | str:
+        if fraction not in ("auto", 0):
+            raise ValueError("this version updates every subgroup on the CPU. Use auto or 0")
+        return fraction
+
+
+class RanksConfig(Section):
+    workers: Count | Auto = "auto"
+    threads: Count | Auto = "auto"
+    policy: Literal["elastic", "static", "colocated", "scripted"] = "elastic"
+    trainers: int | None = None
+    script: list[int] | None = None
+    stall_seconds: Positive = 1800.0
+
+    def check_split(self, workers: int) -> None:
+        """Refuse a policy that cannot run on this many workers."""
+        if self.policy == "static":
+            if workers == 1:
+                raise InputError(
+                    "ranks.policy=static needs at least 2 workers, and this job has 1. "
+                    "Raise ranks.workers, or use ranks.policy=elastic."
+                )
+            if self.trainers is None or not 1 <= self.trainers < workers:
+                raise InputError(
+                    f"ranks.trainers is {'not set' if self.trainers is None else self.trainers}. "
+                    f"A static split of {workers} workers needs 1 to {workers - 1} trainers."
+                )
+        if self.policy == "scripted" and not (
+            self.script and all(1 <= trainers <= workers for trainers in self.script)
+        ):
+            raise InputError(
+                f"ranks.script is {'not set' if self.script is None else self.script}. "
+                f"It lists each step's trainers, from 1 to the {workers} workers."
+            )
+
+
+class CheckpointConfig(Section):
+    every: Count = 50
+    keep: Count = 2
+
+
+class SlurmConfig(Section):
+    site: None = None
+    nodes: Count = 1
+    gpus_per_node: Annotated[int, Field(ge=0)] = 4
+    time: Text = "02:00:00"
+    cpus_per_task: Count | Auto = "auto"
+    partition: Text | None = None
+    account: Text | None = None
+    qos: Text | None = None
+    constraint: Text | None = None
+    mem: Text | None = None
+    mpi: Text = "auto"
+
+    @field_validator("time")
+    @classmethod
+    def _slurm_time(cls, time: str) -> str:
+        if not re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}", time):
+            raise ValueError(f"{time} is not a Slurm time. Write it as 02:00:00 or 1-12:00:00")
+        return time
+
+
+class Config(Section):
+    """A whole run. Paths are made absolute when it is built, from the working directory."""
+
+    output: AbsolutePath
+    steps: Count
+    seed: Annotated[int, Field(ge=0)] = 0
+    reproducible: bool = False
+    model: ModelConfig
+    data: DataConfig
+    rewards: Annotated[list[Text], Field(min_length=1)]
+    scoring: ScoringConfig = ScoringConfig()
+    rollout: RolloutConfig = RolloutConfig()
+    train: TrainConfig = TrainConfig()
+    offload: OffloadConfig = OffloadConfig()
+    ranks: RanksConfig = RanksConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    slurm: SlurmConfig = SlurmConfig()
+
+    def get(self, dotted_key: str) -> Any:
+        return attrgetter(dotted_key)(self)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _allow_shorthand(cls, values: Any) -> Any:
+        """An empty section means its defaults, and one reward needs no list."""
+        if not isinstance(values, dict):
+            return values
+        empty: dict[str, Any] = {name: {} for name in sections() if values.get(name) is None}
+        lone = {"rewards": [values["rewards"]]} if isinstance(values.get("rewards"), str) else {}
+        return values | empty | lone
+
+    @field_validator("rewards")
+    @classmethod
+    def _resolve_reward_files(cls, rewards: list[str]) -> list[str]:
+        def resolve(reward: str) -> str:
+            source, _, function = reward.rpartition(":")
+            return f"{_absolute(source)}:{function}" if source.endswith(".py") else reward
+
+        return [resolve(reward) for reward in rewards]
+
+    @model_validator(mode="after")
+    def _unit_fits_batch(self) -> Self:
+        if self.rollout.fixed_unit > self.rollout.max_groups:
+            raise ValueError(
+                "rollout.prompts_per_unit holds more samples than rollout.max_sequences allows"
+            )
+        return self
+
+
+def sections() -> dict[str, type[Section]]:
+    """The config's sections, by key."""
+    return {
+        name: field.annotation
+        for name, field in Config.model_fields.items()
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Section)
+    }
+
+
+def dotted_keys() -> list[str]:
+    """Every setting, as an override names it."""
+    nested = sections()
+    return [name for name in Config.model_fields if name not in nested] + [
+        f"{name}.{key}" for name, section in nested.items() for key in section.model_fields
+    ]

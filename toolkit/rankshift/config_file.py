@@ -1,0 +1,135 @@
+"""Reads a config from YAML and overrides, and turns each mistake into one message."""
+
+import copy
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from rankshift.config import Config, dotted_keys, sections
+from rankshift.errors import InputError, did_you_mean
+
+ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
+
+_TAG = "tag:yaml.org,2002:"
+_INTEGER = re.compile(r"[-+]?(0|[1-9][\d_]*)$")
+_FLOAT = re.compile(r"[-+]?((\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+)$")
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML as people mean it: `2e-5` is a number; `12:00:00`, `007` and dates are text."""
+
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        first: [rule for rule in rules if not rule[0].endswith((":int", ":float", ":timestamp"))]
+        for first, rules in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+            if key.value in seen:
+                problem = f"{key.value} is given twice"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Also quotes the text that only `_Loader` would take for a number."""
+
+
+for _side in (_Loader, _Dumper):
+    _side.add_implicit_resolver(_TAG + "int", _INTEGER, list("-+0123456789"))
+    _side.add_implicit_resolver(_TAG + "float", _FLOAT, list("-+.0123456789"))
+
+
+def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
+    """Build a config from a YAML file, a mapping or another config, and `key=value` overrides."""
+    if isinstance(source, Config):
+        values = source.model_dump()
+    elif isinstance(source, Mapping):
+        values = copy.deepcopy(dict(source))
+    else:
+        values = read_yaml(Path(source))
+    for override in overrides:
+        _apply(override, values)
+    try:
+        return Config.model_validate(values)
+    except ValidationError as error:
+        raise InputError(_explain(error)) from None
+
+
+def dump_config(config: Config) -> str:
+    return yaml.dump(config.model_dump(), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        values = _parse(path.read_bytes(), str(path))
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}.") from None
+    if not isinstance(values, dict):
+        raise InputError(f"{path} must hold keys and values, one `key: value` a line.")
+    return values
+
+
+def _parse(text: str | bytes, origin: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{origin}{line}: not valid YAML: {error.problem}.") from None
+    except yaml.YAMLError:
+        raise InputError(f"{origin} is not a text file in UTF-8.") from None
+
+
+def _apply(override: str, values: dict[str, Any]) -> None:
+    key, equals, text = override.partition("=")
+    if not equals:
+        raise InputError(f'"{override}" is not an override. Write key=value, as in steps=10.')
+    if key not in dotted_keys() and key not in sections():
+        raise InputError(_unknown(key))
+    value = _parse(text, f"the value of {key}")
+    section, _, name = key.rpartition(".")
+    if section:
+        key, value = section, {name: value}
+    is_merge = isinstance(value, dict) and isinstance(values.get(key), dict)
+    values[key] = values[key] | value if is_merge else value
+
+
+def _unknown(key: str) -> str:
+    keys = dotted_keys()
+    if key in keys:
+        section, name = key.split(".")
+        return f"unknown key {key}. In a file, write {name} inside the section {section}."
+    # A right name in the wrong section is the likelier mistake.
+    moved = [known for known in keys if known.split(".")[-1] == key.split(".")[-1]]
+    hint = f" Did you mean {moved[0]}?" if moved else did_you_mean(key, [*keys, *sections()])
+    return f"unknown key {key}.{hint or ' docs/configuration.md lists the keys.'}"
+
+
+def _explain(error: ValidationError) -> str:
+    def key_of(location: tuple[int | str, ...]) -> str:
+        return ".".join(map(str, location[: 2 if location and location[0] in sections() else 1]))
+
+    # A misspelt key also makes the right one missing, so unknown keys come first.
+    problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+    first, key = problems[0], key_of(problems[0]["loc"])
+    match first["type"]:
+        case "extra_forbidden":
+            return _unknown(key)
+        case "missing":
+            return f"{key} is required."
+        case "value_error":
+            return f"{key}: {first['ctx']['error']}.".removeprefix(": ")
+        case "model_type":
+            return f"{key} is a section, with the keys {', '.join(sections()[key].model_fields)}."
+    allowed = [
+        p["msg"].removeprefix("Input should be ") for p in problems if key_of(p["loc"]) == key
+    ]
+    verb = "It should be " if first["msg"].startswith("Input should be ") else ""
+    return f"{key} is {first['input']!r:.80}. {verb}{' or '.join(dict.fromkeys(allowed))}."

@@ -1,0 +1,26 @@
+"""The demo's task: "The word is X. Again, the word is" should be followed by X."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+
+def demo_config() -> dict[str, Any]:
+    return {
+        "output": "runs/demo",
+        "steps": 30,
+        "model": {"name": "EleutherAI/pythia-14m", "dtype": "float32"},
+        "data": {"path": Path(__file__).with_name("prompts.jsonl")},
+        "rewards": ["rankshift.demo:repeats_word"],
+        "rollout": {"prompts_per_step": 8, "samples_per_prompt": 8, "max_new_tokens": 2},
+        "train": {"learning_rate": 2e-5},
+        "checkpoint": {"keep": 1},
+    }
+
+
+def repeats_word(completions: list[str], word: list[str], **_: Any) -> list[float]:
+    """1 when a completion's first word is the row's word."""
+    return [
+        float(re.findall(r"\w+", completion)[:1] == [expected])
+        for completion, expected in zip(completions, word, strict=True)
+    ]

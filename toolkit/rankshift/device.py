@@ -1,0 +1,82 @@
+"""Everything that differs between a GPU and a CPU."""
+
+import os
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from rankshift.processes import libc
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def visible_gpus() -> int:
+    return torch.cuda.device_count()
+
+
+class Device:
+    """The GPU that a rank computes on, or the CPU where there is none."""
+
+    def __init__(self, rank_on_node: int = 0) -> None:
+        self.is_gpu = visible_gpus() > 0
+        # Sites that bind one GPU to each task show every rank a single device.
+        self.torch = (
+            torch.device("cuda", rank_on_node % visible_gpus())
+            if self.is_gpu
+            else torch.device("cpu")
+        )
+
+    def configure(self, threads: int, reproducible: bool) -> None:
+        """Set this process up to compute. Call it before any tensor reaches the device."""
+        torch.set_num_threads(threads)
+        if self.is_gpu:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            torch.cuda.set_device(self.torch)
+            torch.use_deterministic_algorithms(reproducible)
+        elif hasattr(libc, "mallopt"):
+            # glibc gives large blocks back at each free, and faulting them in again is slow.
+            libc.mallopt(_M_MMAP_MAX, 0)
+            libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+    @property
+    def name(self) -> str:
+        return torch.cuda.get_device_name(self.torch) if self.is_gpu else "cpu"
+
+    @property
+    def reproducible_threads(self) -> int:
+        """What `threads: auto` means in a reproducible run. The count changes a CPU's bits."""
+        return 4 if self.is_gpu else 1
+
+    def dtype(self, name: str) -> torch.dtype:
+        if name == "auto":
+            return torch.bfloat16 if self.is_gpu else torch.float32
+        return getattr(torch, name)
+
+    def mirror(self, host: torch.Tensor, reuse: torch.Tensor | None) -> torch.Tensor:
+        """`host` as the device reads it: a copy on a GPU, and the same memory on a CPU."""
+        return reuse.copy_(host) if self.is_gpu and reuse is not None else host.to(self.torch)
+
+    def synchronize(self) -> None:
+        if self.is_gpu:
+            torch.cuda.synchronize(self.torch)
+
+    def release_cached_memory(self) -> None:
+        if self.is_gpu:
+            torch.cuda.empty_cache()
+
+    def process_group(
+        self, store: dist.Store, rank: int, size: int, address: str, timeout: timedelta
+    ) -> Any:
+        """A bare NCCL or gloo group. The default group is left to vLLM and DeepSpeed."""
+        if self.is_gpu:
+            nccl = dist.ProcessGroupNCCL.Options()
+            nccl._timeout = timeout
+            return dist.ProcessGroupNCCL(store, rank, size, nccl)
+        gloo = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+        interface = os.environ.get("GLOO_SOCKET_IFNAME")
+        where = {"interface": interface} if interface else {"hostname": address}
+        gloo._devices = [dist.ProcessGroupGloo.create_device(**where)]
+        gloo._timeout = timeout
+        return dist.ProcessGroupGloo(store, rank, size, gloo)

@@ -1,0 +1,27 @@
+"""The two errors that reach users as a message, without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(Exception):
+    """The config, or something that it names, is wrong. Nothing has been overwritten."""
+
+    exit_status = 2
+
+
+class JobError(Exception):
+    """A job started and did not finish."""
+
+    exit_status = 1
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence that names the nearest choice, or nothing when none is near."""
+    nearest = get_close_matches(word, list(choices), n=1)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of a library's error, for use inside one of our messages."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[0]

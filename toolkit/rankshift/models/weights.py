@@ -1,0 +1,51 @@
+"""A model's parameters as one flat tensor, which is how they are stored, updated and moved."""
+
+import math
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from rankshift.config import SUBGROUP_ALIGNMENT
+
+# Matrix kernels choose their path, and so their bits, by the alignment of their operands.
+_PARAMETER_ALIGNMENT = 64
+
+
+def _round_up(number: int, multiple: int) -> int:
+    return math.ceil(number / multiple) * multiple
+
+
+class Layout:
+    """Where each parameter lies in the flat tensor. Tied parameters appear once."""
+
+    def __init__(self, parameters: Iterable[tuple[str, torch.Tensor]]) -> None:
+        self.places: dict[str, tuple[slice, torch.Size]] = {}
+        start = 0
+        for name, parameter in parameters:
+            self.places[name] = (slice(start, start + parameter.numel()), parameter.shape)
+            start += _round_up(parameter.numel(), _PARAMETER_ALIGNMENT)
+        self.elements = _round_up(start, SUBGROUP_ALIGNMENT)
+
+    def views(self, flat: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
+        for name, (span, shape) in self.places.items():
+            yield name, flat[span].view(shape)
+
+    def describe(self) -> list[tuple[str, int, list[int]]]:
+        """Each parameter's name, offset and shape."""
+        return [(name, span.start, list(shape)) for name, (span, shape) in self.places.items()]
+
+
+@dataclass(frozen=True)
+class Weights:
+    """One version of the parameters, in host memory."""
+
+    version: int
+    flat: torch.Tensor
+    layout: Layout
+
+
+def fingerprint(flat: torch.Tensor) -> int:
+    """A checksum of a few thousand values from all over the weights."""
+    return zlib.crc32(flat[:: len(flat) // 4096 | 1].float().cpu().numpy().tobytes())

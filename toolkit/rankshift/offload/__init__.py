@@ -1,0 +1,1 @@
+"""Optimizer state in host memory, cut into subgroups."""

@@ -1,0 +1,49 @@
+"""What a worker asks of a rollout engine."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from rankshift.models.weights import Weights
+from rankshift.schedule.messages import GroupId
+from rankshift.storage.trajectories import Sample
+
+
+@dataclass(frozen=True)
+class Request:
+    """One group to generate: a sample for each seed."""
+
+    group: GroupId
+    prompt_ids: list[int]
+    seeds: list[int]
+    max_new_tokens: int
+
+
+def sample_seeds(run_seed: int, group: GroupId, samples: int) -> list[int]:
+    """Each sample's seed. It follows from the sample's place in the run, never from a rank."""
+    state = np.random.SeedSequence(run_seed, spawn_key=group).generate_state(samples, np.uint64)
+    return (state >> np.uint64(1)).tolist()
+
+
+class RolloutEngine(Protocol):
+    """Lives as long as its rank, and is driven a step at a time, so that updates fit in between."""
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether a request is unfinished."""
+
+    def load(self, weights: Weights) -> None:
+        """Wake if asleep, and sample from these weights. Called only when it is not busy."""
+
+    def add(self, request: Request) -> None:
+        """Let a group join the batch."""
+
+    def step(self) -> dict[GroupId, list[Sample]]:
+        """Do a short piece of work, and return the groups whose last sample has ended."""
+
+    def sleep(self) -> None:
+        """Give up device memory. Called only when it is not busy."""
+
+    def fingerprint(self) -> int:
+        """A checksum of the weights that it really holds."""

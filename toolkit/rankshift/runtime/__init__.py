@@ -1,0 +1,1 @@
+"""A job in motion: starting ranks, their loop, their messages, and the update."""

@@ -1,0 +1,230 @@
+"""One rank's part in a job, from joining the others to the exported model."""
+
+import logging
+import platform
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import transformers
+from mpi4py import MPI
+
+from rankshift.config import Config
+from rankshift.config_file import dump_config
+from rankshift.device import Device
+from rankshift.errors import InputError
+from rankshift.models.module import Model
+from rankshift.models.tokenizer import Tokenizer
+from rankshift.offload import memory, subgroups
+from rankshift.rollout.torch_engine import TorchEngine
+from rankshift.runtime import preflight
+from rankshift.runtime.failure import Failures, Watchdog
+from rankshift.runtime.hub import Hub
+from rankshift.runtime.mail import WorkerMail
+from rankshift.runtime.rollouts import Rollouts
+from rankshift.runtime.saving import Checkpointer
+from rankshift.runtime.tensor_group import TensorGroup
+from rankshift.runtime.timeline import Timeline, Usage, write_trace
+from rankshift.runtime.update import Optimizer
+from rankshift.runtime.weight_store import WeightStore
+from rankshift.runtime.worker import Worker
+from rankshift.runtime.world import RoleCommunicators, World
+from rankshift.storage import files
+from rankshift.storage.run_folder import RunFolder
+from rankshift.train.torch_trainer import TorchTrainer
+
+log = logging.getLogger("rankshift")
+
+
+@dataclass(frozen=True)
+class Start:
+    """What rank 0 settles for everyone before the work begins."""
+
+    inputs: preflight.Inputs
+    threads: int | None
+    """None lets each rank use its share of the cores."""
+
+
+def join(config: Config) -> dict[str, Any]:
+    """Run the job as one of a launcher's ranks. All return its summary, or raise the same error."""
+    transformers.logging.disable_progress_bar()
+    with closing(World()) as world, ExitStack() as resources:
+        device = Device(world.node.rank)
+        folder = RunFolder(config.output)
+        failures = Failures(folder.failure, world.rank)
+        with failures.end_the_job():
+            verdict: Start | InputError | None = None
+            try:
+                verdict = None if world.rank else _claim(config, world, device, resources)
+            except InputError as error:
+                verdict = error
+            verdict = world.broadcast(verdict)
+            if isinstance(verdict, Start):
+                Job(config, world, device, failures, verdict, resources).run()
+        if isinstance(verdict, InputError):
+            raise verdict
+        return world.broadcast(None if world.rank else folder.read_summary())
+
+
+def _claim(config: Config, world: World, device: Device, resources: ExitStack) -> Start | None:
+    """Check everything, and only then take the run folder. None when the run is finished."""
+    if preflight.is_finished(config):
+        return None
+    if config.ranks.workers not in ("auto", world.size):
+        raise InputError(
+            f"ranks.workers is {config.ranks.workers}, and the launcher started {world.size} ranks."
+        )
+    config.ranks.check_split(world.size)
+    inputs = preflight.check_inputs(config)
+    threads = None if config.ranks.threads == "auto" else config.ranks.threads
+    if config.reproducible:
+        threads = preflight.frozen_threads(config) or threads or device.reproducible_threads
+    folder = RunFolder(config.output)
+    resources.enter_context(folder.lock())
+    files.remove(folder.failure)
+    resources.enter_context(_logging_to(folder.log))
+    hardware = _hardware(world, device)
+    manifest = preflight.make_manifest(config, inputs, threads or world.cores_per_rank, hardware)
+    files.write_json(folder.manifest, manifest)
+    files.write_bytes(folder.config, dump_config(config).encode())
+    return Start(inputs, threads)
+
+
+def _hardware(world: World, device: Device) -> dict[str, Any]:
+    cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return {
+        "nodes": world.nodes,
+        "workers": world.size,
+        "device": device.name,
+        "cpu": cpu[1] if cpu else platform.machine(),
+        "mpi": " ".join(MPI.Get_library_version().splitlines()[0].strip("\0").split()),
+    }
+
+
+@contextmanager
+def _logging_to(path: Path) -> Iterator[None]:
+    with closing(logging.FileHandler(path)) as handler:
+        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+        log.addHandler(handler)
+        yield
+        log.removeHandler(handler)
+
+
+class Job:
+    """Builds a rank's parts, lets its worker serve, and writes the results."""
+
+    def __init__(
+        self,
+        config: Config,
+        world: World,
+        device: Device,
+        failures: Failures,
+        start: Start,
+        resources: ExitStack,
+    ) -> None:
+        self.config, self.world, self.failures = config, world, failures
+        self.folder, self.mail = RunFolder(config.output), WorkerMail(world.comm)
+        keep = resources.enter_context
+        stall_s = config.ranks.stall_seconds
+        self.watchdog = None if world.rank else keep(closing(Watchdog(failures, stall_s)))
+        device.configure(start.threads or world.cores_per_rank, config.reproducible)
+        # The watchdog's message is clearer than the group's own time-out, so it must come first.
+        tensors = keep(closing(TensorGroup(world, device, timeout_s=2 * stall_s + 60)))
+        self.communicators = keep(closing(RoleCommunicators(world)))
+
+        dtype = device.dtype(config.model.dtype)
+        self.model = Model(start.inputs.model, dtype, device)
+        self.tokenizer = Tokenizer(start.inputs.model, config.data.chat)
+        layout, size = self.model.layout, config.offload.subgroup_size
+        slots = min(config.rollout.lag, config.steps) + 1
+        store = keep(closing(WeightStore(world.node, layout, dtype, slots)))
+        size = subgroups.auto_size(layout.elements) if size == "auto" else size
+        dealt = subgroups.deal(layout.elements, size, world.size)
+        self.optimizer = Optimizer(config.train, world, device, tensors, store, dealt)
+        keep(memory.pinned(self.optimizer.arena.memory, device.torch))
+        keep(memory.pinned(store.memory, device.torch))
+
+        self.checkpointer = Checkpointer(config, world, self.optimizer)
+        self.first_step, self.earlier = self.checkpointer.restore(self.model)
+        self.model.load(store[self.first_step])
+        eos_ids = frozenset() if config.rollout.ignore_eos else self.tokenizer.eos_ids
+        engine = TorchEngine(self.model, config.rollout.temperature, eos_ids)
+        prompts = start.inputs.prompts
+        rollouts = Rollouts(config, prompts, self.tokenizer, engine, self.mail.send, failures)
+        self.rollouts = keep(closing(rollouts))
+        self.trainer = TorchTrainer(self.model, config)
+        self.hub: Hub | None = None
+
+    def run(self) -> None:
+        config, world = self.config, self.world
+        if world.rank == 0:
+            self.folder.rewind(self.first_step)
+            self._announce()
+        world.barrier()
+        self.timeline = Timeline(self.earlier.wall_seconds)
+        if self.watchdog:
+            self.hub = Hub(config, world, self.first_step, self.failures, self.watchdog)
+            self.hub.start()
+        Worker(
+            world.rank,
+            config,
+            self.mail,
+            self.communicators,
+            self.rollouts,
+            self.trainer,
+            self.optimizer,
+            self.timeline,
+            after_update=self._save_if_due,
+            step=self.first_step,
+        ).serve()
+        usage = self._write_trace()
+        if self.hub and usage:
+            self.hub.join()
+            self._export(usage)
+
+    def _announce(self) -> None:
+        config, world = self.config, self.world
+        log.info(
+            f"training {config.model.name} on {world.size} x {self.model.device.name}, "
+            f"{world.nodes} node{'s' * (world.nodes > 1)}, policy {config.ranks.policy}"
+            + (f", resuming after {self.first_step} steps" if self.first_step else "")
+        )
+        if not self.model.shares_prompts:
+            log.info("this model takes the plain path, which computes a prompt for each sample")
+
+    def _save_if_due(self, updates: int) -> None:
+        if not self.checkpointer.is_due(updates):
+            return
+        with self.timeline.span("checkpoint", updates - 1):
+            if self.hub:
+                # A checkpoint vouches for the metrics and trajectories of every step before it.
+                self.hub.recorder.wait_for(updates)
+            self.checkpointer.save(updates, self._write_trace())
+
+    def _write_trace(self) -> Usage | None:
+        """On rank 0, also returns the totals so far."""
+        if not (spans := self.world.gather(self.timeline.spans)):
+            return None
+        write_trace(self.folder.trace, spans, self.earlier.wall_seconds)
+        return self.earlier.plus(spans)
+
+    def _export(self, usage: Usage) -> None:
+        config, partial = self.config, files.partial_path(self.folder.model)
+        self.model.load(self.optimizer.store[config.steps])
+        with files.writing(self.folder.model):
+            weights_sha256 = self.model.save(partial)
+            self.tokenizer.backend.save_pretrained(partial)
+            files.commit(self.folder.model)
+        per_step = config.rollout.prompts_per_step * config.rollout.samples_per_prompt
+        summary = {
+            "steps": config.steps,
+            "samples": config.steps * per_step,
+            "wall_seconds": usage.wall_seconds,
+            "busy_fraction": usage.busy_seconds / usage.rank_seconds,
+            "resizes": usage.resizes,
+            "weights_sha256": weights_sha256,
+        }
+        files.write_json(self.folder.summary, summary)

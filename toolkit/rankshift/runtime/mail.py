@@ -1,0 +1,75 @@
+"""Messages between the workers and the coordinator's thread on rank 0."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from mpi4py import MPI
+
+from rankshift.runtime.world import sleep_until
+from rankshift.schedule.messages import Command, Event, Scored
+
+_TO_HUB, _TO_WORKER = 1, 2
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """A scored group on its way into the trajectory buffer."""
+
+    event: Scored
+    segment: bytes
+    timeouts: int
+
+
+@dataclass(frozen=True)
+class StepReport:
+    """The metrics that the ranks found in an update."""
+
+    step: int
+    metrics: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Order:
+    """A command, with the segments that it needs."""
+
+    command: Command
+    segments: tuple[bytes, ...] = ()
+
+
+Report = Event | Delivery | StepReport
+
+
+class WorkerMail:
+    def __init__(self, comm: MPI.Intracomm) -> None:
+        self._comm = comm
+
+    def send(self, report: Report) -> None:
+        """Safe from any thread."""
+        sleep_until(self._comm.isend(report, 0, _TO_HUB).Test)
+
+    def receive(self, wait: bool) -> Order | None:
+        message = sleep_until(self._probe) if wait else self._probe() or self._probe()
+        return message.recv() if message else None
+
+    def _probe(self) -> MPI.Message | None:
+        return self._comm.improbe(0, _TO_WORKER)
+
+
+class HubMail:
+    """Never blocks on a worker: a large message moves only when its receiver comes for it."""
+
+    def __init__(self, comm: MPI.Intracomm) -> None:
+        self._comm = comm
+        self._unfinished: list[MPI.Request] = []
+
+    def send(self, rank: int, order: Order) -> None:
+        self._unfinished.append(self._comm.isend(order, rank, _TO_WORKER))
+
+    def receive(self) -> Report:
+        message = sleep_until(lambda: self._comm.improbe(MPI.ANY_SOURCE, _TO_HUB))
+        if MPI.Request.Testsome(self._unfinished):
+            self._unfinished = list(filter(None, self._unfinished))
+        return message.recv()
+
+    def flush(self) -> None:
+        sleep_until(lambda: MPI.Request.Testall(self._unfinished))

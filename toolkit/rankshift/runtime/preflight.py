@@ -1,0 +1,137 @@
+"""Finds bad input before any rank starts. Nothing here writes to the run folder."""
+
+import importlib.metadata
+import logging
+import platform
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rankshift import __version__
+from rankshift.config import Config, dotted_keys
+from rankshift.config_file import load_config
+from rankshift.errors import InputError, JobError
+from rankshift.models.files import locate, model_files
+from rankshift.rollout.helper import Helper
+from rankshift.rollout.scoring import KEYWORDS
+from rankshift.storage import files, run_folder
+from rankshift.storage.prompts import PromptIndex, index_prompts
+from rankshift.storage.run_folder import RunFolder, step_of
+
+log = logging.getLogger("rankshift")
+
+_MAY_CHANGE = ("output", "steps", "ranks", "slurm", "checkpoint", "scoring")
+_LIBRARIES = ("torch", "transformers", "tokenizers", "numpy", "mpi4py", "h5py", "submitit")
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The things that a config names, found and checked."""
+
+    model: Path
+    prompts: PromptIndex
+    hashes: dict[str, Any]
+
+
+def is_finished(config: Config) -> bool:
+    """Whether the run's folder holds all its steps. Refuses a folder that it may not write in."""
+    folder = RunFolder(config.output)
+    summary = folder.read_summary() if folder.read_manifest() else None
+    if earlier := _earlier_manifest(folder):
+        _check_same_settings(config, load_config(earlier["config"]))
+        done = max([step_of(path) for path in folder.checkpoints()], default=0)
+        if (done := summary["steps"] if summary else done) > config.steps:
+            raise InputError(
+                f"steps is {config.steps}, and {folder.root} already holds {done}. "
+                "Choose another output."
+            )
+    if summary and summary["steps"] == config.steps:
+        return True
+    folder.check_writable()
+    folder.check_unused()
+    return False
+
+
+def check_inputs(config: Config) -> Inputs:
+    """Check the data, rewards and model, the quickest first."""
+    prompts = index_prompts(config.data)
+    reward_hashes = _check_rewards(config, prompts.columns)
+    model = locate(config.model.name)
+    from rankshift.models.tokenizer import Tokenizer  # transformers takes seconds to import
+
+    index_prompts(config.data, Tokenizer(model, config.data.chat).check)
+    model_hashes = {path.name: files.sha256(path) for path in model_files(model)}
+    hashes = {"model": model_hashes, "data": prompts.sha256, "rewards": reward_hashes}
+    if earlier := _earlier_manifest(RunFolder(config.output)):
+        _check_same_inputs(config, hashes, earlier["sha256"])
+    return Inputs(model, prompts, hashes)
+
+
+def frozen_threads(config: Config) -> int | None:
+    """The thread count that a reproducible run started with, and must keep."""
+    earlier = _earlier_manifest(RunFolder(config.output))
+    return earlier["threads"] if earlier and config.reproducible else None
+
+
+def make_manifest(
+    config: Config, inputs: Inputs, threads: int, hardware: dict[str, Any]
+) -> dict[str, Any]:
+    libraries = {name: importlib.metadata.version(name) for name in _LIBRARIES}
+    return {
+        "format": run_folder.FORMAT,
+        "versions": {"rankshift": __version__, "python": platform.python_version(), **libraries},
+        "hardware": hardware,
+        "threads": threads,
+        "sha256": inputs.hashes,
+        "config": config.model_dump(),
+    }
+
+
+def _earlier_manifest(folder: RunFolder) -> dict[str, Any] | None:
+    # A job that never finished a step has left nothing to protect, and a fix may change anything.
+    manifest = folder.read_manifest()
+    return manifest if manifest and (folder.read_metrics() or folder.checkpoints()) else None
+
+
+def _check_same_settings(config: Config, earlier: Config) -> None:
+    for key in dotted_keys():
+        if key.split(".")[0] not in _MAY_CHANGE and config.get(key) != earlier.get(key):
+            raise InputError(
+                f"{config.output} holds a run with {key}={earlier.get(key)}, and this config has "
+                f"{config.get(key)}. A resume may change only {', '.join(_MAY_CHANGE[1:])}. "
+                "Choose another output."
+            )
+    threads = frozen_threads(config)
+    if threads and config.ranks.threads not in ("auto", threads):
+        raise InputError(
+            f"{config.output} holds a reproducible run with ranks.threads={threads}. "
+            "Another count would change its bits."
+        )
+
+
+def _check_same_inputs(config: Config, hashes: dict[str, Any], earlier: dict[str, Any]) -> None:
+    names = {"model": config.model.name, "data": config.data.path, "rewards": "the reward code"}
+    for part, name in names.items():
+        if hashes[part] == earlier[part]:
+            continue
+        change = f"{name} has changed since the run in {config.output} started"
+        if part != "rewards" or config.reproducible:
+            raise InputError(f"{change}. Restore it, or choose another output.")
+        log.warning("%s.", change)
+
+
+def _check_rewards(config: Config, columns: tuple[str, ...]) -> dict[str, str | None]:
+    try:
+        helper = Helper(config.rewards)
+    except (JobError, TimeoutError) as error:
+        raise InputError(f"rewards: {error}") from None
+    helper.close()
+    others = [column for column in columns if column != config.data.prompt_column]
+    for reward in helper.rewards:
+        for name in reward.required:
+            if name not in (*KEYWORDS, *others):
+                raise InputError(
+                    f'rewards: {reward.name} needs a column "{name}" in {config.data.path}. '
+                    f"It can be given: {', '.join([*KEYWORDS, *others])}."
+                )
+    return {r.name: files.sha256(Path(r.source)) if r.source else None for r in helper.rewards}

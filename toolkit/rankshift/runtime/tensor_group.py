@@ -1,0 +1,77 @@
+"""The one job-wide NCCL or gloo group on which tensors travel. Resizes never touch it."""
+
+import socket
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from rankshift.device import Device
+from rankshift.offload.subgroups import Subgroup
+from rankshift.runtime.world import World
+
+# Subgroups on their way at once, which bounds the memory that a transfer stages.
+_IN_FLIGHT = 3
+
+Tensors = Callable[[Subgroup], torch.Tensor]
+Arrivals = Iterator[tuple[Subgroup, torch.Tensor]]
+
+
+class TensorGroup:
+    def __init__(self, world: World, device: Device, timeout_s: float) -> None:
+        self._device, timeout = device, timedelta(seconds=timeout_s)
+        address = "127.0.0.1" if world.hosts == 1 else socket.gethostname()
+        # The system picks the port, so jobs on one host cannot collide.
+        listener = (
+            socket.create_server((address, 0), backlog=world.size) if not world.rank else None
+        )
+        host, port = world.broadcast(listener and listener.getsockname())
+        self._store = dist.TCPStore(
+            host,
+            port,
+            is_master=listener is not None,
+            timeout=timeout,
+            master_listen_fd=listener.detach() if listener else None,
+        )
+        self._group = device.process_group(self._store, world.rank, world.size, address, timeout)
+
+    def reduce_to_owners(self, subgroups: Iterable[Subgroup], share: Tensors) -> Arrivals:
+        """Yield each subgroup with a tensor which, on its owner, sums all ranks' shares."""
+        return self._stream(subgroups, share, self._group.reduce, dist.ReduceOptions)
+
+    def broadcast_from_owners(self, subgroups: Iterable[Subgroup], buffer: Tensors) -> Arrivals:
+        """Yield each subgroup with its buffer, filled with what its owner's held."""
+        return self._stream(subgroups, buffer, self._group.broadcast, dist.BroadcastOptions)
+
+    def sum(self, values: list[float]) -> list[float]:
+        tensor = torch.tensor(values, dtype=torch.float64, device=self._device.torch)
+        self._group.allreduce([tensor]).wait()
+        return tensor.tolist()
+
+    def barrier(self) -> None:
+        self.sum([0.0])
+
+    def close(self) -> None:
+        self._group.shutdown()
+        del self._group, self._store
+
+    def _stream(
+        self, subgroups: Iterable[Subgroup], tensor_of: Tensors, start: Any, options_type: Any
+    ) -> Arrivals:
+        moving: deque[tuple[Subgroup, torch.Tensor, Any]] = deque()
+
+        def land(leave: int) -> Arrivals:
+            while len(moving) > leave:
+                subgroup, tensor, work = moving.popleft()
+                work.wait()
+                yield subgroup, tensor
+
+        for subgroup in subgroups:
+            tensor, options = tensor_of(subgroup), options_type()
+            options.rootRank = subgroup.owner
+            moving.append((subgroup, tensor, start([tensor], options)))
+            yield from land(leave=_IN_FLIGHT - 1)
+        yield from land(leave=0)

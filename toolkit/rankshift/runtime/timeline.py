@@ -1,0 +1,89 @@
+"""What each rank did and when, and the totals and trace that follow from it."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rankshift.storage import files
+
+_BUSY = ("generate", "train", "update")
+# Decode steps that follow each other this closely are shown as one span.
+_JOIN_WITHIN_S = 1e-3
+
+
+@dataclass
+class Span:
+    name: str
+    step: int
+    start_s: float
+    seconds: float = 0.0
+
+    @property
+    def end_s(self) -> float:
+        return self.start_s + self.seconds
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Totals over the steps so far, summed over restarts."""
+
+    wall_seconds: float = 0.0
+    rank_seconds: float = 0.0
+    busy_seconds: float = 0.0
+    resizes: int = 0
+
+    def plus(self, spans_by_rank: list[list[Span]]) -> "Usage":
+        """These totals with one job's spans added. Its clock carries on from `wall_seconds`."""
+        spans = [span for spans in spans_by_rank for span in spans]
+        end_s = max((s.end_s for s in spans if s.name == "update"), default=self.wall_seconds)
+        return Usage(
+            end_s,
+            self.rank_seconds + (end_s - self.wall_seconds) * len(spans_by_rank),
+            self.busy_seconds + sum(span.seconds for span in spans if span.name in _BUSY),
+            self.resizes + sum(span.name == "switch" for span in spans),
+        )
+
+
+class Timeline:
+    """One rank's spans. All ranks create theirs just after a barrier, so their clocks agree."""
+
+    def __init__(self, start_s: float) -> None:
+        self._origin = time.perf_counter() - start_s
+        self.spans: list[Span] = []
+
+    def now(self) -> float:
+        return time.perf_counter() - self._origin
+
+    @contextmanager
+    def span(self, name: str, step: int) -> Iterator[Span]:
+        span = Span(name, step, self.now())
+        yield span
+        span.seconds = self.now() - span.start_s
+        last = self.spans[-1] if self.spans else None
+        if last and name == last.name == "generate" and span.start_s - last.end_s < _JOIN_WITHIN_S:
+            last.seconds = span.end_s - last.start_s
+        else:
+            self.spans.append(span)
+
+
+def write_trace(path: Path, spans_by_rank: list[list[Span]], resumed_at_s: float) -> None:
+    """Write the Chrome trace, keeping what earlier jobs did before this one's clock started."""
+    earlier = files.read_json(path)["traceEvents"] if resumed_at_s and path.exists() else []
+    events: list[dict[str, Any]] = [e for e in earlier if e["ts"] < int(resumed_at_s * 1e6)]
+    events += [
+        {
+            "name": span.name,
+            "ph": "X",
+            "pid": 0,
+            "tid": rank,
+            "ts": int(span.start_s * 1e6),
+            "dur": int(span.end_s * 1e6) - int(span.start_s * 1e6),
+            "args": {"step": span.step},
+        }
+        for rank, spans in enumerate(spans_by_rank)
+        for span in spans
+    ]
+    files.write_json(path, {"traceEvents": events, "displayTimeUnit": "ms"}, indent=None)

@@ -1,0 +1,30 @@
+"""The last `lag + 1` versions of the weights, once for each node, in shared memory.
+
+Update `t` writes version `t + 1` over version `t - lag`. Only step `t` and earlier ones sample
+from that version, and all their samples exist by then, so no lock is needed.
+"""
+
+import mmap
+
+import torch
+from mpi4py import MPI
+
+from rankshift.models.weights import Layout, Weights
+
+
+class WeightStore:
+    def __init__(self, node: MPI.Intracomm, layout: Layout, dtype: torch.dtype, slots: int) -> None:
+        self.layout = layout
+        size = slots * layout.elements * dtype.itemsize
+        own_part = size + mmap.PAGESIZE if node.rank == 0 else 0
+        self._window = MPI.Win.Allocate_shared(own_part, comm=node)
+        raw = torch.frombuffer(self._window.Shared_query(0)[0], dtype=torch.uint8)
+        start = -raw.data_ptr() % mmap.PAGESIZE
+        self.memory = raw[start : start + size].view(dtype).view(slots, layout.elements)
+
+    def __getitem__(self, version: int) -> Weights:
+        return Weights(version, self.memory[version % len(self.memory)], self.layout)
+
+    def close(self) -> None:
+        """No tensor that views the store may be read after this."""
+        self._window.Free()

@@ -1,0 +1,132 @@
+"""The job's ranks: where each one is, and the ways in which they talk as a whole.
+
+MPI's blocking calls spin on a core while they wait, so every long wait here sleeps instead.
+"""
+
+import os
+import socket
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from mpi4py import MPI
+
+from rankshift.errors import InputError
+from rankshift.processes import allowed_cores, launched_tasks
+
+T = TypeVar("T")
+
+
+def sleep_until(poll: Callable[[], T | None]) -> T:
+    """Poll often while the wait is young, and then about every millisecond."""
+    pause_s = 1e-4
+    # MPICH often needs one call to move a message along and a second to see it.
+    while not (result := poll() or poll()):
+        time.sleep(pause_s)
+        pause_s = min(1.5 * pause_s, 1e-3)
+    return result
+
+
+class Place(NamedTuple):
+    host: str
+    node: str
+    cores: frozenset[int]
+
+
+class World:
+    def __init__(self) -> None:
+        tasks, size = launched_tasks(), MPI.COMM_WORLD.size
+        if tasks and tasks != size:
+            raise InputError(
+                f"the launcher started {tasks} tasks, and MPI sees {size}. They use different "
+                "interfaces: start with `srun --mpi=pmi2` for MPICH, or `srun --mpi=pmix` for "
+                "Open MPI."
+            )
+        if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
+            raise InputError("this MPI library lacks MPI_THREAD_MULTIPLE, which rankshift needs.")
+        self.comm = MPI.COMM_WORLD.Dup()
+        self.rank, self.size = self.comm.rank, size
+        host = socket.gethostname()
+        # Slurm nodes can share a host, as a test cluster's do.
+        here = Place(host, os.environ.get("SLURMD_NODENAME", host), allowed_cores())
+        self.places = self.allgather(here)
+        nodes = [place.node for place in self.places]
+        self.node = MPI.Intracomm(self.comm.Split(nodes.index(here.node), self.rank))
+        self.nodes, self.hosts = len(set(nodes)), len({place.host for place in self.places})
+        self.barrier()
+        _unlink_mpich_segments()
+
+    @property
+    def cores_per_rank(self) -> int:
+        """This rank's share of the cores that it is allowed."""
+        here = self.places[self.rank]
+        sharing = sum(p.host == here.host and bool(p.cores & here.cores) for p in self.places)
+        granted = int(os.environ.get("SLURM_CPUS_PER_TASK", len(here.cores)))
+        return max(1, min(granted, len(here.cores) // sharing))
+
+    def barrier(self) -> None:
+        sleep_until(self.comm.Ibarrier().Test)
+
+    def allgather(self, value: T) -> list[T]:
+        self.barrier()
+        return self.comm.allgather(value)
+
+    def gather(self, value: T) -> list[T]:
+        """Everyone's value on rank 0, and nothing elsewhere."""
+        self.barrier()
+        return self.comm.gather(value) or []
+
+    def broadcast(self, value: Any) -> Any:
+        self.barrier()
+        return self.comm.bcast(value)
+
+    def close(self) -> None:
+        self.node.Free()
+        self.comm.Free()
+
+
+def _unlink_mpich_segments() -> None:
+    """MPICH 5.0 leaves these behind when it is killed, and a later job with the name then fails."""
+    for mapping in Path("/proc/self/maps").read_text().splitlines():
+        if (path := mapping.split()[-1]).startswith("/dev/shm/mpich_shm_"):
+            with suppress(FileNotFoundError):
+                os.unlink(path)
+
+
+class RoleCommunicators:
+    """A communicator for each set of ranks that has held a role, made once.
+
+    Every rank asks for every set, in the same order, so all drop the same one when there are more
+    than MPI has room for.
+    """
+
+    def __init__(self, world: World, capacity: int = 64) -> None:
+        self._world, self._capacity = world, capacity
+        self._cache: OrderedDict[tuple[int, ...], MPI.Intracomm | None] = OrderedDict()
+
+    def of(self, members: tuple[int, ...]) -> MPI.Intracomm | None:
+        """The members' communicator, or None on other ranks. Only members wait for one another."""
+        if members not in self._cache:
+            self._cache[members] = self._create(members) if self._world.rank in members else None
+            self._trim(self._capacity)
+        self._cache.move_to_end(members)
+        return self._cache[members]
+
+    def close(self) -> None:
+        self._trim(0)
+
+    def _create(self, members: tuple[int, ...]) -> MPI.Intracomm:
+        everyone = self._world.comm.Get_group()
+        group = everyone.Incl(members)
+        comm = self._world.comm.Create_group(group)
+        group.Free()
+        everyone.Free()
+        return comm
+
+    def _trim(self, size: int) -> None:
+        while len(self._cache) > size:
+            if comm := self._cache.popitem(last=False)[1]:
+                comm.Free()

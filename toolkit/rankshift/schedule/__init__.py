@@ -1,0 +1,1 @@
+"""Who does what, and when. Pure Python: no torch, MPI, clock or file."""

@@ -1,0 +1,83 @@
+"""The coordinator's vocabulary: events come in from ranks, and commands go out to them."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple
+
+
+class Role(StrEnum):
+    ROLLOUT = "rollout"
+    TRAINING = "training"
+
+
+class GroupId(NamedTuple):
+    """The samples of one prompt, named by the prompt's place in its step."""
+
+    step: int
+    position: int
+
+
+@dataclass(frozen=True, slots=True)
+class Switched:
+    rank: int
+    seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class Generated:
+    """These groups' last samples have ended. `seconds` were spent since the last such event."""
+
+    rank: int
+    groups: tuple[GroupId, ...]
+    seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class Scored:
+    """A group is in the buffer. `train_tokens` is 0 when it has no gradient to give."""
+
+    group: GroupId
+    completion_tokens: int
+    train_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Trained:
+    rank: int
+    groups: tuple[GroupId, ...]
+    seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class Generate:
+    """Add these groups to the batch. A rank with work in hand never gets another version."""
+
+    groups: tuple[GroupId, ...]
+    version: int
+
+
+@dataclass(frozen=True, slots=True)
+class Train:
+    """Add these groups' gradient to the step's sum."""
+
+    groups: tuple[GroupId, ...]
+    step: int
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    """Make version `step + 1`. Every rank gets this, and carries it out before later commands."""
+
+    step: int
+    completion_tokens: int
+    trainers: tuple[int, ...]
+    samplers: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Stop:
+    pass
+
+
+Event = Switched | Generated | Scored | Trained
+Command = Generate | Train | Update | Stop

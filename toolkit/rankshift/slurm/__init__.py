@@ -1,0 +1,1 @@
+"""Submitting to Slurm, and following a job there."""

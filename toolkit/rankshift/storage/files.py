@@ -1,0 +1,84 @@
+"""What is on disk is whole or absent: write under a temporary name, sync, rename."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from rankshift.errors import InputError, JobError
+
+
+def partial_path(path: Path) -> Path:
+    """Where `path` is built. No reader looks at such a name."""
+    return path.with_name(f".{path.name}.partial")
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def remove(path: Path) -> None:
+    """Delete a file or folder, if it exists, so that no half of it stays under its name."""
+    if not path.is_dir():
+        path.unlink(missing_ok=True)
+        return
+    doomed = path.with_name(f".{path.name}.old.partial")
+    shutil.rmtree(doomed, ignore_errors=True)
+    shutil.rmtree(path.rename(doomed))
+
+
+def commit(path: Path) -> None:
+    """Give the finished file or folder at `partial_path(path)` its name."""
+    partial = partial_path(path)
+    for written in [*partial.glob("*"), partial]:
+        sync(written)
+    if path.is_dir():
+        remove(path)
+    partial.replace(path)
+    sync(path.parent)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Name the path when a write fails, as it does on a full disk."""
+    try:
+        yield
+    except OSError as error:
+        raise JobError(f"cannot write {path}: {error.strerror or error}.") from error
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with writing(path):
+        partial_path(path).write_bytes(content)
+        commit(path)
+
+
+def write_json(path: Path, value: Any, indent: int | None = 2) -> None:
+    write_bytes(path, json.dumps(value, indent=indent).encode() + b"\n")
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read {path}: {error}.") from None
+
+
+def check_format(path: Path, found: int, known: int) -> None:
+    if found > known:
+        raise InputError(
+            f"{path} has format {found}, and this rankshift reads up to {known}. Upgrade it."
+        )
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

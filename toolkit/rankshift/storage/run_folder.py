@@ -1,0 +1,141 @@
+"""The run folder: where each file lives, who may write there, and what a resume keeps."""
+
+import fcntl
+import json
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from rankshift.errors import InputError
+from rankshift.storage import files
+
+FORMAT = 1
+log = logging.getLogger("rankshift")
+
+
+def step_of(path: Path) -> int:
+    return int(path.stem.removeprefix("step-"))
+
+
+class RunFolder:
+    def __init__(self, root: str | Path) -> None:
+        self.root = Path(root)
+        self.config = self.root / "config.yaml"
+        self.manifest = self.root / "manifest.json"
+        self.metrics = self.root / "metrics.jsonl"
+        self.summary = self.root / "summary.json"
+        self.trace = self.root / "trace.json"
+        self.model = self.root / "model"
+        self.logs = self.root / "logs"
+        self.log = self.logs / "run.log"
+        self.failure = self.logs / "failure.txt"
+        self._lock = self.logs / "lock"
+        self._trajectories = self.root / "trajectories"
+        self._checkpoints = self.root / "checkpoints"
+
+    @classmethod
+    def existing(cls, root: str | Path) -> "RunFolder":
+        folder = cls(root)
+        if folder.read_manifest() is None:
+            raise InputError(f"{root} is not a run folder: it has no manifest.json.")
+        return folder
+
+    def archive(self, step: int) -> Path:
+        return self._trajectories / f"step-{step:06d}.h5"
+
+    def archives(self) -> list[Path]:
+        return sorted(self._trajectories.glob("step-*[0-9].h5"), key=step_of)
+
+    def checkpoint(self, step: int) -> Path:
+        return self._checkpoints / f"step-{step:06d}"
+
+    def checkpoints(self) -> list[Path]:
+        """Oldest first. The number in a name is how many updates it holds."""
+        names = self._checkpoints.glob("step-*")
+        return sorted((path for path in names if path.name[5:].isdigit()), key=step_of)
+
+    def read_manifest(self) -> dict[str, Any] | None:
+        if not self.manifest.exists():
+            return None
+        manifest = files.read_json(self.manifest)
+        if not isinstance(manifest, dict) or "rankshift" not in manifest.get("versions", ()):
+            return None
+        files.check_format(self.manifest, manifest["format"], FORMAT)
+        return manifest
+
+    def read_summary(self) -> dict[str, Any] | None:
+        return files.read_json(self.summary) if self.summary.exists() else None
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        text = self.metrics.read_text() if self.metrics.exists() else ""
+        # A line without its end was cut short by a kill.
+        return [json.loads(line) for line in text.split("\n")[:-1]]
+
+    def append_metrics(self, line: dict[str, Any]) -> None:
+        with files.writing(self.metrics), self.metrics.open("a") as file:
+            file.write(json.dumps(line) + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+
+    def describe_failure(self, what_happened: str) -> str:
+        if self.failure.exists():
+            return f"{what_happened}. Its first cause is above, and in {self.failure}."
+        return f"{what_happened}, and no rank said why. One may have been killed for memory."
+
+    def check_writable(self) -> None:
+        """Refuse a folder that a new run could not write in, or would damage."""
+        nearest = next(path for path in [self.root, *self.root.parents] if os.path.exists(path))
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+            raise InputError(f"output: {nearest} is not a folder that you can write in.")
+        if self.read_manifest() is not None:
+            return
+        ours = (self.config, self.manifest, self.metrics, self.summary, self.trace, self.model)
+        for path in (*ours, self._trajectories, self._checkpoints):
+            if path.exists():
+                raise InputError(
+                    f"output: {self.root} is not a run folder, and a run would overwrite its "
+                    f"{path.name}. Choose another output."
+                )
+
+    def check_unused(self) -> None:
+        if self._lock.exists():
+            with self.lock():
+                pass
+
+    @contextmanager
+    def lock(self) -> Iterator[None]:
+        """Hold the folder for one job. The kernel lets go when the process ends."""
+        self.logs.mkdir(parents=True, exist_ok=True)
+        with self._lock.open("a") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(
+                    f"another job is running in {self.root}. Wait for it, or choose another output."
+                ) from None
+            except OSError:
+                log.warning("%s allows no locks, so a second job there goes unnoticed.", self.root)
+            yield
+
+    def rewind(self, step: int) -> None:
+        """Discard what an earlier job wrote from `step` on, and whatever it left half written."""
+        files.remove(self.summary)
+        for folder in (self.root, self._trajectories, self._checkpoints):
+            folder.mkdir(exist_ok=True)
+            for partial in list(folder.glob(".*.partial")):
+                files.remove(partial)
+        for path in self.archives():
+            if step_of(path) >= step:
+                files.remove(path)
+        for path in self.checkpoints():
+            if step_of(path) > step:
+                files.remove(path)
+        kept = [json.dumps(line) + "\n" for line in self.read_metrics() if line["step"] < step]
+        files.write_bytes(self.metrics, "".join(kept).encode())
+
+    def prune_checkpoints(self, keep: int) -> None:
+        for path in self.checkpoints()[:-keep]:
+            files.remove(path)

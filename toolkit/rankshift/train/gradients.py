@@ -1,0 +1,53 @@
+"""The sum of a step's gradients on one rank: in fp32, or in fixed point for the same bits."""
+
+import torch
+
+from rankshift.errors import JobError
+from rankshift.models.weights import Layout
+
+# Integers add up to the same total in any order. The sums are not yet divided by the token count,
+# so a resolution of 2^-32 lies far below fp32's, and each value has 31 bits before the point.
+_FIXED_SCALE = 2.0**32
+_CONVERT_AT_ONCE = {"cpu": 2**16, "cuda": 2**26}
+
+
+class GradientSum:
+    def __init__(self, layout: Layout, device: torch.device, max_terms: int | None) -> None:
+        """`max_terms` bounds a step's micro-batches on all ranks, and asks for fixed point."""
+        self._layout, self._device = layout, device
+        self._limit = 2.0**62 / _FIXED_SCALE / max_terms if max_terms else None
+        self.dtype = torch.int64 if max_terms else torch.float32
+        self.scale = _FIXED_SCALE if max_terms else 1.0
+        self._total: torch.Tensor | None = None
+
+    def add(self, name: str, gradient: torch.Tensor) -> None:
+        """Add one parameter's gradient, which may be overwritten."""
+        if self._total is None:
+            self._total = torch.zeros(self._layout.elements, dtype=self.dtype, device=self._device)
+        total, values = self._total[self._layout.places[name][0]], gradient.reshape(-1)
+        if self._limit is None:
+            total.add_(values)
+            return
+        # The cast would wrap a large value around, and turn NaN into a number.
+        smallest, largest = torch.aminmax(values)
+        if not (magnitude := torch.maximum(-smallest, largest).item()) < self._limit:
+            raise JobError(
+                f"the gradient of {name} reaches {magnitude:g}, and a reproducible run sums "
+                f"values up to {self._limit:g}. Lower train.learning_rate."
+            )
+        size = _CONVERT_AT_ONCE[self._device.type]
+        for part, block in zip(total.split(size), values.split(size), strict=True):
+            part.add_(block.mul_(_FIXED_SCALE).round_().long())
+
+    def move_to(self, device: torch.device | str) -> None:
+        if self._total is not None:
+            self._total = self._total.to(device)
+
+    def take(self, span: slice) -> torch.Tensor:
+        """A slice of the sum on the device, which the caller may overwrite."""
+        if self._total is None:
+            return torch.zeros(span.stop - span.start, dtype=self.dtype, device=self._device)
+        return self._total[span].to(self._device)
+
+    def clear(self) -> None:
+        self._total = None

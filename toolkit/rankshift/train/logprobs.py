@@ -1,0 +1,101 @@
+"""The log-probability of each completion token of a micro-batch, with its gradient."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+from rankshift.models.module import Model, attend
+from rankshift.train.batching import Piece
+
+LOGITS_PER_CHUNK = 2**25
+# Short completions share an attention call, in which each is masked from the others.
+_TOKENS_PER_BLOCK = 256
+
+
+def completion_logprobs(model: Model, pieces: Sequence[Piece], temperature: float) -> torch.Tensor:
+    """One value for each token, in the order of the pieces and of their samples."""
+    if not model.shares_prompts:
+        return torch.cat([_plain(model, piece, temperature) for piece in pieces])
+    packing = _Packing(model, pieces)
+    hidden = model.hidden_states(packing.ids, packing.positions, packing)
+    hidden = hidden.index_select(0, model.tensor(packing.predictors))
+    targets = model.tensor([t for piece in pieces for sample in piece.samples for t in sample.ids])
+
+    def through_head(states: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+        return _pick(model.head(states), ids, temperature)
+
+    # Only the last chunk's logits are kept. The others are computed again in the backward pass.
+    rows = max(1, LOGITS_PER_CHUNK // model.head.out_features)
+    *earlier, last = zip(hidden.split(rows), targets.split(rows), strict=True)
+    again = partial(checkpoint, through_head, use_reentrant=False)
+    return torch.cat([*(again(*chunk) for chunk in earlier), through_head(*last)])
+
+
+def _pick(logits: torch.Tensor, ids: torch.Tensor, temperature: float) -> torch.Tensor:
+    scaled = logits.float() if temperature == 1 else logits.float() / temperature
+    return scaled.log_softmax(dim=-1).gather(-1, ids.unsqueeze(-1)).squeeze(-1)
+
+
+def _plain(model: Model, piece: Piece, temperature: float) -> torch.Tensor:
+    """A row for each sample. Padding on the right needs no mask in a causal model."""
+    lengths = [len(sample.ids) for sample in piece.samples]
+    longest = max(lengths)
+    ids = model.tensor(
+        [piece.prompt_ids + s.ids + [0] * (longest - len(s.ids)) for s in piece.samples]
+    )
+    logits = model.module(input_ids=ids[:, :-1], use_cache=False, logits_to_keep=longest).logits
+    picked = _pick(logits[:, -longest:], ids[:, -longest:], temperature)
+    return torch.cat([row[:length] for row, length in zip(picked, lengths, strict=True)])
+
+
+class _Packing:
+    """Each prompt once, followed by its completions, and the attention that keeps them apart."""
+
+    def __init__(self, model: Model, pieces: Sequence[Piece]) -> None:
+        self.ids: list[int] = []
+        self.positions: list[int] = []
+        self.predictors: list[int] = []
+        """For each completion token, the place of the token that comes before it."""
+        # Runs of tokens that attend together: a prompt has no mask, and a block of completions has.
+        self._sizes: list[int] = []
+        self._masks: list[torch.Tensor | None] = []
+        for piece in pieces:
+            self._add(model, piece)
+
+    def _add(self, model: Model, piece: Piece) -> None:
+        prompt = len(piece.prompt_ids)
+        self.ids += piece.prompt_ids
+        self.positions += range(prompt)
+        self._sizes.append(prompt)
+        self._masks.append(None)
+        prompt_end = len(self.ids) - 1
+        blocks: list[list[int]] = [[]]
+        for number, sample in enumerate(piece.samples):
+            inputs = sample.ids[:-1]
+            self.predictors += [prompt_end, *range(len(self.ids), len(self.ids) + len(inputs))]
+            self.ids += inputs
+            self.positions += range(prompt, prompt + len(inputs))
+            if len(blocks[-1]) + len(inputs) > _TOKENS_PER_BLOCK:
+                blocks.append([])
+            blocks[-1] += [number] * len(inputs)
+        for block in filter(None, blocks):
+            owner = model.tensor(block)
+            visible = F.pad((owner[:, None] == owner).tril(), (prompt, 0), value=True)
+            self._sizes.append(len(block))
+            self._masks.append(torch.where(visible, 0, -torch.inf).to(model.module.dtype))
+
+    def __call__(
+        self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float
+    ) -> torch.Tensor:
+        runs = (tensor.split(self._sizes) for tensor in (query, key, value))
+        outputs = []
+        for mask, queries, keys, values in zip(self._masks, *runs, strict=True):
+            if mask is None:
+                prompt_keys, prompt_values = keys, values
+            else:
+                keys, values = torch.cat([prompt_keys, keys]), torch.cat([prompt_values, values])
+            outputs.append(attend(queries, keys, values, scale, mask))
+        return torch.cat(outputs)
