@@ -1,5 +1,6 @@
 """One rank's part in a job, from joining the others to the exported model."""
 
+import gc
 import logging
 import platform
 import re
@@ -157,6 +158,9 @@ class Job:
         self.rollouts = keep(closing(rollouts))
         self.trainer = TorchTrainer(self.model, config)
         self.hub: Hub | None = None
+        # A collection that walks all of torch and transformers would hold up every rank.
+        gc.freeze()
+        resources.callback(gc.unfreeze)
 
     def run(self) -> None:
         config, world = self.config, self.world

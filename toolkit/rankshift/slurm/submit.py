@@ -132,7 +132,7 @@ def _request(config: Config) -> dict[str, Any]:
     extra: dict[str, Any] = {"time": slurm.time, "chdir": os.getcwd()}
     if not slurm.gpus_per_node:
         extra["ntasks"] = slurm_workers(config)
-    return {
+    request = {
         "job_name": f"rankshift-{Path(config.output).name}",
         "nodes": slurm.nodes,
         # Binding a GPU to each task can break NCCL, so ranks choose by their number on the node.
@@ -140,13 +140,14 @@ def _request(config: Config) -> dict[str, Any]:
         "ntasks_per_node": slurm.gpus_per_node or None,
         "cpus_per_task": cpus,
         **slurm.model_dump(include={"partition", "account", "qos", "constraint", "mem"}),
-        "wckey": None,
         "stderr_to_stdout": True,
         "additional_parameters": extra,
         "setup": [] if slurm.gpus_per_node else ["export CUDA_VISIBLE_DEVICES="],
         # Slurm 22.05's srun does not inherit the CPU count, and outlives a killed rank unasked.
         "srun_args": [f"--mpi={mpi}", f"--cpus-per-task={cpus}", "--kill-on-bad-exit=1"],
     }
+    # submitit's default key is refused by sites that track such keys.
+    return {key: value for key, value in request.items() if value is not None} | {"wckey": None}
 
 
 @contextmanager

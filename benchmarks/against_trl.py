@@ -1,0 +1,91 @@
+"""The same GSM8K steps in rankshift and in TRL, side by side on two cores.
+
+TRL lives in an environment of its own: env/setup.sh .venv-trl trl==1.16.0
+"""
+
+import argparse
+import json
+import os
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from itertools import product
+from pathlib import Path
+from statistics import mean, median
+from typing import Any
+
+from measure import peak_memory, run_rankshift
+
+ROOT = Path(__file__).resolve().parent.parent
+# rankshift sets these for itself, so TRL gets them too.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+
+
+def workload(data: Path, steps: int) -> dict[str, Any]:
+    return {
+        "steps": steps,
+        "model": {"name": "HuggingFaceTB/SmolLM2-135M-Instruct", "dtype": "float32"},
+        "data": {"path": str(data), "prompt_column": "question", "chat": True, "shuffle": False},
+        "rewards": [f"{ROOT}/examples/rewards.py:shows_work"],
+        "rollout": {"prompts_per_step": 4, "samples_per_prompt": 8, "max_new_tokens": 32, "lag": 0},
+        "train": {"learning_rate": 1e-6},
+    }
+
+
+def run_trl(python: str, config: dict[str, Any], processes: int, batch: int) -> dict[str, Any]:
+    """One process with two threads, or two with one each."""
+    with tempfile.TemporaryDirectory() as scratch:
+        path, result = Path(scratch, "config.json"), Path(scratch, "result.json")
+        path.write_text(json.dumps(config))
+        command = [
+            python,
+            str(ROOT / "benchmarks/trl_steps.py"),
+            *map(str, (path, processes, batch, result)),
+        ]
+        threads = {"OMP_NUM_THREADS": str(2 // processes), "GLOO_SOCKET_IFNAME": "lo"}
+        peak = peak_memory(command, KEEP_FREED_MEMORY | threads)
+        return json.loads(result.read_text()) | {"peak_bytes": peak}
+
+
+def compare(contenders: dict[str, Callable[[], dict[str, Any]]], repeats: int) -> None:
+    results: dict[str, list[dict[str, Any]]] = {name: [] for name in contenders}
+    for _, name in product(range(repeats), contenders):
+        results[name].append(contenders[name]())
+        print(f"{name}: {results[name][-1]['wall_seconds']:.1f} s", flush=True)
+    walls = {name: median(run["wall_seconds"] for run in runs) for name, runs in results.items()}
+    best_trl = min(wall for name, wall in walls.items() if name.startswith("TRL"))
+    print(f"\nmeasured, medians of {repeats}")
+    print(f"{'':34}{'wall s':>8}{'speed':>8}{'peak GiB':>10}{'tokens':>8}{'skipped':>9}")
+    for name, runs in results.items():
+        lines = [line for run in runs for line in run["metrics"]]
+        print(
+            f"{name:34}{walls[name]:8.1f}{best_trl / walls[name]:7.2f}x"
+            f"{median(run['peak_bytes'] for run in runs) / 2**30:10.1f}"
+            f"{mean(line['completions/mean_length'] for line in lines):8.1f}"
+            f"{mean(line['frac_reward_zero_std'] for line in lines):9.0%}"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="GSM8K's train.jsonl")
+    parser.add_argument("--trl-python", default=str(ROOT / ".venv-trl/bin/python"))
+    parser.add_argument("--trl", nargs="+", default=["1x8"], help="PROCESSESxMICRO_BATCH to try")
+    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=3)
+    args = parser.parse_args()
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    config = workload(args.data.resolve(), args.steps)
+    contenders = {
+        "rankshift": partial(run_rankshift, config),
+        "rankshift, reproducible": partial(run_rankshift, config, "reproducible=true"),
+    }
+    for setting in args.trl:
+        processes, batch = map(int, setting.split("x"))
+        contenders[f"TRL {setting}"] = partial(run_trl, args.trl_python, config, processes, batch)
+    compare(contenders, args.repeats)
+
+
+if __name__ == "__main__":
+    main()

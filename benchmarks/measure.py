@@ -1,0 +1,44 @@
+"""Runs a command, and watches the memory of all its processes."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1"}
+
+
+def peak_memory(command: list[str], env: dict[str, str] | None = None, every_s: float = 0.5) -> int:
+    """Run to the end. Returns the largest summed PSS seen, which counts a shared page once."""
+    peak = 0
+    with tempfile.TemporaryFile("w+") as log:
+        process = psutil.Popen(
+            command, stdout=log, stderr=log, env=os.environ | QUIET | (env or {})
+        )
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                family = [process, *process.children(recursive=True)]
+                peak = max(peak, sum(member.memory_full_info().pss for member in family))
+            with suppress(subprocess.TimeoutExpired):
+                process.communicate(timeout=every_s)
+        if process.returncode:
+            log.seek(0)
+            sys.exit(f"{' '.join(command)} failed:\n{log.read()[-3000:]}")
+    return peak
+
+
+def run_rankshift(config: dict[str, Any], *overrides: str) -> dict[str, Any]:
+    """The summary of a run in a new folder, with its metrics and peak memory."""
+    with tempfile.TemporaryDirectory() as scratch:
+        path, output = Path(scratch, "config.yaml"), Path(scratch, "run")
+        path.write_text(json.dumps(config | {"output": str(output)}))
+        peak = peak_memory([sys.executable, "-m", "rankshift", "run", str(path), *overrides])
+        metrics = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
+        summary = json.loads((output / "summary.json").read_text())
+        return summary | {"metrics": metrics, "peak_bytes": peak}

@@ -1,0 +1,12 @@
+"""A reward function of your own: it gets one group's samples, and returns a score for each."""
+
+import re
+
+
+def shows_work(completions: list[str], answer: list[str], **_: object) -> list[float]:
+    """Up to 0.2, by how many words and numbers a completion shares with the worked solution."""
+    scores = []
+    for completion, solution in zip(completions, answer, strict=True):
+        found, wanted = (set(re.findall(r"\w+", text.lower())) for text in (completion, solution))
+        scores.append(0.2 * len(found & wanted) / len(found | wanted))
+    return scores

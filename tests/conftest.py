@@ -1,0 +1,46 @@
+import os
+from functools import cache
+
+import pytest
+
+# Tests stay on loopback and on the CPU. test_gpu.py gives the GPUs back to its own jobs.
+os.environ.setdefault("RANKSHIFT_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
+os.environ.update(
+    CUDA_VISIBLE_DEVICES="",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_DISABLE_PROGRESS_BARS="1",
+    UCX_NET_DEVICES="lo",
+    SLURM_CONF=os.devnull,
+)
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """Gives the folder of a tiny model with random weights, by architecture."""
+    import tiny
+
+    return cache(lambda name="llama": tiny.save_model(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="session")
+def make_config(tiny_model, tmp_path_factory):
+    """Gives a small run's config, in a folder of its own, changed by `key=value` overrides."""
+    import rankshift
+    import tiny
+
+    data = tiny.save_prompts(tmp_path_factory.mktemp("data") / "prompts.jsonl")
+
+    def make(*overrides, model="llama"):
+        base = {
+            "output": tmp_path_factory.mktemp("run") / "run",
+            "steps": 4,
+            "model": {"name": tiny_model(model)},
+            "data": {"path": data},
+            "rewards": [f"{tiny.REWARDS}:checksum"],
+            "rollout": {"prompts_per_step": 5, "samples_per_prompt": 3, "max_new_tokens": 10},
+            "train": {"learning_rate": 1e-3},
+            "offload": {"subgroup_size": 4096},
+        }
+        return rankshift.load_config(base, overrides)
+
+    return make

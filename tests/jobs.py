@@ -1,0 +1,123 @@
+"""Starts real jobs, and reads their folders as docs/run-folder.md describes them."""
+
+import json
+import math
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+import torch
+from safetensors.torch import load_file
+
+from rankshift.runtime.mpi_library import local_launcher
+from rankshift.storage.run_folder import RunFolder
+from rankshift.storage.trajectories import read_samples
+
+ROOT = Path(__file__).parent.parent
+RANKSHIFT = str(Path(sys.executable).with_name("rankshift"))
+
+
+def config_file(config):
+    """Saves a config beside its run folder."""
+    descriptor, path = tempfile.mkstemp(".yaml", dir=Path(config.output).parent)
+    with os.fdopen(descriptor, "w") as file:
+        file.write(config.model_dump_json())
+    return path
+
+
+def start(*command, env=None, **options):
+    return subprocess.Popen(
+        [str(word) for word in command],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        env=os.environ | (env or {}),
+        **options,
+    )
+
+
+def finish(process, timeout=300):
+    """The exit status and everything printed."""
+    try:
+        output, _ = process.communicate(timeout=timeout)
+    except subprocess.TimeoutExpired:
+        for child in psutil.Process(process.pid).children(recursive=True):
+            child.kill()
+        process.kill()
+        raise
+    return process.returncode, output
+
+
+def cli(*arguments, **options):
+    return finish(start(RANKSHIFT, *arguments, **options))
+
+
+def start_ranks(workers, configs, fault="none"):
+    script = [sys.executable, Path(__file__).with_name("ranks.py"), fault]
+    return start(*local_launcher(), "-n", workers, *script, *map(config_file, configs))
+
+
+def run_together(workers, configs):
+    status, output = finish(start_ranks(workers, configs))
+    assert status == 0, output
+    return output
+
+
+def processes_of(config):
+    """Every live process whose command or environment names this run's private folder."""
+    mark, found = str(Path(config.output).parent), []
+    for process in psutil.process_iter(["cmdline", "environ", "status"]):
+        words = [*(process.info["cmdline"] or ()), *(process.info["environ"] or {}).values()]
+        if process.info["status"] != psutil.STATUS_ZOMBIE and any(mark in w for w in words):
+            found.append(process)
+    return found
+
+
+def read(config, name):
+    return json.loads(Path(config.output, name).read_text())
+
+
+def summary(config):
+    return read(config, "summary.json")
+
+
+def metrics(config):
+    return list(map(json.loads, Path(config.output, "metrics.jsonl").read_text().splitlines()))
+
+
+def learned(config):
+    """What no schedule may change in a reproducible run."""
+    lines = [line | {"trainers": None, "step_time": None} for line in metrics(config)]
+    return summary(config)["weights_sha256"], lines, samples(config)
+
+
+def samples(config):
+    return list(read_samples(RunFolder(config.output).archives()))
+
+
+def snapshot(folder):
+    files = (path for path in Path(folder).rglob("*") if path.is_file())
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in files}
+
+
+def saved(config, step, kind):
+    """A checkpoint's `master`, `exp_avg` or `exp_avg_sq`, by parameter name."""
+    folder = Path(config.output, "checkpoints", f"step-{step:06d}")
+    index = json.loads((folder / "checkpoint.json").read_text())
+    tensors = {n: t for shard in folder.glob("*.safetensors") for n, t in load_file(shard).items()}
+    count = sum(name.startswith(f"{kind}/") for name in tensors)
+    flat = torch.cat([tensors[f"{kind}/{number}"] for number in range(count)])
+    return {
+        name: flat[offset : offset + math.prod(shape)].view(shape)
+        for name, offset, shape in index["parameters"]
+    }
+
+
+def applied_gradient(config, step):
+    """The clipped gradient that AdamW was given, from its first moment before and after."""
+    after = saved(config, step + 1, "exp_avg")
+    before = saved(config, step, "exp_avg") if step else dict.fromkeys(after, 0)
+    return {name: (after[name] - 0.9 * before[name]) / 0.1 for name in after}

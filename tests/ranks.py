@@ -1,0 +1,34 @@
+"""Run under mpiexec: `ranks.py FAULT CONFIG ...` runs each config in turn on the same ranks.
+
+Starting ranks is what a test costs, so tests share them. FAULT is `none`, or a method to break
+on the last rank, as in `rankshift.runtime.worker:Worker.train=raise`.
+"""
+
+import os
+import pkgutil
+import signal
+import sys
+import time
+
+import rankshift
+
+
+def fail():
+    raise RuntimeError("a planted fault")
+
+
+ACTIONS = {
+    "raise": fail,
+    "exit": lambda: sys.exit(0),
+    "hang": lambda: time.sleep(600),
+    "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
+}
+
+if __name__ == "__main__":
+    fault, *configs = sys.argv[1:]
+    if fault != "none" and int(os.environ["PMI_RANK"]) == int(os.environ["PMI_SIZE"]) - 1:
+        target, action = fault.split("=")
+        owner, method = target.rsplit(".", 1)
+        setattr(pkgutil.resolve_name(owner), method, lambda *_, **__: ACTIONS[action]())
+    for config in configs:
+        rankshift.run(config)

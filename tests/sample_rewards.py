@@ -1,0 +1,57 @@
+"""Reward functions for the tests. Helpers import this file, so it stays light."""
+
+import json
+import os
+import random
+import signal
+import sys
+import time
+import zlib
+
+
+def checksum(completion_ids, flat, **_):
+    return [
+        0.1 if same else zlib.crc32(repr(ids).encode()) / 2**32
+        for ids, same in zip(completion_ids, flat, strict=True)
+    ]
+
+
+def low_ids(completion_ids):
+    return [sum(token < 100 for token in ids) / len(ids) for ids in completion_ids]
+
+
+def noise(completions):
+    return [random.random() for _ in completions]
+
+
+def constant(completions):
+    return [1.0] * len(completions)
+
+
+def given(score):
+    return score
+
+
+def first_only(score):
+    return score[:1]
+
+
+def raises(completions):
+    return [1 / 0 for _ in completions]
+
+
+def dies(completions):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def hangs(completions):
+    if "hang" in completions:
+        time.sleep(600)
+    return [1.0] * len(completions)
+
+
+def records(record, **arguments):
+    facts = {"arguments": arguments, "environment": dict(os.environ), "modules": list(sys.modules)}
+    with open(record[0], "w") as file:
+        json.dump(facts, file)
+    return [None] * len(record)

@@ -1,0 +1,107 @@
+"""A private Slurm of two nodes on this host's loopback, without accounting."""
+
+import getpass
+import os
+import random
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+SETTINGS = """
+ClusterName=test
+SlurmctldHost=localhost(127.0.0.1)
+SlurmctldPort={ports[0]}
+SlurmUser={user}
+SlurmdUser={user}
+AuthType=auth/munge
+AuthInfo=socket={root}/munge.socket,cred_expire=5
+CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
+StateSaveLocation={root}/state
+SlurmctldPidFile={root}/slurmctld.pid
+SlurmdSpoolDir={root}/%n
+SlurmdPidFile={root}/%n.pid
+TmpFS={root}/%n
+MailProg=/bin/true
+ProctrackType=proctrack/linuxproc
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+SlurmdParameters=config_overrides
+GresTypes=gpu
+FirstJobId={first_job}
+SchedulerParameters=batch_sched_delay=0,sched_interval=1
+NodeName=n1 NodeHostname=localhost NodeAddr=127.0.0.1 Port={ports[1]} CPUs=8 Gres=gpu:2
+NodeName=n2 NodeHostname=localhost NodeAddr=127.0.0.1 Port={ports[2]} CPUs=8 Gres=gpu:2
+PartitionName=main Nodes=n1,n2 Default=YES State=UP
+"""
+
+
+def wait_until(condition, timeout=60):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"waited {timeout} s for {condition}")
+        time.sleep(0.2)
+
+
+def ask(*command):
+    return subprocess.run(command, capture_output=True, text=True).stdout
+
+
+def _free_ports(count):
+    with ExitStack() as stack:
+        servers = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
+        return [server.getsockname()[1] for server in servers]
+
+
+@contextmanager
+def _daemon(root, name, *arguments):
+    program = shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin")
+    if program is None:
+        raise RuntimeError(f"{name} is missing. On Debian: apt-get install slurm-wlm munge")
+    with (root / "daemons.log").open("a") as log:
+        process = subprocess.Popen([program, *arguments], stdout=log, stderr=log)
+    try:
+        yield
+    finally:
+        process.terminate()
+        process.wait(30)
+
+
+@contextmanager
+def running():
+    """Start the cluster, and point SLURM_CONF at it until the block ends."""
+    with ExitStack() as stack:
+        # A socket's path must be short, which pytest's folders are not.
+        root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm-")))
+        for folder in ("state", "n1", "n2"):
+            (root / folder).mkdir()
+        for gpu in ("gpu0", "gpu1"):
+            (root / gpu).symlink_to(os.devnull)
+        (root / "gres.conf").write_text(f"Name=gpu File={root}/gpu[0-1]\n")
+        (root / "munge.key").write_bytes(os.urandom(128))
+        (root / "munge.key").chmod(0o600)
+        facts = {"user": getpass.getuser(), "first_job": random.SystemRandom().randrange(10**7)}
+        (root / "slurm.conf").write_text(SETTINGS.format(root=root, ports=_free_ports(3), **facts))
+        stack.callback(os.environ.update, SLURM_CONF=os.environ["SLURM_CONF"])
+        os.environ["SLURM_CONF"] = str(root / "slurm.conf")
+
+        files = [f"--{kind}-file={root}/munge.{kind}" for kind in ("key", "pid", "seed")]
+        munge = ["--foreground", "--force", f"--socket={root}/munge.socket", *files]
+        stack.enter_context(_daemon(root, "munged", *munge))
+        wait_until((root / "munge.socket").exists)
+        stack.enter_context(_daemon(root, "slurmctld", "-D"))
+        for node in ("n1", "n2"):
+            stack.enter_context(_daemon(root, "slurmd", "-D", "-N", node))
+        wait_until(lambda: ask("sinfo", "-h", "-o", "%D %t").strip() == "2 idle")
+        try:
+            yield
+        finally:
+            for job in ask("squeue", "-h", "-o", "%i").split():
+                ask("scancel", job)
+            wait_until(lambda: not ask("squeue", "-h"))

@@ -1,0 +1,182 @@
+"""Drives the coordinator with ranks whose events arrive in any order that MPI allows."""
+
+import random
+import subprocess
+import sys
+from collections import Counter, deque
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rankshift.config import RanksConfig
+from rankshift.schedule.coordinator import Coordinator
+from rankshift.schedule.messages import (
+    Generate,
+    Generated,
+    Scored,
+    Stop,
+    Switched,
+    Train,
+    Trained,
+    Update,
+)
+from rankshift.schedule.policies import make_policy
+from rankshift.schedule.state import Plan
+
+
+class FakeRank:
+    def __init__(self):
+        self.inbox, self.outbox = deque(), deque()
+        self.batch, self.scoring = [], []
+        self.role = self.version = None
+        self.stopped = False
+
+
+class FakeJob:
+    """Ranks that check each command against the design's invariants as they carry it out."""
+
+    def __init__(self, plan, ranks_config, rng):
+        self.plan, self.config, self.rng = plan, ranks_config, rng
+        self.coordinator = Coordinator(plan, make_policy(ranks_config))
+        self.ranks = [FakeRank() for _ in range(plan.workers)]
+        self.version = plan.first_step
+        self.started, self.trained, self.scored = Counter(), Counter(), {}
+        self.trainers, self.units = set(), []
+        self.informative_share = rng.choice([0, 0.2, 0.8, 1])
+        self.switch_s = rng.choice([0, 0.01, 100])
+        # Some kinds of event are far slower than others.
+        self.speed = {kind: rng.choice([1, 1, 30]) for kind in ("obey", "end", "score", "tell")}
+
+    def run(self):
+        self.send(self.coordinator.start())
+        while not all(rank.stopped for rank in self.ranks):
+            moves = list(self.moves())
+            assert moves, "deadlock"
+            ((kind, index),) = self.rng.choices(moves, [self.speed[kind] for kind, _ in moves])
+            getattr(self, kind)(index, self.ranks[index])
+        assert not any(r.inbox or r.outbox or r.batch or r.scoring for r in self.ranks)
+
+    def moves(self):
+        all_at_update = all(r.inbox and isinstance(r.inbox[0], Update) for r in self.ranks)
+        for index, rank in enumerate(self.ranks):
+            in_update = rank.inbox and isinstance(rank.inbox[0], Update)
+            if rank.inbox and (all_at_update or not in_update):
+                yield "obey", index
+            if rank.batch and not in_update:
+                yield "end", index
+            if rank.scoring:
+                yield "score", index
+            if rank.outbox:
+                yield "tell", index
+
+    def send(self, orders):
+        for index, command in orders:
+            assert not self.ranks[index].stopped
+            self.ranks[index].inbox.append(command)
+
+    def tell(self, index, rank):
+        self.send(self.coordinator.handle(rank.outbox.popleft()))
+
+    def end(self, index, rank):
+        group = rank.batch.pop(self.rng.randrange(len(rank.batch)))
+        rank.outbox.append(Generated(index, (group,), self.rng.random()))
+        rank.scoring.append(group)
+
+    def score(self, index, rank):
+        group = rank.scoring.pop(self.rng.randrange(len(rank.scoring)))
+        cost = self.rng.randint(1, 60) * (self.rng.random() < self.informative_share)
+        self.scored[group] = Scored(group, self.rng.randint(1, 99), cost)
+        rank.outbox.append(self.scored[group])
+
+    def obey(self, index, rank):
+        match command := rank.inbox.popleft():
+            case Generate(groups, version):
+                assert {max(0, group.step - self.plan.lag) for group in groups} == {version}
+                assert self.version - self.plan.lag <= version <= self.version, "not in the store"
+                assert not rank.batch or (rank.version == version and not self.plan.fixed_unit)
+                self.become(index, rank, "rollout")
+                rank.version = version
+                rank.batch += groups
+                assert len(rank.batch) <= self.plan.max_groups
+                self.started.update(groups)
+                self.units.append(groups)
+            case Train(groups, step):
+                assert not rank.batch
+                assert {group.step for group in groups} == {step} == {self.version}
+                assert all(self.scored[group].train_tokens for group in groups)
+                assert len(groups) == 1 or not self.plan.fixed_unit
+                self.become(index, rank, "training")
+                self.trained.update(groups)
+                self.trainers.add(index)
+                rank.outbox.append(Trained(index, groups, self.rng.random()))
+            case Update():
+                assert all(
+                    other is rank or other.inbox.popleft() == command for other in self.ranks
+                )
+                self.update(command)
+            case Stop():
+                assert self.version == self.plan.steps
+                rank.stopped = True
+
+    def become(self, index, rank, role):
+        if rank.role not in (None, role):
+            assert self.config.policy != "static"
+            rank.outbox.append(Switched(index, self.switch_s))
+        rank.role = role
+
+    def update(self, command):
+        step = self.version
+        groups = [self.scored[step, at] for at in range(self.plan.groups_per_step)]
+        assert command.step == step
+        assert command.completion_tokens == sum(group.completion_tokens for group in groups)
+        assert all(self.trained[group.group] == bool(group.train_tokens) for group in groups)
+        assert set(command.trainers) == self.trainers
+        if self.config.policy == "scripted":
+            informative = sum(bool(group.train_tokens) for group in groups)
+            wanted = self.config.script[step % len(self.config.script)]
+            assert len(self.trainers) == min(wanted, informative)
+        self.version, self.trainers = step + 1, set()
+
+
+@st.composite
+def fake_jobs(draw):
+    workers, steps = draw(st.integers(1, 6)), draw(st.integers(1, 6))
+    max_groups = draw(st.integers(1, 8))
+    plan = Plan(
+        workers=workers,
+        steps=steps,
+        groups_per_step=draw(st.integers(1, 24)),
+        lag=draw(st.integers(0, 3)),
+        max_groups=max_groups,
+        micro_batch_tokens=100,
+        fixed_unit=draw(st.none() | st.integers(1, max_groups)),
+        first_step=draw(st.just(0) | st.integers(0, steps)),
+    )
+    policies = ["elastic", "colocated", "scripted", "static"][: 3 if workers == 1 else 4]
+    config = RanksConfig(
+        policy=draw(st.sampled_from(policies)),
+        trainers=draw(st.integers(1, max(1, workers - 1))),
+        script=draw(st.lists(st.integers(1, workers), min_size=1, max_size=4)),
+    )
+    return FakeJob(plan, config, random.Random(draw(st.integers(0, 2**32))))
+
+
+@settings(max_examples=2000, derandomize=True, deadline=None, database=None)
+@given(fake_jobs())
+def test_no_order_of_events_breaks_an_invariant_or_deadlocks(job):
+    job.run()
+    plan = job.plan
+    steps, size = range(plan.first_step, plan.steps), plan.groups_per_step
+    assert job.started == {(step, at): 1 for step in steps for at in range(size)}
+    if unit := plan.fixed_unit:
+        assert sorted(job.units) == [
+            tuple((step, at) for at in range(start, min(start + unit, size)))
+            for step in steps
+            for start in range(0, size, unit)
+        ]
+
+
+def test_the_coordinator_imports_neither_torch_nor_mpi():
+    code = "import sys, rankshift.schedule.coordinator; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"torch", "mpi4py", "h5py"} & set(modules)

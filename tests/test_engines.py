@@ -1,0 +1,248 @@
+"""The two `torch` engines in this process, on each architecture, against plain transformers."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+
+import reference
+import tiny
+from rankshift import JobError
+from rankshift.device import Device
+from rankshift.models.module import Model
+from rankshift.models.tokenizer import Tokenizer
+from rankshift.models.weights import Layout, Weights
+from rankshift.rollout import torch_engine
+from rankshift.rollout.engine import Request, sample_seeds
+from rankshift.rollout.sampling import draw
+from rankshift.rollout.torch_engine import TorchEngine
+from rankshift.schedule.messages import GroupId
+from rankshift.storage.trajectories import Group, Sample
+from rankshift.train import logprobs
+from rankshift.train.gradients import GradientSum
+from rankshift.train.torch_trainer import TorchTrainer
+
+ARCHITECTURES = [*tiny.SHARING, *tiny.PLAIN]
+
+
+def load(folder):
+    model = Model(folder, torch.float32, Device())
+    flat = torch.zeros(model.layout.elements)
+    model.read_pretrained(slice(0, len(flat)), flat)
+    model.load(Weights(0, flat, model.layout))
+    return model
+
+
+def request(position, prompt_length, samples=4, limit=45):
+    rng, group = random.Random(position), GroupId(0, position)
+    prompt = [rng.randrange(3, 200) for _ in range(prompt_length)]
+    return Request(group, prompt, sample_seeds(0, group, samples), limit)
+
+
+def generate(engine, requests, steps_apart=0):
+    finished = {}
+    for each in requests:
+        engine.add(each)
+        for _ in range(steps_apart):
+            finished |= engine.step() if engine.is_busy else {}
+    while engine.is_busy:
+        finished |= engine.step()
+    return [Group(0, 0, 0, 0, each.prompt_ids, finished[each.group]) for each in requests]
+
+
+def plain(group):
+    return [
+        {"prompt_ids": group.prompt_ids, "completion_ids": s.ids} | vars(s) for s in group.samples
+    ]
+
+
+def gradient_of(trainers, model, tokens):
+    whole = slice(0, model.layout.elements)
+    total = sum(trainer.gradient(whole) for trainer in trainers)
+    return dict(model.layout.views(total / (tokens * trainers[0].gradient_scale)))
+
+
+def expected_gradient(folder, groups, temperature=1.0):
+    model = reference.load_model(folder)
+    reference.backward(model, [plain(group) for group in groups], temperature)
+    return {name: parameter.grad for name, parameter in model.named_parameters()}
+
+
+def count_rows(module):
+    """A list that grows by the number of tokens in each call of the module."""
+    rows = []
+    module.register_forward_hook(lambda _, __, output: rows.append(output.shape[:-1].numel()))
+    return rows
+
+
+@pytest.fixture(scope="module")
+def uneven_groups(tiny_model):
+    """Three groups with lengths 1 to 60, whose stored probabilities make some ratios clip."""
+    rng, model, groups = random.Random(1), reference.load_model(tiny_model()), []
+    for prompt_length in (1, 9, 30):
+        samples = [
+            Sample([rng.randrange(260) for _ in range(length)], [], reward=rng.random())
+            for length in (1, 1, 2, 3, 5, 20, 40, 60)
+        ]
+        groups.append(Group(0, 0, 0, 0, request(0, prompt_length).prompt_ids, samples))
+        for sample, as_dict in zip(samples, plain(groups[-1]), strict=True):
+            true = reference.logprobs(model, as_dict).tolist()
+            sample.logprobs = [value + rng.uniform(-0.4, 0.4) for value in true]
+    return groups
+
+
+@pytest.mark.parametrize("temperature", [0.6, 1.5])
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_sampler_and_trainer_agree_with_transformers(make_config, tiny_model, name, temperature):
+    model = load(tiny_model(name))
+    assert model.shares_prompts == (name in tiny.SHARING)
+    engine = TorchEngine(model, temperature, frozenset(range(200, 208)))
+    requests = [request(0, 7), request(1, 1), request(2, 30, limit=1), request(3, 12, limit=70)]
+    groups = generate(engine, requests, steps_apart=5)
+    original = reference.load_model(tiny_model(name))
+    for sample in (sample for group in groups for sample in plain(group)):
+        expected = reference.logprobs(original, sample, temperature)
+        assert sample["logprobs"] == pytest.approx(expected.tolist(), abs=1e-4)
+
+    samples = [sample for group in groups for sample in group.samples]
+    for number, sample in enumerate(samples):
+        sample.reward = float(number % 4 == 0)
+    recompute = f"train.activation_checkpointing={temperature > 1}"
+    trainer = TorchTrainer(model, make_config(f"rollout.temperature={temperature}", recompute))
+    trainer.accumulate(groups)
+    found = gradient_of([trainer], model, sum(len(sample.ids) for sample in samples))
+    assert (
+        reference.distance(found, expected_gradient(tiny_model(name), groups, temperature)) < 1e-5
+    )
+    assert trainer.finish_step().largest_gap < 1e-4
+
+
+@pytest.mark.parametrize("reproducible", [False, True])
+@pytest.mark.parametrize("budget", [1, 50, 200, 4096])
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_any_micro_batch_size_and_trainer_count_gives_one_gradient(
+    make_config, tiny_model, uneven_groups, monkeypatch, count, budget, reproducible
+):
+    monkeypatch.setattr(logprobs, "_TOKENS_PER_BLOCK", 48)
+    config = make_config(f"train.micro_batch_tokens={budget}", f"reproducible={reproducible}")
+    models = [load(tiny_model()) for _ in range(count)]
+    trainers = [TorchTrainer(model, config) for model in models]
+    for number, trainer in enumerate(trainers):
+        trainer.accumulate(uneven_groups[number::count])
+        trainer.sleep()
+    found = gradient_of(trainers, models[0], tokens=3 * 132)
+    assert reference.distance(found, expected_gradient(tiny_model(), uneven_groups)) < 1e-5
+
+
+def test_training_reads_a_prompt_once_and_makes_logits_in_bounded_chunks(
+    make_config, tiny_model, uneven_groups, monkeypatch
+):
+    monkeypatch.setattr(logprobs, "LOGITS_PER_CHUNK", 50 * 260)
+    model, group = load(tiny_model()), uneven_groups[2]
+    equal = Group(0, 0, 0, 0, [5, 6], [Sample([7], [-1.0], reward=0.1) for _ in range(3)])
+    read, logits = count_rows(model.module.get_input_embeddings()), count_rows(model.head)
+    trainer = TorchTrainer(model, make_config())
+    trainer.accumulate([equal, group])
+    assert read == [30 + 132 - 8]
+    assert logits[:3] == [50, 50, 32]
+    found = gradient_of([trainer], model, tokens=132)
+    assert reference.distance(found, expected_gradient(tiny_model(), [group])) < 1e-5
+
+
+def test_activation_checkpointing_keeps_less(make_config, tiny_model, uneven_groups):
+    def kept_bytes(setting):
+        config, sizes = make_config(f"train.activation_checkpointing={setting}"), []
+        trainer = TorchTrainer(load(tiny_model()), config)
+        hooks = (lambda tensor: sizes.append(tensor.nbytes) or tensor, lambda tensor: tensor)
+        with torch.autograd.graph.saved_tensors_hooks(*hooks):
+            trainer.accumulate(uneven_groups)
+        return sum(sizes)
+
+    assert kept_bytes(True) < kept_bytes(False) / 2
+
+
+def test_rollout_reads_a_prompt_once_and_computes_no_ended_row(tiny_model):
+    model = load(tiny_model())
+    read = count_rows(model.module.get_input_embeddings())
+    engine = TorchEngine(model, 1.0, frozenset(tiny.EOS_IDS))
+    groups = generate(engine, [request(0, 20), request(1, 9)], steps_apart=2)
+    lengths = [len(sample.ids) for group in groups for sample in group.samples]
+    assert len(set(lengths)) > 3
+    assert sum(read) == 20 + 9 + sum(lengths) - len(lengths)
+    # The second group joined the first one's batch.
+    assert read[2] == 9
+    assert read[3] > 4
+
+
+def test_a_sample_does_not_depend_on_its_batch(tiny_model):
+    engine = TorchEngine(load(tiny_model()), 1.0, frozenset(tiny.EOS_IDS))
+    requests = [request(position, 5 + position) for position in range(4)]
+    together = generate(engine, requests)
+    alone = [generate(engine, [each])[0] for each in requests]
+    ids = [[tuple(s.ids) for g in groups for s in g.samples] for groups in (together, alone)]
+    assert ids[0] == ids[1]
+    assert len(set(ids[0])) == 16
+
+
+def scripted_group(folder, monkeypatch, outputs, limit):
+    """Generate with the draws replaced by these outputs, which then go on with 9s."""
+    script = {}
+
+    def follow_script(logits, temperature, generators):
+        for generator in generators:
+            if generator not in script:
+                script[generator] = iter(outputs[len(script)])
+        tokens = [next(script[generator], 9) for generator in generators]
+        return tokens, logits.log_softmax(dim=1)[range(len(tokens)), tokens].tolist()
+
+    monkeypatch.setattr(torch_engine, "draw", follow_script)
+    engine = TorchEngine(load(folder), 1.0, Tokenizer(folder, chat=False).eos_ids)
+    (group,) = generate(engine, [request(0, 4, len(outputs), limit)])
+    for number, sample in enumerate(group.samples):
+        sample.reward = float(number**2)
+    return group
+
+
+A, B, HALF_OF_E_ACUTE = tiny.make_tokenizer().convert_tokens_to_ids(["a", "b", "Ã"])
+
+
+@pytest.mark.parametrize(
+    ("eos_ids", "outputs", "ended"),
+    [
+        pytest.param([1, 7], [[5, 6, 7], [1]], [True, True], id="any listed EOS ends a sample"),
+        pytest.param([2], [[5, 2], [2], [5, 6, 7, 8]], [True, True, False], id="pad is EOS"),
+        pytest.param([2], [[A, B, 2], [HALF_OF_E_ACUTE, 2]], [True, True], id="no re-tokenising"),
+    ],
+)
+def test_exactly_the_sampled_ids_are_trained(
+    make_config, tmp_path, monkeypatch, eos_ids, outputs, ended
+):
+    folder = tiny.save_model("llama", tmp_path, eos_ids)
+    group = scripted_group(folder, monkeypatch, outputs, limit=4)
+    assert [sample.ids for sample in group.samples] == outputs
+    assert [sample.ended for sample in group.samples] == ended
+    model, tokens = load(folder), sum(map(len, outputs))
+    trainer = TorchTrainer(model, make_config())
+    trainer.accumulate([group])
+    found = gradient_of([trainer], model, tokens)
+    assert reference.distance(found, expected_gradient(folder, [group])) < 1e-5
+    assert trainer.finish_step().tokens == tokens
+
+
+def test_draws_follow_the_distribution_at_the_temperature():
+    logits = torch.full((700,), -torch.inf)
+    places, chances = [0, 255, 256, 300, 699], [0.4, 0.05, 0.2, 0.1, 0.25]
+    logits[places] = 0.5 * torch.tensor(chances).log() + 3
+    generators = [np.random.default_rng(seed) for seed in range(10_000)]
+    tokens, logprobs = draw(logits.expand(10_000, -1), 0.5, generators)
+    assert set(tokens) == set(places)
+    assert [tokens.count(place) / 10_000 for place in places] == pytest.approx(chances, abs=0.015)
+    assert logprobs[tokens.index(300)] == pytest.approx(np.log(0.1), abs=1e-5)
+
+
+@pytest.mark.parametrize("value", [float("nan"), float("inf"), -1e12])
+def test_fixed_point_refuses_what_the_cast_would_hide(value):
+    total = GradientSum(Layout([("weight", torch.empty(3))]), torch.device("cpu"), max_terms=8)
+    with pytest.raises(JobError, match="the gradient of weight reaches"):
+        total.add("weight", torch.tensor([1.0, value, 2.0]))

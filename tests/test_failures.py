@@ -1,0 +1,70 @@
+"""A failure on any rank ends the whole job within seconds, and says why once."""
+
+import time
+from pathlib import Path
+
+import pytest
+
+import jobs
+import rankshift
+import tiny
+
+LOADING = "rankshift.models.module:Model.__init__"
+SWITCHING = "rankshift.train.torch_trainer:TorchTrainer.sleep"
+SAVING = "rankshift.storage.checkpoints.write_shard"
+
+
+def ends_badly(config, fault):
+    status, output = jobs.finish(jobs.start_ranks(2, [config], fault), timeout=120)
+    assert status != 0
+    assert not Path(config.output, "summary.json").exists()
+    time.sleep(0.3)
+    assert not jobs.processes_of(config)
+    return output
+
+
+@pytest.fixture
+def config(make_config, monkeypatch):
+    config = make_config("ranks.policy=colocated", "checkpoint.every=1")
+    # Reward helpers inherit this, which is how a left-over one would be found.
+    monkeypatch.setenv("RANKSHIFT_TEST_RUN", config.output)
+    return config
+
+
+@pytest.mark.parametrize(
+    ("place", "action"),
+    [
+        (LOADING, "raise"),
+        (SWITCHING, "exit"),
+        (SAVING, "raise"),
+        pytest.param(LOADING, "exit", marks=pytest.mark.long),
+        pytest.param(SWITCHING, "raise", marks=pytest.mark.long),
+        pytest.param(SAVING, "exit", marks=pytest.mark.long),
+    ],
+)
+def test_one_rank_raises_or_exits(config, place, action):
+    output = ends_badly(config, f"{place}={action}")
+    cause = Path(config.output, "logs/failure.txt")
+    assert time.time() - cause.stat().st_mtime < 30
+    assert cause.read_text() in output
+    assert output.count("Traceback") == output.count("rank 1 failed") == 1
+    assert {"raise": "RuntimeError: a planted fault", "exit": "SystemExit: 0"}[action] in output
+    assert place != SAVING or not list(Path(config.output).glob("checkpoints/step-*"))
+
+
+def test_one_rank_is_killed_and_no_shared_memory_stays(config):
+    before = set(Path("/dev/shm").iterdir())
+    ends_badly(config, f"{SWITCHING}=kill")
+    assert set(Path("/dev/shm").iterdir()) <= before
+
+
+def test_a_stall_ends_the_job(config):
+    impatient = rankshift.load_config(config, ["ranks.stall_seconds=4"])
+    assert ends_badly(impatient, f"{SWITCHING}=hang").count("the job stalled") == 1
+
+
+def test_a_reward_that_raises_on_every_rank_is_reported_once(config, capsys):
+    broken = rankshift.load_config(config, [f"rewards={tiny.REWARDS}:raises", "ranks.workers=2"])
+    with pytest.raises(rankshift.JobError, match=r"logs/failure\.txt"):
+        rankshift.run(broken)
+    assert capsys.readouterr().out.count("ZeroDivisionError") == 1

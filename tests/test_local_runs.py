@@ -1,0 +1,103 @@
+"""`rankshift run` as a user types it, starting its own ranks."""
+
+import json
+import os
+import pty
+import re
+import signal
+import socket
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+import jobs
+import rankshift
+from rankshift.report import progress
+
+
+@pytest.fixture(scope="module")
+def pair(make_config):
+    """Two runs at once with MASTER_PORT taken. The second may use only one core."""
+    configs = [make_config("ranks.workers=2"), make_config()]
+    one_core = ("taskset", "-c", min(os.sched_getaffinity(0)))
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(taken.getsockname()[1])}
+        started = [
+            jobs.start(*prefix, jobs.RANKSHIFT, "run", jobs.config_file(config), env=env)
+            for prefix, config in zip([(), one_core], configs, strict=True)
+        ]
+        return configs, [jobs.finish(process) for process in started]
+
+
+def test_two_runs_at_once_both_finish(pair):
+    for config, (status, output) in zip(*pair, strict=True):
+        assert status == 0, output
+        assert re.findall(r"^step (\d)/4  reward", output, re.MULTILINE) == list("1234")
+        assert output.endswith(f"results are in {config.output}\n")
+
+
+def test_ranks_and_threads_are_sized_from_the_affinity_mask(pair):
+    manifest = jobs.read(pair[0][1], "manifest.json")
+    assert (manifest["hardware"]["workers"], manifest["threads"]) == (1, 1)
+
+
+def test_the_run_folder_holds_what_the_docs_say(pair):
+    config = pair[0][0]
+    assert sorted(os.listdir(config.output)) == [
+        *("checkpoints", "config.yaml", "logs", "manifest.json", "metrics.jsonl", "model"),
+        *("summary.json", "trace.json", "trajectories"),
+    ]
+    assert rankshift.load_config(f"{config.output}/config.yaml") == config
+    assert Path(config.output, "logs/run.log").read_text().count(" reward ") == 4
+
+
+def test_samples_prints_what_the_metrics_were_made_from(pair):
+    config = pair[0][0]
+    status, output = jobs.cli("samples", config.output)
+    samples = [json.loads(line) for line in output.splitlines()]
+    assert (status, len(samples)) == (0, 4 * 5 * 3)
+    assert list(samples[0]) == [
+        *("step", "row", "sample", "policy_version", "prompt_ids", "completion_ids", "logprobs"),
+        *("reward", "completion"),
+    ]
+    mean = sum(sample["reward"] for sample in samples[:15]) / 15
+    assert jobs.metrics(config)[0]["reward"] == pytest.approx(mean)
+
+
+def test_a_live_run_listens_on_loopback_only_and_ctrl_c_leaves_nothing(make_config):
+    config = make_config("steps=100000", "ranks.workers=2")
+    env = {"RANKSHIFT_TEST_RUN": config.output, "UCX_NET_DEVICES": "all"}
+    process = jobs.start(jobs.RANKSHIFT, "run", jobs.config_file(config), env=env)
+    try:
+        assert any(line.startswith("step 2/") for line in process.stdout)
+        sockets = [
+            each for member in jobs.processes_of(config) for each in member.net_connections()
+        ]
+        assert {s.laddr.ip for s in sockets if s.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+    finally:
+        process.send_signal(signal.SIGINT)
+    status, output = jobs.finish(process, timeout=30)
+    assert (status, "Traceback" in output) == (130, False)
+    time.sleep(0.5)
+    assert not jobs.processes_of(config)
+
+
+def test_a_terminal_gets_one_live_line(monkeypatch):
+    reader, writer = pty.openpty()
+    monkeypatch.setenv("TERM", "xterm")
+    with open(writer, "w") as terminal, monkeypatch.context() as patch:
+        patch.setattr("sys.stdout", terminal)
+        with progress.display() as show:
+            for line in ("step 1/2  reward 0.1", "[bold] a note", "step 2/2  reward 0.9"):
+                show(line)
+    shown = ""
+    with suppress(OSError):
+        while chunk := os.read(reader, 4096):
+            shown += chunk.decode()
+    os.close(reader)
+    assert "[bold] a note\r\n" in shown
+    assert "step 2/2  reward 0.9" in shown
+    assert "reward 0.1\r\n" not in shown

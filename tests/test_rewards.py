@@ -1,0 +1,106 @@
+"""Reward functions, in real helper processes."""
+
+import json
+from contextlib import closing
+
+import pytest
+
+import tiny
+from rankshift import JobError
+from rankshift.rollout.builtin_rewards import gsm8k
+from rankshift.rollout.scoring import Scorer, reward_arguments
+from rankshift.storage.trajectories import Sample
+from rankshift.train.advantages import advantages
+
+
+@pytest.fixture
+def score(make_config):
+    def score(functions, *overrides, **arguments):
+        names = ", ".join(f"{tiny.REWARDS}:{function}" for function in functions.split())
+        count = len(next(iter(arguments.values())))
+        with closing(Scorer(make_config(f"rewards=[{names}]", *overrides))) as scorer:
+            return scorer.score({"completions": [""] * count} | arguments, list(range(count)))
+
+    return score
+
+
+@pytest.mark.parametrize(
+    ("completion", "answer", "reward"),
+    [
+        ("So she has 72.", "48 + 24 = 72\n#### 72", 1),
+        ("It costs $1,000.00 in all", "#### 1000", 1),
+        ("1000", "#### 1,000", 1),
+        ("#### 18\nThat took 3 steps.", "#### 18", 1),
+        ("\\boxed{\\$1{,}250} after 2 days", "#### 1250", 1),
+        ("It falls to -$5", "#### -5", 1),
+        ("10-5", "#### -5", 0),
+        ("It is 5", "#### -5", 0),
+        ("3/4", 0.75, 1),
+        ("about .5", "0.50", 1),
+        ("1,2,3", 3, 1),
+        ("172", "#### 72", 0),
+        ("72 or 73", "#### 72", 0),
+        ("1/0", "#### 1", 0),
+        ("9" * 5000, "#### 9", 0),
+        ("no number", "#### 0", 0),
+        ([{"role": "assistant", "content": "7"}], "#### 7", 1),
+        ("7", None, None),
+    ],
+)
+def test_gsm8k_compares_numbers_by_value(completion, answer, reward):
+    assert gsm8k(completions=[completion], answer=[answer]) == [reward]
+
+
+def test_a_reward_gets_trls_keywords_and_no_gpu_or_launcher(score, tmp_path, monkeypatch):
+    monkeypatch.setenv("PMI_FD", "9")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    chat = [{"role": "user", "content": "hi"}]
+    row = {"question": chat, "level": 3, "record": str(tmp_path / "seen.json")}
+    score("records", **reward_arguments(row, "question", [Sample([4, 5], [], text="yo")]))
+    seen = json.loads((tmp_path / "seen.json").read_text())
+    assert seen["arguments"] == {
+        "prompts": [chat],
+        "completions": [[{"role": "assistant", "content": "yo"}]],
+        "completion_ids": [[4, 5]],
+        "level": [3],
+    }
+    assert "PMI_FD" not in seen["environment"]
+    assert seen["environment"]["CUDA_VISIBLE_DEVICES"] == ""
+    assert not {"torch", "mpi4py", "pydantic"} & set(seen["modules"])
+
+
+def test_rewards_are_summed_and_none_is_skipped(score):
+    values = [2, None, float("nan"), True]
+    assert score("given", score=values).rewards == [2, None, None, 1]
+    assert score("given constant", score=values).rewards == [3, 1, 1, 2]
+
+
+def test_an_unscored_sample_has_no_advantage_and_leaves_the_baseline_alone():
+    std = (1 / 3) ** 0.5 + 1e-4
+    assert advantages([1, None, 0, 1]) == pytest.approx([1 / 3 / std, 0, -2 / 3 / std, 1 / 3 / std])
+    assert advantages([None, None]) == advantages([None, 5]) == advantages([0.1, 0.1]) == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("function", "values", "message"),
+    [
+        ("given", [1, float("inf")], "given returned inf"),
+        ("given", [1, "1"], "given returned '1'"),
+        ("first_only", [1, 2], "first_only must return a list of 2 scores"),
+        ("raises", [1], "(?s)raises failed.*sample_rewards.py.*ZeroDivisionError"),
+        ("dies", [1], "dies ended with status -9"),
+    ],
+)
+def test_a_broken_reward_is_named(score, function, values, message):
+    with pytest.raises(JobError, match=message):
+        score(function, score=values)
+
+
+def test_only_the_samples_that_time_out_are_unscored(score):
+    scores = score("hangs", "scoring.timeout_seconds=1", completions=["a", "hang", "b"])
+    assert (scores.rewards, scores.timeouts) == ([1, None, 1], 1)
+
+
+def test_a_time_out_stops_a_reproducible_run(score):
+    with pytest.raises(JobError, match=r"raise scoring\.timeout_seconds"):
+        score("hangs", "scoring.timeout_seconds=0.2", "reproducible=true", completions=["hang"])

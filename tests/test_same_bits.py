@@ -1,0 +1,113 @@
+"""With `reproducible: true`, no worker count, policy or restart changes a bit."""
+
+import hashlib
+import shutil
+from pathlib import Path
+
+import pytest
+from safetensors.numpy import load_file
+
+import jobs
+import rankshift
+import tiny
+
+SETTINGS = ("reproducible=true", f"rewards=[{tiny.REWARDS}:checksum, {tiny.REWARDS}:noise]")
+
+
+def policies(workers):
+    yield ["ranks.policy=elastic"]
+    yield ["ranks.policy=colocated"]
+    yield ["ranks.policy=scripted", f"ranks.script=[1, {workers}, {(workers + 1) // 2}]"]
+    for trainers in range(1, workers):
+        yield ["ranks.policy=static", f"ranks.trainers={trainers}"]
+
+
+@pytest.fixture(scope="module")
+def runs(make_config):
+    def make(*overrides):
+        return make_config(*SETTINGS, "steps=6", *overrides)
+
+    def until(steps, config):
+        return rankshift.load_config(config, [f"steps={steps}"])
+
+    runs = {n: [make(*policy) for policy in policies(n)] for n in (1, 2, 3, 5)}
+    runs |= {
+        "seed": make("seed=1"),
+        "small chunks": make("offload.subgroup_size=1024"),
+        "one chunk": make("offload.subgroup_size=auto"),
+        "resumed": make(),
+        "damaged": make("checkpoint.every=2"),
+    }
+    jobs.run_together(2, [*runs[2], until(2, runs["resumed"]), until(5, runs["damaged"])])
+    newest = Path(runs["damaged"].output, "checkpoints/step-000005/rank-00001.safetensors")
+    newest.write_bytes(newest.read_bytes()[:-1] + b"?")
+    shutil.rmtree(Path(runs["damaged"].output, "model"))
+    jobs.run_together(5, [*runs[5], until(3, runs["resumed"]), runs["one chunk"]])
+    runs["output"] = jobs.run_together(3, [*runs[3], runs["small chunks"], runs["damaged"]])
+    jobs.run_together(1, [*runs[1], runs["seed"], runs["resumed"]])
+    return runs
+
+
+@pytest.mark.parametrize("workers", [1, 2, 3, 5])
+def test_every_policy_and_worker_count_learns_the_same_bits(runs, workers):
+    for config in runs[workers]:
+        assert jobs.read(config, "manifest.json")["hardware"]["workers"] == workers
+        assert jobs.learned(config) == jobs.learned(runs[1][0]), config.ranks
+
+
+def test_another_seed_learns_other_bits(runs):
+    assert jobs.learned(runs["seed"])[0] != jobs.learned(runs[1][0])[0]
+
+
+def test_a_static_split_changes_no_role(runs):
+    resizes = {config.ranks.policy: jobs.summary(config)["resizes"] for config in runs[3]}
+    assert resizes.pop("static") == 0
+    assert all(resizes.values())
+
+
+@pytest.mark.parametrize("name", ["small chunks", "one chunk"])
+def test_the_size_of_a_transfer_changes_no_bit(runs, name):
+    assert jobs.learned(runs[name])[0] == jobs.learned(runs[1][0])[0]
+
+
+def test_resuming_on_other_worker_counts_gives_the_unbroken_run(runs):
+    assert jobs.learned(runs["resumed"]) == jobs.learned(runs[1][0])
+    events = jobs.read(runs["resumed"], "trace.json")["traceEvents"]
+    assert sum(event["name"] == "update" for event in events) == 2 * 2 + 5 * 1 + 1 * 3
+    kept = sorted(path.name for path in Path(runs["resumed"].output, "checkpoints").iterdir())
+    assert kept == ["step-000003", "step-000006"]
+
+
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(runs):
+    assert runs["output"].count("fails its checksum") == 1
+    assert "resuming after 4 steps" in runs["output"]
+    assert jobs.learned(runs["damaged"]) == jobs.learned(runs[1][0])
+
+
+def test_the_hash_is_that_of_the_exported_tensors(runs):
+    tensors = load_file(Path(runs[1][0].output, "model/model.safetensors"))
+    content = b"".join(name.encode() + tensors[name].tobytes() for name in sorted(tensors))
+    assert jobs.summary(runs[1][0])["weights_sha256"] == hashlib.sha256(content).hexdigest()
+
+
+def test_a_finished_run_is_left_untouched(runs):
+    before = jobs.snapshot(runs[2][0].output)
+    status, output = jobs.cli("run", jobs.config_file(runs[2][0]))
+    assert (status, output.splitlines()[-1]) == (0, f"results are in {runs[2][0].output}")
+    assert jobs.snapshot(runs[2][0].output) == before
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (["train.learning_rate=0.5"], "holds a run with train.learning_rate=0.001"),
+        (["steps=9", "seed=3"], "holds a run with seed=0"),
+        (["steps=2"], "already holds 6"),
+        (["steps=9", "ranks.threads=2"], "Another count would change its bits"),
+    ],
+)
+def test_a_resume_that_would_change_the_run_is_refused(runs, changes, message):
+    before = jobs.snapshot(runs[2][0].output)
+    with pytest.raises(rankshift.InputError, match=message):
+        rankshift.run(rankshift.load_config(runs[2][0], changes))
+    assert jobs.snapshot(runs[2][0].output) == before

@@ -1,0 +1,78 @@
+"""Tiny models, a tokenizer and prompts, made on the spot so that tests need no network."""
+
+import json
+import random
+from pathlib import Path
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+REWARDS = Path(__file__).with_name("sample_rewards.py")
+BOS, EOS = 1, 2
+# Several ids end a sample, so that a model with random weights stops at varied lengths.
+EOS_IDS = [EOS, *range(200, 224)]
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+
+_SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+_LLAMA = _SIZES | {"intermediate_size": 48, "num_key_value_heads": 2}
+SHARING = {
+    "llama": ("llama", _LLAMA | {"tie_word_embeddings": True, "attention_dropout": 0.1}),
+    "qwen2": ("qwen2", _LLAMA | {"tie_word_embeddings": False}),
+    "qwen3": ("qwen3", _LLAMA | {"head_dim": 16}),
+    "mistral": ("mistral", _LLAMA | {"sliding_window": None}),
+    "gpt2": ("gpt2", _SIZES | {"scale_attn_by_inverse_layer_idx": True}),
+    "gpt_neox": ("gpt_neox", _SIZES | {"intermediate_size": 48}),
+}
+PLAIN = {
+    "windowed": ("mistral", _LLAMA | {"sliding_window": 6}),
+    "gemma2": ("gemma2", _LLAMA | {"head_dim": 8, "final_logit_softcapping": 2.0}),
+    "bloom": ("bloom", _SIZES | {"hidden_dropout": 0.1}),
+}
+
+
+def make_tokenizer():
+    """Bytes, and the one merge "ab". Like Llama's, it adds BOS, and so does its template."""
+    tokens = ["<unk>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet()), "ab"]
+    backend = Tokenizer(models.BPE({token: n for n, token in enumerate(tokens)}, [("a", "b")]))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    special = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>", "unk_token": "<unk>"}
+    return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=TEMPLATE, **special)
+
+
+def save_model(name, folder, eos_ids=EOS_IDS):
+    kind, sizes = (SHARING | PLAIN)[name]
+    tokenizer = make_tokenizer()
+    config = AutoConfig.for_model(
+        kind,
+        vocab_size=len(tokenizer),
+        max_position_embeddings=512,
+        initializer_range=0.1,
+        bos_token_id=BOS,
+        eos_token_id=EOS,
+        pad_token_id=EOS,
+        **sizes,
+    )
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(config)
+    model.generation_config.eos_token_id = eos_ids
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def save_prompts(path, rows=13):
+    """Text and chats of varied length. Every fourth row's samples all get one reward."""
+    rng = random.Random(0)
+    with path.open("w") as file:
+        for number in range(rows):
+            text = "".join(rng.choices("abc é", k=rng.randint(1, 20))) + str(number)
+            prompt = [{"role": "user", "content": text}] if number % 3 == 0 else text
+            row = {"prompt": prompt, "flat": number % 4 == 3}
+            print(json.dumps(row | ({"max_new_tokens": 1} if number == 5 else {})), file=file)
+    return path
