@@ -18,7 +18,11 @@ from measure import peak_memory, run_rankshift
 
 ROOT = Path(__file__).resolve().parent.parent
 # rankshift sets these for itself, so TRL gets them too.
-KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+ALLOCATOR = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**40),
+    "THP_MEM_ALLOC_ENABLE": "1",
+}
 
 
 def workload(data: Path, steps: int) -> dict[str, Any]:
@@ -43,7 +47,7 @@ def run_trl(python: str, config: dict[str, Any], processes: int, batch: int) -> 
             *map(str, (path, processes, batch, result)),
         ]
         threads = {"OMP_NUM_THREADS": str(2 // processes), "GLOO_SOCKET_IFNAME": "lo"}
-        peak = peak_memory(command, KEEP_FREED_MEMORY | threads)
+        peak = peak_memory(command, ALLOCATOR | threads)
         return json.loads(result.read_text()) | {"peak_bytes": peak}
 
 

@@ -90,6 +90,8 @@ def _plan_submission(config: Config) -> Submission:
 def _join(config: Config) -> dict[str, Any]:
     if is_ours := launch.OWN_LAUNCH in os.environ:
         die_with_parent()
+    # Huge pages for large tensors. torch reads this once, at its first allocation.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     from rankshift.runtime.job import join  # importing this starts MPI
 
     summary = join(config)

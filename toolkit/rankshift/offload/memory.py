@@ -3,7 +3,7 @@
 import logging
 import mmap
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 
@@ -15,7 +15,10 @@ def allocate(elements: int) -> torch.Tensor:
     if not elements:
         return torch.zeros(0)
     pages = mmap.mmap(-1, 4 * elements, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    return torch.frombuffer(pages, dtype=torch.float32)
+    with suppress(OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    # Touching the pages makes a lack of memory show at the start, and not in the first update.
+    return torch.frombuffer(pages, dtype=torch.float32).zero_()
 
 
 @contextmanager

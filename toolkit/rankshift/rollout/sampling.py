@@ -1,11 +1,9 @@
 """Draws tokens so that each sample's choices depend on its own seed and nothing else."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
 _BLOCK = 256
 
@@ -18,18 +16,23 @@ def draw(
     The largest of `probability / exponential noise` is an exact draw, and unlike a search in a
     running sum it seldom moves when a batch's shape changes the last digit of a logit. Drawing a
     block of the vocabulary first, and then a token in it, needs hundreds of random numbers for
-    each row and not one for every token.
+    each row and not one for every token. `logits` is overwritten.
     """
-    rows, vocabulary = logits.shape
-    blocks = math.ceil(vocabulary / _BLOCK)
-    scaled = logits.float() if temperature == 1 else logits.float() / temperature
-    weights = F.pad(scaled.softmax(dim=1), (0, blocks * _BLOCK - vocabulary)).view(rows, blocks, -1)
-    noise = np.stack([generator.standard_exponential(blocks + _BLOCK) for generator in generators])
-    block_noise, token_noise = (
-        torch.from_numpy(noise).to(logits.device).clamp_(min=1e-30).split([blocks, _BLOCK], dim=1)
-    )
-    row = torch.arange(rows, device=logits.device)
-    block = (weights.sum(dim=2) / block_noise).argmax(dim=1)
-    candidates = weights[row, block]
-    within = (candidates / token_noise).argmax(dim=1)
-    return (block * _BLOCK + within).tolist(), candidates[row, within].log().tolist()
+    chances = logits.float().contiguous()
+    if temperature != 1:
+        chances /= temperature
+    torch.softmax(chances, dim=1, out=chances)
+    vocabulary, device = chances.shape[1], chances.device
+    whole, rest = chances.tensor_split([vocabulary - vocabulary % _BLOCK], dim=1)
+    blocks = torch.cat([whole.unflatten(1, (-1, _BLOCK)).sum(dim=2), rest.sum(1, keepdim=True)], 1)
+    size = blocks.shape[1] + _BLOCK
+    noise = torch.from_numpy(np.stack([each.standard_exponential(size) for each in generators]))
+    noise = noise.to(device).clamp_(min=1e-30)
+
+    block = (blocks / noise[:, _BLOCK:]).argmax(dim=1, keepdim=True)
+    ids = block * _BLOCK + torch.arange(_BLOCK, device=device)
+    candidates = chances.gather(1, ids.clamp(max=vocabulary - 1)) * (ids < vocabulary)
+    chosen = (candidates / noise[:, :_BLOCK]).argmax(dim=1, keepdim=True)
+    return ids.gather(1, chosen).ravel().tolist(), candidates.gather(
+        1, chosen
+    ).log().ravel().tolist()

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -25,7 +26,7 @@ def completion_logprobs(model: Model, pieces: Sequence[Piece], temperature: floa
     targets = model.tensor([t for piece in pieces for sample in piece.samples for t in sample.ids])
 
     def through_head(states: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-        return _pick(model.head(states), ids, temperature)
+        return _Pick.apply(model.head(states), ids, temperature)
 
     # Only the last chunk's logits are kept. The others are computed again in the backward pass.
     rows = max(1, LOGITS_PER_CHUNK // model.head.out_features)
@@ -34,9 +35,24 @@ def completion_logprobs(model: Model, pieces: Sequence[Piece], temperature: floa
     return torch.cat([*(again(*chunk) for chunk in earlier), through_head(*last)])
 
 
-def _pick(logits: torch.Tensor, ids: torch.Tensor, temperature: float) -> torch.Tensor:
-    scaled = logits.float() if temperature == 1 else logits.float() / temperature
-    return scaled.log_softmax(dim=-1).gather(-1, ids.unsqueeze(-1)).squeeze(-1)
+class _Pick(torch.autograd.Function):
+    """`log_softmax` and `gather` in a single buffer the size of the logits, not in four."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: torch.Tensor, ids: torch.Tensor, temperature: float) -> Any:
+        logprobs = logits.float()
+        if temperature != 1:
+            logprobs /= temperature
+        torch.log_softmax(logprobs, dim=1, out=logprobs)
+        ctx.save_for_backward(logprobs, ids)
+        ctx.temperature = temperature
+        return logprobs.gather(1, ids[:, None]).squeeze(1)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        logprobs, ids = ctx.saved_tensors
+        scaled = gradient[:, None] / ctx.temperature
+        return logprobs.exp_().mul_(-scaled).scatter_add_(1, ids[:, None], scaled), None, None
 
 
 def _plain(model: Model, piece: Piece, temperature: float) -> torch.Tensor:
@@ -47,8 +63,8 @@ def _plain(model: Model, piece: Piece, temperature: float) -> torch.Tensor:
         [piece.prompt_ids + s.ids + [0] * (longest - len(s.ids)) for s in piece.samples]
     )
     logits = model.module(input_ids=ids[:, :-1], use_cache=False, logits_to_keep=longest).logits
-    picked = _pick(logits[:, -longest:], ids[:, -longest:], temperature)
-    return torch.cat([row[:length] for row, length in zip(picked, lengths, strict=True)])
+    is_real = model.tensor(range(longest)) < model.tensor(lengths)[:, None]
+    return _Pick.apply(logits[:, -longest:][is_real], ids[:, -longest:][is_real], temperature)
 
 
 class _Packing:
