@@ -14,8 +14,9 @@ import psutil
 QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
-def peak_memory(command: list[str], env: dict[str, str] | None = None, every_s: float = 0.5) -> int:
+def peak_memory(command: list[str], env: dict[str, str] | None = None, every_s: float = 4.0) -> int:
     """Run to the end. Returns the largest summed PSS seen, which counts a shared page once."""
+    # Reading PSS walks the page tables and slows the process, so it is done seldom.
     peak = 0
     with tempfile.TemporaryFile("w+") as log:
         process = psutil.Popen(

@@ -82,5 +82,5 @@ def test_every_example_loads(path):
 
 
 def test_the_docs_list_exactly_the_keys_that_exist():
-    text = (jobs.ROOT / "docs/configuration.md").read_text()
+    text = (jobs.ROOT / "docs/configuration.md").read_text().split("## Data")[0]
     assert re.findall(r"^\| `([\w.]+)` \|", text, re.MULTILINE) == dotted_keys()

@@ -1,5 +1,6 @@
 """Drives the coordinator with ranks whose events arrive in any order that MPI allows."""
 
+import math
 import random
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rankshift.config import RanksConfig
+from rankshift.schedule.choice import make_policy
 from rankshift.schedule.coordinator import Coordinator
 from rankshift.schedule.messages import (
     Generate,
@@ -16,11 +18,11 @@ from rankshift.schedule.messages import (
     Scored,
     Stop,
     Switched,
+    Tick,
     Train,
     Trained,
     Update,
 )
-from rankshift.schedule.policies import make_policy
 from rankshift.schedule.state import Plan
 
 
@@ -39,7 +41,7 @@ class FakeJob:
         self.plan, self.config, self.rng = plan, ranks_config, rng
         self.coordinator = Coordinator(plan, make_policy(ranks_config))
         self.ranks = [FakeRank() for _ in range(plan.workers)]
-        self.version = plan.first_step
+        self.version, self.now = plan.first_step, 0.0
         self.started, self.trained, self.scored = Counter(), Counter(), {}
         self.trainers, self.units = set(), []
         self.informative_share = rng.choice([0, 0.2, 0.8, 1])
@@ -51,6 +53,11 @@ class FakeJob:
         self.send(self.coordinator.start())
         while not all(rank.stopped for rank in self.ranks):
             moves = list(self.moves())
+            if not moves and self.coordinator.wake_at < math.inf:
+                assert self.coordinator.wake_at > self.now
+                self.now = self.coordinator.wake_at
+                self.send(self.coordinator.handle(Tick(), self.now))
+                continue
             assert moves, "deadlock"
             ((kind, index),) = self.rng.choices(moves, [self.speed[kind] for kind, _ in moves])
             getattr(self, kind)(index, self.ranks[index])
@@ -75,7 +82,8 @@ class FakeJob:
             self.ranks[index].inbox.append(command)
 
     def tell(self, index, rank):
-        self.send(self.coordinator.handle(rank.outbox.popleft()))
+        self.now += self.rng.random() ** 4
+        self.send(self.coordinator.handle(rank.outbox.popleft(), self.now))
 
     def end(self, index, rank):
         group = rank.batch.pop(self.rng.randrange(len(rank.batch)))
@@ -94,7 +102,7 @@ class FakeJob:
                 assert {max(0, group.step - self.plan.lag) for group in groups} == {version}
                 assert self.version - self.plan.lag <= version <= self.version, "not in the store"
                 assert not rank.batch or (rank.version == version and not self.plan.fixed_unit)
-                self.become(index, rank, "rollout")
+                self.become(index, rank, "rollout", command.reason)
                 rank.version = version
                 rank.batch += groups
                 assert len(rank.batch) <= self.plan.max_groups
@@ -105,7 +113,7 @@ class FakeJob:
                 assert {group.step for group in groups} == {step} == {self.version}
                 assert all(self.scored[group].train_tokens for group in groups)
                 assert len(groups) == 1 or not self.plan.fixed_unit
-                self.become(index, rank, "training")
+                self.become(index, rank, "training", command.reason)
                 self.trained.update(groups)
                 self.trainers.add(index)
                 rank.outbox.append(Trained(index, groups, self.rng.random()))
@@ -118,7 +126,8 @@ class FakeJob:
                 assert self.version == self.plan.steps
                 rank.stopped = True
 
-    def become(self, index, rank, role):
+    def become(self, index, rank, role, reason):
+        assert bool(reason) == (rank.role not in (None, role))
         if rank.role not in (None, role):
             assert self.config.policy != "static"
             rank.outbox.append(Switched(index, self.switch_s))

@@ -45,9 +45,9 @@ def generate(engine, requests, steps_apart=0):
     for each in requests:
         engine.add(each)
         for _ in range(steps_apart):
-            finished |= engine.step() if engine.is_busy else {}
+            finished |= engine.step().finished if engine.is_busy else {}
     while engine.is_busy:
-        finished |= engine.step()
+        finished |= engine.step().finished
     return [Group(0, 0, 0, 0, each.prompt_ids, finished[each.group]) for each in requests]
 
 
@@ -129,8 +129,9 @@ def test_any_micro_batch_size_and_trainer_count_gives_one_gradient(
     models = [load(tiny_model()) for _ in range(count)]
     trainers = [TorchTrainer(model, config) for model in models]
     for number, trainer in enumerate(trainers):
-        trainer.accumulate(uneven_groups[number::count])
-        trainer.sleep()
+        for group in uneven_groups[number::count]:
+            trainer.sleep()
+            trainer.accumulate([group])
     found = gradient_of(trainers, models[0], tokens=3 * 132)
     assert reference.distance(found, expected_gradient(tiny_model(), uneven_groups)) < 1e-5
 
@@ -243,6 +244,6 @@ def test_draws_follow_the_distribution_at_the_temperature():
 
 @pytest.mark.parametrize("value", [float("nan"), float("inf"), -1e12])
 def test_fixed_point_refuses_what_the_cast_would_hide(value):
-    total = GradientSum(Layout([("weight", torch.empty(3))]), torch.device("cpu"), max_terms=8)
+    total = GradientSum(Layout([("weight", torch.empty(3))]), Device(), max_terms=8)
     with pytest.raises(JobError, match="the gradient of weight reaches"):
-        total.add("weight", torch.tensor([1.0, value, 2.0]))
+        total.add("weight", total.scale * torch.tensor([1.0, value, 2.0]))

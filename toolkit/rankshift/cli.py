@@ -10,6 +10,8 @@ import typer
 from rankshift import __version__, api
 from rankshift.config_file import load_config
 from rankshift.demo import demo_config
+from rankshift.report import forecast
+from rankshift.report.page import write_report
 from rankshift.storage.run_folder import RunFolder
 from rankshift.storage.trajectories import read_samples
 
@@ -71,6 +73,38 @@ def samples(folder: Annotated[Path, typer.Argument(metavar="RUN", help="A run fo
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     for sample in read_samples(RunFolder.existing(folder).archives()):
         print(json.dumps(sample))
+
+
+@app.command()
+def report(
+    folders: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders.")],
+    output: Annotated[
+        Path | None, typer.Option(help="By default RUN/report.html, or ./report.html for several.")
+    ] = None,
+) -> None:
+    """Write one HTML page with the runs' timelines and curves, side by side."""
+    output = output or (folders[0] if len(folders) == 1 else Path()) / "report.html"
+    write_report([RunFolder.existing(folder) for folder in folders], output)
+    print(f"wrote {output}")
+
+
+@app.command()
+def simulate(
+    source: Annotated[Path, typer.Argument(help="A finished run's folder, or a YAML scenario.")],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="Changes, as in costs.switch=3."),
+    ] = None,
+    workers: Annotated[
+        list[int] | None, typer.Option(min=1, help="GPUs to try. Give it once for each count.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON lines.")] = False,
+) -> None:
+    """Predict how long a run takes on N GPUs under each policy, without using any."""
+    scenario, steps = forecast.load(source, overrides or ())
+    for count in workers or [scenario.workers]:
+        outcomes = forecast.compare_policies(scenario, steps, count)
+        print((forecast.as_json if as_json else forecast.as_table)(count, outcomes), flush=True)
 
 
 def main() -> None:

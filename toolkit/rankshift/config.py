@@ -219,18 +219,18 @@ class Config(Section):
         return self
 
 
-def sections() -> dict[str, type[Section]]:
-    """The config's sections, by key."""
+def sections(schema: type[Section] = Config) -> dict[str, type[Section]]:
+    """A schema's sections, by key."""
     return {
         name: field.annotation
-        for name, field in Config.model_fields.items()
+        for name, field in schema.model_fields.items()
         if isinstance(field.annotation, type) and issubclass(field.annotation, Section)
     }
 
 
-def dotted_keys() -> list[str]:
+def dotted_keys(schema: type[Section] = Config) -> list[str]:
     """Every setting, as an override names it."""
-    nested = sections()
-    return [name for name in Config.model_fields if name not in nested] + [
+    nested = sections(schema)
+    return [name for name in schema.model_fields if name not in nested] + [
         f"{name}.{key}" for name, section in nested.items() for key in section.model_fields
     ]

@@ -5,15 +5,16 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 from pydantic import ValidationError
 
-from rankshift.config import Config, dotted_keys, sections
+from rankshift.config import Config, Section, dotted_keys, sections
 from rankshift.errors import InputError, did_you_mean
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
+Schema = TypeVar("Schema", bound=Section)
 
 _TAG = "tag:yaml.org,2002:"
 _INTEGER = re.compile(r"[-+]?(0|[1-9][\d_]*)$")
@@ -55,12 +56,16 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
         values = copy.deepcopy(dict(source))
     else:
         values = read_yaml(Path(source))
+    return validate(Config, values, overrides)
+
+
+def validate(schema: type[Schema], values: dict[str, Any], overrides: Iterable[str]) -> Schema:
     for override in overrides:
-        _apply(override, values)
+        _apply(schema, override, values)
     try:
-        return Config.model_validate(values)
+        return schema.model_validate(values)
     except ValidationError as error:
-        raise InputError(_explain(error)) from None
+        raise InputError(_explain(schema, error)) from None
 
 
 def dump_config(config: Config) -> str:
@@ -87,12 +92,12 @@ def _parse(text: str | bytes, origin: str) -> Any:
         raise InputError(f"{origin} is not a text file in UTF-8.") from None
 
 
-def _apply(override: str, values: dict[str, Any]) -> None:
+def _apply(schema: type[Section], override: str, values: dict[str, Any]) -> None:
     key, equals, text = override.partition("=")
     if not equals:
         raise InputError(f'"{override}" is not an override. Write key=value, as in steps=10.')
-    if key not in dotted_keys() and key not in sections():
-        raise InputError(_unknown(key))
+    if key not in dotted_keys(schema) and key not in sections(schema):
+        raise InputError(_unknown(schema, key))
     value = _parse(text, f"the value of {key}")
     section, _, name = key.rpartition(".")
     if section:
@@ -101,33 +106,35 @@ def _apply(override: str, values: dict[str, Any]) -> None:
     values[key] = values[key] | value if is_merge else value
 
 
-def _unknown(key: str) -> str:
-    keys = dotted_keys()
-    if key in keys:
+def _unknown(schema: type[Section], key: str) -> str:
+    keys = dotted_keys(schema)
+    if key in keys and "." in key:
         section, name = key.split(".")
         return f"unknown key {key}. In a file, write {name} inside the section {section}."
     # A right name in the wrong section is the likelier mistake.
     moved = [known for known in keys if known.split(".")[-1] == key.split(".")[-1]]
-    hint = f" Did you mean {moved[0]}?" if moved else did_you_mean(key, [*keys, *sections()])
-    return f"unknown key {key}.{hint or ' docs/configuration.md lists the keys.'}"
+    hint = f" Did you mean {moved[0]}?" if moved else did_you_mean(key, [*keys, *sections(schema)])
+    return f"unknown key {key}.{hint or ' The docs list the keys.'}"
 
 
-def _explain(error: ValidationError) -> str:
+def _explain(schema: type[Section], error: ValidationError) -> str:
     def key_of(location: tuple[int | str, ...]) -> str:
-        return ".".join(map(str, location[: 2 if location and location[0] in sections() else 1]))
+        is_in_list = len(location) > 2 and isinstance(location[1], int)
+        depth = 3 if is_in_list else 2 if location and location[0] in sections(schema) else 1
+        return ".".join(map(str, location[:depth]))
 
     # A misspelt key also makes the right one missing, so unknown keys come first.
     problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
     first, key = problems[0], key_of(problems[0]["loc"])
     match first["type"]:
         case "extra_forbidden":
-            return _unknown(key)
+            return _unknown(schema, key)
         case "missing":
             return f"{key} is required."
         case "value_error":
             return f"{key}: {first['ctx']['error']}.".removeprefix(": ")
-        case "model_type":
-            return f"{key} is a section, with the keys {', '.join(sections()[key].model_fields)}."
+        case "model_type" if section := sections(schema).get(key):
+            return f"{key} is a section, with the keys {', '.join(section.model_fields)}."
     allowed = [
         p["msg"].removeprefix("Input should be ") for p in problems if key_of(p["loc"]) == key
     ]

@@ -49,6 +49,11 @@ class Device:
         """What `threads: auto` means in a reproducible run. The count changes a CPU's bits."""
         return 4 if self.is_gpu else 1
 
+    @property
+    def block_elements(self) -> int:
+        """How much of a large tensor to work on at once. A CPU's block fits its cache."""
+        return 2**24 if self.is_gpu else 2**16
+
     def dtype(self, name: str) -> torch.dtype:
         if name == "auto":
             return torch.bfloat16 if self.is_gpu else torch.float32
@@ -58,9 +63,16 @@ class Device:
         """`host` as the device reads it: a copy on a GPU, and the same memory on a CPU."""
         return reuse.copy_(host) if self.is_gpu and reuse is not None else host.to(self.torch)
 
-    def synchronize(self) -> None:
-        if self.is_gpu:
-            torch.cuda.synchronize(self.torch)
+    def stow(self, values: torch.Tensor, host: torch.Tensor | None) -> torch.Tensor:
+        """Add a device tensor to a sum in host memory, through one bounded staging buffer."""
+        if not self.is_gpu:
+            return values if host is None else host.add_(values)
+        host = torch.zeros_like(values, device="cpu") if host is None else host
+        size = self.block_elements
+        staging = torch.empty(size, dtype=values.dtype, pin_memory=True)
+        for total, block in zip(host.split(size), values.split(size), strict=True):
+            total.add_(staging[: len(block)].copy_(block))
+        return host
 
     def release_cached_memory(self) -> None:
         if self.is_gpu:

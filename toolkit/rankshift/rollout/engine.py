@@ -1,7 +1,7 @@
 """What a worker asks of a rollout engine."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -26,6 +26,15 @@ def sample_seeds(run_seed: int, group: GroupId, samples: int) -> list[int]:
     return (state >> np.uint64(1)).tolist()
 
 
+class Progress(NamedTuple):
+    """What one step of an engine did."""
+
+    finished: dict[GroupId, list[Sample]]
+    """The groups whose last sample has ended."""
+    prompt_tokens: int
+    decode_rows: int
+
+
 class RolloutEngine(Protocol):
     """Lives as long as its rank, and is driven a step at a time, so that updates fit in between."""
 
@@ -39,8 +48,8 @@ class RolloutEngine(Protocol):
     def add(self, request: Request) -> None:
         """Let a group join the batch."""
 
-    def step(self) -> dict[GroupId, list[Sample]]:
-        """Do a short piece of work, and return the groups whose last sample has ended."""
+    def step(self) -> Progress:
+        """Do a short piece of work."""
 
     def sleep(self) -> None:
         """Give up device memory. Called only when it is not busy."""

@@ -11,7 +11,7 @@ from rankshift.errors import JobError
 from rankshift.models.module import Model
 from rankshift.models.weights import Weights
 from rankshift.rollout.decoding import Decoder, PlainDecoder, Row, SharedDecoder
-from rankshift.rollout.engine import Request
+from rankshift.rollout.engine import Progress, Request
 from rankshift.rollout.sampling import draw
 from rankshift.schedule.messages import GroupId
 from rankshift.storage.trajectories import Sample
@@ -52,8 +52,9 @@ class TorchEngine:
         self._queue.append(request)
 
     @torch.no_grad()
-    def step(self) -> dict[GroupId, list[Sample]]:
+    def step(self) -> Progress:
         """Read one waiting prompt or, when none waits, give every unfinished sample a token."""
+        prompt_tokens = 0
         if self._queue:
             request = self._queue.popleft()
             self._running[request.group] = _Running(
@@ -61,7 +62,7 @@ class TorchEngine:
                 [Sample([], []) for _ in request.seeds],
                 [np.random.default_rng(seed) for seed in request.seeds],
             )
-            groups = [request.group]
+            groups, prompt_tokens = [request.group], len(request.prompt_ids)
             logits = self._decoder.join(request.group, request.prompt_ids, len(request.seeds))
         else:
             groups = list(self._running)
@@ -71,7 +72,7 @@ class TorchEngine:
         finished = {group: self._running.pop(group).samples for group in done}
         if not self._running:
             self._decoder.clear()
-        return finished
+        return Progress(finished, prompt_tokens, 0 if prompt_tokens else len(logits))
 
     def _extend(self, groups: list[_Running], logits: torch.Tensor) -> None:
         live = [(group, number) for group in groups for number in group.live()]

@@ -1,16 +1,17 @@
 """The coordinator's thread on rank 0. It also keeps the trajectory buffer."""
 
 import threading
-from collections import Counter
+import time
+from collections import defaultdict
 
 from rankshift.config import Config
 from rankshift.runtime.failure import Failures, Watchdog
-from rankshift.runtime.mail import Delivery, HubMail, Order, StepReport
-from rankshift.runtime.recorder import Recorder
+from rankshift.runtime.mail import Delivery, HubMail, Order, Report, StepReport
+from rankshift.runtime.recorder import Recorder, StepRecord
 from rankshift.runtime.world import World
+from rankshift.schedule.choice import make_policy
 from rankshift.schedule.coordinator import Coordinator, Orders
-from rankshift.schedule.messages import Train
-from rankshift.schedule.policies import make_policy
+from rankshift.schedule.messages import Generate, Train
 from rankshift.schedule.state import Plan
 from rankshift.storage.trajectories import TrajectoryBuffer
 
@@ -20,48 +21,55 @@ class Hub(threading.Thread):
         self, config: Config, world: World, first_step: int, failures: Failures, watchdog: Watchdog
     ) -> None:
         super().__init__(daemon=True)
-        self._plan = Plan(
-            workers=world.size,
-            steps=config.steps,
-            groups_per_step=config.rollout.prompts_per_step,
-            lag=config.rollout.lag,
-            max_groups=config.rollout.max_groups,
-            micro_batch_tokens=config.train.micro_batch_tokens,
-            fixed_unit=config.rollout.fixed_unit if config.reproducible else None,
-            first_step=first_step,
+        self._plan = Plan.of(
+            config.rollout,
+            world.size,
+            config.steps,
+            config.train.micro_batch_tokens,
+            config.reproducible,
+            first_step,
         )
         self._coordinator = Coordinator(self._plan, make_policy(config.ranks))
         self._mail, self._failures, self._watchdog = HubMail(world.comm), failures, watchdog
         self._buffer = TrajectoryBuffer()
-        self._timeouts: Counter[int] = Counter()
+        self._records: defaultdict[int, StepRecord] = defaultdict(StepRecord)
+        self._origin = time.perf_counter()
         self.recorder = Recorder(config, first_step, failures)
 
     def run(self) -> None:
         with self._failures.end_the_job():
             self._send(self._coordinator.start())
             # Steps can be reported by different ranks, and so out of order.
-            reports: dict[int, StepReport] = {}
             for step in range(self._plan.first_step, self._plan.steps):
-                while step not in reports:
-                    self._handle_one(reports)
-                metrics = reports.pop(step).metrics | {"reward_timeouts": self._timeouts.pop(step)}
-                self.recorder.record(step, self._buffer.pop(step), metrics)
+                while not self._records[step].metrics:
+                    self._handle(self._mail.receive(self._is_tick_due))
+                self.recorder.record(step, self._buffer.pop(step), self._records.pop(step))
             self._mail.flush()
 
-    def _handle_one(self, reports: dict[int, StepReport]) -> None:
-        report = self._mail.receive()
+    def _now(self) -> float:
+        return time.perf_counter() - self._origin
+
+    def _is_tick_due(self) -> bool:
+        return self._now() >= self._coordinator.wake_at
+
+    def _handle(self, report: Report) -> None:
         self._watchdog.reset()
         match report:
-            case StepReport(step):
-                reports[step] = report
-            case Delivery(event, segment, timeouts):
+            case StepReport(step, metrics):
+                self._records[step].metrics = metrics
+            case Delivery(event, segment, timeouts, score_seconds):
                 self._buffer.put(*event.group, segment)
-                self._timeouts[event.group.step] += timeouts
-                self._send(self._coordinator.handle(event))
+                self._records[event.group.step].timeouts += timeouts
+                self._records[event.group.step].score_seconds[event.group.position] = score_seconds
+                self._send(self._coordinator.handle(event, self._now()))
             case _:
-                self._send(self._coordinator.handle(report))
+                self._send(self._coordinator.handle(report, self._now()))
 
     def _send(self, orders: Orders) -> None:
+        state = self._coordinator.state
         for rank, command in orders:
             needed = command.groups if isinstance(command, Train) else ()
             self._mail.send(rank, Order(command, tuple(self._buffer.get(*g) for g in needed)))
+            if isinstance(command, Generate | Train) and command.reason:
+                move = {"rank": rank, "to": state.ranks[rank].role, "reason": command.reason}
+                self._records[state.step].moves.append(move)

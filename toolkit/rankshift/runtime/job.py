@@ -156,6 +156,7 @@ class Job:
         prompts = start.inputs.prompts
         rollouts = Rollouts(config, prompts, self.tokenizer, engine, self.mail.send, failures)
         self.rollouts = keep(closing(rollouts))
+        self.small_decode = self.rollouts.warm_up()
         self.trainer = TorchTrainer(self.model, config)
         self.hub: Hub | None = None
         # A collection that walks all of torch and transformers would hold up every rank.
@@ -212,7 +213,9 @@ class Job:
         """On rank 0, also returns the totals so far."""
         if not (spans := self.world.gather(self.timeline.spans)):
             return None
-        write_trace(self.folder.trace, spans, self.earlier.wall_seconds)
+        write_trace(
+            self.folder, spans, self.earlier.wall_seconds, {"small_decode": self.small_decode}
+        )
         return self.earlier.plus(spans)
 
     def _export(self, usage: Usage) -> None:

@@ -1,12 +1,13 @@
 """Messages between the workers and the coordinator's thread on rank 0."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from mpi4py import MPI
 
 from rankshift.runtime.world import sleep_until
-from rankshift.schedule.messages import Command, Event, Scored
+from rankshift.schedule.messages import Command, Event, Scored, Tick
 
 _TO_HUB, _TO_WORKER = 1, 2
 
@@ -18,6 +19,7 @@ class Delivery:
     event: Scored
     segment: bytes
     timeouts: int
+    score_seconds: float
 
 
 @dataclass(frozen=True)
@@ -65,11 +67,12 @@ class HubMail:
     def send(self, rank: int, order: Order) -> None:
         self._unfinished.append(self._comm.isend(order, rank, _TO_WORKER))
 
-    def receive(self) -> Report:
-        message = sleep_until(lambda: self._comm.improbe(MPI.ANY_SOURCE, _TO_HUB))
+    def receive(self, is_late: Callable[[], bool]) -> Report:
+        """The next report, or a Tick if `is_late` holds before one comes."""
+        message = sleep_until(lambda: self._comm.improbe(MPI.ANY_SOURCE, _TO_HUB) or is_late())
         if MPI.Request.Testsome(self._unfinished):
             self._unfinished = list(filter(None, self._unfinished))
-        return message.recv()
+        return message.recv() if isinstance(message, MPI.Message) else Tick()
 
     def flush(self) -> None:
         sleep_until(lambda: MPI.Request.Testall(self._unfinished))

@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import Any
 
@@ -35,18 +36,28 @@ def sample_metrics(groups: list[Group]) -> dict[str, Any]:
     }
 
 
+@dataclass
+class StepRecord:
+    """What the coordinator's thread has heard about a step."""
+
+    metrics: dict[str, Any] = field(default_factory=dict)
+    timeouts: int = 0
+    score_seconds: dict[int, float] = field(default_factory=dict)
+    moves: list[dict[str, Any]] = field(default_factory=list)
+
+
 class Recorder:
     def __init__(self, config: Config, first_step: int, failures: Failures) -> None:
         self._config, self._failures, self._folder = config, failures, RunFolder(config.output)
-        self._queue: SimpleQueue[tuple[int, list[bytes], dict[str, Any]]] = SimpleQueue()
+        self._queue: SimpleQueue[tuple[int, list[bytes], StepRecord, float]] = SimpleQueue()
         self._recorded, self._changed = first_step, threading.Condition()
         self._last_end = time.perf_counter()
         threading.Thread(target=self._serve, daemon=True).start()
 
-    def record(self, step: int, segments: list[bytes], metrics: dict[str, Any]) -> None:
+    def record(self, step: int, segments: list[bytes], record: StepRecord) -> None:
         """Call it for each step in order, as the step ends."""
         began, self._last_end = self._last_end, time.perf_counter()
-        self._queue.put((step, segments, metrics | {"step_time": self._last_end - began}))
+        self._queue.put((step, segments, record, self._last_end - began))
 
     def wait_for(self, steps: int) -> None:
         """Return once that many steps are on disk."""
@@ -61,11 +72,15 @@ class Recorder:
                     self._recorded += 1
                     self._changed.notify_all()
 
-    def _write(self, step: int, segments: list[bytes], metrics: dict[str, Any]) -> None:
+    def _write(self, step: int, segments: list[bytes], record: StepRecord, seconds: float) -> None:
         groups = [group for segment in segments for group in trajectories.decode(segment)]
         files.write_bytes(self._folder.archive(step), trajectories.encode(groups))
-        line = {"step": step} | sample_metrics(groups) | metrics
-        self._folder.append_metrics(line)
+        line = {"step": step} | sample_metrics(groups) | record.metrics
+        line |= {"reward_timeouts": record.timeouts, "step_time": seconds}
+        scoring = [round(record.score_seconds[group.position], 4) for group in groups]
+        schedule = {"step": step, "moves": record.moves, "score_seconds": scoring}
+        files.append_line(self._folder.schedule, schedule)
+        files.append_line(self._folder.metrics, line)
         reward = "none" if line["reward"] is None else f"{line['reward']:.3f}"
         log.info(
             f"step {step + 1}/{self._config.steps}  reward {reward}  loss {line['loss']:.4f}  "

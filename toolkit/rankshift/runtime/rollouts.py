@@ -1,8 +1,10 @@
 """A group's way through a rank: from its row to the engine, the rewards and the buffer."""
 
+import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from statistics import median_low
 
 from rankshift.config import Config
 from rankshift.models.tokenizer import Tokenizer
@@ -48,6 +50,20 @@ class Rollouts:
             min(8, 2 * len(allowed_cores())) if processes == "auto" else processes
         )
 
+    def warm_up(self) -> dict[str, float]:
+        """Decode a few throwaway tokens, and return what a small decode step costs.
+
+        A run may only ever decode batches of one size. This second size lets the simulator tell a
+        step's fixed cost from a row's.
+        """
+        self.engine.add(Request(GroupId(0, 0), [0], seeds=[0, 1], max_new_tokens=6))
+        steps = []
+        while self.engine.is_busy:
+            began = time.perf_counter()
+            if rows := self.engine.step().decode_rows:
+                steps.append((time.perf_counter() - began, rows))
+        return dict(zip(("seconds", "rows"), median_low(steps), strict=True)) if steps else {}
+
     def start(self, groups: Iterable[GroupId], version: int) -> None:
         config = self._config
         for group in groups:
@@ -76,7 +92,9 @@ class Rollouts:
         with self._failures.end_the_job():
             request = started.request
             arguments = reward_arguments(started.row, self._config.data.prompt_column, samples)
+            began = time.perf_counter()
             scores = self._scorer.score(arguments, request.seeds)
+            seconds = time.perf_counter() - began
             for sample, reward in zip(samples, scores.rewards, strict=True):
                 sample.reward = reward
             step, position = request.group
@@ -84,4 +102,4 @@ class Rollouts:
                 step, position, started.row_number, started.version, request.prompt_ids, samples
             )
             event = Scored(request.group, sum(len(s.ids) for s in samples), train_tokens(group))
-            self._deliver(Delivery(event, trajectories.encode([group]), scores.timeouts))
+            self._deliver(Delivery(event, trajectories.encode([group]), scores.timeouts, seconds))

@@ -3,11 +3,11 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Any
 
 from rankshift.storage import files
+from rankshift.storage.run_folder import RunFolder
 
 _BUSY = ("generate", "train", "update")
 # Decode steps that follow each other this closely are shown as one span.
@@ -20,6 +20,8 @@ class Span:
     step: int
     start_s: float
     seconds: float = 0.0
+    details: dict[str, float] = field(default_factory=dict)
+    """Amounts of work, from which the simulator learns costs, or a switch's timed parts."""
 
     @property
     def end_s(self) -> float:
@@ -58,6 +60,12 @@ class Timeline:
         return time.perf_counter() - self._origin
 
     @contextmanager
+    def part(self, span: Span, name: str) -> Iterator[None]:
+        began = self.now()
+        yield
+        span.details[f"{name}_seconds"] = self.now() - began
+
+    @contextmanager
     def span(self, name: str, step: int) -> Iterator[Span]:
         span = Span(name, step, self.now())
         yield span
@@ -65,13 +73,17 @@ class Timeline:
         last = self.spans[-1] if self.spans else None
         if last and name == last.name == "generate" and span.start_s - last.end_s < _JOIN_WITHIN_S:
             last.seconds = span.end_s - last.start_s
+            for key, amount in span.details.items():
+                last.details[key] = last.details.get(key, 0) + amount
         else:
             self.spans.append(span)
 
 
-def write_trace(path: Path, spans_by_rank: list[list[Span]], resumed_at_s: float) -> None:
+def write_trace(
+    folder: RunFolder, spans_by_rank: list[list[Span]], resumed_at_s: float, facts: dict[str, Any]
+) -> None:
     """Write the Chrome trace, keeping what earlier jobs did before this one's clock started."""
-    earlier = files.read_json(path)["traceEvents"] if resumed_at_s and path.exists() else []
+    earlier = folder.read_spans() if resumed_at_s else []
     events: list[dict[str, Any]] = [e for e in earlier if e["ts"] < int(resumed_at_s * 1e6)]
     events += [
         {
@@ -81,9 +93,9 @@ def write_trace(path: Path, spans_by_rank: list[list[Span]], resumed_at_s: float
             "tid": rank,
             "ts": int(span.start_s * 1e6),
             "dur": int(span.end_s * 1e6) - int(span.start_s * 1e6),
-            "args": {"step": span.step},
+            "args": {"step": span.step} | span.details,
         }
         for rank, spans in enumerate(spans_by_rank)
         for span in spans
     ]
-    files.write_json(path, {"traceEvents": events, "displayTimeUnit": "ms"}, indent=None)
+    files.write_json(folder.trace, {"traceEvents": events, "otherData": facts}, indent=None)

@@ -22,6 +22,7 @@ from rankshift.schedule.messages import (
     Update,
 )
 from rankshift.storage import trajectories
+from rankshift.train.batching import train_tokens
 from rankshift.train.trainer import Totals, Trainer
 
 
@@ -66,8 +67,10 @@ class Worker:
         weights = self.optimizer.store[version]
         if self._role not in (None, role):
             with self.timeline.span("switch", self.step) as span:
-                engines[self._role].sleep()
-                engines[role].load(weights)
+                with self.timeline.part(span, "release"):
+                    engines[self._role].sleep()
+                with self.timeline.part(span, "load"):
+                    engines[role].load(weights)
             self.mail.send(Switched(self.rank, span.seconds))
         elif (role, version) != (self._role, self._version):
             with self.timeline.span("generate" if role is Role.ROLLOUT else "train", self.step):
@@ -83,7 +86,12 @@ class Worker:
 
     def decode(self) -> None:
         with self.timeline.span("generate", self.step) as span:
-            finished = self.rollouts.engine.step()
+            finished, prompt_tokens, rows = self.rollouts.engine.step()
+            span.details = {
+                "prompt_tokens": prompt_tokens,
+                "decode_steps": min(rows, 1),
+                "decode_rows": rows,
+            }
         self._unreported_s += span.seconds
         if finished:
             self.mail.send(Generated(self.rank, tuple(finished), self._unreported_s))
@@ -94,7 +102,14 @@ class Worker:
     def train(self, command: Train, segments: tuple[bytes, ...]) -> None:
         self.become(Role.TRAINING, command.step)
         with self.timeline.span("train", self.step) as span:
-            self.trainer.accumulate([g for image in segments for g in trajectories.decode(image)])
+            groups = [group for image in segments for group in trajectories.decode(image)]
+            self.trainer.accumulate(groups)
+            prompt_tokens = sum(len(group.prompt_ids) for group in groups)
+            span.details = {
+                "groups": len(groups),
+                "prompt_tokens": prompt_tokens,
+                "completion_tokens": sum(map(train_tokens, groups)) - prompt_tokens,
+            }
         self.mail.send(Trained(self.rank, command.groups, span.seconds))
 
     def update(self, command: Update) -> None:

@@ -4,7 +4,7 @@ Whatever the policy and the order of events, each group of step `t` is generated
 `max(0, t - lag)`, and trained once, at version `t`, before update `t`.
 
 A rank carries out its commands in order, so the coordinator never waits for an update to end:
-the next step's work queues behind it.
+the next step's work queues behind it. No event makes it look at every rank, but for an update.
 """
 
 import math
@@ -33,7 +33,9 @@ Orders = list[tuple[int, Command]]
 class Coordinator:
     def __init__(self, plan: Plan, policy: Policy) -> None:
         self.plan, self.policy = plan, policy
-        self.state = State(plan, plan.first_step, [Rank(index) for index in range(plan.workers)])
+        self.state = State(plan, [policy.first_role(index, plan) for index in range(plan.workers)])
+        self.wake_at = math.inf
+        """When it wants a Tick, if no other event comes first."""
         self._settled: Counter[int] = Counter()
         self._completion_tokens: Counter[int] = Counter()
         self._samplers: set[int] = set()
@@ -43,45 +45,55 @@ class Coordinator:
             self._open(step)
         return self._advance()
 
-    def handle(self, event: Event) -> Orders:
-        state = self.state
+    def handle(self, event: Event, now: float) -> Orders:
+        """`now` is in seconds since `start`, on a clock that is real or simulated."""
+        state, rates = self.state, self.state.rates
+        state.now = now
         match event:
-            case Switched(_, seconds):
-                state.switch_seconds.add(seconds)
-            case Generated(index, groups, seconds):
+            case Generated(index, groups):
                 state.ranks[index].generating -= len(groups)
                 state.generated.update(group.step for group in groups)
-                self._note_work(state.ranks[index], Role.ROLLOUT, len(groups), seconds)
+                rates.note_generated(event, now, state.ranks[index].is_free)
+                return self._advance(state.ranks[index])
+            case Trained(index, groups):
+                state.ranks[index].training -= 1
+                self._settled[state.step] += len(groups)
+                rates.note_trained(event)
+                return self._advance(state.ranks[index])
             case Scored(group, completion_tokens, train_tokens):
                 self._completion_tokens[group.step] += completion_tokens
                 if train_tokens:
                     state.ready[group.step].append(event)
                 else:
                     self._settled[group.step] += 1
-            case Trained(index, groups, seconds):
-                state.ranks[index].training -= 1
-                self._settled[state.step] += len(groups)
-                self._note_work(state.ranks[index], Role.TRAINING, len(groups), seconds)
+                rates.note_scored(event, now)
+            case Switched(_, seconds):
+                rates.switch_s.add(seconds)
         return self._advance()
-
-    def _note_work(self, rank: Rank, role: Role, groups: int, seconds: float) -> None:
-        self.state.seconds_per_group[role].add(seconds, groups)
-        self.state.busy[role] -= rank.is_free
 
     def _open(self, step: int) -> None:
         if step < self.plan.steps:
             self.state.waiting.extend(GroupId(step, at) for at in range(self.plan.groups_per_step))
 
-    def _advance(self) -> Orders:
+    def _advance(self, reporter: Rank | None = None) -> Orders:
+        """Close the steps that are complete, and hand out what can be started."""
+        state, self.wake_at = self.state, math.inf
+        if reporter and reporter.is_free:
+            reporter.free_since = state.now
+            state.free[reporter.role][reporter.index] = reporter
         orders: Orders = []
-        while self._settled[self.state.step] == self.plan.groups_per_step:
+        while self._settled[state.step] == self.plan.groups_per_step:
             orders += self._to_all(self._close_step())
-        if self.state.step == self.plan.steps:
+        if state.step == self.plan.steps:
             return orders + self._to_all(Stop())
         # Free ranks are served first, so that nothing queues on one rank while another idles.
-        for rank in sorted(self.state.ranks, key=lambda rank: not rank.is_free):
-            if command := self._work_for(rank):
-                orders.append((rank.index, command))
+        served = [reporter] if reporter else []
+        while order := self._recruit(Role.ROLLOUT) or self._recruit(Role.TRAINING):
+            orders.append(order)
+            served.append(state.ranks[order[0]])
+        for rank in served:
+            if self._has_room(rank) and self.policy.keeps(rank, state):
+                orders.append((rank.index, self._assign(rank)))
         return orders
 
     def _to_all(self, command: Command) -> Orders:
@@ -102,38 +114,57 @@ class Coordinator:
         self._open(state.step + self.plan.lag)
         return update
 
-    def _work_for(self, rank: Rank) -> Command | None:
-        role, was_free = self.policy.role(rank, self.state), rank.is_free
-        if role is None or not self.state.backlog(role) or not (was_free or role is rank.role):
+    def _recruit(self, role: Role) -> tuple[int, Command] | None:
+        state = self.state
+        if not state.backlog(role) or not (recruit := self.policy.recruit(role, state)):
             return None
-        command = self._generate(rank) if role is Role.ROLLOUT else self._train(rank)
-        if command:
-            rank.role = role
-            self.state.busy[role] += was_free
-        return command
+        rank, reason, not_before = recruit
+        if not_before > state.now:
+            self.wake_at = min(self.wake_at, not_before)
+            return None
+        is_move = rank.has_worked and rank.role is not role
+        del state.free[rank.role][rank.index]
+        state.members[rank.role] -= 1
+        state.members[role] += 1
+        rank.role, rank.has_worked = role, True
+        return rank.index, self._assign(rank, reason if is_move else "")
 
-    def _generate(self, rank: Rank) -> Generate | None:
+    def _has_room(self, rank: Rank) -> bool:
+        """Whether more work of its role can go to a busy rank."""
+        plan, state = self.plan, self.state
+        if rank.training:
+            # One unit queues ahead, unless a rank that comes free sooner could be left without any.
+            return rank.training == 1 and state.backlog(Role.TRAINING) > 2 * plan.workers
+        return (
+            bool(rank.generating and state.waiting and not plan.fixed_unit)
+            and plan.version_for(state.waiting[0].step) == rank.version
+            and rank.generating < self._share()
+        )
+
+    def _share(self) -> int:
+        """How many groups a rank decodes at once."""
+        share = math.ceil(self.plan.groups_per_step / self.policy.samplers(self.state))
+        return min(share, self.plan.max_groups)
+
+    def _assign(self, rank: Rank, reason: str = "") -> Command:
+        if rank.role is Role.ROLLOUT:
+            return self._generate(rank, reason)
+        return self._train(rank, reason)
+
+    def _generate(self, rank: Rank, reason: str) -> Generate:
         plan, waiting = self.plan, self.state.waiting
-        step = waiting[0].step
-        version = plan.version_for(step)
-        if rank.generating and (plan.fixed_unit or version != rank.version):
-            return None
-        share = math.ceil(plan.groups_per_step / self.policy.samplers(self.state))
-        room = plan.fixed_unit or min(share, plan.max_groups) - rank.generating
+        room = plan.fixed_unit or self._share() - rank.generating
         count = min(room, plan.groups_per_step - waiting[0].position)
-        if count <= 0:
-            return None
-        rank.version = version
+        rank.version = plan.version_for(waiting[0].step)
         rank.generating += count
+        self.state.rates.note_started(waiting[0].step, self.state.now)
         self._samplers.add(rank.index)
-        return Generate(tuple(waiting.popleft() for _ in range(count)), version)
+        return Generate(tuple(waiting.popleft() for _ in range(count)), rank.version, reason)
 
-    def _train(self, rank: Rank) -> Train | None:
+    def _train(self, rank: Rank, reason: str) -> Train:
         plan, ready = self.plan, self.state.ready[self.state.step]
-        # One unit queues ahead, unless a rank that comes free sooner could be left without any.
-        if rank.training > (len(ready) >= plan.workers):
-            return None
-        limit = 1 if plan.fixed_unit else len(ready) // (2 * plan.workers)
+        # Units shrink as the step runs out, so that the trainers finish together.
+        limit = 1 if plan.fixed_unit else len(ready) // (4 * plan.workers)
         unit = [ready.popleft()]
         tokens = unit[0].train_tokens
         while len(unit) < limit and tokens + ready[0].train_tokens <= plan.micro_batch_tokens:
@@ -141,4 +172,4 @@ class Coordinator:
             unit.append(ready.popleft())
         rank.training += 1
         self.state.trainers.add(rank.index)
-        return Train(tuple(scored.group for scored in unit), self.state.step)
+        return Train(tuple(scored.group for scored in unit), self.state.step, reason)

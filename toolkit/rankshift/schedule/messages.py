@@ -9,6 +9,10 @@ class Role(StrEnum):
     ROLLOUT = "rollout"
     TRAINING = "training"
 
+    @property
+    def other(self) -> "Role":
+        return Role.TRAINING if self is Role.ROLLOUT else Role.ROLLOUT
+
 
 class GroupId(NamedTuple):
     """The samples of one prompt, named by the prompt's place in its step."""
@@ -49,11 +53,18 @@ class Trained:
 
 
 @dataclass(frozen=True, slots=True)
+class Tick:
+    """Only time has passed. It is due at the coordinator's `wake_at`."""
+
+
+@dataclass(frozen=True, slots=True)
 class Generate:
     """Add these groups to the batch. A rank with work in hand never gets another version."""
 
     groups: tuple[GroupId, ...]
     version: int
+    reason: str = ""
+    """Why the rank changes role for this work, if it does."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +73,7 @@ class Train:
 
     groups: tuple[GroupId, ...]
     step: int
+    reason: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,5 +91,5 @@ class Stop:
     pass
 
 
-Event = Switched | Generated | Scored | Trained
+Event = Switched | Generated | Scored | Trained | Tick
 Command = Generate | Train | Update | Stop

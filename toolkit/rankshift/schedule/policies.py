@@ -1,54 +1,92 @@
 """Policies decide roles and nothing else, so none of them can change what is learned."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple
 
-from rankshift.config import RanksConfig
 from rankshift.schedule.messages import Role
-from rankshift.schedule.state import Rank, State
+from rankshift.schedule.state import Plan, Rank, State
 
 
-class Policy(Protocol):
-    def role(self, rank: Rank, state: State) -> Role | None:
-        """The role in which this rank takes its next work, or None to give it none for now."""
+class Recruit(NamedTuple):
+    rank: Rank
+    reason: str = ""
+    """Logged when the rank has to change role."""
+    not_before: float = 0.0
+    """If this lies ahead, the coordinator asks again at that time."""
 
-    def samplers(self, state: State) -> int:
+
+class Policy(ABC):
+    def first_role(self, index: int, plan: Plan) -> Role:
+        return Role.ROLLOUT
+
+    @abstractmethod
+    def recruit(self, role: Role, state: State) -> Recruit | None:
+        """The free rank that takes this role's next work. Asked only while there is some."""
+
+    def keeps(self, rank: Rank, state: State) -> bool:
+        """Whether a busy rank may be given more work in its role."""
+        return True
+
+    def samplers(self, state: State) -> float:
         """How many ranks share one step's generation."""
-
-
-@dataclass(frozen=True)
-class Static:
-    """The last `trainers` ranks train, and the others generate."""
-
-    trainers: int
-
-    def role(self, rank: Rank, state: State) -> Role:
-        return Role.ROLLOUT if rank.index < self.samplers(state) else Role.TRAINING
-
-    def samplers(self, state: State) -> int:
-        return state.plan.workers - self.trainers
-
-
-class Colocated:
-    """All ranks generate a step, and then all train it."""
-
-    def role(self, rank: Rank, state: State) -> Role | None:
-        if state.step_is_waiting:
-            return Role.ROLLOUT
-        return Role.TRAINING if state.generated[state.step] == state.plan.groups_per_step else None
-
-    def samplers(self, state: State) -> int:
         return state.plan.workers
 
 
 @dataclass(frozen=True)
-class Scripted:
+class Static(Policy):
+    """The last `trainers` ranks train, and the others generate."""
+
+    trainers: int
+
+    def first_role(self, index: int, plan: Plan) -> Role:
+        return Role.ROLLOUT if index < plan.workers - self.trainers else Role.TRAINING
+
+    def recruit(self, role: Role, state: State) -> Recruit | None:
+        return Recruit(rank) if (rank := state.longest_idle(role)) else None
+
+    def samplers(self, state: State) -> float:
+        return state.members[Role.ROLLOUT]
+
+
+class Colocated(Policy):
+    """All ranks generate a step, and then all train it."""
+
+    def recruit(self, role: Role, state: State) -> Recruit | None:
+        rank = state.longest_idle(role.other) or state.longest_idle(role)
+        if rank is None or role is not self._phase(state):
+            return None
+        return Recruit(rank, f"step {state.step} is in its {role} phase")
+
+    def keeps(self, rank: Rank, state: State) -> bool:
+        return rank.role is self._phase(state)
+
+    def _phase(self, state: State) -> Role | None:
+        if state.step_is_waiting:
+            return Role.ROLLOUT
+        return Role.TRAINING if state.generated[state.step] == state.plan.groups_per_step else None
+
+
+@dataclass(frozen=True)
+class Scripted(Policy):
     """Each step has as many trainers as a repeating list says."""
 
     script: Sequence[int]
 
-    def role(self, rank: Rank, state: State) -> Role | None:
+    def recruit(self, role: Role, state: State) -> Recruit | None:
+        free = (rank for ranks in state.free.values() for rank in ranks.values())
+        rank = next((rank for rank in free if self._role(rank, state) is role), None)
+        reason = f"the script gives step {state.step} {self._trainers(state)} trainers"
+        return Recruit(rank, reason) if rank else None
+
+    def keeps(self, rank: Rank, state: State) -> bool:
+        return rank.role is self._role(rank, state)
+
+    def samplers(self, state: State) -> float:
+        return state.plan.workers - self._trainers(state) or state.plan.workers
+
+    def _role(self, rank: Rank, state: State) -> Role | None:
         trainers = self._trainers(state)
         if trainers == state.plan.workers and state.step_is_waiting:
             return Role.ROLLOUT
@@ -58,37 +96,5 @@ class Scripted:
         must_wait = rank.index in state.trainers and len(state.trainers) < trainers
         return None if must_wait else Role.TRAINING
 
-    def samplers(self, state: State) -> int:
-        return state.plan.workers - self._trainers(state) or state.plan.workers
-
     def _trainers(self, state: State) -> int:
         return self.script[state.step % len(self.script)]
-
-
-class Elastic:
-    """A rank keeps its role while that has work, and moves when the other's backlog pays for it."""
-
-    def role(self, rank: Rank, state: State) -> Role | None:
-        role = rank.role or Role.ROLLOUT
-        if state.backlog(role):
-            return role
-        other = Role.TRAINING if role is Role.ROLLOUT else Role.ROLLOUT
-        if not state.busy[other]:
-            return other
-        backlog_s = state.backlog(other) * state.seconds_per_group[other].value / state.busy[other]
-        # The rank must come back some day, so a move pays for two switches.
-        return other if backlog_s >= 2 * state.switch_seconds.value else None
-
-    def samplers(self, state: State) -> int:
-        return state.plan.workers
-
-
-def make_policy(config: RanksConfig) -> Policy:
-    match config:
-        case RanksConfig(policy="static", trainers=int(trainers)):
-            return Static(trainers)
-        case RanksConfig(policy="scripted", script=list(script)):
-            return Scripted(script)
-        case RanksConfig(policy="colocated"):
-            return Colocated()
-    return Elastic()

@@ -1,9 +1,11 @@
 """What the coordinator knows. It alone writes here; policies read."""
 
-from collections import Counter, defaultdict, deque
-from dataclasses import dataclass, field
+from collections import Counter, OrderedDict, defaultdict, deque
+from dataclasses import dataclass
 
+from rankshift.config import RolloutConfig
 from rankshift.schedule.messages import GroupId, Role, Scored
+from rankshift.schedule.rates import Rates
 
 
 @dataclass(frozen=True)
@@ -21,61 +23,62 @@ class Plan:
     """Set in a reproducible run: rollout units hold this many groups, and training units one."""
     first_step: int = 0
 
+    @classmethod
+    def of(
+        cls,
+        rollout: RolloutConfig,
+        workers: int,
+        steps: int,
+        micro_batch_tokens: int,
+        reproducible: bool,
+        first_step: int = 0,
+    ) -> "Plan":
+        unit = rollout.fixed_unit if reproducible else None
+        sizes = (rollout.prompts_per_step, rollout.lag, rollout.max_groups, micro_batch_tokens)
+        return cls(workers, steps, *sizes, unit, first_step)
+
     def version_for(self, step: int) -> int:
         return max(0, step - self.lag)
 
 
-@dataclass
+@dataclass(slots=True)
 class Rank:
     index: int
-    role: Role | None = None
+    role: Role
+    has_worked: bool = False
     version: int = 0
     generating: int = 0
     """Groups in its batch."""
     training: int = 0
     """Training units that it has been sent and has not finished."""
+    free_since: float = 0.0
 
     @property
     def is_free(self) -> bool:
         return not (self.generating or self.training)
 
 
-@dataclass
-class Average:
-    """Seconds for each unit of something, weighted toward the latest measurements."""
-
-    seconds: float = 0.0
-    units: float = 0.0
-
-    def add(self, seconds: float, units: float = 1.0) -> None:
-        self.seconds = 0.9 * self.seconds + seconds
-        self.units = 0.9 * self.units + units
-
-    @property
-    def value(self) -> float:
-        return self.seconds / self.units if self.units else 0.0
-
-
-@dataclass
 class State:
-    plan: Plan
-    step: int
-    """The step being trained, which is also the newest version."""
-    ranks: list[Rank]
-    waiting: deque[GroupId] = field(default_factory=deque)
-    """Groups whose version exists and that no rank has taken, oldest first."""
-    generated: Counter[int] = field(default_factory=Counter)
-    """Groups whose samples have all ended, by step."""
-    ready: defaultdict[int, deque[Scored]] = field(default_factory=lambda: defaultdict(deque))
-    """Scored groups that no trainer has taken, by step."""
-    trainers: set[int] = field(default_factory=set)
-    """Ranks that have been given training work in this step."""
-    busy: Counter[Role] = field(default_factory=Counter)
-    """How many ranks have work in hand, by role."""
-    seconds_per_group: dict[Role, Average] = field(
-        default_factory=lambda: {role: Average() for role in Role}
-    )
-    switch_seconds: Average = field(default_factory=Average)
+    def __init__(self, plan: Plan, roles: list[Role]) -> None:
+        self.plan, self.rates = plan, Rates(plan.workers, plan.groups_per_step)
+        self.now = 0.0
+        self.step = plan.first_step
+        """The step being trained, which is also the newest version."""
+        self.ranks = [Rank(index, role) for index, role in enumerate(roles)]
+        self.members = Counter(roles)
+        self.free = {
+            role: OrderedDict((rank.index, rank) for rank in self.ranks if rank.role is role)
+            for role in Role
+        }
+        """Ranks without work, by role, the longest idle first."""
+        self.waiting: deque[GroupId] = deque()
+        """Groups whose version exists and that no rank has taken, oldest first."""
+        self.generated: Counter[int] = Counter()
+        """Groups whose samples have all ended, by step."""
+        self.ready: defaultdict[int, deque[Scored]] = defaultdict(deque)
+        """Scored groups that no trainer has taken, by step."""
+        self.trainers: set[int] = set()
+        """Ranks that have been given training work in this step."""
 
     @property
     def step_is_waiting(self) -> bool:
@@ -85,3 +88,6 @@ class State:
     def backlog(self, role: Role) -> int:
         """Groups that a rank in this role could start now."""
         return len(self.waiting if role is Role.ROLLOUT else self.ready[self.step])
+
+    def longest_idle(self, role: Role) -> Rank | None:
+        return next(iter(self.free[role].values()), None)

@@ -72,6 +72,23 @@ def read_json(path: Path) -> Any:
         raise InputError(f"cannot read {path}: {error}.") from None
 
 
+def append_line(path: Path, line: dict[str, Any]) -> None:
+    with writing(path), path.open("a") as file:
+        file.write(json.dumps(line) + "\n")
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    """The JSON lines of a file that may not exist, without a last one that a kill cut short."""
+    try:
+        return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read {path}: {error}.") from None
+
+
 def check_format(path: Path, found: int, known: int) -> None:
     if found > known:
         raise InputError(

@@ -31,6 +31,7 @@ class RunFolder:
         self.model = self.root / "model"
         self.logs = self.root / "logs"
         self.log = self.logs / "run.log"
+        self.schedule = self.logs / "schedule.jsonl"
         self.failure = self.logs / "failure.txt"
         self._lock = self.logs / "lock"
         self._trajectories = self.root / "trajectories"
@@ -70,15 +71,10 @@ class RunFolder:
         return files.read_json(self.summary) if self.summary.exists() else None
 
     def read_metrics(self) -> list[dict[str, Any]]:
-        text = self.metrics.read_text() if self.metrics.exists() else ""
-        # A line without its end was cut short by a kill.
-        return [json.loads(line) for line in text.split("\n")[:-1]]
+        return files.read_lines(self.metrics)
 
-    def append_metrics(self, line: dict[str, Any]) -> None:
-        with files.writing(self.metrics), self.metrics.open("a") as file:
-            file.write(json.dumps(line) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
+    def read_spans(self) -> list[dict[str, Any]]:
+        return files.read_json(self.trace)["traceEvents"] if self.trace.exists() else []
 
     def describe_failure(self, what_happened: str) -> str:
         if self.failure.exists():
@@ -133,8 +129,11 @@ class RunFolder:
         for path in self.checkpoints():
             if step_of(path) > step:
                 files.remove(path)
-        kept = [json.dumps(line) + "\n" for line in self.read_metrics() if line["step"] < step]
-        files.write_bytes(self.metrics, "".join(kept).encode())
+        for path in (self.metrics, self.schedule):
+            kept = [
+                json.dumps(line) + "\n" for line in files.read_lines(path) if line["step"] < step
+            ]
+            files.write_bytes(path, "".join(kept).encode())
 
     def prune_checkpoints(self, keep: int) -> None:
         for path in self.checkpoints()[:-keep]:

@@ -102,14 +102,17 @@ def decode(image: bytes, origin: Path = Path("a segment")) -> list[Group]:
     ]
 
 
+def read_archive(path: Path) -> list[Group]:
+    try:
+        return decode(path.read_bytes(), path)
+    except (OSError, KeyError) as error:
+        raise InputError(f"{path} is not a whole trajectory file: {error}") from None
+
+
 def read_samples(archives: Iterable[Path]) -> Iterator[dict[str, Any]]:
     """Each sample of these archives, as `rankshift samples` prints it."""
     for path in archives:
-        try:
-            groups = decode(path.read_bytes(), path)
-        except (OSError, KeyError) as error:
-            raise InputError(f"{path} is not a whole trajectory file: {error}") from None
-        for group in groups:
+        for group in read_archive(path):
             for number, sample in enumerate(group.samples):
                 yield {
                     "step": group.step,

@@ -24,7 +24,7 @@ class TorchTrainer:
         self._model, self._config, self._totals = model, config, Totals()
         samples = config.rollout.prompts_per_step * config.rollout.samples_per_prompt
         max_terms = samples if config.reproducible else None
-        self._sum = GradientSum(model.layout, model.device.torch, max_terms)
+        self._sum = GradientSum(model.layout, model.device, max_terms)
         for name, parameter in model.parameters.items():
             parameter.register_post_accumulate_grad_hook(partial(self._collect, name))
         if config.train.activation_checkpointing:
@@ -39,7 +39,6 @@ class TorchTrainer:
 
     def load(self, weights: Weights) -> None:
         self._model.load(weights)
-        self._sum.move_to(self._model.device.torch)
 
     def accumulate(self, groups: Sequence[Group]) -> None:
         for pieces in micro_batches(groups, self._config.train.micro_batch_tokens):
@@ -54,7 +53,7 @@ class TorchTrainer:
         return totals
 
     def sleep(self) -> None:
-        self._sum.move_to("cpu")
+        self._sum.park()
         self._model.device.release_cached_memory()
 
     def _backward(self, pieces: list[Piece]) -> None:
@@ -63,7 +62,8 @@ class TorchTrainer:
         advantages = self._model.tensor([a for s, a in samples for _ in s.ids], torch.float32)
         logprobs = completion_logprobs(self._model, pieces, self._config.rollout.temperature)
         loss = losses.dapo(logprobs, sampled, advantages)
-        loss.backward()
+        # The scale is a power of two, so it changes no digit.
+        (loss * self._sum.scale).backward()
         gaps = (logprobs.detach() - sampled).abs()
         part = Totals([loss.item()], [gaps.sum().item()], gaps.max().item(), len(gaps))
         self._totals = Totals.merge([self._totals, part])

@@ -1,0 +1,67 @@
+"""One self-contained HTML page about one run, or about several side by side."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from rankshift.errors import InputError
+from rankshift.report import charts
+from rankshift.report.activity import Activity
+from rankshift.storage import files
+from rankshift.storage.run_folder import RunFolder
+from rankshift.storage.trajectories import read_samples
+
+_CURVES = {"Reward": "reward", "Loss": "loss", "Completion length": "completions/mean_length"}
+_MOVES_SHOWN = 200
+
+
+def write_report(folders: list[RunFolder], output: Path) -> None:
+    if output.is_dir() or not output.parent.is_dir():
+        raise InputError(f"--output: {output} is not a file in a folder that exists.")
+    runs = [_describe(folder) for folder in folders]
+    axis_s = max((run["activity"].wall_seconds for run in runs if run["activity"]), default=1)
+    # Everything is escaped, but for the charts, which the template marks as safe.
+    templates = Environment(
+        loader=PackageLoader("rankshift.report", "."), autoescape=True, undefined=StrictUndefined
+    )
+    curves = {title: _curves(title, key, runs) for title, key in _CURVES.items()}
+    page = templates.get_template("page.html").render(
+        runs=runs, charts=charts, axis_s=axis_s, curves=curves, moves_shown=_MOVES_SHOWN
+    )
+    files.write_bytes(output, page.encode(errors="replace"))
+
+
+def _describe(folder: RunFolder) -> dict[str, Any]:
+    spans, schedule = folder.read_spans(), files.read_lines(folder.schedule)
+    samples = list(read_samples(folder.archives()[-1:]))
+    samples.sort(key=lambda sample: -math.inf if sample["reward"] is None else sample["reward"])
+    return {
+        "name": str(folder.root),
+        "manifest": folder.read_manifest(),
+        "summary": folder.read_summary(),
+        "metrics": folder.read_metrics(),
+        "activity": Activity(spans) if spans else None,
+        "moves": [move | {"step": line["step"]} for line in schedule for move in line["moves"]],
+        "samples": {"best": samples[-1], "worst": samples[0]} if samples else {},
+        "config": folder.config.read_text() if folder.config.exists() else "",
+    }
+
+
+def _curves(title: str, key: str, runs: list[dict[str, Any]]) -> list[str]:
+    """A chart for each run, all on one scale."""
+    series = [
+        [
+            (m["step"], m[key])
+            for m in run["metrics"]
+            if m[key] is not None and math.isfinite(m[key])
+        ]
+        for run in runs
+    ]
+    steps, values = zip(
+        *([point for points in series for point in points] or [(0, 0)]), strict=True
+    )
+    return [
+        charts.curve(title, points, max(steps), (min(values), max(values))) for points in series
+    ]

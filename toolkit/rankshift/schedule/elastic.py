@@ -1,0 +1,107 @@
+"""The `elastic` policy. It has no settings: every threshold is a share of something measured.
+
+Only a free rank moves. While a switch is cheap, it takes whatever work there is. When a switch is
+dear, the ranks keep a split, and change it only for a gain that will repay the switch.
+"""
+
+from rankshift.schedule.messages import Role
+from rankshift.schedule.policies import Policy, Recruit
+from rankshift.schedule.state import Rank, State
+
+# Moving freely costs a rank up to two switches a step. Up to this share of a step, that pays.
+_CHEAP_SHARE = 0.03
+# Rewards that take more than this share of a step make it urgent to start generating.
+_SLOW_REWARD_SHARE = 0.05
+# How many steps a measured load is trusted to last.
+_HORIZON_STEPS = 16
+# A step on at most this many ranks gains more from large batches than it loses to its slowest.
+_FEW_RANKS = 4
+
+
+class Elastic(Policy):
+    def recruit(self, role: Role, state: State) -> Recruit | None:
+        has_own_work = state.backlog(role.other)
+        if rank := state.longest_idle(role):
+            return None if has_own_work and _urgency(role.other, state) else Recruit(rank)
+        if not (rank := state.longest_idle(role.other)):
+            return None
+        if has_own_work:
+            return Recruit(rank, reason) if (reason := _urgency(role, state)) else None
+        return _move_when_idle(rank, role, state)
+
+    def samplers(self, state: State) -> float:
+        plan, rollout_s = state.plan, _work_s(Role.ROLLOUT, state)
+        if not rollout_s:
+            return plan.workers
+        balanced = max(1, plan.workers * rollout_s / (rollout_s + _work_s(Role.TRAINING, state)))
+        if not _is_cheap(state):
+            return max(balanced, state.members[Role.ROLLOUT])
+        # `lag + 1` steps are in flight, so each can have its own ranks, and them fuller batches.
+        own_ranks = plan.workers / (plan.lag + 1)
+        return own_ranks if own_ranks <= _FEW_RANKS else max(own_ranks, balanced)
+
+
+def _urgency(role: Role, state: State) -> str | None:
+    """Why a rank should take this role although its own has work, if it should."""
+    if not _is_cheap(state):
+        return _shortage(role, state)
+    score_s = state.rates.score_s.value
+    if role is Role.ROLLOUT and score_s > _SLOW_REWARD_SHARE * _step_s(state):
+        return f"rewards take {score_s:.2g} s, so samples must start early"
+    return None
+
+
+def _move_when_idle(rank: Rank, role: Role, state: State) -> Recruit:
+    plan, switch_s, backlog = state.plan, state.rates.switch_s.value, state.backlog(role)
+    if not state.members[role]:
+        return Recruit(rank, f"no rank is in {role}")
+    if reason := _shortage(role, state):
+        return Recruit(rank, reason)
+    if role is Role.TRAINING and state.step + plan.lag + 1 >= plan.steps:
+        backlog_s = backlog / plan.groups_per_step * _work_s(role, state) / state.members[role]
+        if state.step + 1 < plan.steps or backlog_s > switch_s:
+            return Recruit(rank, "the run has nothing left to generate")
+    # A dear move that the rates do not call for waits until they are plainly wrong.
+    patience_s = switch_s if _is_cheap(state) else 2 * switch_s + _step_s(state)
+    reason = f"it is idle, {role} has a backlog of {backlog}, and a switch takes {switch_s:.2g} s"
+    return Recruit(rank, reason, not_before=rank.free_since + patience_s)
+
+
+def _shortage(role: Role, state: State) -> str | None:
+    """Says so if one more rank in this role would shorten the steps by more than it costs."""
+    members, others, other_s = (
+        state.members[role],
+        state.members[role.other],
+        _work_s(role.other, state),
+    )
+    if others <= 1 or not other_s:
+        return None
+    if not members:
+        return f"no rank is in {role}"
+    now_s, then_s = _work_s(role, state) / members, other_s / (others - 1)
+    steps_ahead = min(_HORIZON_STEPS, state.plan.steps - state.step)
+    # The rank must come back some day, so a move pays for two switches.
+    if (now_s - then_s) * steps_ahead <= 2 * state.rates.switch_s.value:
+        return None
+    return f"{role} needs {now_s:.3g} s a step, and {role.other} only {then_s:.3g} s without it"
+
+
+def _work_s(role: Role, state: State) -> float:
+    """Rank-seconds that a step takes in this role, with the waiting that it cannot avoid."""
+    rates, members = state.rates, state.members[role]
+    if role is Role.TRAINING:
+        # Trainers do not finish together: most wait for a good part of the last group.
+        return rates.step_work_s(role) + 0.75 * rates.train_group_s * members
+    # No more than `lag + 1` steps can be on their way, however long their slowest samples take.
+    latency_s = (rates.latency_s.value + rates.train_group_s) / (state.plan.lag + 1)
+    return max(rates.step_work_s(role), latency_s * members)
+
+
+def _step_s(state: State) -> float:
+    """How long a step would take if no rank ever waited."""
+    return sum(map(state.rates.step_work_s, Role)) / state.plan.workers
+
+
+def _is_cheap(state: State) -> bool:
+    switch_s = state.rates.switch_s
+    return bool(switch_s.units) and 2 * switch_s.value <= _CHEAP_SHARE * _step_s(state)
