@@ -119,8 +119,8 @@ def main() -> None:
         }
         warm_up = [f"output={root}/warm-up", "steps=2"]
         configs = [rankshift.load_config(next(iter(bases.values())), warm_up)]
-        for name, repeat, (policy, settings) in product(
-            bases, range(args.repeats), policies(args.workers).items()
+        for repeat, name, (policy, settings) in product(
+            range(args.repeats), bases, policies(args.workers).items()
         ):
             output = f"output={folder_of(root, name, policy, repeat)}"
             configs.append(rankshift.load_config(bases[name], [output, *settings]))

@@ -55,9 +55,13 @@ def cli(*arguments, **options):
     return finish(start(RANKSHIFT, *arguments, **options))
 
 
+def start_python(workers, *arguments):
+    return start(*local_launcher(), "-n", workers, sys.executable, *arguments)
+
+
 def start_ranks(workers, configs, fault="none"):
-    script = [sys.executable, Path(__file__).with_name("ranks.py"), fault]
-    return start(*local_launcher(), "-n", workers, *script, *map(config_file, configs))
+    script = Path(__file__).with_name("ranks.py")
+    return start_python(workers, script, fault, *map(config_file, configs))
 
 
 def run_together(workers, configs):

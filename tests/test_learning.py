@@ -1,7 +1,9 @@
 """Real jobs on real ranks, compared with the one-process GRPO of reference.py."""
 
+import json
 from collections import Counter
 from functools import cache
+from pathlib import Path
 
 import pytest
 import torch
@@ -148,3 +150,26 @@ def test_the_summary_agrees_with_the_trace(runs):
     busy_us = sum(e["dur"] for e in events if e["name"] in ("generate", "train", "update"))
     assert summary["wall_seconds"] == pytest.approx(wall_us / 1e6, abs=1e-3)
     assert summary["busy_fraction"] == pytest.approx(busy_us / (4 * wall_us), abs=1e-3)
+
+
+def test_every_move_is_logged_with_its_reason_and_timed_in_parts(runs):
+    log = Path(runs["elastic"].output, "logs/schedule.jsonl").read_text().splitlines()
+    moves = [move for line in log for move in json.loads(line)["moves"]]
+    events = jobs.read(runs["elastic"], "trace.json")["traceEvents"]
+    switches = [event for event in events if event["name"] == "switch"]
+    assert Counter(move["rank"] for move in moves) == Counter(event["tid"] for event in switches)
+    assert moves
+    assert all(move["reason"] for move in moves)
+    assert switches[0]["args"].keys() == {"step", "release_seconds", "load_seconds"}
+
+
+@pytest.mark.parametrize("name", ["elastic", "no variance"])
+def test_a_real_run_can_be_reported_and_simulated(runs, name):
+    output = runs[name].output
+    assert jobs.cli("report", output) == (0, f"wrote {output}/report.html\n")
+    assert (
+        f"{jobs.summary(runs[name])['resizes']} role changes"
+        in Path(output, "report.html").read_text()
+    )
+    status, table = jobs.cli("simulate", output)
+    assert (status, table.count("static")) == (0, 3)

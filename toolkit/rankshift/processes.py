@@ -2,14 +2,16 @@
 
 import ctypes
 import os
+import re
 import signal
 
-_LAUNCHER_PREFIXES = (
-    *("PMI_", "PMI2_", "PMIX_", "OMPI_", "HYDRA_", "HYDI_", "MPI_LOCAL", "MPI_APPNUM"),
-    *("MPI_UNIVERSE", "SLURM_", "SLURMD_", "SUBMITIT_"),
+# A site's modules set variables of the same families to tune MPI or Slurm, and those must stay.
+_FROM_A_LAUNCHER = re.compile(
+    r"PMI2?_|PMIX_(?!MCA_)|HYDRA_|HYDI_|MPI_(LOCAL|APPNUM|UNIVERSE)"
+    r"|OMPI_(?!MCA_|ALLOW_)|OMPI_MCA_(ess|orte|pmix|initial_wdir)"
+    r"|SLURM_(?!CONF)|SLURMD_|SUBMITIT_"
+    r"|(MASTER_ADDR|MASTER_PORT|RANK|WORLD_SIZE|LOCAL_RANK)$"
 )
-_TORCH_VARIABLES = {"MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE", "LOCAL_RANK"}
-_KEPT = ("SLURM_CONF", "OMPI_MCA_btl", "OMPI_MCA_pml", "OMPI_ALLOW_RUN_AS_ROOT")
 _PR_SET_PDEATHSIG = 1
 
 libc = ctypes.CDLL(None)
@@ -32,12 +34,7 @@ def launched_rank() -> int:
 
 def clean_environment() -> dict[str, str]:
     """The environment without the variables that would make a child join this job."""
-    return {
-        name: value
-        for name, value in os.environ.items()
-        if name.startswith(_KEPT)
-        or not (name.startswith(_LAUNCHER_PREFIXES) or name in _TORCH_VARIABLES)
-    }
+    return {name: value for name, value in os.environ.items() if not _FROM_A_LAUNCHER.match(name)}
 
 
 def allowed_cores() -> frozenset[int]:

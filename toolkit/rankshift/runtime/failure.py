@@ -19,7 +19,7 @@ _GRACE_S = 5.0
 
 
 class Failures:
-    def __init__(self, record: Path, rank: int) -> None:
+    def __init__(self, record: Path | None, rank: int) -> None:
         self._record, self._rank = record, rank
 
     @contextmanager
@@ -44,6 +44,8 @@ class Failures:
         MPI.COMM_WORLD.Abort(JobError.exit_status)
 
     def _is_first(self, cause: str) -> bool:
+        if self._record is None:
+            return True
         try:
             with self._record.open("x") as file:
                 file.write(cause)

@@ -55,18 +55,19 @@ def join(config: Config) -> dict[str, Any]:
     with closing(World()) as world, ExitStack() as resources:
         device = Device(world.node.rank)
         folder = RunFolder(config.output)
-        failures = Failures(folder.failure, world.rank)
-        with failures.end_the_job():
-            verdict: Start | InputError | None = None
+        # The folder is not ours yet, so a failure here leaves no record in it.
+        with Failures(None, world.rank).end_the_job():
+            verdict: Start | InputError | None
             try:
                 verdict = None if world.rank else _claim(config, world, device, resources)
             except InputError as error:
                 verdict = error
             verdict = world.broadcast(verdict)
-            if isinstance(verdict, Start):
-                Job(config, world, device, failures, verdict, resources).run()
         if isinstance(verdict, InputError):
             raise verdict
+        if verdict:
+            with (failures := Failures(folder.failure, world.rank)).end_the_job():
+                Job(config, world, device, failures, verdict, resources).run()
         return world.broadcast(None if world.rank else folder.read_summary())
 
 

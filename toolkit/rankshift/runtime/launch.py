@@ -20,6 +20,7 @@ ONE_HOST = {
     # Left alone, MPI's transports listen on the host's network interfaces.
     "UCX_TLS": "self,sm",
     "OMPI_MCA_btl": "^tcp",
+    "OMPI_MCA_oob_tcp_if_include": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
     "GLOO_SOCKET_IFNAME": "lo",
 }

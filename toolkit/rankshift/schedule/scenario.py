@@ -28,6 +28,10 @@ class Costs(Section):
     message: Positive = 0.002
     jitter: Share = 0.0
 
+    def train_s(self, group: "GroupShape") -> float:
+        completions_s = self.train_completion_token * sum(group.lengths)
+        return self.train_group + self.train_prompt_token * group.prompt_tokens + completions_s
+
 
 @dataclass(frozen=True, slots=True)
 class GroupShape:

@@ -104,13 +104,8 @@ class Simulation:
 
     def _train(self, rank: _Rank, groups: tuple[GroupId, ...]) -> None:
         self._become(rank, Role.TRAINING)
-        costs, shapes = self._costs, [self._steps[step][at] for step, at in groups]
-        seconds = self._luck[Role.TRAINING][groups[0].step][groups[0].position] * sum(
-            costs.train_group
-            + costs.train_prompt_token * shape.prompt_tokens
-            + costs.train_completion_token * sum(shape.lengths)
-            for shape in shapes
-        )
+        luck = self._luck[Role.TRAINING]
+        seconds = sum(luck[s][at] * self._costs.train_s(self._steps[s][at]) for s, at in groups)
         rank.free_at += seconds
         self._busy_s += seconds
         self._at(rank.free_at, self._tell, Trained(rank.index, groups, seconds))

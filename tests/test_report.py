@@ -1,0 +1,131 @@
+"""`report`, and the simulator's calibration, on run folders whose contents are known."""
+
+import json
+import os
+import shutil
+import subprocess
+from html.parser import HTMLParser
+
+import pytest
+
+import jobs
+from rankshift.config_file import dump_config
+from rankshift.report import forecast
+from rankshift.report.activity import Activity
+from rankshift.report.page import write_report
+from rankshift.storage import trajectories
+from rankshift.storage.run_folder import RunFolder
+from rankshift.storage.trajectories import Group, Sample
+
+HOSTILE = '</pre><script>document.title="ran"</script><img src=x onerror=alert(1)> & {{ 7*7 }}'
+
+
+def span(rank, name, start_s, seconds, **work):
+    times = {"ts": round(start_s * 1e6), "dur": round(seconds * 1e6)}
+    return {"name": name, "tid": rank, "args": {"step": 0} | work} | times
+
+
+# Generating costs 0.01 s a prompt token, 0.1 s a step and 0.01 s a row. Training costs 0.02 s a
+# prompt token and 0.05 s a completion token. Nothing runs from 4 to 5 s.
+SPANS = [
+    span(0, "generate", 0, 1, prompt_tokens=100),
+    span(0, "generate", 1, 3, decode_steps=10, decode_rows=200),
+    span(1, "train", 5, 1, groups=1, prompt_tokens=25, completion_tokens=10),
+    span(1, "train", 6, 1.5, groups=1, prompt_tokens=25, completion_tokens=20),
+    span(1, "train", 7.5, 1.5, groups=1, prompt_tokens=50, completion_tokens=10),
+    span(0, "update", 9, 1),
+    span(1, "update", 9, 1),
+]
+
+
+@pytest.fixture
+def make_run(make_config, tmp_path):
+    def make(name, finished=True):
+        config = make_config("steps=1", f"slurm.account={json.dumps(HOSTILE)}")
+        folder = RunFolder(tmp_path / name)
+        folder.logs.mkdir(parents=True)
+        folder.rewind(0)
+        facts = {"format": 1, "versions": {"rankshift": "0"}, "config": config.model_dump()}
+        folder.manifest.write_text(
+            json.dumps(facts | {"hardware": {"workers": 2, "device": "cpu"}})
+        )
+        folder.config.write_text(dump_config(config))
+        if finished:
+            samples = [
+                Sample([1, 2], [0, 0], text=HOSTILE, reward=reward) for reward in (None, 1, 0)
+            ]
+            folder.archive(0).write_bytes(
+                trajectories.encode([Group(0, 0, 0, 0, [1] * 9, samples)])
+            )
+            folder.metrics.write_text(
+                '{"step": 0, "reward": null, "loss": 1, "completions/mean_length": 2}\n'
+            )
+            small = {"small_decode": {"seconds": 0.12, "rows": 2}}
+            folder.trace.write_text(json.dumps({"traceEvents": SPANS, "otherData": small}))
+            folder.summary.write_text(
+                '{"steps": 1, "wall_seconds": 10, "busy_fraction": 0.5, "resizes": 0}'
+            )
+        return folder
+
+    return make
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.attributes, self.text = [], set(), ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.attributes |= {name for name, _ in attributes}
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def check_page(html):
+    page = Page(html)
+    assert not {"script", "img", "link", "b1"} & set(page.tags)
+    assert not {"src", "href", "onerror"} & page.attributes
+    assert page.text.count(HOSTILE) >= 2
+    assert "<b1>&" in page.text
+    assert "Not finished: 0 of 1 steps" in page.text
+    # A legend, a timeline and a split for the finished run, and three curves for each.
+    assert page.tags.count("svg") == 3 + 2 * 3
+
+
+def test_idle_time_is_split_by_what_it_waited_for():
+    assert Activity(SPANS).shares() == pytest.approx(
+        {"generate": 0.2, "train": 0.2, "update": 0.1, "switch": 0, "checkpoint": 0}
+        | {"idle: waiting for samples": 0.2, "idle: waiting for training": 0.2}
+        | {"idle: waiting for rewards or messages": 0.1}
+    )
+
+
+def test_the_page_is_self_contained_and_text_stays_text(make_run, tmp_path):
+    folders = [make_run("<b1>&").root, make_run("young", finished=False).root]
+    assert jobs.cli("report", *folders, cwd=tmp_path) == (0, "wrote report.html\n")
+    check_page((tmp_path / "report.html").read_text())
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+def test_a_browser_sees_the_same_page(make_run, tmp_path):
+    write_report([make_run("<b1>&"), make_run("young", finished=False)], tmp_path / "report.html")
+    flags = ["headless", "disable-gpu", "no-first-run", "disable-background-networking", "dump-dom"]
+    flags += ["disable-component-update", "host-resolver-rules=MAP * ~NOTFOUND"]
+    flags += [f"user-data-dir={tmp_path}/profile", *["no-sandbox"] * (os.geteuid() == 0)]
+    command = ["chromium", *(f"--{flag}" for flag in flags), (tmp_path / "report.html").as_uri()]
+    check_page(subprocess.run(command, capture_output=True, text=True, timeout=120).stdout)
+
+
+def test_a_runs_costs_and_load_are_recovered_and_stretched(make_run):
+    scenario, steps = forecast.load(make_run("run").root, ["steps=3", "costs.switch=2"])
+    assert scenario.costs.model_dump(exclude={"message", "jitter"}) == pytest.approx(
+        {"prompt_token": 0.01, "decode_step": 0.1, "decode_row": 0.01, "update": 1, "switch": 2}
+        | {"train_group": 0, "train_prompt_token": 0.02, "train_completion_token": 0.05},
+        abs=1e-6,
+    )
+    assert [len(step) for step in steps] == [5, 5, 5]
+    assert (steps[2][4].prompt_tokens, steps[2][4].lengths) == (9, [2, 2, 2])

@@ -1,0 +1,121 @@
+"""The simulator against schedules worked out by hand, and `elastic` inside it."""
+
+import json
+import re
+
+import pytest
+
+import jobs
+from rankshift import InputError
+from rankshift.report import forecast
+from rankshift.schedule.elastic import Elastic
+from rankshift.schedule.policies import Colocated, Static
+from rankshift.schedule.scenario import Scenario, draw_steps
+from rankshift.schedule.simulator import Simulation
+
+EXAMPLE = jobs.ROOT / "examples/scenarios/growing_answers.yaml"
+COSTS = {
+    "prompt_token": 0.01,
+    "decode_step": 0.1,
+    "decode_row": 0.01,
+    "train_prompt_token": 0.03,
+    "train_completion_token": 0.0,
+    "update": 0.5,
+    "switch": 0.0,
+    "message": 1e-9,
+}
+TRAINING = {"prompt_tokens": 400, "completion_tokens": 1}
+GENERATING = {"prompt_tokens": 20, "completion_tokens": 120, "spread": 0.2, "informative": 0.5}
+
+
+def job(phases, steps=16, prompts=32, lag=1, **costs):
+    rollout = {"prompts_per_step": prompts, "lag": lag}
+    scenario = Scenario(steps=steps, rollout=rollout, costs=COSTS | costs, phases=phases)
+    return scenario, draw_steps(scenario.phases, steps, scenario.rollout)
+
+
+# A group of this phase takes 1 s to read and 3 s to train. Its 10 decode steps take 1.8 s alone,
+# and 2.6 s beside a second group.
+BY_HAND = {"prompt_tokens": 100, "completion_tokens": 11}
+
+
+@pytest.mark.parametrize(
+    ("policy", "lag", "switch", "score", "wall_s", "resizes"),
+    [
+        (Static(1), 0, 0, 0, 3 * (4.6 + 6 + 0.5), 0),
+        (Static(1), 0, 0, 2, 3 * (4.6 + 2 + 6 + 0.5), 0),
+        (Static(1), 1, 0, 0, 4.6 + 3 * (6 + 0.5), 0),
+        (Colocated(), 0, 0, 0, 3 * (2.8 + 3 + 0.5), 10),
+        (Colocated(), 0, 7, 0, 3 * (2.8 + 3 + 0.5) + 5 * 7, 10),
+    ],
+)
+def test_wall_times_are_those_worked_out_by_hand(policy, lag, switch, score, wall_s, resizes):
+    scenario, steps = job([BY_HAND | {"score_seconds": score}], 3, 2, lag, switch=switch)
+    outcome = forecast.simulate(scenario, steps, 2, policy)
+    assert (outcome.wall_seconds, outcome.resizes) == (pytest.approx(wall_s), resizes)
+
+
+@pytest.mark.parametrize("switch", [0.01, 10])
+@pytest.mark.parametrize(
+    "phases", [[TRAINING, GENERATING], [GENERATING, TRAINING], [TRAINING, GENERATING] * 2]
+)
+def test_elastic_follows_a_load_however_it_shifts(phases, switch):
+    outcomes = forecast.compare_policies(*job(phases, steps=24, switch=switch, jitter=0.15), 8)
+    elastic = outcomes.pop("elastic")
+    assert elastic.wall_seconds < min(other.wall_seconds for other in outcomes.values())
+
+
+def test_elastic_moves_freely_when_that_is_cheap_and_holds_still_when_it_is_dear():
+    def moves(switch, steps):
+        scenario = job([TRAINING], steps, switch=switch, jitter=0.15)
+        return forecast.simulate(*scenario, 8, Elastic()).resizes
+
+    assert moves(0.005, 40) - moves(0.005, 20) > 100
+    assert moves(10, 40) - moves(10, 20) <= 2
+
+
+def test_elastic_is_asked_about_few_ranks_however_many_there_are():
+    class Counted(Elastic):
+        questions = 0
+
+        def recruit(self, role, state):
+            self.questions += 1
+            return super().recruit(role, state)
+
+    scenario, steps = job([GENERATING], steps=3, prompts=1024, switch=3, jitter=0.15)
+    Simulation(scenario.plan(256), policy := Counted(), scenario.costs, steps).run()
+    assert policy.questions < 10 * 3 * 1024
+
+
+def test_the_search_finds_a_static_split_as_good_as_trying_all():
+    scenario, steps = job([TRAINING, GENERATING], steps=4, prompts=80, jitter=0.15)
+    (found,) = forecast.static_splits(scenario, steps, 20).values()
+    every = [forecast.simulate(scenario, steps, 20, Static(n)).wall_seconds for n in range(1, 20)]
+    assert found.wall_seconds < 1.02 * min(every)
+
+
+def test_the_command_answers_for_each_worker_count():
+    status, output = jobs.cli(
+        "simulate", EXAMPLE, "steps=4", "--workers=1", "--workers=3", "--json"
+    )
+    rows = [json.loads(line) for line in output.splitlines()]
+    assert status == 0
+    assert [(row["workers"], row["policy"]) for row in rows] == [
+        *((1, "elastic"), (1, "colocated"), (3, "elastic"), (3, "colocated")),
+        *((3, "static, trainers=1"), (3, "static, trainers=2")),
+    ]
+    assert rows[2]["wall_seconds"] < rows[0]["wall_seconds"]
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("costs.swich=1", "Did you mean costs.switch?"),
+        ("costs.switch=-1", "costs.switch is -1"),
+        ("phases=[]", "describes no load"),
+        ("phases=[{prompt_tokens: 1}]", "phases.0.completion_tokens is required"),
+    ],
+)
+def test_a_mistake_in_a_scenario_is_named(override, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        forecast.load(EXAMPLE, [override])
