@@ -1,7 +1,7 @@
 """Runs scheduling workloads under every static split, `colocated` and `elastic`, on two cores.
 
 All runs share one set of ranks, after a warm-up, and take turns. The last column is what the
-simulator predicts from the workload's first `colocated` run.
+simulator predicts from the workload's median `colocated` run.
 """
 
 import argparse
@@ -85,9 +85,9 @@ def print_results(root: Path, workloads: list[str], workers: int, repeats: int) 
         }
         walls = {p: median(run.read_summary()["wall_seconds"] for run in runs[p]) for p in runs}
         static = min(wall for policy, wall in walls.items() if policy.startswith("static"))
-        predicted = forecast.compare_policies(
-            *forecast.load(runs["colocated"][0].root, ()), workers
-        )
+        by_wall = sorted(runs["colocated"], key=lambda run: run.read_summary()["wall_seconds"])
+        scenario = forecast.load(by_wall[len(by_wall) // 2].root, ())
+        predicted = forecast.compare_policies(*scenario, workers)
         for policy, wall in walls.items():
             busy = median(run.read_summary()["busy_fraction"] for run in runs[policy])
             switching = median(
