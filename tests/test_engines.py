@@ -124,7 +124,7 @@ def test_sampler_and_trainer_agree_with_transformers(make_config, tiny_model, na
 def test_any_micro_batch_size_and_trainer_count_gives_one_gradient(
     make_config, tiny_model, uneven_groups, monkeypatch, count, budget, reproducible
 ):
-    monkeypatch.setattr(logprobs, "_TOKENS_PER_BLOCK", 48)
+    monkeypatch.setattr(Device, "attention_block_tokens", 48)
     config = make_config(f"train.micro_batch_tokens={budget}", f"reproducible={reproducible}")
     models = [load(tiny_model()) for _ in range(count)]
     trainers = [TorchTrainer(model, config) for model in models]
@@ -247,3 +247,12 @@ def test_fixed_point_refuses_what_the_cast_would_hide(value):
     total = GradientSum(Layout([("weight", torch.empty(3))]), Device(), max_terms=8)
     with pytest.raises(JobError, match="the gradient of weight reaches"):
         total.add("weight", total.scale * torch.tensor([1.0, value, 2.0]))
+
+
+@pytest.mark.parametrize("rows", [1, 6, 48, 49])
+def test_a_wide_layer_gives_the_same_product_for_any_number_of_rows(rows):
+    layer, inputs = torch.nn.Linear(512, 640), torch.randn(1, rows, 512)
+    expected = layer(inputs)
+    Device().tune(layer)
+    with torch.no_grad():
+        assert torch.allclose(layer(inputs), expected, atol=1e-5)

@@ -2,6 +2,7 @@
 
 import os
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,16 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 def visible_gpus() -> int:
     return torch.cuda.device_count()
+
+
+def _linear_on_cpu(layer: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
+    """MKL repacks its right operand at each call, which few rows cannot repay. So swap the two."""
+    rows = inputs.shape[:-1].numel()
+    if torch.is_grad_enabled() or not 6 <= rows <= 48:
+        return torch.nn.functional.linear(inputs, layer.weight, layer.bias)
+    outputs = torch.mm(layer.weight, inputs.reshape(rows, -1).t().contiguous()).t()
+    outputs = outputs if layer.bias is None else outputs.add_(layer.bias)
+    return outputs.view(*inputs.shape[:-1], -1)
 
 
 class Device:
@@ -53,6 +64,17 @@ class Device:
     def block_elements(self) -> int:
         """How much of a large tensor to work on at once. A CPU's block fits its cache."""
         return 2**24 if self.is_gpu else 2**16
+
+    @property
+    def attention_block_tokens(self) -> int:
+        """Short completions share a masked attention call. A CPU pays for the masked part too."""
+        return 256 if self.is_gpu else 128
+
+    def tune(self, module: torch.nn.Module) -> None:
+        """Give a model's layers the kernels that suit this device."""
+        for layer in () if self.is_gpu else module.modules():
+            if type(layer) is torch.nn.Linear and min(layer.weight.shape) >= 512:
+                layer.forward = partial(_linear_on_cpu, layer)  # type: ignore[method-assign]
 
     def dtype(self, name: str) -> torch.dtype:
         if name == "auto":

@@ -76,6 +76,8 @@ class Model:
             attn_implementation="rankshift" if self.shares_prompts else None,
             trust_remote_code=False,
         ).eval()
+        if self.shares_prompts:
+            device.tune(self.module)
         self.parameters: dict[str, torch.nn.Parameter] = dict(self.module.named_parameters())
         self.layout = Layout(self.parameters.items())
         self.head = self.module.get_output_embeddings()

@@ -12,7 +12,9 @@ from rankshift.schedule.scenario import GroupShape, Steps
 from rankshift.storage import files
 from rankshift.storage.run_folder import RunFolder
 from rankshift.storage.trajectories import read_archive
-from rankshift.train.advantages import advantages
+from rankshift.train.batching import train_tokens
+
+Spans = list[tuple[dict[str, float], float]]
 
 # Each cost, and the amount of work in a span that it multiplies.
 _GENERATE = {
@@ -50,7 +52,7 @@ def steps_of(folder: RunFolder) -> Steps:
             GroupShape(
                 len(group.prompt_ids),
                 [len(sample.ids) for sample in group.samples],
-                any(advantages([sample.reward for sample in group.samples])),
+                train_tokens(group) > 0,
                 scoring[group.step][group.position] if group.step in scoring else 0.0,
             )
             for group in read_archive(path)
@@ -60,28 +62,30 @@ def steps_of(folder: RunFolder) -> Steps:
 
 
 def _costs(trace: dict[str, Any]) -> dict[str, float]:
-    def spans(name: str) -> list[tuple[dict[str, float], float]]:
+    def spans(name: str) -> Spans:
         return [(e["args"], e["dur"] / 1e6) for e in trace["traceEvents"] if e["name"] == name]
 
-    generating = spans("generate")
-    if small := trace["otherData"]["small_decode"]:
-        # One short measurement must hold its own against the whole run's.
-        steps = sum(work.get("decode_steps", 0) for work, _ in generating) / 4 or 1
-        work = {"decode_steps": steps, "decode_rows": steps * small["rows"]}
-        generating.append((work, steps * small["seconds"]))
+    generating, facts = spans("generate"), trace["otherData"]
+    # Two short measurements must hold their own against the whole run's.
+    steps = sum(work.get("decode_steps", 0) for work, _ in generating) / 4 or 1
+    probes = [
+        ({"decode_steps": steps, "decode_rows": steps * probe["rows"]}, steps * probe["seconds"])
+        for probe in facts.get("decode_probes", [facts.get("small_decode")])
+        if probe
+    ]
     updates: dict[float, list[float]] = {}
     for work, seconds in spans("update"):
         updates.setdefault(work["step"], []).append(seconds)
     switches = [seconds for _, seconds in spans("switch")]
     return {
-        **_fit(generating, _GENERATE),
-        **_fit(spans("train"), _TRAIN),
+        **_match_total(_fit(generating + probes, _GENERATE), generating, _GENERATE),
+        **_match_total(_fit(spans("train"), _TRAIN), spans("train"), _TRAIN),
         "update": mean(map(mean, updates.values())),
         "switch": median(switches) if switches else 0.0,
     }
 
 
-def _fit(spans: list[tuple[dict[str, float], float]], terms: dict[str, str]) -> dict[str, float]:
+def _fit(spans: Spans, terms: dict[str, str]) -> dict[str, float]:
     """The costs, none of them negative, that best explain the spans' seconds by their work."""
     rows = [[*(work.get(key, 0) for key in terms.values()), seconds] for work, seconds in spans]
     table = np.array([row for row in rows if any(row[:-1]) and row[-1]]).reshape(-1, len(terms) + 1)
@@ -95,7 +99,11 @@ def _fit(spans: list[tuple[dict[str, float], float]], terms: dict[str, str]) -> 
             costs[used] = np.linalg.lstsq(work[:, used], seconds)[0]
             if costs.min() >= 0 and (error := np.square(work @ costs - seconds).sum()) < best_error:
                 best, best_error = costs, error
-    # Whatever the fit misses in single spans, it must give the measured total.
-    if fitted := (work @ best) @ seconds:
-        best *= seconds @ seconds / fitted
     return dict(zip(terms, best.tolist(), strict=True))
+
+
+def _match_total(costs: dict[str, float], spans: Spans, terms: dict[str, str]) -> dict[str, float]:
+    """Whatever a fit misses in single spans, it must give the measured total."""
+    fitted = sum(costs[cost] * work.get(terms[cost], 0) for work, _ in spans for cost in costs)
+    factor = sum(seconds for _, seconds in spans) / fitted if fitted else 1.0
+    return {name: factor * cost for name, cost in costs.items()}

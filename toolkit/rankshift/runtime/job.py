@@ -157,7 +157,7 @@ class Job:
         prompts = start.inputs.prompts
         rollouts = Rollouts(config, prompts, self.tokenizer, engine, self.mail.send, failures)
         self.rollouts = keep(closing(rollouts))
-        self.small_decode = self.rollouts.warm_up()
+        self.decode_probes = self.rollouts.warm_up()
         self.trainer = TorchTrainer(self.model, config)
         self.hub: Hub | None = None
         # A collection that walks all of torch and transformers would hold up every rank.
@@ -186,6 +186,7 @@ class Job:
             after_update=self._save_if_due,
             step=self.first_step,
         ).serve()
+        # Again, so that the trace has the last checkpoint's span.
         usage = self._write_trace()
         if self.hub and usage:
             self.hub.join()
@@ -215,7 +216,7 @@ class Job:
         if not (spans := self.world.gather(self.timeline.spans)):
             return None
         write_trace(
-            self.folder, spans, self.earlier.wall_seconds, {"small_decode": self.small_decode}
+            self.folder, spans, self.earlier.wall_seconds, {"decode_probes": self.decode_probes}
         )
         return self.earlier.plus(spans)
 

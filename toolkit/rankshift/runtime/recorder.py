@@ -12,7 +12,8 @@ from rankshift.runtime.failure import Failures
 from rankshift.storage import files, trajectories
 from rankshift.storage.run_folder import RunFolder
 from rankshift.storage.trajectories import Group
-from rankshift.train.advantages import advantages, mean_and_std
+from rankshift.train.advantages import mean_and_std
+from rankshift.train.batching import train_tokens
 
 log = logging.getLogger("rankshift")
 
@@ -22,7 +23,7 @@ def sample_metrics(groups: list[Group]) -> dict[str, Any]:
     samples = [sample for group in groups for sample in group.samples]
     rewards = [sample.reward for sample in samples if sample.reward is not None]
     lengths = [len(sample.ids) for sample in samples]
-    flat = [not any(advantages([sample.reward for sample in group.samples])) for group in groups]
+    flat = [not train_tokens(group) for group in groups]
     reward, reward_std = mean_and_std(rewards) if rewards else (None, None)
     return {
         "reward": reward,

@@ -50,19 +50,24 @@ class Rollouts:
             min(8, 2 * len(allowed_cores())) if processes == "auto" else processes
         )
 
-    def warm_up(self) -> dict[str, float]:
-        """Decode a few throwaway tokens, and return what a small decode step costs.
+    def warm_up(self) -> list[dict[str, float]]:
+        """Decode a few throwaway tokens, and return what a small and a large decode step cost.
 
-        A run may only ever decode batches of one size. This second size lets the simulator tell a
-        step's fixed cost from a row's.
+        A run may only ever decode batches of one size. These two let the simulator tell a step's
+        fixed cost from a row's.
         """
-        self.engine.add(Request(GroupId(0, 0), [0], seeds=[0, 1], max_new_tokens=6))
-        steps = []
-        while self.engine.is_busy:
-            began = time.perf_counter()
-            if rows := self.engine.step().decode_rows:
-                steps.append((time.perf_counter() - began, rows))
-        return dict(zip(("seconds", "rows"), median_low(steps), strict=True)) if steps else {}
+        rollout, probes = self._config.rollout, []
+        large = min(rollout.max_groups, rollout.prompts_per_step) * rollout.samples_per_prompt
+        for size in (large, 2):
+            self.engine.add(Request(GroupId(0, 0), [0], list(range(size)), max_new_tokens=6))
+            steps = []
+            while self.engine.is_busy:
+                began = time.perf_counter()
+                if rows := self.engine.step().decode_rows:
+                    steps.append((time.perf_counter() - began, rows))
+            if steps:
+                probes.append(dict(zip(("seconds", "rows"), median_low(steps), strict=True)))
+        return probes
 
     def start(self, groups: Iterable[GroupId], version: int) -> None:
         config = self._config

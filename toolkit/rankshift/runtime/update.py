@@ -71,7 +71,7 @@ class Optimizer:
         for subgroup, total in sums:
             if subgroup.owner == self._world.rank:
                 state = self.arena[subgroup]
-                state.gradient.copy_(total.float().div_(divisor))
+                state.gradient.copy_(total).div_(divisor)
                 squares[subgroup.index] = state.squared_norm()
         # Each term comes from one owner, so the total is the same for any number of ranks.
         return math.sqrt(math.fsum(self._tensors.sum(squares)))

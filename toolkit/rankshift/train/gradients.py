@@ -21,16 +21,21 @@ class GradientSum:
         self._total: torch.Tensor | None = None
         self._parked: torch.Tensor | None = None
 
-    def add(self, name: str, gradient: torch.Tensor) -> None:
-        """Add one parameter's gradient of a loss that was multiplied by `scale`."""
+    def of(self, name: str) -> torch.Tensor:
+        """One parameter's part of the sum, in its shape."""
         if self._total is None:
             self._total = torch.zeros(
                 self._layout.elements, dtype=self.dtype, device=self._device.torch
             )
-        total, values = self._total[self._layout.places[name][0]], gradient.reshape(-1)
+        span, shape = self._layout.places[name]
+        return self._total[span].view(shape)
+
+    def add(self, name: str, gradient: torch.Tensor) -> None:
+        """Add one parameter's gradient of a loss that was multiplied by `scale`."""
         if self._limit is None:
-            total.add_(values)
+            self.of(name).add_(gradient)
             return
+        total, values = self.of(name).view(-1), gradient.reshape(-1)
         # The cast would wrap a large value around, and turn NaN into a number.
         smallest, largest = torch.aminmax(values)
         if not (magnitude := torch.maximum(-smallest, largest).item()) < self._limit:

@@ -12,8 +12,6 @@ from rankshift.models.module import Model, attend
 from rankshift.train.batching import Piece
 
 LOGITS_PER_CHUNK = 2**25
-# Short completions share an attention call, in which each is masked from the others.
-_TOKENS_PER_BLOCK = 256
 
 
 def completion_logprobs(model: Model, pieces: Sequence[Piece], temperature: float) -> torch.Tensor:
@@ -94,7 +92,7 @@ class _Packing:
             self.predictors += [prompt_end, *range(len(self.ids), len(self.ids) + len(inputs))]
             self.ids += inputs
             self.positions += range(prompt, prompt + len(inputs))
-            if len(blocks[-1]) + len(inputs) > _TOKENS_PER_BLOCK:
+            if len(blocks[-1]) + len(inputs) > model.device.attention_block_tokens:
                 blocks.append([])
             blocks[-1] += [number] * len(inputs)
         for block in filter(None, blocks):

@@ -15,6 +15,7 @@ from rankshift.storage.trajectories import Group
 from rankshift.train import losses
 from rankshift.train.batching import Piece, micro_batches
 from rankshift.train.gradients import GradientSum
+from rankshift.train.in_place import skip_dense_gradients
 from rankshift.train.logprobs import completion_logprobs
 from rankshift.train.trainer import Totals
 
@@ -27,6 +28,8 @@ class TorchTrainer:
         self._sum = GradientSum(model.layout, model.device, max_terms)
         for name, parameter in model.parameters.items():
             parameter.register_post_accumulate_grad_hook(partial(self._collect, name))
+        if model.module.dtype == self._sum.dtype:
+            skip_dense_gradients(model.module, self._sum.of)
         if config.train.activation_checkpointing:
             # transformers' own switch works only in training mode, which turns dropout on.
             for layer in model.module.modules():
@@ -70,9 +73,9 @@ class TorchTrainer:
 
     def _collect(self, name: str, parameter: torch.Tensor) -> None:
         # Each gradient leaves as soon as it is whole, so no sum is ever kept in bf16.
-        assert parameter.grad is not None
-        self._sum.add(name, parameter.grad)
-        parameter.grad = None
+        if parameter.grad is not None:
+            self._sum.add(name, parameter.grad)
+            parameter.grad = None
 
 
 def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
