@@ -1,13 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+ENGINES := .venv-engines/.ready
 
-.PHONY: setup demo lint test test-slurm test-long
+.PHONY: setup setup-engines demo lint test test-slurm test-engines test-long
 
 setup: $(READY)
 
 $(READY): setup.cfg env/pins.txt env/setup.sh
 	PYTHON=$(PYTHON) env/setup.sh .venv
+	touch $@
+
+setup-engines: $(ENGINES)
+
+$(ENGINES): setup.cfg env/pins.txt env/setup.sh env/setup-engines.sh
+	PYTHON=$(PYTHON) env/setup-engines.sh .venv-engines
 	touch $@
 
 demo: $(READY)
@@ -22,7 +29,11 @@ test: $(READY)
 	$(BIN)/pytest
 
 test-slurm: $(READY)
-	$(BIN)/pytest -m 'slurm and not long'
+	$(BIN)/pytest -m 'slurm and not engines and not long'
 
-test-long: $(READY)
-	$(BIN)/pytest -m long
+test-engines: $(ENGINES)
+	.venv-engines/bin/pytest -m 'engines and not long'
+
+test-long: $(READY) $(ENGINES)
+	$(BIN)/pytest -m 'long and not engines'
+	.venv-engines/bin/pytest -m 'long and engines'

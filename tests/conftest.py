@@ -9,7 +9,9 @@ os.environ.update(
     CUDA_VISIBLE_DEVICES="",
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_HUB_DISABLE_PROGRESS_BARS="1",
+    VLLM_NO_USAGE_STATS="1",
     UCX_NET_DEVICES="lo",
+    GLOO_SOCKET_IFNAME="lo",
     SLURM_CONF=os.devnull,
 )
 

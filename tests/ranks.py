@@ -1,9 +1,11 @@
 """Run under mpiexec: `ranks.py FAULT CONFIG ...` runs each config in turn on the same ranks.
 
 Starting ranks is what a test costs, so tests share them. FAULT is `none`, or a method to break
-on the last rank, as in `rankshift.runtime.worker:Worker.train=raise`.
+on the last rank, as in `rankshift.runtime.worker:Worker.train=raise`. A config that sets
+`offload.residents` gets an emulated GPU for its update.
 """
 
+import importlib
 import os
 import pkgutil
 import signal
@@ -31,4 +33,8 @@ if __name__ == "__main__":
         owner, method = target.rsplit(".", 1)
         setattr(pkgutil.resolve_name(owner), method, lambda *_, **__: ACTIONS[action]())
     for config in configs:
-        rankshift.run(config)
+        if rankshift.load_config(config).offload.residents == "auto":
+            rankshift.run(config)
+        else:
+            with importlib.import_module("emulator").in_a_job():
+                rankshift.run(config)

@@ -14,21 +14,25 @@ pytestmark = pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="need
 
 
 @pytest.fixture(scope="module")
-def runs(make_config):
+def gpus():
+    """Gives the GPUs back to the processes that this file's tests start, and counts them."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CUDA_VISIBLE_DEVICES", os.environ["RANKSHIFT_TEST_GPUS"])
         if os.environ["RANKSHIFT_TEST_GPUS"] == "all":
             patch.delenv("CUDA_VISIBLE_DEVICES")
         count = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
-        if not (gpus := int(subprocess.check_output(count))):
-            pytest.skip("needs a GPU")
-        runs = {
-            "float32": make_config("model.dtype=float32", "checkpoint={every: 1, keep: 9}"),
-            "elastic": make_config("reproducible=true"),
-            "colocated": make_config("reproducible=true", "ranks.policy=colocated"),
-        }
-        jobs.run_together(gpus, [runs["float32"], runs["elastic"]])
-        jobs.run_together(1, [runs["colocated"]])
+        yield int(subprocess.check_output(count)) or pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="module")
+def runs(make_config, gpus):
+    runs = {
+        "float32": make_config("model.dtype=float32", "checkpoint={every: 1, keep: 9}"),
+        "elastic": make_config("reproducible=true"),
+        "colocated": make_config("reproducible=true", "ranks.policy=colocated"),
+    }
+    jobs.run_together(gpus, [runs["float32"], runs["elastic"]])
+    jobs.run_together(1, [runs["colocated"]])
     return runs
 
 
@@ -43,3 +47,36 @@ def test_a_gpu_job_has_the_gradient_of_one_cpu_process(runs):
 def test_bfloat16_is_the_default_and_gives_the_same_bits(runs):
     assert jobs.read(runs["elastic"], "model/config.json")["dtype"] == "bfloat16"
     assert jobs.learned(runs["elastic"]) == jobs.learned(runs["colocated"])
+
+
+def test_the_gpu_takes_part_in_a_jobs_update(runs):
+    events = jobs.read(runs["elastic"], "trace.json")["traceEvents"]
+    assert any(event["args"].get("gpu_share") for event in events)
+
+
+INTERLEAVED = """
+import itertools, torch
+from rankshift.offload import InterleavedAdamW
+
+cases = itertools.product([0, 0.3, 1, "auto"], [0, 3, "auto"], [torch.float32, torch.bfloat16])
+for fraction, residents, dtype in cases:
+    ours = [torch.nn.Parameter(torch.rand(n, device="cuda").to(dtype)) for n in (7, 2**24 + 1)]
+    plain = [torch.nn.Parameter(p.detach().float().cpu()) for p in ours]
+    optimizer = InterleavedAdamW(ours, gpu_fraction=fraction, residents=residents)
+    reference = torch.optim.AdamW(plain)
+    for _ in range(4):
+        for p, q in zip(ours, plain):
+            p.grad = torch.randn_like(p)
+            q.grad = p.grad.float().cpu()
+        optimizer.step(), reference.step()
+    optimizer.swap_out()
+    for p, q in zip(ours, plain):
+        master = optimizer.state[p]["master"]
+        assert master.is_pinned() and torch.equal(p.cpu(), master.to(dtype))
+        assert torch.allclose(master, q, rtol=0, atol=1e-6), (fraction, residents, dtype)
+"""
+
+
+def test_the_interleaved_update_is_adamw_on_a_real_gpu(gpus):
+    status, output = jobs.finish(jobs.start(sys.executable, "-c", INTERLEAVED))
+    assert status == 0, output

@@ -22,6 +22,7 @@ CASES = {
     "lag 2": ("qwen2", *RESIZING, "rollout.lag=2", "train.micro_batch_tokens=1"),
     "fixed point": ("gpt_neox", *RESIZING, "reproducible=true", "rollout.temperature=0.7"),
     "high rate": ("llama", *RESIZING, "train.learning_rate=5e-3"),
+    "emulated GPU": ("llama", *RESIZING, "offload.residents=1"),
     "plain path": ("windowed", *RESIZING, "train.activation_checkpointing=true"),
     "elastic": ("gpt2", *EVERY_STEP, "rollout.prompts_per_step=16", "rollout.max_sequences=6"),
     "1 x 2 on 3": (
@@ -160,7 +161,8 @@ def test_every_move_is_logged_with_its_reason_and_timed_in_parts(runs):
     assert Counter(move["rank"] for move in moves) == Counter(event["tid"] for event in switches)
     assert moves
     assert all(move["reason"] for move in moves)
-    assert switches[0]["args"].keys() == {"step", "release_seconds", "load_seconds"}
+    parts = ("swap_out", "release", "load")
+    assert switches[0]["args"].keys() == {"step", *(f"{part}_seconds" for part in parts)}
 
 
 @pytest.mark.parametrize("name", ["elastic", "no variance"])

@@ -36,6 +36,8 @@ def runs(make_config):
         "small chunks": make("offload.subgroup_size=1024"),
         "one chunk": make("offload.subgroup_size=auto"),
         "resumed": make(),
+        "emulated": make("offload={gpu_fraction: 0.6, residents: 1}"),
+        "emulated, alone": make("offload={gpu_fraction: 0.6, residents: 2}"),
         "damaged": make("checkpoint.every=2"),
     }
     jobs.run_together(2, [*runs[2], until(2, runs["resumed"]), until(5, runs["damaged"])])
@@ -43,8 +45,10 @@ def runs(make_config):
     newest.write_bytes(newest.read_bytes()[:-1] + b"?")
     shutil.rmtree(Path(runs["damaged"].output, "model"))
     jobs.run_together(5, [*runs[5], until(3, runs["resumed"]), runs["one chunk"]])
-    runs["output"] = jobs.run_together(3, [*runs[3], runs["small chunks"], runs["damaged"]])
-    jobs.run_together(1, [*runs[1], runs["seed"], runs["resumed"]])
+    three = [runs["small chunks"], runs["damaged"], until(4, runs["emulated"])]
+    runs["output"] = jobs.run_together(3, [*runs[3], *three])
+    alone = ("seed", "resumed", "emulated", "emulated, alone")
+    jobs.run_together(1, [*runs[1], *map(runs.get, alone)])
     return runs
 
 
@@ -68,6 +72,15 @@ def test_a_static_split_changes_no_role(runs):
 @pytest.mark.parametrize("name", ["small chunks", "one chunk"])
 def test_the_size_of_a_transfer_changes_no_bit(runs, name):
     assert jobs.learned(runs[name])[0] == jobs.learned(runs[1][0])[0]
+
+
+@pytest.mark.parametrize("name", ["emulated", "emulated, alone"])
+def test_an_update_shared_with_an_emulated_gpu_changes_no_bit(runs, name):
+    assert jobs.learned(runs[name]) == jobs.learned(runs[1][0])
+    assert jobs.read(runs[name], "manifest.json")["gpu_fraction"] == 0.6
+    events = jobs.read(runs[name], "trace.json")["traceEvents"]
+    last = [event["args"] for event in events if event["name"] == "update"][-1]
+    assert 0 < last["resident_share"] < last["gpu_share"] < 1
 
 
 def test_resuming_on_other_worker_counts_gives_the_unbroken_run(runs):

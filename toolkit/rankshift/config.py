@@ -105,13 +105,7 @@ class OffloadConfig(Section):
     subgroup_size: Annotated[int, Field(ge=1, le=2**26, multiple_of=SUBGROUP_ALIGNMENT)] | Auto = (
         "auto"
     )
-
-    @field_validator("gpu_fraction")
-    @classmethod
-    def _cpu_only(cls, fraction: float | str) -> float | str:
-        if fraction not in ("auto", 0):
-            raise ValueError("this version updates every subgroup on the CPU. Use auto or 0")
-        return fraction
+    residents: Annotated[int, Field(ge=0)] | Auto = "auto"
 
 
 class RanksConfig(Section):

@@ -76,6 +76,11 @@ class Device:
             if type(layer) is torch.nn.Linear and min(layer.weight.shape) >= 512:
                 layer.forward = partial(_linear_on_cpu, layer)  # type: ignore[method-assign]
 
+    @property
+    def reproducible_gpu_fraction(self) -> float:
+        """What `gpu_fraction: auto` means in a reproducible run, where nothing may be measured."""
+        return 0.5 if self.is_gpu else 0.0
+
     def dtype(self, name: str) -> torch.dtype:
         if name == "auto":
             return torch.bfloat16 if self.is_gpu else torch.float32

@@ -1,6 +1,7 @@
 """The transformers module that a rank's two `torch` engines share."""
 
 import hashlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -83,6 +84,8 @@ class Model:
         self.head = self.module.get_output_embeddings()
         self._flat: torch.Tensor | None = None
         self._version: int | None = None
+        self.device_weights: torch.Tensor | None = None
+        """The flat weights, where the device has a copy of its own."""
 
     def read_pretrained(self, span: slice, out: torch.Tensor) -> None:
         """Copy a slice of the flat weights that the model came with. Call it before `load`."""
@@ -103,6 +106,14 @@ class Model:
                 self.parameters[name].data = view
         if previous is None:
             self.module.to(self.device.torch)
+        is_copy = self._flat.data_ptr() != weights.flat.data_ptr()
+        self.device_weights, self._version = self._flat if is_copy else None, weights.version
+
+    def prefetch(self, weights: Weights, missing: Sequence[slice]) -> None:
+        """Start the copies that complete a version whose other parts are in `device_weights`."""
+        assert self.device_weights is not None
+        for span in missing:
+            self.device_weights[span].copy_(weights.flat[span], non_blocking=True)
         self._version = weights.version
 
     def fingerprint(self) -> int:

@@ -1,45 +1,78 @@
 """Pinned host memory of exact size. torch's own pinned allocator rounds up to a power of two."""
 
+import ctypes
 import logging
 import mmap
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import platform
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
 
 import torch
 
+from rankshift.errors import InputError
+from rankshift.host import available_bytes, gib
+from rankshift.offload.accelerator import Accelerator
+from rankshift.processes import libc
+
 log = logging.getLogger("rankshift")
 
-
-def allocate(elements: int) -> torch.Tensor:
-    """fp32 zeros on pages of their own, which is what pinning works on."""
-    if not elements:
-        return torch.zeros(0)
-    pages = mmap.mmap(-1, 4 * elements, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with suppress(OSError):
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    # Touching the pages makes a lack of memory show at the start, and not in the first update.
-    return torch.frombuffer(pages, dtype=torch.float32).zero_()
+_CACHE_LINE_ELEMENTS = 16
+_SYS_MBIND = {"x86_64": 237, "aarch64": 235, "ppc64le": 259}
+_MPOL_PREFERRED = 1
 
 
-@contextmanager
-def pinned(tensor: torch.Tensor, device: torch.device) -> Iterator[None]:
-    """Pin a host tensor in place for copies to and from `device`. A CPU needs no pinning."""
-    if device.type != "cuda" or not tensor.numel():
-        yield
-        return
-    runtime = torch.cuda.cudart()
-    if error := int(runtime.cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0)):
-        log.warning("cannot pin host memory (CUDA error %d), so copies will be slower.", error)
-        _forget_last_error(device)
-        yield
-        return
-    yield
-    runtime.cudaHostUnregister(tensor.data_ptr())
+class HostMemory:
+    """Allocates for one device, and keeps what it has pinned alive until `close`."""
+
+    def __init__(self, accelerator: Accelerator | None) -> None:
+        self._accelerator, self._has_warned = accelerator, False
+        self._pinned: list[torch.Tensor] = []
+        self.close = weakref.finalize(self, _unpin, accelerator, self._pinned)
+        self.close.atexit = False
+
+    def arena(self, sizes: Sequence[int]) -> list[torch.Tensor]:
+        """fp32 zeros of these sizes, side by side in one block."""
+        padded = [size + -size % _CACHE_LINE_ELEMENTS for size in sizes]
+        if not (size_bytes := 4 * sum(padded)):
+            return [torch.zeros(0, dtype=torch.float32) for _ in sizes]
+        if size_bytes > (available := available_bytes()):
+            raise InputError(
+                f"the optimizer's state needs {gib(size_bytes)} of host memory, and "
+                f"{gib(available)} is available. Ask for more memory, or for more nodes."
+            )
+        pages = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        with suppress(OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        block = torch.frombuffer(pages, dtype=torch.float32)
+        if self._accelerator and (node := self._accelerator.numa_node()) is not None:
+            _prefer_node(block, node)
+        # Touching the pages makes a lack of memory show at the start, and not in the first update.
+        self.pin(block.zero_())
+        return [part[:size] for part, size in zip(block.split(padded), sizes, strict=True)]
+
+    def pin(self, tensor: torch.Tensor) -> None:
+        """Copies work without this too, only more slowly. A CPU needs none of it."""
+        if self._accelerator is None:
+            return
+        if (reason := self._accelerator.pin(tensor)) is None:
+            self._pinned.append(tensor)
+        elif not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "cannot pin host memory (%s), so copies will be slower. Check `ulimit -l`.", reason
+            )
 
 
-def _forget_last_error(device: torch.device) -> None:
-    # CUDA keeps a failed call's error until someone reads it, which torch does after a kernel.
-    try:
-        torch.ones(1, device=device)
-    except RuntimeError:
-        return
+def _unpin(accelerator: Accelerator | None, tensors: list[torch.Tensor]) -> None:
+    while accelerator and tensors:
+        accelerator.unpin(tensors.pop())
+
+
+def _prefer_node(block: torch.Tensor, node: int) -> None:
+    """Ask that untouched pages come from this NUMA node. A refusal costs only speed."""
+    if number := _SYS_MBIND.get(platform.machine()):
+        words = node // 64 + 1
+        mask = (ctypes.c_ulong * words)(*[0] * (words - 1), 1 << node % 64)
+        head = map(ctypes.c_ulong, (number, block.data_ptr(), block.nbytes, _MPOL_PREFERRED))
+        libc.syscall(*head, mask, ctypes.c_ulong(64 * words + 1), ctypes.c_ulong(0))

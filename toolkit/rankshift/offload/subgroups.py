@@ -4,15 +4,10 @@ The slices depend on the parameter count alone, never on the number of ranks or 
 resize moves none of this state, and a checkpoint loads on any number of ranks.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-from torch.optim.adamw import adamw
-
-from rankshift.config import SUBGROUP_ALIGNMENT
-from rankshift.offload import memory
-
-BETAS, EPS = (0.9, 0.999), 1e-8
 
 
 @dataclass(frozen=True)
@@ -39,51 +34,31 @@ def deal(elements: int, size: int, owners: int) -> list[Subgroup]:
     ]
 
 
-@dataclass(frozen=True)
+def cut(flat: torch.Tensor, size: int) -> Sequence[torch.Tensor]:
+    return (flat,) if len(flat) <= size else flat.split(size)
+
+
+@dataclass(slots=True, eq=False)
 class SubgroupState:
+    index: int
     master: torch.Tensor
     exp_avg: torch.Tensor
     exp_avg_sq: torch.Tensor
-    gradient: torch.Tensor
+    on_gpu: bool = False
+    """Where its next update happens."""
+    resident: Sequence[torch.Tensor] | None = None
+    """The three tensors in GPU memory. While they are there, the host's are out of date."""
 
-    def squared_norm(self) -> float:
-        # A long fp32 sum loses digits, and an fp64 pass over everything is slow.
-        blocks = torch.linalg.vector_norm(self.gradient.view(-1, SUBGROUP_ALIGNMENT), dim=1)
-        return blocks.double().square().sum().item()
+    @property
+    def host(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        return self.master, self.exp_avg, self.exp_avg_sq
 
-    def update(self, step: int, learning_rate: float, weight_decay: float, shrink: float) -> None:
-        """Apply AdamW's update number `step` (from 0) to the gradient divided by `shrink`."""
-        adamw(
-            [self.master],
-            [self.gradient],
-            [self.exp_avg],
-            [self.exp_avg_sq],
-            [],
-            [torch.tensor(float(step))],
-            fused=True,
-            grad_scale=None if shrink == 1 else torch.tensor(shrink),
-            amsgrad=False,
-            beta1=BETAS[0],
-            beta2=BETAS[1],
-            lr=learning_rate,
-            weight_decay=weight_decay,
-            eps=EPS,
-            maximize=False,
-        )
+    @property
+    def size(self) -> int:
+        return self.master.numel()
 
 
-class Arena:
-    """One owner's subgroups, in a single block of host memory."""
-
-    def __init__(self, subgroups: list[Subgroup], owner: int) -> None:
-        self.subgroups = [subgroup for subgroup in subgroups if subgroup.owner == owner]
-        sizes = [4 * subgroup.size for subgroup in self.subgroups]
-        self.memory = memory.allocate(sum(sizes))
-        blocks = self.memory.split(sizes) if sizes else ()
-        self._states = {
-            subgroup.index: SubgroupState(*block.chunk(4))
-            for subgroup, block in zip(self.subgroups, blocks, strict=True)
-        }
-
-    def __getitem__(self, subgroup: Subgroup) -> SubgroupState:
-        return self._states[subgroup.index]
+def states_of(whole: Sequence[torch.Tensor], size: int, first_index: int) -> list[SubgroupState]:
+    """Cut one flat master and its two moments into subgroups."""
+    parts = zip(*(cut(tensor, size) for tensor in whole), strict=True)
+    return [SubgroupState(index, *part) for index, part in enumerate(parts, first_index)]

@@ -19,7 +19,9 @@ from rankshift.device import Device
 from rankshift.errors import InputError
 from rankshift.models.module import Model
 from rankshift.models.tokenizer import Tokenizer
-from rankshift.offload import memory, subgroups
+from rankshift.offload import subgroups
+from rankshift.offload.accelerator import accelerator_for
+from rankshift.offload.updater import Fraction, Updater
 from rankshift.rollout.torch_engine import TorchEngine
 from rankshift.runtime import preflight
 from rankshift.runtime.failure import Failures, Watchdog
@@ -47,6 +49,7 @@ class Start:
     inputs: preflight.Inputs
     threads: int | None
     """None lets each rank use its share of the cores."""
+    gpu_fraction: Fraction
 
 
 def join(config: Config) -> dict[str, Any]:
@@ -82,17 +85,22 @@ def _claim(config: Config, world: World, device: Device, resources: ExitStack) -
     config.ranks.check_split(world.size)
     inputs = preflight.check_inputs(config)
     threads = None if config.ranks.threads == "auto" else config.ranks.threads
+    fraction = config.offload.gpu_fraction
     if config.reproducible:
-        threads = preflight.frozen_threads(config) or threads or device.reproducible_threads
+        frozen = preflight.frozen(config)
+        threads = frozen.get("threads", threads or device.reproducible_threads)
+        fraction = device.reproducible_gpu_fraction if fraction == "auto" else fraction
+        fraction = frozen.get("gpu_fraction", fraction)
     folder = RunFolder(config.output)
     resources.enter_context(folder.lock())
     files.remove(folder.failure)
     resources.enter_context(_logging_to(folder.log))
     hardware = _hardware(world, device)
-    manifest = preflight.make_manifest(config, inputs, threads or world.cores_per_rank, hardware)
+    settled = {"threads": threads or world.cores_per_rank, "gpu_fraction": fraction}
+    manifest = preflight.make_manifest(config, inputs, settled, hardware)
     files.write_json(folder.manifest, manifest)
     files.write_bytes(folder.config, dump_config(config).encode())
-    return Start(inputs, threads)
+    return Start(inputs, threads, fraction)
 
 
 def _hardware(world: World, device: Device) -> dict[str, Any]:
@@ -145,9 +153,16 @@ class Job:
         store = keep(closing(WeightStore(world.node, layout, dtype, slots)))
         size = subgroups.auto_size(layout.elements) if size == "auto" else size
         dealt = subgroups.deal(layout.elements, size, world.size)
-        self.optimizer = Optimizer(config.train, world, device, tensors, store, dealt)
-        keep(memory.pinned(self.optimizer.arena.memory, device.torch))
-        keep(memory.pinned(store.memory, device.torch))
+        updater = Updater(
+            accelerator_for(device.torch),
+            size,
+            start.gpu_fraction,
+            config.offload.residents,
+            same_bits=config.reproducible,
+            together=world.barrier,
+        )
+        keep(closing(updater.memory)).pin(store.memory)
+        self.optimizer = Optimizer(config.train, world, device, tensors, store, dealt, updater)
 
         self.checkpointer = Checkpointer(config, world, self.optimizer)
         self.first_step, self.earlier = self.checkpointer.restore(self.model)

@@ -20,7 +20,7 @@ from rankshift.storage.run_folder import RunFolder, step_of
 
 log = logging.getLogger("rankshift")
 
-_MAY_CHANGE = ("output", "steps", "ranks", "slurm", "checkpoint", "scoring")
+_MAY_CHANGE = ("output", "steps", "ranks", "slurm", "checkpoint", "scoring", "offload.residents")
 _LIBRARIES = ("torch", "transformers", "tokenizers", "numpy", "mpi4py", "h5py", "submitit")
 
 
@@ -67,21 +67,23 @@ def check_inputs(config: Config) -> Inputs:
     return Inputs(model, prompts, hashes)
 
 
-def frozen_threads(config: Config) -> int | None:
-    """The thread count that a reproducible run started with, and must keep."""
+def frozen(config: Config) -> dict[str, Any]:
+    """The thread count and GPU fraction that a reproducible run started with, and must keep."""
     earlier = _earlier_manifest(RunFolder(config.output))
-    return earlier["threads"] if earlier and config.reproducible else None
+    if not earlier or not config.reproducible:
+        return {}
+    return {"threads": earlier["threads"], "gpu_fraction": earlier.get("gpu_fraction", 0.0)}
 
 
 def make_manifest(
-    config: Config, inputs: Inputs, threads: int, hardware: dict[str, Any]
+    config: Config, inputs: Inputs, settled: dict[str, Any], hardware: dict[str, Any]
 ) -> dict[str, Any]:
     libraries = {name: importlib.metadata.version(name) for name in _LIBRARIES}
     return {
         "format": run_folder.FORMAT,
         "versions": {"rankshift": __version__, "python": platform.python_version(), **libraries},
         "hardware": hardware,
-        "threads": threads,
+        **settled,
         "sha256": inputs.hashes,
         "config": config.model_dump(),
     }
@@ -95,13 +97,14 @@ def _earlier_manifest(folder: RunFolder) -> dict[str, Any] | None:
 
 def _check_same_settings(config: Config, earlier: Config) -> None:
     for key in dotted_keys():
-        if key.split(".")[0] not in _MAY_CHANGE and config.get(key) != earlier.get(key):
+        may_change = key in _MAY_CHANGE or key.split(".")[0] in _MAY_CHANGE
+        if not may_change and config.get(key) != earlier.get(key):
             raise InputError(
                 f"{config.output} holds a run with {key}={earlier.get(key)}, and this config has "
                 f"{config.get(key)}. A resume may change only {', '.join(_MAY_CHANGE[1:])}. "
                 "Choose another output."
             )
-    threads = frozen_threads(config)
+    threads = frozen(config).get("threads")
     if threads and config.ranks.threads not in ("auto", threads):
         raise InputError(
             f"{config.output} holds a reproducible run with ranks.threads={threads}. "

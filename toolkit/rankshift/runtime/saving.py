@@ -29,6 +29,7 @@ class Checkpointer:
     def save(self, updates: int, usage: Usage | None) -> None:
         """Only rank 0 needs `usage`. Older checkpoints go only when this one is whole."""
         path = self._folder.checkpoint(updates)
+        self._optimizer.updater.write_back()
         shard = checkpoints.write_shard(path, self._world.rank, self._tensors(updates))
         shards = self._world.gather(shard)
         if usage is not None:
@@ -43,15 +44,15 @@ class Checkpointer:
 
     def restore(self, model: Model) -> tuple[int, Usage]:
         """Start from the newest whole checkpoint, or else from the model. Returns its step."""
-        arena, store = self._optimizer.arena, self._optimizer.store
+        owned, states, store = self._optimizer.owned, self._optimizer.states, self._optimizer.store
         if facts := self._read_newest():
             step, usage = facts["step"], Usage(**facts["usage"])
         else:
             step, usage = 0, Usage()
-            for subgroup in arena.subgroups:
-                model.read_pretrained(subgroup.span, arena[subgroup].master)
-        for subgroup in arena.subgroups:
-            store[step].flat[subgroup.span] = arena[subgroup].master
+            for subgroup in owned:
+                model.read_pretrained(subgroup.span, states[subgroup.index].master)
+        for subgroup in owned:
+            store[step].flat[subgroup.span] = states[subgroup.index].master
         for version in (*self._older_versions(step), step):
             self._optimizer.publish(version)
         return step, usage
@@ -81,11 +82,11 @@ class Checkpointer:
 
     def _tensors(self, step: int) -> dict[str, torch.Tensor]:
         """This rank's part of the state, where it lives."""
-        arena, store = self._optimizer.arena, self._optimizer.store
+        states, store = self._optimizer.states, self._optimizer.store
         tensors = {}
-        for subgroup in arena.subgroups:
+        for subgroup in self._optimizer.owned:
             for name in ("master", "exp_avg", "exp_avg_sq"):
-                tensors[f"{name}/{subgroup.index}"] = getattr(arena[subgroup], name)
+                tensors[f"{name}/{subgroup.index}"] = getattr(states[subgroup.index], name)
             for version in self._older_versions(step):
                 tensors[f"version-{version}/{subgroup.index}"] = store[version].flat[subgroup.span]
         return tensors

@@ -7,14 +7,24 @@ import math
 
 import torch
 
-from rankshift.config import TrainConfig
+from rankshift.config import SUBGROUP_ALIGNMENT, TrainConfig
 from rankshift.device import Device
 from rankshift.errors import JobError
-from rankshift.offload.subgroups import Arena, Subgroup
+from rankshift.offload.adamw import Settings
+from rankshift.offload.performance import Traffic
+from rankshift.offload.pipeline import Task
+from rankshift.offload.subgroups import Subgroup, SubgroupState
+from rankshift.offload.updater import Updater
 from rankshift.runtime.tensor_group import TensorGroup
 from rankshift.runtime.weight_store import WeightStore
 from rankshift.runtime.world import World
 from rankshift.train.trainer import Trainer
+
+
+def _squared_norm(gradient: torch.Tensor) -> torch.Tensor:
+    # A long fp32 sum loses digits, and an fp64 pass over everything is slow.
+    blocks = torch.linalg.vector_norm(gradient.view(-1, SUBGROUP_ALIGNMENT), dim=1)
+    return blocks.double().square().sum()
 
 
 class Optimizer:
@@ -26,27 +36,49 @@ class Optimizer:
         tensors: TensorGroup,
         store: WeightStore,
         subgroups: list[Subgroup],
+        updater: Updater,
     ) -> None:
         self._config, self._world, self._device, self._tensors = config, world, device, tensors
-        self.store, self.subgroups = store, subgroups
-        self.arena = Arena(subgroups, world.rank)
+        self.store, self.subgroups, self.updater = store, subgroups, updater
+        self.owned = [subgroup for subgroup in subgroups if subgroup.owner == world.rank]
+        # Beside a GPU, the arena also has a place for each gradient that leaves it.
+        planes = 4 if updater.accelerator else 3
+        blocks = iter(updater.memory.arena([s.size for s in self.owned for _ in range(planes)]))
+        self.states: dict[int, SubgroupState] = {}
+        self._host_gradients: dict[int, torch.Tensor] = {}
+        for index in (subgroup.index for subgroup in self.owned):
+            self.states[index] = SubgroupState(index, next(blocks), next(blocks), next(blocks))
+            if updater.accelerator:
+                self._host_gradients[index] = next(blocks)
 
-    def update(self, step: int, trainer: Trainer, completion_tokens: int) -> float:
-        """Make version `step + 1`, and return the gradient's norm before clipping."""
-        norm = self._reduce(trainer, completion_tokens * trainer.gradient_scale)
+    def update(self, step: int, trainer: Trainer, completion_tokens: int, trains: bool) -> float:
+        """Make version `step + 1`, and return the gradient's norm before clipping.
+
+        A rank that `trains` may keep residents, and gets its new weights as they become ready.
+        """
+        config, weights = self._config, self.store[step + 1]
+        mirror = trainer.device_weights if trains else None
+        width = weights.flat.itemsize
+        traffic = Traffic("in place", width, 0 if mirror is None else width)
+        self.updater.place(list(self.states.values()), traffic, may_stay=trains)
+        gradients, norm = self._reduce(trainer, completion_tokens * trainer.gradient_scale, trains)
         if not math.isfinite(norm):
             raise JobError(
                 f"the gradient of step {step} is not finite, and was not applied. "
                 "Lower train.learning_rate."
             )
-        config = self._config
         shrink = max(1.0, (norm + 1e-6) / config.max_grad_norm) if config.max_grad_norm else 1.0
-        weights = self.store[step + 1].flat
-        for subgroup in self.arena.subgroups:
-            state = self.arena[subgroup]
-            state.update(step, config.learning_rate, config.weight_decay, shrink)
-            weights[subgroup.span] = state.master
+        settings = Settings(step + 1, config.learning_rate, config.weight_decay, shrink=shrink)
+        tasks = []
+        for subgroup, gradient in zip(self.owned, gradients, strict=True):
+            on_device = gradient is not self._host_gradients.get(subgroup.index, gradient)
+            places = weights.flat[subgroup.span], None if mirror is None else mirror[subgroup.span]
+            tasks.append(Task(self.states[subgroup.index], settings, gradient, on_device, *places))
+        self.updater.run(tasks)
         self.publish(step + 1)
+        if mirror is not None:
+            others = [s.span for s in self.subgroups if s.owner != self._world.rank]
+            trainer.prefetch(weights, others)
         return norm
 
     def publish(self, version: int) -> None:
@@ -65,13 +97,25 @@ class Optimizer:
                     weights[subgroup.span].copy_(values)
         self._tensors.barrier()
 
-    def _reduce(self, trainer: Trainer, divisor: float) -> float:
-        squares = [0.0] * len(self.subgroups)
+    def _reduce(
+        self, trainer: Trainer, divisor: float, trains: bool
+    ) -> tuple[list[torch.Tensor], float]:
+        """The owned subgroups' gradients, each where it will be used, and the norm of all."""
+        pipeline, accelerator = self.updater.pipeline, self.updater.accelerator
+        # A trainer's activations have just left. Beside a rollout engine, there may be no room.
+        kept_bytes = 4 * sum(state.size for state in self.states.values() if state.on_gpu)
+        has_room = trains or not accelerator or accelerator.spare_bytes() >= kept_bytes
+        squares = torch.zeros(len(self.subgroups), dtype=torch.float64, device=self._device.torch)
+        gradients = []
         sums = self._tensors.reduce_to_owners(self.subgroups, lambda s: trainer.gradient(s.span))
         for subgroup, total in sums:
-            if subgroup.owner == self._world.rank:
-                state = self.arena[subgroup]
-                state.gradient.copy_(total).div_(divisor)
-                squares[subgroup.index] = state.squared_norm()
+            if subgroup.owner != self._world.rank:
+                continue
+            gradient = total.float().div_(divisor)
+            squares[subgroup.index] = _squared_norm(gradient)
+            if pipeline and not (has_room and self.states[subgroup.index].on_gpu):
+                pipeline.send_to_host(self._host_gradients[subgroup.index], gradient)
+                gradient = self._host_gradients[subgroup.index]
+            gradients.append(gradient)
         # Each term comes from one owner, so the total is the same for any number of ranks.
-        return math.sqrt(math.fsum(self._tensors.sum(squares)))
+        return gradients, math.sqrt(math.fsum(self._tensors.sum(squares.tolist())))

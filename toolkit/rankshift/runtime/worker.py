@@ -67,6 +67,8 @@ class Worker:
         weights = self.optimizer.store[version]
         if self._role not in (None, role):
             with self.timeline.span("switch", self.step) as span:
+                with self.timeline.part(span, "swap_out"):
+                    self.optimizer.updater.swap_out()
                 with self.timeline.part(span, "release"):
                     engines[self._role].sleep()
                 with self.timeline.part(span, "load"):
@@ -102,6 +104,7 @@ class Worker:
     def train(self, command: Train, segments: tuple[bytes, ...]) -> None:
         self.become(Role.TRAINING, command.step)
         with self.timeline.span("train", self.step) as span:
+            self.optimizer.updater.relieve()
             groups = [group for image in segments for group in trajectories.decode(image)]
             self.trainer.accumulate(groups)
             prompt_tokens = sum(len(group.prompt_ids) for group in groups)
@@ -113,8 +116,14 @@ class Worker:
         self.mail.send(Trained(self.rank, command.groups, span.seconds))
 
     def update(self, command: Update) -> None:
-        with self.timeline.span("update", self.step):
-            norm = self.optimizer.update(command.step, self.trainer, command.completion_tokens)
+        with self.timeline.span("update", self.step) as span:
+            tokens, trains = command.completion_tokens, self._role is Role.TRAINING
+            norm = self.optimizer.update(command.step, self.trainer, tokens, trains)
+            updater = self.optimizer.updater
+            span.details = {
+                "gpu_share": updater.gpu_share,
+                "resident_share": updater.resident_share,
+            }
             self._check_engines_agree(command.samplers)
             totals = self._gather_totals(command.trainers or (0,))
         if totals is not None:

@@ -13,7 +13,9 @@ import torch.nn.functional as F
 
 def skip_dense_gradients(module: torch.nn.Module, sum_of: Callable[[str], torch.Tensor]) -> None:
     """Linear layers then leave no `weight.grad`, and embeddings a sparse one."""
-    names = {parameter: name for name, parameter in module.named_parameters()}
+    names: dict[torch.Tensor, str] = {
+        parameter: name for name, parameter in module.named_parameters()
+    }
     for layer in module.modules():
         if type(layer) is torch.nn.Embedding:
             layer.sparse = True

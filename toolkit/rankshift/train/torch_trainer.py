@@ -40,6 +40,13 @@ class TorchTrainer:
     def gradient_scale(self) -> float:
         return self._sum.scale
 
+    @property
+    def device_weights(self) -> torch.Tensor | None:
+        return self._model.device_weights
+
+    def prefetch(self, weights: Weights, missing: Sequence[slice]) -> None:
+        self._model.prefetch(weights, missing)
+
     def load(self, weights: Weights) -> None:
         self._model.load(weights)
 

@@ -48,6 +48,13 @@ class Trainer(Protocol):
     def gradient_scale(self) -> float:
         """What `gradient` is multiplied by."""
 
+    @property
+    def device_weights(self) -> torch.Tensor | None:
+        """Its own flat copy of the weights on the device, if an update can write there."""
+
+    def prefetch(self, weights: Weights, missing: Sequence[slice]) -> None:
+        """Complete the version of which an update has written the rest to `device_weights`."""
+
     def load(self, weights: Weights) -> None:
         """Wake if asleep, and train on these weights."""
 

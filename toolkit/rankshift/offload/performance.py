@@ -1,0 +1,112 @@
+"""The performance model: how long an update takes, by the share of it that the GPU does.
+
+docs/offload.md has the equation.
+"""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from statistics import median
+from typing import Literal, NamedTuple
+
+import torch
+
+from rankshift.offload import adamw
+from rankshift.offload.accelerator import Accelerator, Stream
+from rankshift.offload.memory import HostMemory
+from rankshift.offload.pipeline import LaneTimes
+
+
+class Rates(NamedTuple):
+    """In fp32 values a second."""
+
+    link: float
+    """Each way, with both ways in use."""
+    cpu_update: float
+    cpu_downcast: float
+    gpu_update: float
+
+
+class Traffic(NamedTuple):
+    """What has to cross the link beside the state."""
+
+    gradients: Literal["device", "host", "in place"]
+    """Where they lie. "in place" is wherever their subgroup is updated."""
+    host_weight_bytes: int = 0
+    device_weight_bytes: int = 0
+
+
+@dataclass
+class PerformanceModel:
+    """Shares are of the parameters, and times are seconds for each parameter."""
+
+    rates: Rates
+    cpu_factor: float = 1.0
+    link_factor: float = 1.0
+    """How much longer each lane has turned out to take than the rates say."""
+
+    def lanes(self, traffic: Traffic, share: float, resident: float = 0.0) -> tuple[float, float]:
+        """The CPU's time and the GPU's, where `share` includes the `resident` share."""
+        rates, rest, state = self.rates, 1 - share, 3 * max(0.0, share - resident)
+        up = state + share * (traffic.gradients == "host") + rest * traffic.device_weight_bytes / 4
+        down = (
+            state + share * traffic.host_weight_bytes / 4 + rest * (traffic.gradients == "device")
+        )
+        has_weights = bool(traffic.host_weight_bytes or traffic.device_weight_bytes)
+        return (
+            self.cpu_factor * rest * (1 / rates.cpu_update + has_weights / rates.cpu_downcast),
+            self.link_factor * (max(up, down) / rates.link + share / rates.gpu_update),
+        )
+
+    def best_share(self, traffic: Traffic, resident: float = 0.0) -> float:
+        shares = (step / 200 for step in range(201))
+        return min(shares, key=lambda share: max(self.lanes(traffic, share, resident)))
+
+    def correct(self, traffic: Traffic, share: float, resident: float, seen: LaneTimes) -> None:
+        """Move each factor towards what an update showed."""
+        cpu_s, link_s = self.lanes(traffic, share, resident)
+        self.cpu_factor = _corrected(self.cpu_factor, seen.cpu_busy_s / cpu_s if cpu_s else None)
+        streamed = share > resident
+        self.link_factor = _corrected(self.link_factor, seen.gpu_s / link_s if streamed else None)
+
+
+def _corrected(factor: float, seen_over_expected: float | None) -> float:
+    # An idle lane drifts back to its rates, so that one bad update cannot shut it out for good.
+    if seen_over_expected is None:
+        return factor**0.9
+    return factor * min(max(seen_over_expected, 0.25), 4.0) ** 0.5
+
+
+def measure(accelerator: Accelerator, size: int, together: Callable[[], object]) -> Rates:
+    """Time each part on a throwaway subgroup. `together` lines up the ranks that share a node."""
+    memory = HostMemory(accelerator)
+    *host, gradient = memory.arena([size] * 4)
+    *device, device_gradient = accelerator.empty(4 * size).chunk(4)
+    up, down, settings = accelerator.stream(), accelerator.stream(), adamw.Settings(1, 0.0, 0.0)
+
+    def rate(work: Callable[[], object], *streams: Stream) -> float:
+        seconds = []
+        together()
+        for _ in range(5):
+            began = time.perf_counter()
+            work()
+            for stream in streams:
+                stream.record().synchronize()
+            seconds.append(time.perf_counter() - began)
+        return size / median(seconds)
+
+    def both_ways() -> None:
+        up.upload(device[0], host[0])
+        down.download(host[1], device[1])
+
+    for tensor in (*device, device_gradient):
+        up.upload(tensor, gradient)
+    up.record().synchronize()
+    rates = Rates(
+        link=rate(both_ways, up, down),
+        cpu_update=rate(lambda: adamw.update([host], [gradient], settings)),
+        cpu_downcast=rate(lambda: gradient.view(torch.bfloat16)[:size].copy_(host[0])),
+        gpu_update=rate(lambda: up.update(device, device_gradient, settings), up),
+    )
+    memory.close()
+    return rates
