@@ -64,8 +64,8 @@ def start_ranks(workers, configs, fault="none"):
     return start_python(workers, script, fault, *map(config_file, configs))
 
 
-def run_together(workers, configs):
-    status, output = finish(start_ranks(workers, configs))
+def run_together(workers, configs, timeout=300):
+    status, output = finish(start_ranks(workers, configs), timeout)
     assert status == 0, output
     return output
 

@@ -90,6 +90,17 @@ def test_a_model_that_cannot_serve(refused, tiny_model, tmp_path, name, content,
     refused(message, f"model.name={folder}")
 
 
+@pytest.mark.parametrize("setting", ["rollout.engine=vllm", "train.backend=deepspeed"])
+def test_an_engine_that_is_missing_or_cannot_give_the_same_bits(
+    refused, make_config, monkeypatch, setting
+):
+    key, name = setting.split("=")
+    monkeypatch.setitem(sys.modules, name, None)
+    refused(f"pip install '.[{name}]'", setting)
+    with pytest.raises(rankshift.InputError, match=f"Set reproducible=false, or {key}=torch"):
+        make_config(setting, "reproducible=true")
+
+
 def test_someone_elses_files_are_not_overwritten(refused, tmp_path):
     (tmp_path / "config.yaml").write_text("mine")
     refused("would overwrite its config.yaml", f"output={tmp_path}")

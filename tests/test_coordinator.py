@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from rankshift.config import RanksConfig
 from rankshift.schedule.choice import make_policy
-from rankshift.schedule.coordinator import Coordinator
+from rankshift.schedule.lockstep import make_coordinator
 from rankshift.schedule.messages import (
     Generate,
     Generated,
@@ -30,7 +30,7 @@ class FakeRank:
     def __init__(self):
         self.inbox, self.outbox = deque(), deque()
         self.batch, self.scoring = [], []
-        self.role = self.version = None
+        self.role = self.version = self.team = None
         self.stopped = False
 
 
@@ -39,7 +39,7 @@ class FakeJob:
 
     def __init__(self, plan, ranks_config, rng):
         self.plan, self.config, self.rng = plan, ranks_config, rng
-        self.coordinator = Coordinator(plan, make_policy(ranks_config))
+        self.coordinator = make_coordinator(plan, make_policy(ranks_config))
         self.ranks = [FakeRank() for _ in range(plan.workers)]
         self.version, self.now = plan.first_step, 0.0
         self.started, self.trained, self.scored = Counter(), Counter(), {}
@@ -67,7 +67,7 @@ class FakeJob:
         all_at_update = all(r.inbox and isinstance(r.inbox[0], Update) for r in self.ranks)
         for index, rank in enumerate(self.ranks):
             in_update = rank.inbox and isinstance(rank.inbox[0], Update)
-            if rank.inbox and (all_at_update or not in_update):
+            if rank.inbox and (all_at_update or not in_update) and self.team_is_ready(rank):
                 yield "obey", index
             if rank.batch and not in_update:
                 yield "end", index
@@ -75,6 +75,12 @@ class FakeJob:
                 yield "score", index
             if rank.outbox:
                 yield "tell", index
+
+    def team_is_ready(self, rank):
+        """A round of a team starts only when every member has come to it."""
+        team = getattr(rank.inbox[0], "team", None)
+        heads = [self.ranks[index].inbox for index in team.members] if team else []
+        return all(inbox and getattr(inbox[0], "team", None) == team for inbox in heads)
 
     def send(self, orders):
         for index, command in orders:
@@ -97,20 +103,34 @@ class FakeJob:
         rank.outbox.append(self.scored[group])
 
     def obey(self, index, rank):
+        team = getattr(rank.inbox[0], "team", None)
+        assert bool(team) == (bool(self.plan.smallest_team) and isinstance(rank.inbox[0], Train))
+        if team:
+            # Either all members shard anew or none does, and never while they hold a gradient.
+            (rebuilds,) = {self.ranks[member].team != team for member in team.members}
+            assert not (rebuilds and self.trainers)
+            assert len(team.members) >= self.plan.smallest_team or self.config.policy != "elastic"
+        for member in team.members if team else [index]:
+            self.carry_out(member, self.ranks[member])
+
+    def carry_out(self, index, rank):
         match command := rank.inbox.popleft():
             case Generate(groups, version):
                 assert {max(0, group.step - self.plan.lag) for group in groups} == {version}
                 assert self.version - self.plan.lag <= version <= self.version, "not in the store"
                 assert not rank.batch or (rank.version == version and not self.plan.fixed_unit)
                 self.become(index, rank, "rollout", command.reason)
-                rank.version = version
+                assert not (rank.team and index in self.trainers)
+                rank.version, rank.team = version, None
                 rank.batch += groups
                 assert len(rank.batch) <= self.plan.max_groups
                 self.started.update(groups)
                 self.units.append(groups)
             case Train(groups, step):
                 assert not rank.batch
-                assert {group.step for group in groups} == {step} == {self.version}
+                assert {step, *(group.step for group in groups)} == {self.version}
+                assert groups or command.team
+                rank.team = command.team
                 assert all(self.scored[group].train_tokens for group in groups)
                 assert len(groups) == 1 or not self.plan.fixed_unit
                 self.become(index, rank, "training", command.reason)
@@ -143,14 +163,15 @@ class FakeJob:
         if self.config.policy == "scripted":
             informative = sum(bool(group.train_tokens) for group in groups)
             wanted = self.config.script[step % len(self.config.script)]
-            assert len(self.trainers) == min(wanted, informative)
+            full = wanted * bool(informative) if self.plan.smallest_team else informative
+            assert len(self.trainers) == min(wanted, full)
         self.version, self.trainers = step + 1, set()
 
 
 @st.composite
 def fake_jobs(draw):
     workers, steps = draw(st.integers(1, 6)), draw(st.integers(1, 6))
-    max_groups = draw(st.integers(1, 8))
+    max_groups, team = draw(st.integers(1, 8)), draw(st.none() | st.integers(1, workers))
     plan = Plan(
         workers=workers,
         steps=steps,
@@ -158,7 +179,8 @@ def fake_jobs(draw):
         lag=draw(st.integers(0, 3)),
         max_groups=max_groups,
         micro_batch_tokens=100,
-        fixed_unit=draw(st.none() | st.integers(1, max_groups)),
+        smallest_team=team,
+        fixed_unit=None if team else draw(st.none() | st.integers(1, max_groups)),
         first_step=draw(st.just(0) | st.integers(0, steps)),
     )
     policies = ["elastic", "colocated", "scripted", "static"][: 3 if workers == 1 else 4]
@@ -170,7 +192,7 @@ def fake_jobs(draw):
     return FakeJob(plan, config, random.Random(draw(st.integers(0, 2**32))))
 
 
-@settings(max_examples=1500, derandomize=True, deadline=None, database=None)
+@settings(max_examples=2000, derandomize=True, deadline=None, database=None)
 @given(fake_jobs())
 def test_no_order_of_events_breaks_an_invariant_or_deadlocks(job):
     job.run()

@@ -1,6 +1,5 @@
 """`rankshift submit` on a real Slurm of two nodes, which has no `sacct`."""
 
-import os
 import re
 import subprocess
 from pathlib import Path
@@ -101,10 +100,7 @@ def test_run_joins_the_tasks_of_srun_and_refuses_the_wrong_plugin(make_config, l
 
 @pytest.mark.long
 def test_the_gsm8k_example_trains_on_two_nodes(tmp_path):
-    data = os.environ.get("GSM8K_TRAIN", jobs.ROOT / "../shared/data/gsm8k/train.jsonl")
-    if not Path(data).exists():
-        pytest.skip("set GSM8K_TRAIN to GSM8K's train.jsonl")
-    overrides = [f"output={tmp_path}/run", f"data.path={data}"]
+    overrides = [f"output={tmp_path}/run", f"data.path={tiny.gsm8k()}"]
     command = [jobs.RANKSHIFT, "submit", "--wait", "examples/gsm8k.yaml", *overrides]
     subprocess.run(command, cwd=jobs.ROOT, check=True)
     config = rankshift.load_config(tmp_path / "run/config.yaml")

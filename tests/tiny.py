@@ -1,9 +1,11 @@
 """Tiny models, a tokenizer and prompts, made on the spot so that tests need no network."""
 
 import json
+import os
 import random
 from pathlib import Path
 
+import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -32,6 +34,20 @@ PLAIN = {
     "gemma2": ("gemma2", _LLAMA | {"head_dim": 8, "final_logit_softcapping": 2.0}),
     "bloom": ("bloom", _SIZES | {"hidden_dropout": 0.1}),
 }
+# vLLM's attention on a CPU takes no head under 32 values, and vLLM has no CodeGen.
+_WIDE = _LLAMA | {"hidden_size": 128}
+FOR_VLLM = {
+    "wide_tied": ("llama", _WIDE | {"tie_word_embeddings": True}),
+    "wide_untied": ("qwen2", _WIDE | {"tie_word_embeddings": False}),
+    "codegen": ("codegen", _SIZES | {"rotary_dim": 4}),
+}
+
+
+def gsm8k():
+    """GSM8K's training set, for the long tests that use it."""
+    beside = Path(__file__).parents[2] / "shared/data/gsm8k/train.jsonl"
+    path = Path(os.environ.get("GSM8K_TRAIN", beside))
+    return path if path.exists() else pytest.skip("set GSM8K_TRAIN to GSM8K's train.jsonl")
 
 
 def make_tokenizer():
@@ -46,7 +62,7 @@ def make_tokenizer():
 
 
 def save_model(name, folder, eos_ids=EOS_IDS):
-    kind, sizes = (SHARING | PLAIN)[name]
+    kind, sizes = (SHARING | PLAIN | FOR_VLLM)[name]
     tokenizer = make_tokenizer()
     config = AutoConfig.for_model(
         kind,

@@ -34,11 +34,11 @@ def run(config: ConfigSource) -> dict[str, Any]:
     if not preflight.is_finished(config):
         if config.ranks.workers != "auto":
             config.ranks.check_split(config.ranks.workers)
-        preflight.check_inputs(config)
+        inputs = preflight.check_inputs(config)
         workers = launch.local_workers(config)
         config.ranks.check_split(workers)
         with progress.display() as show:
-            launch.launch(config, workers, show)
+            launch.launch(config, inputs, workers, show)
     return _conclude(config)
 
 
@@ -51,7 +51,7 @@ def submit(config: ConfigSource, *, wait: bool = False) -> str | None:
         return None
     submission = _plan_submission(config)
     submission.check()
-    preflight.check_inputs(config)
+    _plan_memory(config, preflight.check_inputs(config))
     job_id = submission.send(_run_as_task)
     log.info("submitted job %s. It writes to %s", job_id, config.output)
     if wait:
@@ -61,10 +61,11 @@ def submit(config: ConfigSource, *, wait: bool = False) -> str | None:
 
 
 def batch_script(config: Config) -> str:
-    """The script that `submit` would hand to sbatch."""
+    """The script that `submit` would hand to sbatch, with the memory plan as a comment."""
     submission = _plan_submission(config)
-    preflight.check_inputs(config)
-    return submission.script()
+    plan = _plan_memory(config, preflight.check_inputs(config, with_weights=False))
+    comment = "".join(f"# {line}\n" for line in plan)
+    return submission.script().replace("\n\n# command", f"\n\n{comment}\n# command", 1)
 
 
 @contextmanager
@@ -87,6 +88,20 @@ def _plan_submission(config: Config) -> Submission:
     return Submission(config)
 
 
+def _plan_memory(config: Config, inputs: preflight.Inputs) -> list[str]:
+    """Refuse a job that cannot fit on the nodes that it asks for, as far as they are known."""
+    from rankshift.models.shape import Shape  # torch takes seconds to import
+    from rankshift.runtime.memory_plan import Machine, MemoryPlan
+
+    slurm = config.slurm
+    has_gpus = slurm.gpus_per_node > 0
+    gpu_bytes = slurm.gpu_memory_gib * 2**30 if has_gpus and slurm.gpu_memory_gib else None
+    machine = Machine(slurm_workers(config), slurm.nodes, has_gpus, gpu_bytes, slurm.mem_bytes)
+    plan = MemoryPlan(config, Shape.read(inputs.model), machine)
+    plan.check()
+    return plan.lines()
+
+
 def _join(config: Config) -> dict[str, Any]:
     if is_ours := launch.OWN_LAUNCH in os.environ:
         die_with_parent()
@@ -94,7 +109,7 @@ def _join(config: Config) -> dict[str, Any]:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     from rankshift.runtime.job import join  # importing this starts MPI
 
-    summary = join(config)
+    summary = join(config, launch.checked_inputs())
     return summary if is_ours or launched_rank() else _conclude(config)
 
 

@@ -11,6 +11,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    JsonValue,
     field_validator,
     model_validator,
 )
@@ -66,7 +67,8 @@ class ScoringConfig(Section):
 
 
 class RolloutConfig(Section):
-    engine: Literal["torch"] = "torch"
+    engine: Literal["torch", "vllm"] = "torch"
+    engine_args: dict[str, JsonValue] = Field(default_factory=dict)
     prompts_per_step: Count = 32
     samples_per_prompt: Annotated[int, Field(ge=2)] = 8
     max_new_tokens: Count = 256
@@ -82,6 +84,12 @@ class RolloutConfig(Section):
         return max(1, self.max_sequences // self.samples_per_prompt)
 
     @property
+    def gpu_share(self) -> float:
+        """The share of a GPU that vLLM takes. The rest is for the update and for NCCL."""
+        share = self.engine_args.get("gpu_memory_utilization")
+        return share if isinstance(share, float) else 0.8
+
+    @property
     def fixed_unit(self) -> int:
         """Groups in a reproducible run's rollout unit. It must not depend on the worker count."""
         if self.prompts_per_unit != "auto":
@@ -91,7 +99,7 @@ class RolloutConfig(Section):
 
 
 class TrainConfig(Section):
-    backend: Literal["torch"] = "torch"
+    backend: Literal["torch", "deepspeed"] = "torch"
     loss: Literal["dapo"] = "dapo"
     learning_rate: NotNegative = 1e-6
     weight_decay: NotNegative = 0.0
@@ -154,7 +162,16 @@ class SlurmConfig(Section):
     qos: Text | None = None
     constraint: Text | None = None
     mem: Text | None = None
+    gpu_memory_gib: Positive | None = None
     mpi: Text = "auto"
+
+    @property
+    def mem_bytes(self) -> int | None:
+        """`mem` as Slurm reads it. 0 there means all of a node's."""
+        found = re.fullmatch(r"(\d+)([KMGT]?)B?", (self.mem or "").upper())
+        return (
+            int(found[1]) * 1024 ** (1 + "KMGT".index(found[2] or "M")) or None if found else None
+        )
 
     @field_validator("time")
     @classmethod
@@ -210,6 +227,16 @@ class Config(Section):
             raise ValueError(
                 "rollout.prompts_per_unit holds more samples than rollout.max_sequences allows"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _engines_can_serve(self) -> Self:
+        for key in ("rollout.engine", "train.backend"):
+            if self.reproducible and self.get(key) != "torch":
+                raise ValueError(
+                    f"{self.get(key)} cannot promise the same bits. Set reproducible=false, "
+                    f"or {key}=torch"
+                )
         return self
 
 

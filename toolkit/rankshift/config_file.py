@@ -16,6 +16,8 @@ from rankshift.errors import InputError, did_you_mean
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
 Schema = TypeVar("Schema", bound=Section)
 
+# Settings that are mappings with keys of the user's choice.
+_OPEN_KEYS = ("rollout.engine_args.",)
 _TAG = "tag:yaml.org,2002:"
 _INTEGER = re.compile(r"[-+]?(0|[1-9][\d_]*)$")
 _FLOAT = re.compile(r"[-+]?((\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+)$")
@@ -96,12 +98,22 @@ def _apply(schema: type[Section], override: str, values: dict[str, Any]) -> None
     key, equals, text = override.partition("=")
     if not equals:
         raise InputError(f'"{override}" is not an override. Write key=value, as in steps=10.')
-    if key not in dotted_keys(schema) and key not in sections(schema):
+    check_key(schema, key)
+    set_key(values, key, _parse(text, f"the value of {key}"))
+
+
+def check_key(schema: type[Section], key: str) -> None:
+    known = key.startswith(_OPEN_KEYS) and key.rpartition(".")[0] in dotted_keys(schema)
+    if not known and key not in dotted_keys(schema) and key not in sections(schema):
         raise InputError(_unknown(schema, key))
-    value = _parse(text, f"the value of {key}")
-    section, _, name = key.rpartition(".")
-    if section:
-        key, value = section, {name: value}
+
+
+def set_key(values: dict[str, Any], dotted_key: str, value: Any) -> None:
+    """A mapping is merged into the one that is there."""
+    *outer, key = dotted_key.split(".")
+    for name in outer:
+        values[name] = dict(values[name]) if isinstance(values.get(name), dict) else {}
+        values = values[name]
     is_merge = isinstance(value, dict) and isinstance(values.get(key), dict)
     values[key] = values[key] | value if is_merge else value
 

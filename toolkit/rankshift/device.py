@@ -56,6 +56,14 @@ class Device:
         return torch.cuda.get_device_name(self.torch) if self.is_gpu else "cpu"
 
     @property
+    def memory_bytes(self) -> int | None:
+        return torch.cuda.get_device_properties(self.torch).total_memory if self.is_gpu else None
+
+    @property
+    def backend(self) -> str:
+        return "nccl" if self.is_gpu else "gloo"
+
+    @property
     def reproducible_threads(self) -> int:
         """What `threads: auto` means in a reproducible run. The count changes a CPU's bits."""
         return 4 if self.is_gpu else 1

@@ -5,7 +5,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-_CGROUPS = Path("/sys/fs/cgroup")
+_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def gib(size_bytes: float) -> str:
@@ -34,7 +34,7 @@ def _meminfo(name: str) -> int:
 def _cgroups() -> list[tuple[int, int]]:
     """The limit and the use, without page cache, of each control group around this process."""
     groups = []
-    for line in Path("/proc/self/cgroup").read_text().splitlines():
+    for line in _OWN_CGROUPS.read_text().splitlines():
         _, controllers, path = line.split(":", 2)
         if controllers not in ("", "memory"):
             continue

@@ -12,12 +12,12 @@ _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 _SMALL_FILES = ("*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt")
 
 
-def locate(name: str) -> Path:
+def locate(name: str, with_weights: bool = True) -> Path:
     """The folder that holds the model `name`: itself, or a snapshot in the hub's cache."""
-    folder = Path(name) if Path(name).is_absolute() else _fetch(name)
+    folder = Path(name) if Path(name).is_absolute() else _fetch(name, with_weights)
     if not folder.is_dir():
         raise InputError(f"model.name: there is no folder {folder}.")
-    if lack := _what_is_missing(folder):
+    if lack := _what_is_missing(folder, with_weights):
         raise InputError(f"model.name: {name} has no {lack}.")
     for path in folder.glob(_WEIGHTS[0]):
         try:
@@ -37,12 +37,12 @@ def _weight_files(folder: Path) -> list[Path]:
     return sorted(folder.glob(_WEIGHTS[0])) or sorted(folder.glob(_WEIGHTS[1]))
 
 
-def _what_is_missing(folder: Path) -> str | None:
+def _what_is_missing(folder: Path, with_weights: bool) -> str | None:
     if not (folder / "config.json").exists():
         return "config.json"
-    if not (weights := _weight_files(folder)):
+    if not (weights := _weight_files(folder)) and with_weights:
         return "weights (model.safetensors)"
-    for index in folder.glob(f"*{weights[0].suffix}.index.json"):
+    for index in folder.glob(f"*{weights[0].suffix}.index.json") if with_weights else ():
         for shard in json.loads(index.read_bytes())["weight_map"].values():
             if not (folder / shard).exists():
                 return shard
@@ -51,15 +51,15 @@ def _what_is_missing(folder: Path) -> str | None:
     return None
 
 
-def _fetch(name: str) -> Path:
+def _fetch(name: str, with_weights: bool) -> Path:
     try:
         cached = try_to_load_from_cache(name, "config.json")
-        if isinstance(cached, str) and not _what_is_missing(Path(cached).parent):
+        if isinstance(cached, str) and not _what_is_missing(Path(cached).parent, with_weights):
             return Path(cached).parent
         for weights in _WEIGHTS:
-            patterns = [*_SMALL_FILES, weights]
+            patterns = [*_SMALL_FILES, *[weights] * with_weights]
             folder = Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*"))
-            if _weight_files(folder):
+            if _weight_files(folder) or not with_weights:
                 break
     # The hub's client raises its own errors, its HTTP library's and the system's.
     except Exception as error:

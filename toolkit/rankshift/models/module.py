@@ -1,16 +1,21 @@
-"""The transformers module that a rank's two `torch` engines share."""
+"""The transformers module that a rank's engines compute with, or take their names from."""
 
+import copy
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
 from safetensors import safe_open
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rankshift.device import Device
+from rankshift.errors import JobError
 from rankshift.models.weights import Layout, Weights, fingerprint
 
 # Models whose tokens meet only in plain causal attention, and whose logits are a linear head's.
@@ -64,11 +69,19 @@ def can_share_prompts(config: Any) -> bool:
     )
 
 
+def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+
+
 class Model:
     """A module with dropout off. Once loaded, its parameters are views of one flat tensor."""
 
-    def __init__(self, folder: Path, dtype: torch.dtype, device: Device) -> None:
-        self.device = device
+    def __init__(
+        self, folder: Path, dtype: torch.dtype, device: Device, serves_both_roles: bool = True
+    ) -> None:
+        self.device, self._serves_both_roles = device, serves_both_roles
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         self.shares_prompts = can_share_prompts(config)
         self.module: Any = AutoModelForCausalLM.from_pretrained(
@@ -83,7 +96,7 @@ class Model:
         self.layout = Layout(self.parameters.items())
         self.head = self.module.get_output_embeddings()
         self._flat: torch.Tensor | None = None
-        self._version: int | None = None
+        self._loaded: Weights | None = None
         self.device_weights: torch.Tensor | None = None
         """The flat weights, where the device has a copy of its own."""
 
@@ -98,23 +111,54 @@ class Model:
                 ]
 
     def load(self, weights: Weights) -> None:
-        if weights.version == self._version:
-            return
-        previous, self._flat = self._flat, self.device.mirror(weights.flat, self._flat)
-        if self._flat is not previous:
-            for name, view in self.layout.views(self._flat):
-                self.parameters[name].data = view
-        if previous is None:
-            self.module.to(self.device.torch)
-        is_copy = self._flat.data_ptr() != weights.flat.data_ptr()
-        self.device_weights, self._version = self._flat if is_copy else None, weights.version
+        """Compute with these weights, on the device."""
+        if not self._loaded or weights.version != self._loaded.version:
+            previous, self._flat = self._flat, self.device.mirror(weights.flat, self._flat)
+            if self._flat is not previous:
+                self._point_at(self._flat)
+            if previous is None:
+                self.module.to(self.device.torch)
+            is_copy = self._flat.data_ptr() != weights.flat.data_ptr()
+            self.device_weights, self._loaded = self._flat if is_copy else None, weights
+        if self.fingerprint() != fingerprint(weights.flat):
+            raise JobError(f"the weights on the device are not those of version {weights.version}.")
 
     def prefetch(self, weights: Weights, missing: Sequence[slice]) -> None:
         """Start the copies that complete a version whose other parts are in `device_weights`."""
         assert self.device_weights is not None
         for span in missing:
             self.device_weights[span].copy_(weights.flat[span], non_blocking=True)
-        self._version = weights.version
+        self._loaded = weights
+
+    def view(self, weights: Weights) -> None:
+        """Hold these weights where they lie, in host memory, and none on the device."""
+        self._point_at(weights.flat)
+        self._flat = self.device_weights = self._loaded = None
+
+    def release(self) -> None:
+        """Give up device memory as the rank changes role. Weights that both roles use stay."""
+        if self._loaded and not self._serves_both_roles:
+            self.view(self._loaded)
+        self.device.release_cached_memory()
+
+    def replica(self, weights: Weights) -> "Model":
+        """A module for a backend to take apart. Its parameters start as views of the store."""
+        twin, views = copy.copy(self), self.layout.views(weights.flat)
+        twin.parameters = {name: torch.nn.Parameter(view) for name, view in views}
+        copies = {id(self.parameters[name]): new for name, new in twin.parameters.items()}
+        twin.module = copy.deepcopy(self.module, copies)
+        twin.head = twin.module.get_output_embeddings()
+        return twin
+
+    def recompute_layers(self) -> None:
+        # transformers' own switch works only in training mode, which turns dropout on.
+        for layer in self.module.modules():
+            if isinstance(layer, GradientCheckpointingLayer):
+                layer.forward = partial(_recomputed, layer.forward)
+
+    def _point_at(self, flat: torch.Tensor) -> None:
+        for name, view in self.layout.views(flat):
+            self.parameters[name].data = view
 
     def fingerprint(self) -> int:
         assert self._flat is not None

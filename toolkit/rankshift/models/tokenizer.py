@@ -7,6 +7,7 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer, GenerationConfig
 
+from rankshift.config import Config
 from rankshift.errors import InputError, first_line
 from rankshift.storage.prompts import Prompt
 
@@ -15,7 +16,7 @@ _TEMPLATE_ALLOWANCE = 512
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, chat: bool) -> None:
+    def __init__(self, folder: Path, chat: bool, max_model_len: Any = None) -> None:
         try:
             config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
             self.backend: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -27,6 +28,8 @@ class Tokenizer:
         self._chat = chat
         self._template_works = False
         self.context: int = getattr(config, "max_position_embeddings", None) or 2**31
+        if isinstance(max_model_len, int) and max_model_len > 0:
+            self.context = min(self.context, max_model_len)
         has_own = (folder / "generation_config.json").exists()
         generation = GenerationConfig.from_pretrained(folder) if has_own else config
         listed = getattr(generation, "eos_token_id", None)
@@ -35,6 +38,12 @@ class Tokenizer:
             self.backend.eos_token_id,
         ]
         self.eos_ids = frozenset(token for token in candidates if token is not None)
+
+    @classmethod
+    def of(cls, folder: Path, config: Config) -> "Tokenizer":
+        uses_vllm = config.rollout.engine == "vllm"
+        longest = config.rollout.engine_args.get("max_model_len") if uses_vllm else None
+        return cls(folder, config.data.chat, longest)
 
     def encode(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str) and self._chat:

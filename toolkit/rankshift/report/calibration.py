@@ -39,6 +39,7 @@ def scenario_of(folder: RunFolder) -> dict[str, Any]:
         "workers": manifest["hardware"]["workers"],
         "steps": config.steps,
         "reproducible": config.reproducible,
+        "lockstep": config.train.backend == "deepspeed",
         "micro_batch_tokens": config.train.micro_batch_tokens,
         "rollout": config.rollout.model_dump(),
         "costs": _costs(files.read_json(folder.trace)),

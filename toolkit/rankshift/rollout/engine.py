@@ -43,7 +43,7 @@ class RolloutEngine(Protocol):
         """Whether a request is unfinished."""
 
     def load(self, weights: Weights) -> None:
-        """Wake if asleep, and sample from these weights. Called only when it is not busy."""
+        """Wake if asleep, take these weights, and check them. Called only when it is not busy."""
 
     def add(self, request: Request) -> None:
         """Let a group join the batch."""
@@ -56,3 +56,5 @@ class RolloutEngine(Protocol):
 
     def fingerprint(self) -> int:
         """A checksum of the weights that it really holds."""
+
+    def close(self) -> None: ...

@@ -86,8 +86,11 @@ class TorchEngine:
             sample.ended = token in self._eos_ids
 
     def sleep(self) -> None:
-        # The cache went with the last sample, and the trainer uses the same weights.
-        self._model.device.release_cached_memory()
+        # The cache went with the last sample.
+        self._model.release()
 
     def fingerprint(self) -> int:
         return self._model.fingerprint()
+
+    def close(self) -> None:
+        self._decoder.clear()

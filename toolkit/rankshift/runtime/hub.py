@@ -10,7 +10,8 @@ from rankshift.runtime.mail import Delivery, HubMail, Order, Report, StepReport
 from rankshift.runtime.recorder import Recorder, StepRecord
 from rankshift.runtime.world import World
 from rankshift.schedule.choice import make_policy
-from rankshift.schedule.coordinator import Coordinator, Orders
+from rankshift.schedule.coordinator import Orders
+from rankshift.schedule.lockstep import make_coordinator
 from rankshift.schedule.messages import Generate, Train
 from rankshift.schedule.state import Plan
 from rankshift.storage.trajectories import TrajectoryBuffer
@@ -18,23 +19,15 @@ from rankshift.storage.trajectories import TrajectoryBuffer
 
 class Hub(threading.Thread):
     def __init__(
-        self, config: Config, world: World, first_step: int, failures: Failures, watchdog: Watchdog
+        self, config: Config, plan: Plan, world: World, failures: Failures, watchdog: Watchdog
     ) -> None:
         super().__init__(daemon=True)
-        self._plan = Plan.of(
-            config.rollout,
-            world.size,
-            config.steps,
-            config.train.micro_batch_tokens,
-            config.reproducible,
-            first_step,
-        )
-        self._coordinator = Coordinator(self._plan, make_policy(config.ranks))
+        self._plan, self._coordinator = plan, make_coordinator(plan, make_policy(config.ranks))
         self._mail, self._failures, self._watchdog = HubMail(world.comm), failures, watchdog
         self._buffer = TrajectoryBuffer()
         self._records: defaultdict[int, StepRecord] = defaultdict(StepRecord)
         self._origin = time.perf_counter()
-        self.recorder = Recorder(config, first_step, failures)
+        self.recorder = Recorder(config, plan.first_step, failures)
 
     def run(self) -> None:
         with self._failures.end_the_job():

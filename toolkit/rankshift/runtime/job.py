@@ -13,20 +13,22 @@ from typing import Any
 import transformers
 from mpi4py import MPI
 
+from rankshift import host
 from rankshift.config import Config
 from rankshift.config_file import dump_config
 from rankshift.device import Device
 from rankshift.errors import InputError
 from rankshift.models.module import Model
+from rankshift.models.shape import Shape
 from rankshift.models.tokenizer import Tokenizer
 from rankshift.offload import subgroups
 from rankshift.offload.accelerator import accelerator_for
 from rankshift.offload.updater import Fraction, Updater
-from rankshift.rollout.torch_engine import TorchEngine
-from rankshift.runtime import preflight
+from rankshift.runtime import engines, preflight
 from rankshift.runtime.failure import Failures, Watchdog
 from rankshift.runtime.hub import Hub
 from rankshift.runtime.mail import WorkerMail
+from rankshift.runtime.memory_plan import Machine, MemoryPlan
 from rankshift.runtime.rollouts import Rollouts
 from rankshift.runtime.saving import Checkpointer
 from rankshift.runtime.tensor_group import TensorGroup
@@ -35,9 +37,9 @@ from rankshift.runtime.update import Optimizer
 from rankshift.runtime.weight_store import WeightStore
 from rankshift.runtime.worker import Worker
 from rankshift.runtime.world import RoleCommunicators, World
+from rankshift.schedule.state import Plan
 from rankshift.storage import files
 from rankshift.storage.run_folder import RunFolder
-from rankshift.train.torch_trainer import TorchTrainer
 
 log = logging.getLogger("rankshift")
 
@@ -50,10 +52,14 @@ class Start:
     threads: int | None
     """None lets each rank use its share of the cores."""
     gpu_fraction: Fraction
+    smallest_team: int | None
 
 
-def join(config: Config) -> dict[str, Any]:
-    """Run the job as one of a launcher's ranks. All return its summary, or raise the same error."""
+def join(config: Config, inputs: preflight.Inputs | None = None) -> dict[str, Any]:
+    """Run the job as one of a launcher's ranks. All return its summary, or raise the same error.
+
+    `inputs` spares rank 0 the checks that a local launcher has just made.
+    """
     transformers.logging.disable_progress_bar()
     with closing(World()) as world, ExitStack() as resources:
         device = Device(world.node.rank)
@@ -62,7 +68,7 @@ def join(config: Config) -> dict[str, Any]:
         with Failures(None, world.rank).end_the_job():
             verdict: Start | InputError | None
             try:
-                verdict = None if world.rank else _claim(config, world, device, resources)
+                verdict = None if world.rank else _claim(config, inputs, world, device, resources)
             except InputError as error:
                 verdict = error
             verdict = world.broadcast(verdict)
@@ -74,7 +80,13 @@ def join(config: Config) -> dict[str, Any]:
         return world.broadcast(None if world.rank else folder.read_summary())
 
 
-def _claim(config: Config, world: World, device: Device, resources: ExitStack) -> Start | None:
+def _claim(
+    config: Config,
+    inputs: preflight.Inputs | None,
+    world: World,
+    device: Device,
+    resources: ExitStack,
+) -> Start | None:
     """Check everything, and only then take the run folder. None when the run is finished."""
     if preflight.is_finished(config):
         return None
@@ -83,7 +95,11 @@ def _claim(config: Config, world: World, device: Device, resources: ExitStack) -
             f"ranks.workers is {config.ranks.workers}, and the launcher started {world.size} ranks."
         )
     config.ranks.check_split(world.size)
-    inputs = preflight.check_inputs(config)
+    inputs = inputs or preflight.check_inputs(config)
+    sizes = device.memory_bytes, host.total_bytes(), host.shared_memory_bytes()
+    machine = Machine(world.size, world.nodes, device.is_gpu, *sizes)
+    memory = MemoryPlan(config, Shape.read(inputs.model), machine)
+    memory.check()
     threads = None if config.ranks.threads == "auto" else config.ranks.threads
     fraction = config.offload.gpu_fraction
     if config.reproducible:
@@ -95,12 +111,16 @@ def _claim(config: Config, world: World, device: Device, resources: ExitStack) -
     resources.enter_context(folder.lock())
     files.remove(folder.failure)
     resources.enter_context(_logging_to(folder.log))
+    for line in memory.lines():
+        log.info(line)
     hardware = _hardware(world, device)
     settled = {"threads": threads or world.cores_per_rank, "gpu_fraction": fraction}
     manifest = preflight.make_manifest(config, inputs, settled, hardware)
     files.write_json(folder.manifest, manifest)
     files.write_bytes(folder.config, dump_config(config).encode())
-    return Start(inputs, threads, fraction)
+    return Start(
+        inputs, threads, fraction, memory.team if config.train.backend == "deepspeed" else None
+    )
 
 
 def _hardware(world: World, device: Device) -> dict[str, Any]:
@@ -146,8 +166,9 @@ class Job:
         self.communicators = keep(closing(RoleCommunicators(world)))
 
         dtype = device.dtype(config.model.dtype)
-        self.model = Model(start.inputs.model, dtype, device)
-        self.tokenizer = Tokenizer(start.inputs.model, config.data.chat)
+        is_all_torch = config.rollout.engine == config.train.backend == "torch"
+        self.model = Model(start.inputs.model, dtype, device, serves_both_roles=is_all_torch)
+        self.tokenizer = Tokenizer.of(start.inputs.model, config)
         layout, size = self.model.layout, config.offload.subgroup_size
         slots = min(config.rollout.lag, config.steps) + 1
         store = keep(closing(WeightStore(world.node, layout, dtype, slots)))
@@ -166,14 +187,18 @@ class Job:
 
         self.checkpointer = Checkpointer(config, world, self.optimizer)
         self.first_step, self.earlier = self.checkpointer.restore(self.model)
-        self.model.load(store[self.first_step])
+        self.model.view(store[self.first_step])
         eos_ids = frozenset() if config.rollout.ignore_eos else self.tokenizer.eos_ids
-        engine = TorchEngine(self.model, config.rollout.temperature, eos_ids)
+        engine = keep(closing(engines.make_engine(config, start.inputs.model, self.model, eos_ids)))
+        engine.load(store[self.first_step])
         prompts = start.inputs.prompts
         rollouts = Rollouts(config, prompts, self.tokenizer, engine, self.mail.send, failures)
         self.rollouts = keep(closing(rollouts))
         self.decode_probes = self.rollouts.warm_up()
-        self.trainer = TorchTrainer(self.model, config)
+        self.trainer = engines.make_trainer(config, self.model, tensors.form_default_group)
+        resources.callback(self.trainer.sleep)
+        work = world.size, config.steps, config.train.micro_batch_tokens, config.reproducible
+        self.plan = Plan.of(config.rollout, *work, self.first_step, start.smallest_team)
         self.hub: Hub | None = None
         # A collection that walks all of torch and transformers would hold up every rank.
         gc.freeze()
@@ -187,7 +212,7 @@ class Job:
         world.barrier()
         self.timeline = Timeline(self.earlier.wall_seconds)
         if self.watchdog:
-            self.hub = Hub(config, world, self.first_step, self.failures, self.watchdog)
+            self.hub = Hub(config, self.plan, world, self.failures, self.watchdog)
             self.hub.start()
         Worker(
             world.rank,
@@ -237,7 +262,7 @@ class Job:
 
     def _export(self, usage: Usage) -> None:
         config, partial = self.config, files.partial_path(self.folder.model)
-        self.model.load(self.optimizer.store[config.steps])
+        self.model.view(self.optimizer.store[config.steps])
         with files.writing(self.folder.model):
             weights_sha256 = self.model.save(partial)
             self.tokenizer.backend.save_pretrained(partial)

@@ -1,18 +1,21 @@
 """Starts a job's ranks on this host, and passes on what they print."""
 
 import os
+import pickle
 import signal
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 from rankshift.config import Config
 from rankshift.config_file import dump_config
 from rankshift.errors import InputError, JobError
 from rankshift.processes import allowed_cores, clean_environment, die_with_parent
 from rankshift.runtime.mpi_library import local_launcher
+from rankshift.runtime.preflight import Inputs
 from rankshift.storage.run_folder import RunFolder
 
 OWN_LAUNCH = "RANKSHIFT_OWN_LAUNCH"
@@ -44,13 +47,19 @@ def local_workers(config: Config) -> int:
     return ranks.workers
 
 
-def launch(config: Config, workers: int, show: Callable[[str], None]) -> None:
+def checked_inputs() -> Inputs | None:
+    """In a rank that `launch` has started: what was checked just before."""
+    path = os.environ.get(OWN_LAUNCH)
+    return pickle.loads(Path(path).read_bytes()) if path else None
+
+
+def launch(config: Config, inputs: Inputs, workers: int, show: Callable[[str], None]) -> None:
     """Run the job to its end, giving each line of its output to `show`."""
     refusal = None
-    with tempfile.NamedTemporaryFile("w", prefix="rankshift-", suffix=".yaml") as file:
-        file.write(dump_config(config))
-        file.flush()
-        rank = [sys.executable, "-P", "-u", "-m", "rankshift", "run", file.name]
+    with tempfile.TemporaryDirectory(prefix="rankshift-") as private:
+        Path(settings := f"{private}/config.yaml").write_text(dump_config(config))
+        Path(checked := f"{private}/inputs").write_bytes(pickle.dumps(inputs))
+        rank = [sys.executable, "-P", "-u", "-m", "rankshift", "run", settings]
         with subprocess.Popen(
             [*local_launcher(), "-n", str(workers), *rank],
             stdin=subprocess.DEVNULL,
@@ -58,7 +67,7 @@ def launch(config: Config, workers: int, show: Callable[[str], None]) -> None:
             stderr=subprocess.STDOUT,
             text=True,
             errors="replace",
-            env=clean_environment() | ONE_HOST | {OWN_LAUNCH: "1"},
+            env=clean_environment() | ONE_HOST | {OWN_LAUNCH: checked},
             start_new_session=True,
             preexec_fn=partial(die_with_parent, signal.SIGKILL),
         ) as job:

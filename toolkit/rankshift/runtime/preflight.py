@@ -14,13 +14,23 @@ from rankshift.errors import InputError, JobError
 from rankshift.models.files import locate, model_files
 from rankshift.rollout.helper import Helper
 from rankshift.rollout.scoring import KEYWORDS
+from rankshift.runtime import engines
 from rankshift.storage import files, run_folder
 from rankshift.storage.prompts import PromptIndex, index_prompts
 from rankshift.storage.run_folder import RunFolder, step_of
 
 log = logging.getLogger("rankshift")
 
-_MAY_CHANGE = ("output", "steps", "ranks", "slurm", "checkpoint", "scoring", "offload.residents")
+_MAY_CHANGE = (
+    "output",
+    "steps",
+    "ranks",
+    "slurm",
+    "checkpoint",
+    "scoring",
+    "offload.residents",
+    "rollout.engine_args",
+)
 _LIBRARIES = ("torch", "transformers", "tokenizers", "numpy", "mpi4py", "h5py", "submitit")
 
 
@@ -52,14 +62,18 @@ def is_finished(config: Config) -> bool:
     return False
 
 
-def check_inputs(config: Config) -> Inputs:
-    """Check the data, rewards and model, the quickest first."""
+def check_inputs(config: Config, with_weights: bool = True) -> Inputs:
+    """Check the data, rewards and model, the quickest first. A dry run needs no weights."""
+    engines.versions(config)
     prompts = index_prompts(config.data)
     reward_hashes = _check_rewards(config, prompts.columns)
-    model = locate(config.model.name)
+    model = locate(config.model.name, with_weights)
     from rankshift.models.tokenizer import Tokenizer  # transformers takes seconds to import
 
-    index_prompts(config.data, Tokenizer(model, config.data.chat).check)
+    index_prompts(config.data, Tokenizer.of(model, config).check)
+    engines.check(config, model)
+    if not with_weights:
+        return Inputs(model, prompts, {})
     model_hashes = {path.name: files.sha256(path) for path in model_files(model)}
     hashes = {"model": model_hashes, "data": prompts.sha256, "rewards": reward_hashes}
     if earlier := _earlier_manifest(RunFolder(config.output)):
@@ -79,6 +93,7 @@ def make_manifest(
     config: Config, inputs: Inputs, settled: dict[str, Any], hardware: dict[str, Any]
 ) -> dict[str, Any]:
     libraries = {name: importlib.metadata.version(name) for name in _LIBRARIES}
+    libraries |= engines.versions(config)
     return {
         "format": run_folder.FORMAT,
         "versions": {"rankshift": __version__, "python": platform.python_version(), **libraries},

@@ -1,5 +1,6 @@
 """The one job-wide NCCL or gloo group on which tensors travel. Resizes never touch it."""
 
+import os
 import socket
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -12,6 +13,7 @@ import torch.distributed as dist
 from rankshift.device import Device
 from rankshift.offload.subgroups import Subgroup
 from rankshift.runtime.world import World
+from rankshift.schedule.messages import Team
 
 # Subgroups on their way at once, which bounds the memory that a transfer stages.
 _IN_FLIGHT = 3
@@ -20,9 +22,18 @@ Tensors = Callable[[Subgroup], torch.Tensor]
 Arrivals = Iterator[tuple[Subgroup, torch.Tensor]]
 
 
+def _end_default_group() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
 class TensorGroup:
     def __init__(self, world: World, device: Device, timeout_s: float) -> None:
-        self._device, timeout = device, timedelta(seconds=timeout_s)
+        self._device, self._rank = device, world.rank
+        self._timeout = timeout = timedelta(seconds=timeout_s)
+        if world.hosts == 1:
+            # For the groups that vLLM and DeepSpeed make.
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         address = "127.0.0.1" if world.hosts == 1 else socket.gethostname()
         # The system picks the port, so jobs on one host cannot collide.
         listener = (
@@ -36,6 +47,7 @@ class TensorGroup:
             timeout=timeout,
             master_listen_fd=listener.detach() if listener else None,
         )
+        self._found_default_group = dist.is_initialized()
         self._group = device.process_group(self._store, world.rank, world.size, address, timeout)
 
     def reduce_to_owners(self, subgroups: Iterable[Subgroup], share: Tensors) -> Arrivals:
@@ -54,7 +66,20 @@ class TensorGroup:
     def barrier(self) -> None:
         self.sum([0.0])
 
+    def form_default_group(self, team: Team) -> None:
+        """Make a team torch's default group. vLLM, which made its own, needs none once it runs."""
+        _end_default_group()
+        dist.init_process_group(
+            self._device.backend,
+            store=dist.PrefixStore(f"team {team.number}", self._store),
+            rank=team.members.index(self._rank),
+            world_size=len(team.members),
+            timeout=self._timeout,
+        )
+
     def close(self) -> None:
+        if not self._found_default_group:
+            _end_default_group()
         self._group.shutdown()
         del self._group, self._store
 

@@ -45,7 +45,7 @@ class Usage:
             end_s,
             self.rank_seconds + (end_s - self.wall_seconds) * len(spans_by_rank),
             self.busy_seconds + sum(span.seconds for span in spans if span.name in _BUSY),
-            self.resizes + sum(span.name == "switch" for span in spans),
+            self.resizes + sum(s.name == "switch" and "regroup" not in s.details for s in spans),
         )
 
 

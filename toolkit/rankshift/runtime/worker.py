@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 from rankshift.config import Config
 from rankshift.errors import JobError
-from rankshift.rollout.engine import RolloutEngine
 from rankshift.runtime.mail import Order, StepReport, WorkerMail
 from rankshift.runtime.rollouts import Rollouts
 from rankshift.runtime.timeline import Timeline
@@ -17,6 +17,7 @@ from rankshift.schedule.messages import (
     Role,
     Stop,
     Switched,
+    Team,
     Train,
     Trained,
     Update,
@@ -24,6 +25,9 @@ from rankshift.schedule.messages import (
 from rankshift.storage import trajectories
 from rankshift.train.batching import train_tokens
 from rankshift.train.trainer import Totals, Trainer
+
+# Far above rounding error, by the bytes of a weight.
+_GAP_LIMITS_NATS = {4: 0.05, 2: 0.5}
 
 
 @dataclass
@@ -40,6 +44,7 @@ class Worker:
     step: int
     _role: Role | None = None
     _version: int | None = None
+    _team: Team | None = None
     _unreported_s: float = 0.0
     _fingerprints: dict[int, int] = field(default_factory=dict)
 
@@ -58,26 +63,32 @@ class Worker:
                 case Order(Stop()):
                     return
 
-    def become(self, role: Role, version: int) -> None:
-        """Take up a role with a version's weights. No other rank is involved."""
-        engines: dict[Role, RolloutEngine | Trainer] = {
-            Role.ROLLOUT: self.rollouts.engine,
-            Role.TRAINING: self.trainer,
-        }
-        weights = self.optimizer.store[version]
-        if self._role not in (None, role):
+    def become(self, role: Role, version: int, team: Team | None = None) -> None:
+        """Take up a role with a version's weights. No rank is involved but the rest of a team."""
+        weights, engine = self.optimizer.store[version], self.rollouts.engine
+        if role is Role.ROLLOUT:
+            release, load = self.trainer.sleep, partial(engine.load, weights)
+        else:
+            release, load = engine.sleep, partial(self.trainer.load, weights, team)
+        if self._role and (role, team) != (self._role, self._team):
             with self.timeline.span("switch", self.step) as span:
                 with self.timeline.part(span, "swap_out"):
                     self.optimizer.updater.swap_out()
-                with self.timeline.part(span, "release"):
-                    engines[self._role].sleep()
+                if role is self._role:
+                    span.details["regroup"] = True
+                else:
+                    with self.timeline.part(span, "release"):
+                        release()
                 with self.timeline.part(span, "load"):
-                    engines[role].load(weights)
+                    load()
             self.mail.send(Switched(self.rank, span.seconds))
         elif (role, version) != (self._role, self._version):
             with self.timeline.span("generate" if role is Role.ROLLOUT else "train", self.step):
-                engines[role].load(weights)
-        self._role, self._version = role, version
+                # The rollout engine starts awake, from its warm-up.
+                if self._role is None and role is Role.TRAINING:
+                    release()
+                load()
+        self._role, self._version, self._team = role, version, team
 
     def generate(self, command: Generate) -> None:
         self.become(Role.ROLLOUT, command.version)
@@ -102,7 +113,7 @@ class Worker:
                 self.rollouts.score(group, samples)
 
     def train(self, command: Train, segments: tuple[bytes, ...]) -> None:
-        self.become(Role.TRAINING, command.step)
+        self.become(Role.TRAINING, command.step, command.team)
         with self.timeline.span("train", self.step) as span:
             self.optimizer.updater.relieve()
             groups = [group for image in segments for group in trajectories.decode(image)]
@@ -127,6 +138,7 @@ class Worker:
             self._check_engines_agree(command.samplers)
             totals = self._gather_totals(command.trainers or (0,))
         if totals is not None:
+            self._check_gap(totals, command.step)
             metrics = totals.metrics(command.completion_tokens) | {
                 "grad_norm": norm,
                 "learning_rate": self.config.train.learning_rate,
@@ -141,6 +153,19 @@ class Worker:
         own, comm = self.trainer.finish_step(), self.communicators.of(trainers)
         parts = comm.gather(own) if comm else None
         return Totals.merge(parts) if parts else None
+
+    def _check_gap(self, totals: Totals, step: int) -> None:
+        """Where a step was sampled by the version that trained on it, the two must agree."""
+        rollout = self.config.rollout
+        if rollout.engine == "torch" or (rollout.lag and step) or not totals.tokens:
+            return
+        limit = _GAP_LIMITS_NATS[self.optimizer.store.memory.itemsize]
+        if (gap := sum(totals.gaps) / totals.tokens) > limit:
+            raise JobError(
+                f"in step {step}, {rollout.engine} and the trainer had the same version, and their "
+                f"log-probabilities differ by {gap:.2f} on average. They do not compute the same "
+                "model. Check rollout.engine_args, or use rollout.engine=torch."
+            )
 
     def _check_engines_agree(self, samplers: tuple[int, ...]) -> None:
         """Engines that sampled from one version must have held the same weights."""

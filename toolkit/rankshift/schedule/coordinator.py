@@ -86,6 +86,10 @@ class Coordinator:
             orders += self._to_all(self._close_step())
         if state.step == self.plan.steps:
             return orders + self._to_all(Stop())
+        return orders + self._hand_out(reporter)
+
+    def _hand_out(self, reporter: Rank | None) -> Orders:
+        state, orders = self.state, Orders()
         # Free ranks are served first, so that nothing queues on one rank while another idles.
         served = [reporter] if reporter else []
         while order := self._recruit(Role.ROLLOUT) or self._recruit(Role.TRAINING):
@@ -122,12 +126,17 @@ class Coordinator:
         if not_before > state.now:
             self.wake_at = min(self.wake_at, not_before)
             return None
-        is_move = rank.has_worked and rank.role is not role
+        is_move = self._employ(rank, role)
+        return rank.index, self._assign(rank, reason if is_move else "")
+
+    def _employ(self, rank: Rank, role: Role) -> bool:
+        """Give a free rank a role. Returns whether that is a change of role."""
+        state, is_move = self.state, rank.has_worked and rank.role is not role
         del state.free[rank.role][rank.index]
         state.members[rank.role] -= 1
         state.members[role] += 1
         rank.role, rank.has_worked = role, True
-        return rank.index, self._assign(rank, reason if is_move else "")
+        return is_move
 
     def _has_room(self, rank: Rank) -> bool:
         """Whether more work of its role can go to a busy rank."""
@@ -143,8 +152,11 @@ class Coordinator:
 
     def _share(self) -> int:
         """How many groups a rank decodes at once."""
-        share = math.ceil(self.plan.groups_per_step / self.policy.samplers(self.state))
+        share = math.ceil(self.plan.groups_per_step / self._samplers_per_step())
         return min(share, self.plan.max_groups)
+
+    def _samplers_per_step(self) -> float:
+        return self.policy.samplers(self.state)
 
     def _assign(self, rank: Rank, reason: str = "") -> Command:
         if rank.role is Role.ROLLOUT:
@@ -165,11 +177,15 @@ class Coordinator:
         plan, ready = self.plan, self.state.ready[self.state.step]
         # Units shrink as the step runs out, so that the trainers finish together.
         limit = 1 if plan.fixed_unit else len(ready) // (4 * plan.workers)
-        unit = [ready.popleft()]
-        tokens = unit[0].train_tokens
-        while len(unit) < limit and tokens + ready[0].train_tokens <= plan.micro_batch_tokens:
-            tokens += ready[0].train_tokens
-            unit.append(ready.popleft())
+        return Train(self._take_unit(rank, max(1, limit)), self.state.step, reason)
+
+    def _take_unit(self, rank: Rank, limit: int) -> tuple[GroupId, ...]:
+        """Up to `limit` ready groups that fit one micro-batch, or one that is larger."""
+        ready, room = self.state.ready[self.state.step], self.plan.micro_batch_tokens
+        unit: list[GroupId] = []
+        while ready and len(unit) < limit and (not unit or ready[0].train_tokens <= room):
+            room -= ready[0].train_tokens
+            unit.append(ready.popleft().group)
         rank.training += 1
         self.state.trainers.add(rank.index)
-        return Train(tuple(scored.group for scored in unit), self.state.step, reason)
+        return tuple(unit)

@@ -16,6 +16,8 @@ _SLOW_REWARD_SHARE = 0.05
 _HORIZON_STEPS = 16
 # A step on at most this many ranks gains more from large batches than it loses to its slowest.
 _FEW_RANKS = 4
+# When all ranks generate and then all train, they also wait for the slowest sample.
+_TAIL_FACTOR = 1.25
 
 
 class Elastic(Policy):
@@ -39,6 +41,32 @@ class Elastic(Policy):
         # `lag + 1` steps are in flight, so each can have its own ranks, and them fuller batches.
         own_ranks = plan.workers / (plan.lag + 1)
         return own_ranks if own_ranks <= _FEW_RANKS else max(own_ranks, balanced)
+
+    def team_size(self, state: State) -> tuple[int, str]:
+        plan, size = state.plan, state.team_size
+        sizes = range(plan.workers, (plan.smallest_team or 1) - 1, -1)
+        best = min(sizes, key=lambda trainers: _lockstep_s(trainers, state))
+        if _repays(_lockstep_s(size, state) - _lockstep_s(best, state), state):
+            size = best
+        if not (step_s := _lockstep_s(size, state)):
+            return size, "nothing is measured yet, so all ranks take each role in turn"
+        return size, f"a step takes {step_s:.3g} s with {size} trainers, and no change would pay"
+
+
+def _lockstep_s(trainers: int, state: State) -> float:
+    """How long a step takes with a team of this size."""
+    plan, (rollout_s, train_s) = state.plan, map(state.rates.step_work_s, Role)
+    if trainers == plan.workers:
+        switches_s = 2 * state.rates.switch_s.value
+        return (_TAIL_FACTOR * rollout_s + train_s) / trainers + switches_s
+    sides = rollout_s / (plan.workers - trainers), train_s / trainers
+    return max(sides) if plan.lag else sum(sides)
+
+
+def _repays(gain_per_step_s: float, state: State) -> bool:
+    steps_ahead = min(_HORIZON_STEPS, state.plan.steps - state.step)
+    # The rank must come back some day, so a move pays for two switches.
+    return gain_per_step_s * steps_ahead > 2 * state.rates.switch_s.value
 
 
 def _urgency(role: Role, state: State) -> str | None:
@@ -79,9 +107,7 @@ def _shortage(role: Role, state: State) -> str | None:
     if not members:
         return f"no rank is in {role}"
     now_s, then_s = _work_s(role, state) / members, other_s / (others - 1)
-    steps_ahead = min(_HORIZON_STEPS, state.plan.steps - state.step)
-    # The rank must come back some day, so a move pays for two switches.
-    if (now_s - then_s) * steps_ahead <= 2 * state.rates.switch_s.value:
+    if not _repays(now_s - then_s, state):
         return None
     return f"{role} needs {now_s:.3g} s a step, and {role.other} only {then_s:.3g} s without it"
 

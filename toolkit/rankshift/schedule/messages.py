@@ -21,6 +21,13 @@ class GroupId(NamedTuple):
     position: int
 
 
+class Team(NamedTuple):
+    """Trainers that move in lockstep. The number changes whenever they must shard anew."""
+
+    number: int
+    members: tuple[int, ...]
+
+
 @dataclass(frozen=True, slots=True)
 class Switched:
     rank: int
@@ -74,6 +81,7 @@ class Train:
     groups: tuple[GroupId, ...]
     step: int
     reason: str = ""
+    team: Team | None = None
 
 
 @dataclass(frozen=True, slots=True)

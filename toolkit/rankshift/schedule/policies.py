@@ -33,6 +33,10 @@ class Policy(ABC):
         """How many ranks share one step's generation."""
         return state.plan.workers
 
+    @abstractmethod
+    def team_size(self, state: State) -> tuple[int, str]:
+        """Where trainers move in lockstep, all that is asked: how many train this step, and why."""
+
 
 @dataclass(frozen=True)
 class Static(Policy):
@@ -49,6 +53,9 @@ class Static(Policy):
     def samplers(self, state: State) -> float:
         return state.members[Role.ROLLOUT]
 
+    def team_size(self, state: State) -> tuple[int, str]:
+        return self.trainers, "the split is static"
+
 
 class Colocated(Policy):
     """All ranks generate a step, and then all train it."""
@@ -61,6 +68,9 @@ class Colocated(Policy):
 
     def keeps(self, rank: Rank, state: State) -> bool:
         return rank.role is self._phase(state)
+
+    def team_size(self, state: State) -> tuple[int, str]:
+        return state.plan.workers, f"all ranks generate step {state.step}, and then all train it"
 
     def _phase(self, state: State) -> Role | None:
         if state.step_is_waiting:
@@ -77,8 +87,11 @@ class Scripted(Policy):
     def recruit(self, role: Role, state: State) -> Recruit | None:
         free = (rank for ranks in state.free.values() for rank in ranks.values())
         rank = next((rank for rank in free if self._role(rank, state) is role), None)
-        reason = f"the script gives step {state.step} {self._trainers(state)} trainers"
-        return Recruit(rank, reason) if rank else None
+        return Recruit(rank, self.team_size(state)[1]) if rank else None
+
+    def team_size(self, state: State) -> tuple[int, str]:
+        trainers = self._trainers(state)
+        return trainers, f"the script gives step {state.step} {trainers} trainers"
 
     def keeps(self, rank: Rank, state: State) -> bool:
         return rank.role is self._role(rank, state)

@@ -16,7 +16,7 @@ class Average:
     def add(self, amount: float, units: float = 1.0, events: int = 1) -> None:
         kept = math.exp(-events / self._window)
         self._amount, self.units = kept * self._amount + amount, kept * self.units + units
-        self.value = self._amount / self.units
+        self.value = self._amount / self.units if self.units else 0.0
 
 
 class Rates:

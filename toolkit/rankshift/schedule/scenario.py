@@ -68,15 +68,16 @@ class Scenario(Section):
     workers: Count = 8
     steps: Count
     reproducible: bool = False
+    lockstep: bool = False
     micro_batch_tokens: Count = 4096
     rollout: RolloutConfig = RolloutConfig()
     costs: Costs
     phases: list[Phase] = Field(default_factory=list)
 
     def plan(self, workers: int) -> Plan:
-        return Plan.of(
-            self.rollout, workers, self.steps, self.micro_batch_tokens, self.reproducible
-        )
+        sizes = workers, self.steps, self.micro_batch_tokens
+        team = 1 if self.lockstep else None
+        return Plan.of(self.rollout, *sizes, self.reproducible, smallest_team=team)
 
 
 def draw_steps(phases: Sequence[Phase], steps: int, rollout: RolloutConfig, seed: int = 0) -> Steps:

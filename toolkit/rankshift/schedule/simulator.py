@@ -9,7 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from rankshift.schedule.coordinator import Coordinator, Orders
+from rankshift.schedule.coordinator import Orders
+from rankshift.schedule.lockstep import make_coordinator
 from rankshift.schedule.messages import (
     Event,
     Generate,
@@ -18,6 +19,7 @@ from rankshift.schedule.messages import (
     Role,
     Scored,
     Switched,
+    Team,
     Tick,
     Train,
     Trained,
@@ -38,6 +40,7 @@ class Outcome:
 class _Rank:
     index: int
     role: Role | None = None
+    team: Team | None = None
     free_at: float = 0.0
     """When its queue of commands ends, and decoding can go on."""
     batch: dict[GroupId, list[int]] = field(default_factory=dict)
@@ -51,7 +54,7 @@ class Simulation:
     """An update holds every rank for the same time, so it is counted beside the clock."""
 
     def __init__(self, plan: Plan, policy: Policy, costs: Costs, steps: Steps) -> None:
-        self.coordinator, self._costs, self._steps = Coordinator(plan, policy), costs, steps
+        self.coordinator, self._costs, self._steps = make_coordinator(plan, policy), costs, steps
         self._ranks = [_Rank(index) for index in range(plan.workers)]
         self._agenda: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
         self._order, self._rng = itertools.count(), random.Random(0)
@@ -87,24 +90,24 @@ class Simulation:
             if isinstance(command, Generate):
                 self._generate(self._ranks[index], command.groups)
             elif isinstance(command, Train):
-                self._train(self._ranks[index], command.groups)
+                self._train(self._ranks[index], command)
 
     def _jitter(self) -> float:
         sigma = self._costs.jitter
         return self._rng.lognormvariate(-(sigma**2) / 2, sigma)
 
-    def _become(self, rank: _Rank, role: Role) -> None:
+    def _become(self, rank: _Rank, role: Role, team: Team | None = None) -> None:
         rank.free_at = max(rank.free_at, self._now + self._costs.message)
-        if rank.role not in (None, role):
+        if rank.role and (rank.role, rank.team) != (role, team):
             seconds = self._costs.switch * self._jitter()
             rank.free_at += seconds
-            self._resizes += 1
+            self._resizes += rank.role is not role
             self._at(rank.free_at, self._tell, Switched(rank.index, seconds))
-        rank.role = role
+        rank.role, rank.team = role, team
 
-    def _train(self, rank: _Rank, groups: tuple[GroupId, ...]) -> None:
-        self._become(rank, Role.TRAINING)
-        luck = self._luck[Role.TRAINING]
+    def _train(self, rank: _Rank, command: Train) -> None:
+        self._become(rank, Role.TRAINING, command.team)
+        groups, luck = command.groups, self._luck[Role.TRAINING]
         seconds = sum(luck[s][at] * self._costs.train_s(self._steps[s][at]) for s, at in groups)
         rank.free_at += seconds
         self._busy_s += seconds

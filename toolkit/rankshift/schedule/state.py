@@ -22,6 +22,8 @@ class Plan:
     fixed_unit: int | None = None
     """Set in a reproducible run: rollout units hold this many groups, and training units one."""
     first_step: int = 0
+    smallest_team: int | None = None
+    """Set where trainers move in lockstep: the fewest that can hold the model between them."""
 
     @classmethod
     def of(
@@ -32,10 +34,11 @@ class Plan:
         micro_batch_tokens: int,
         reproducible: bool,
         first_step: int = 0,
+        smallest_team: int | None = None,
     ) -> "Plan":
         unit = rollout.fixed_unit if reproducible else None
         sizes = (rollout.prompts_per_step, rollout.lag, rollout.max_groups, micro_batch_tokens)
-        return cls(workers, steps, *sizes, unit, first_step)
+        return cls(workers, steps, *sizes, unit, first_step, smallest_team)
 
     def version_for(self, step: int) -> int:
         return max(0, step - self.lag)
@@ -79,6 +82,8 @@ class State:
         """Scored groups that no trainer has taken, by step."""
         self.trainers: set[int] = set()
         """Ranks that have been given training work in this step."""
+        self.team_size = plan.workers
+        """This step's trainers, where they move in lockstep."""
 
     @property
     def step_is_waiting(self) -> bool:

@@ -1,6 +1,6 @@
 """The log-probability of each completion token of a micro-batch, with its gradient."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,20 +14,38 @@ from rankshift.train.batching import Piece
 LOGITS_PER_CHUNK = 2**25
 
 
-def completion_logprobs(model: Model, pieces: Sequence[Piece], temperature: float) -> torch.Tensor:
-    """One value for each token, in the order of the pieces and of their samples."""
+def completion_logprobs(
+    model: Model,
+    pieces: Sequence[Piece],
+    temperature: float,
+    pick: Callable[..., Any] | None = None,
+) -> torch.Tensor:
+    """One value for each token, in the order of the pieces and of their samples.
+
+    `pick` stands in for `pick_in_chunks`, with its first three arguments given.
+    """
     if not model.shares_prompts:
         return torch.cat([_plain(model, piece, temperature) for piece in pieces])
     packing = _Packing(model, pieces)
     hidden = model.hidden_states(packing.ids, packing.positions, packing)
     hidden = hidden.index_select(0, model.tensor(packing.predictors))
     targets = model.tensor([t for piece in pieces for sample in piece.samples for t in sample.ids])
+    pick = pick or partial(pick_in_chunks, model.head, model.head.out_features, temperature)
+    return pick(hidden, targets)
 
+
+def pick_in_chunks(
+    head: Callable[[torch.Tensor], torch.Tensor],
+    vocabulary: int,
+    temperature: float,
+    hidden: torch.Tensor,
+    targets: torch.Tensor,
+) -> torch.Tensor:
     def through_head(states: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-        return _Pick.apply(model.head(states), ids, temperature)
+        return _Pick.apply(head(states), ids, temperature)
 
     # Only the last chunk's logits are kept. The others are computed again in the backward pass.
-    rows = max(1, LOGITS_PER_CHUNK // model.head.out_features)
+    rows = max(1, LOGITS_PER_CHUNK // vocabulary)
     *earlier, last = zip(hidden.split(rows), targets.split(rows), strict=True)
     again = partial(checkpoint, through_head, use_reentrant=False)
     return torch.cat([*(again(*chunk) for chunk in earlier), through_head(*last)])

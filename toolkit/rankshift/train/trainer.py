@@ -8,6 +8,7 @@ from typing import Protocol
 import torch
 
 from rankshift.models.weights import Weights
+from rankshift.schedule.messages import Team
 from rankshift.storage.trajectories import Group
 
 
@@ -55,8 +56,8 @@ class Trainer(Protocol):
     def prefetch(self, weights: Weights, missing: Sequence[slice]) -> None:
         """Complete the version of which an update has written the rest to `device_weights`."""
 
-    def load(self, weights: Weights) -> None:
-        """Wake if asleep, and train on these weights."""
+    def load(self, weights: Weights, team: Team | None = None) -> None:
+        """Wake if asleep, and train on these weights. A team's members all call it at once."""
 
     def accumulate(self, groups: Sequence[Group]) -> None:
         """Add these groups' gradient to the sum."""

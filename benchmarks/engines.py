@@ -1,0 +1,142 @@
+"""Each engine's tokens per second and switch time, and the vLLM adapter beside bare vLLM.
+
+One process on one core or GPU. Run it with .venv-engines/bin/python.
+"""
+
+import argparse
+import os
+import random
+import time
+from collections.abc import Callable
+from itertools import count
+from statistics import median
+
+import torch
+
+import rankshift
+from rankshift.device import Device
+from rankshift.models.files import locate
+from rankshift.models.module import Model
+from rankshift.models.weights import Weights
+from rankshift.rollout.engine import Request, RolloutEngine, sample_seeds
+from rankshift.runtime import engines
+from rankshift.schedule.messages import GroupId, Team
+from rankshift.storage.trajectories import Group
+
+GROUPS, SAMPLES, PROMPT, NEW = 2, 8, 96, 24
+
+
+def requests() -> list[Request]:
+    """New prompts each time, so that no cache of an earlier turn helps."""
+    groups = [GroupId(0, position) for position in range(GROUPS)]
+    prompts = [random.choices(range(300, 9000), k=PROMPT) for _ in groups]
+    return [
+        Request(group, prompt, sample_seeds(0, group, SAMPLES), NEW)
+        for group, prompt in zip(groups, prompts, strict=True)
+    ]
+
+
+def generate(engine: RolloutEngine, batch: list[Request]) -> list[Group]:
+    finished = {}
+    for request in batch:
+        engine.add(request)
+    while engine.is_busy:
+        finished |= engine.step().finished
+    return [Group(0, 0, 0, 0, request.prompt_ids, finished[request.group]) for request in batch]
+
+
+def bare_vllm(llm: object, batch: list[Request]) -> None:
+    """What `LLM.generate` does, on the adapter's own engine, asking for no log-probabilities."""
+    from vllm import SamplingParams
+    from vllm.sampling_params import RequestOutputKind
+
+    common = {"ignore_eos": True, "detokenize": False, "output_kind": RequestOutputKind.FINAL_ONLY}
+    for request in batch:
+        for seed in request.seeds:
+            prompt = {"type": "token", "prompt_token_ids": request.prompt_ids}
+            llm.add_request(str(seed), prompt, SamplingParams(seed=seed, max_tokens=NEW, **common))
+    while llm.has_unfinished_requests():
+        llm.step()
+
+
+def form_group(team: Team) -> None:
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
+    store = torch.distributed.HashStore()
+    torch.distributed.init_process_group(Device().backend, store=store, rank=0, world_size=1)
+
+
+def medians(work: dict[str, Callable[[], object]], repeats: int) -> dict[str, float]:
+    """Taking turns, after one turn that is not counted."""
+    seconds: dict[str, list[float]] = {name: [] for name in work}
+    for name in list(work) * (repeats + 1):
+        began = time.perf_counter()
+        work[name]()
+        torch.get_device_module().synchronize()
+        seconds[name].append(time.perf_counter() - began)
+    return {name: median(times[1:]) for name, times in seconds.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--repeats", type=int, default=3)
+    args = parser.parse_args()
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    (device := Device()).configure(threads=1, reproducible=False)
+    folder, numbers = locate(args.model), count(1)
+    base = {
+        "output": "-",
+        "steps": 1,
+        "model": {"name": args.model},
+        "data": {"path": "-"},
+        "rewards": "-",
+    }
+
+    def build(make: Callable, override: str) -> object:
+        model = Model(folder, device.dtype("auto"), device, serves_both_roles=False)
+        return model, make(
+            rankshift.load_config(base, [override, "rollout.prompts_per_step=2"]), model
+        )
+
+    def sampler(config: rankshift.Config, model: Model) -> object:
+        return engines.make_engine(config, folder, model, frozenset())
+
+    def trainer(config: rankshift.Config, model: Model) -> object:
+        return engines.make_trainer(config, model, form_group)
+
+    model, plain = build(sampler, "rollout.engine=torch")
+    flat = torch.zeros(model.layout.elements, dtype=model.module.dtype)
+    model.read_pretrained(slice(0, len(flat)), flat)
+    vllm = build(sampler, "rollout.engine=vllm")[1]
+    trainers = {
+        f"{n} trainer": build(trainer, f"train.backend={n}")[1] for n in ("torch", "deepspeed")
+    }
+
+    def switch(engine: object) -> None:
+        engine.sleep()
+        team = [Team(next(numbers), (0,))] if engine in trainers.values() else []
+        engine.load(Weights(next(numbers), flat, model.layout), *team)
+
+    everyone = {"torch engine": plain, "vLLM adapter": vllm} | trainers
+    switch_s = medians({n: lambda e=e: switch(e) for n, e in everyone.items()}, args.repeats)
+    groups = generate(plain, requests())
+    for sample in (sample for group in groups for sample in group.samples):
+        sample.reward = random.random()
+    work = {
+        "torch engine": lambda: generate(plain, requests()),
+        "vLLM adapter": lambda: generate(vllm, requests()),
+        "bare vLLM": lambda: bare_vllm(vllm.llm, requests()),
+        **{name: lambda t=t: t.accumulate(groups) for name, t in trainers.items()},
+    }
+    work_s = medians(work, args.repeats)
+    print(f"measured on {device.name}, medians of {args.repeats}")
+    print(f"{'':20}{'tokens/s':>10}{'switch s':>10}")
+    for name, seconds in work_s.items():
+        switching = f"{switch_s[name]:10.3f}" if name in switch_s else ""
+        print(f"{name:20}{GROUPS * SAMPLES * NEW / seconds:10.1f}{switching}")
+    print(f"the adapter reaches {work_s['bare vLLM'] / work_s['vLLM adapter']:.2f}x of bare vLLM")
+
+
+if __name__ == "__main__":
+    main()

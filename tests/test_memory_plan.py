@@ -1,0 +1,112 @@
+"""The memory plan, from configs alone. The sizes are those on the models' cards."""
+
+import re
+from types import SimpleNamespace
+
+import pytest
+from transformers import AutoConfig
+
+import jobs
+import rankshift
+import tiny
+from rankshift import api, host
+from rankshift.models.shape import Shape
+from rankshift.runtime.memory_plan import Machine, MemoryPlan
+
+# Billions of parameters; then hidden size, MLP size, layers, heads, key heads and vocabulary.
+QWEN = {
+    "1.5b": (1.54, 1536, 8960, 28, 12, 2, 151936),
+    "7b": (7.61, 3584, 18944, 28, 28, 4, 152064),
+    "32b": (32.8, 5120, 27648, 64, 40, 8, 152064),
+}
+NAMES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    """Folders with a config and a tokenizer, and no weights."""
+    folders = {name: tmp_path_factory.mktemp("qwen") for name in QWEN}
+    for name, (_, *sizes) in QWEN.items():
+        values = dict(zip((*NAMES, "num_key_value_heads", "vocab_size"), sizes, strict=True))
+        config = AutoConfig.for_model("qwen2", tie_word_embeddings=name == "1.5b", **values)
+        config.save_pretrained(folders[name])
+        tiny.make_tokenizer().save_pretrained(folders[name])
+    return folders
+
+
+def planned(models, name, *overrides):
+    config = rankshift.load_config(jobs.ROOT / f"examples/qwen_{name}.yaml", overrides)
+    return "\n".join(api._plan_memory(config, SimpleNamespace(model=models[name])))
+
+
+@pytest.mark.parametrize("name", QWEN)
+def test_each_example_fits_the_machine_that_it_names(models, name, monkeypatch):
+    monkeypatch.setattr(api.log, "warning", pytest.fail)
+    millions = re.search(r"for ([\d,]+)M", planned(models, name))[1].replace(",", "")
+    assert int(millions) / 1000 == pytest.approx(QWEN[name][0], rel=0.005)
+
+
+@pytest.mark.parametrize(
+    ("name", "reproducible", "trainer", "sampler", "state", "store"),
+    [
+        ("7b", False, 46, 15, 122, 30),
+        ("7b", True, 76, 15, 122, 30),
+        ("32b", False, 197, 66, 525, 131),
+    ],
+)
+def test_the_exact_parts_are_the_bytes_of_each_parameter(
+    models, make_config, name, reproducible, trainer, sampler, state, store
+):
+    config = make_config(f"reproducible={reproducible}")
+    plan = MemoryPlan(config, Shape.read(models[name]), Machine(16, 4, has_gpus=True))
+    found = [
+        plan.trainer["weights"] + plan.trainer["gradient sum"],
+        plan.sampler["weights"],
+        4 * plan.host["optimizer state"],
+        plan.host["weight store"],
+    ]
+    assert [size / 1e9 for size in found] == pytest.approx([trainer, sampler, state, store], abs=1)
+
+
+@pytest.mark.parametrize(
+    ("name", "override", "message"),
+    [
+        (
+            "7b",
+            "train.backend=torch",
+            r"trainer's GPU needs at least 43\.\d GiB, and has 40.*deepspeed",
+        ),
+        ("32b", "ranks={policy: static, trainers: 2}", "Use more trainers"),
+        ("32b", "slurm.gpu_memory_gib=40", "a rollout GPU needs at least 61"),
+        ("32b", "slurm.mem=150G", "each node needs at least 183.* Use more nodes"),
+    ],
+)
+def test_what_cannot_fit_is_refused_with_what_to_change(models, name, override, message):
+    with pytest.raises(rankshift.InputError, match=message):
+        planned(models, name, override)
+
+
+def test_elastic_keeps_enough_trainers_to_hold_the_model(models):
+    # 197 GB of weights and gradients leave no room for activations on three GPUs of 85 GB.
+    assert "trainer GPU, one of 4:" in planned(models, "32b")
+
+
+def test_a_dry_run_prints_the_plan_and_needs_no_weights(models, make_config):
+    script = api.batch_script(make_config(f"model.name={models['7b']}"))
+    assert re.search(
+        r"^#   trainer GPU: [\d.]+ = weights 14\.2 \+ gradient sum 28\.4", script, re.M
+    )
+
+
+@pytest.mark.parametrize(("line", "folder", "limit", "stat"), [
+    ("0::/job/step", "job", "memory.max", "anon"),
+    ("4:memory:/job/step", "memory/job", "memory.limit_in_bytes", "total_rss"),
+])  # fmt: skip
+def test_slurms_memory_limit_counts(tmp_path, monkeypatch, line, folder, limit, stat):
+    (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / folder / limit).write_text("5000\n")
+    (tmp_path / folder / "memory.stat").write_text(f"file 3000\n{stat} 1000\n")
+    (tmp_path / "own").write_text(line)
+    monkeypatch.setattr(host, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(host, "_OWN_CGROUPS", tmp_path / "own")
+    assert (host.total_bytes(), host.available_bytes()) == (5000, 4000)

@@ -1,0 +1,162 @@
+"""Real vLLM and DeepSpeed in jobs that resize at every step, against the one-process GRPO."""
+
+import json
+import re
+from functools import cache
+from pathlib import Path
+from statistics import mean
+
+import pytest
+
+import jobs
+import rankshift
+import reference
+import slurm_cluster
+import tiny
+
+pytestmark = pytest.mark.engines
+RESIZING = ("ranks={policy: scripted, script: [2, 1, 3]}", "checkpoint={every: 1, keep: 9}")
+VLLM, ZERO = "rollout.engine=vllm", "train.backend=deepspeed"
+CASES = {
+    "torch, ZeRO-3": ("qwen2", ZERO, *RESIZING, "train.micro_batch_tokens=20"),
+    "torch, ZeRO-3, plain path": ("windowed", ZERO, *RESIZING, "steps=2"),
+    "torch, ZeRO-3, elastic": ("gpt2", ZERO, RESIZING[1], "train.activation_checkpointing=true"),
+    "vLLM, torch, tied": ("wide_tied", VLLM, *RESIZING, "rollout.temperature=0.7"),
+    "vLLM, ZeRO-3, untied": ("wide_untied", VLLM, ZERO, *RESIZING, "rollout.lag=0"),
+}
+
+
+@pytest.fixture(scope="module")
+def runs(make_config, tmp_path_factory):
+    runs = {name: make_config(*case[1:], model=case[0]) for name, case in CASES.items()}
+    # Neither library may compile, or wait for a lock that a killed build has left.
+    builds = tmp_path_factory.mktemp("builds")
+    for name in ("deepspeed_shm_comm", "cpu_adam"):
+        (builds / name).mkdir()
+        (builds / name / "lock").touch()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TORCH_EXTENSIONS_DIR", str(builds))
+        patch.setenv("CXX", "/no/compiler")
+        jobs.run_together(3, runs.values(), timeout=600)
+    return runs
+
+
+@pytest.fixture(scope="module")
+def replayed(runs):
+    return cache(lambda name: reference.replay(runs[name], jobs.samples(runs[name])))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_each_step_has_the_gradient_of_one_process(runs, replayed, name):
+    lines = jobs.metrics(runs[name])
+    for expected, line in zip(replayed(name)[0], lines, strict=True):
+        assert line["loss"] == pytest.approx(expected.loss, abs=1e-5)
+        assert line["grad_norm"] == pytest.approx(expected.grad_norm, rel=1e-4)
+        applied = jobs.applied_gradient(runs[name], line["step"])
+        assert reference.distance(applied, expected.clipped_gradient) < 1e-4
+    if "elastic" not in name:
+        assert [line["trainers"] for line in lines] == [2, 1, 3, 2][: len(lines)]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_each_sample_was_made_by_the_version_stamped_on_it(runs, replayed, name):
+    config, versions, stale = runs[name], replayed(name)[1], []
+    for sample in jobs.samples(config):
+        own, other = (
+            reference.logprobs(
+                versions[sample["policy_version"] + n], sample, config.rollout.temperature
+            )
+            for n in (0, 1)
+        )
+        assert sample["logprobs"] == pytest.approx(own.tolist(), abs=1e-3)
+        stale.append((own - other).abs().max().item())
+    assert mean(stale) > 1e-2
+
+
+LEAKS = """
+import gc, json, sys, psutil, torch, rankshift
+from rankshift.runtime import job
+
+seen, save_if_due = [], job.Job._save_if_due
+
+def watch(self, updates):
+    me, kind = psutil.Process(), torch.distributed.ProcessGroup
+    groups = sum(type(each) is kind for each in gc.get_objects())
+    seen.append((me.memory_info().rss, me.num_fds(), me.num_threads(), groups))
+    save_if_due(self, updates)
+
+job.Job._save_if_due = watch
+rankshift.run(sys.argv[1])
+with open(f"{sys.argv[1]}.{job.MPI.COMM_WORLD.rank}.seen", "w") as file:
+    json.dump(seen, file)
+"""
+
+
+def test_30_resizes_leak_no_memory_or_process_groups(make_config):
+    script = "ranks={policy: scripted, script: [2, 1, 3]}"
+    sizes = "rollout={prompts_per_step: 4, max_new_tokens: 2}", "offload.subgroup_size=auto"
+    config = make_config(ZERO, script, "steps=37", "scoring.processes=1", *sizes, model="wide_tied")
+    status, output = jobs.finish(
+        jobs.start_python(3, "-c", LEAKS, path := jobs.config_file(config))
+    )
+    assert (status, "Traceback" in output, "Warning" in output) == (0, False, False), output
+    assert [line["trainers"] for line in jobs.metrics(config)] == ([2, 1, 3] * 13)[:37]
+    for rank in range(3):
+        seen = json.loads(Path(f"{path}.{rank}.seen").read_text())
+        memory, files, threads, groups = (b - a for a, b in zip(seen[6], seen[36], strict=True))
+        print(f"rank {rank}: {memory=} {files=} {threads=} {groups=}")
+        # One engine that stayed behind at each resize would add 30 MiB.
+        assert memory < 12 * 2**20
+        assert max(files, threads, groups) <= 1
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["rollout.engine_args.max_model_length=9"], "Did you mean max_model_len?"),
+        (["rollout.engine_args.tensor_parallel_size=2"], "sets tensor_parallel_size itself"),
+        (["rollout.engine_args.max_model_len=16"], "the model takes 1 to 15"),
+        (
+            ["model.name=UNSUPPORTED"],
+            "does not support CodeGenForCausalLM. Use rollout.engine=torch",
+        ),
+    ],
+)
+def test_what_vllm_would_not_take_is_bad_input(make_config, tiny_model, overrides, message):
+    overrides = [each.replace("UNSUPPORTED", str(tiny_model("codegen"))) for each in overrides]
+    config = make_config(VLLM, *overrides, model="wide_tied")
+    with pytest.raises(rankshift.InputError, match=re.escape(message)):
+        rankshift.run(config)
+    assert not Path(config.output).exists()
+
+
+@pytest.mark.long
+def test_a_gap_between_sampler_and_trainer_stops_the_run(make_config):
+    other_model = "rollout.engine_args={hf_overrides: {rms_norm_eps: 1.0}}"
+    config = make_config(VLLM, other_model, "ranks.workers=1", model="wide_tied")
+    status, output = jobs.cli("run", jobs.config_file(config))
+    assert (status, output.count("do not compute the same model")) == (1, 1), output
+
+
+@pytest.mark.long
+def test_vllm_with_zero3_learns_the_demo_task(tmp_path):
+    status, output = jobs.finish(jobs.start(jobs.RANKSHIFT, "demo", VLLM, ZERO, cwd=tmp_path), 900)
+    assert status == 0, output
+    config = rankshift.load_config(tmp_path / "runs/demo/config.yaml")
+    rewards = [line["reward"] for line in jobs.metrics(config)]
+    assert rewards[0] < 0.3
+    assert mean(rewards[-5:]) > 0.8
+
+
+@pytest.mark.long
+@pytest.mark.slurm
+def test_vllm_with_zero3_trains_on_gsm8k_on_two_nodes(tmp_path):
+    overrides = [f"output={tmp_path}/run", f"data.path={tiny.gsm8k()}", "steps=2", VLLM, ZERO]
+    command = [jobs.RANKSHIFT, "submit", "--wait", "examples/gsm8k.yaml", *overrides]
+    with slurm_cluster.running():
+        job = jobs.start(*command, "rollout.lag=0", "rollout.prompts_per_step=2", cwd=jobs.ROOT)
+        status, output = jobs.finish(job, 1200)
+    assert status == 0, output
+    for line in jobs.metrics(rankshift.load_config(tmp_path / "run/config.yaml")):
+        assert line["grad_norm"] > 0
+        assert line["sampling/sampling_logp_difference/max"] < 1e-3

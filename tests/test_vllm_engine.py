@@ -1,0 +1,131 @@
+"""One real vLLM engine in this process: versions, sleep, the prefix cache and the guard."""
+
+import pytest
+import torch
+
+import reference
+import tiny
+from rankshift import JobError
+from rankshift.config import RolloutConfig
+from rankshift.models.weights import Weights
+from test_engines import generate, load, plain, request
+
+pytestmark = pytest.mark.engines
+# Longer than two of the cache's blocks.
+SYSTEM_PROMPT = 300
+
+
+@pytest.fixture(scope="module")
+def served(tiny_model):
+    from rankshift.rollout.vllm_engine import VllmEngine
+
+    folder, config = tiny_model("wide_tied"), RolloutConfig(engine="vllm", temperature=1.3)
+    model = load(folder)
+    engine = VllmEngine(folder, model, config, frozenset(tiny.EOS_IDS))
+    yield engine, model
+    engine.close()
+
+
+@pytest.fixture(scope="module")
+def version(served, tiny_model):
+    """Gives new weights, which differ by `scale` from the pretrained, and a plain model of them."""
+    start, layout, numbers = served[1]._flat.clone(), served[1].layout, iter(range(1, 99))
+
+    def make(scale=0.02):
+        flat, model = (
+            start + scale * torch.randn_like(start),
+            reference.load_model(tiny_model("wide_tied")),
+        )
+        model.load_state_dict(dict(layout.views(flat)), strict=False)
+        return Weights(next(numbers), flat, layout), model
+
+    return make
+
+
+def sampled(engine, model, requests):
+    samples = [sample for group in generate(engine, requests) for sample in plain(group)]
+    for sample in samples:
+        expected = reference.logprobs(model, sample, 1.3)
+        assert sample["logprobs"] == pytest.approx(expected.tolist(), abs=1e-3)
+    return [tuple(sample["ids"]) for sample in samples]
+
+
+def test_one_system_prompt_across_three_versions_never_hits_older_weights(
+    served, version, monkeypatch
+):
+    engine, step, cached = served[0], served[0].llm.step, []
+
+    def watched():
+        outputs = step()
+        cached.extend(output.num_cached_tokens for output in outputs)
+        return outputs
+
+    monkeypatch.setattr(engine.llm, "step", watched)
+    for weights, model in (version() for _ in range(3)):
+        engine.load(weights)
+        cached.clear()
+        for _ in range(2):
+            sampled(engine, model, [request(0, SYSTEM_PROMPT, samples=1, limit=4)])
+        assert cached[0] == 0 < cached[1]
+
+
+def test_samples_follow_their_seeds_and_end_at_any_listed_eos(served, version):
+    engine, (weights, model) = served[0], version()
+    engine.load(weights)
+    requests = [request(position, 5 + position, limit=12) for position in range(3)]
+    together = sampled(engine, model, requests)
+    assert together == [ids for each in requests for ids in sampled(engine, model, [each])]
+    assert len(set(together)) == 12
+    assert len(set(map(len, together))) > 2
+    for *body, last in together:
+        assert not set(body) & set(tiny.EOS_IDS)
+        assert last in tiny.EOS_IDS or len(body) == 11
+
+
+def test_an_engine_that_lost_its_weights_and_buffers_in_sleep_wakes_as_it_was(
+    served, version, monkeypatch
+):
+    """A CPU's sleep frees nothing, so this runs vLLM's GPU worker's over a backend that wipes."""
+    from vllm.v1.worker.gpu_worker import Worker
+
+    engine, (weights, model) = served[0], version()
+    worker, calls = engine.llm.model_executor.driver_worker.worker, []
+
+    class Wiping:
+        def suspend(self, level):
+            calls.append(level)
+            zeros = ((name, 0 * tensor) for name, tensor in weights.layout.views(weights.flat))
+            worker.reload_weights(weights_iterator=zeros)
+            for buffer in worker.model_runner.model.buffers():
+                buffer.data.zero_()
+
+        def resume(self, tags):
+            calls.extend(tags)
+
+    for name in ("sleep", "wake_up"):
+        monkeypatch.setattr(type(worker), name, getattr(Worker, name))
+    monkeypatch.setattr(worker, "_sleep_mode_backend", Wiping())
+    monkeypatch.setattr(torch.accelerator, "get_memory_info", lambda: (0, 0))
+    engine.load(weights)
+    before = sampled(engine, model, [request(0, 9)])
+    engine.sleep()
+    engine.load(weights)
+    assert calls == [2, "weights", "kv_cache"]
+    assert sampled(engine, model, [request(0, 9)]) == before
+
+
+def test_a_stale_tied_head_is_caught_even_after_a_tiny_update(served, version, monkeypatch):
+    served[0].load(version(1e-6)[0])
+    monkeypatch.setattr("rankshift.rollout.vllm_engine._repack_heads", lambda _: None)
+    with pytest.raises(JobError, match="computes the output head with other weights"):
+        served[0].load(version(1e-6)[0])
+
+
+@pytest.mark.parametrize("name", ["1.mlp.up_proj", "0.self_attn.k_proj", "model.norm"])
+def test_a_layer_that_gets_other_weights_is_caught(served, version, monkeypatch, name):
+    def spoiled(_, tensors):
+        return {key: tensor * 1.001 if name in key else tensor for key, tensor in tensors.items()}
+
+    monkeypatch.setattr("rankshift.rollout.vllm_engine.revert_weight_conversion", spoiled)
+    with pytest.raises(JobError, match=name[:6]):
+        served[0].load(version()[0])

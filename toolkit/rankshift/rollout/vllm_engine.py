@@ -1,0 +1,175 @@
+"""The `vllm` rollout engine: one engine inside the rank, for as long as the rank lives.
+
+Every workaround below is for vLLM 0.32.0, the version that this file is tested with.
+"""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any
+
+# vLLM reads these when it is imported.
+os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+
+import torch
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+from transformers.core_model_loading import revert_weight_conversion
+from vllm import EngineArgs, LLMEngine, ModelRegistry, SamplingParams
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.sampling_params import RequestOutputKind
+
+from rankshift.config import RolloutConfig
+from rankshift.errors import InputError, JobError, did_you_mean, first_line
+from rankshift.models.module import Model
+from rankshift.models.shape import Shape
+from rankshift.models.weights import Weights
+from rankshift.rollout.engine import Progress, Request
+from rankshift.rollout.vllm_check import check_weights
+from rankshift.schedule.messages import GroupId
+from rankshift.storage.trajectories import Sample
+
+# What is learned depends on these, or the rank's one GPU does. The config cannot change them.
+_FIXED = {
+    # Log-probabilities otherwise ignore the temperature.
+    "logprobs_mode": "processed_logprobs",
+    "generation_config": "vllm",
+    "skip_tokenizer_init": True,
+    "trust_remote_code": False,
+    "distributed_executor_backend": "uni",
+    "tensor_parallel_size": 1,
+    "pipeline_parallel_size": 1,
+    "data_parallel_size": 1,
+    "quantization": None,
+}
+_FROM_THE_CONFIG = ("model", "dtype", "enable_sleep_mode")
+
+
+def check(folder: Path, config: RolloutConfig) -> None:
+    """Refuse a model or an argument that vLLM would not take."""
+    known = [field.name for field in dataclasses.fields(EngineArgs)]
+    for name in config.engine_args:
+        if name in _FIXED or name in _FROM_THE_CONFIG:
+            raise InputError(f"rollout.engine_args: rankshift sets {name} itself. Leave it out.")
+        if name not in known:
+            raise InputError(f"rollout.engine_args: vLLM has no {name}.{did_you_mean(name, known)}")
+    kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(AutoConfig.from_pretrained(folder))]
+    # What vLLM lacks, it can run through transformers, if the model's attention can be replaced.
+    if (
+        kind.__name__ not in ModelRegistry.get_supported_archs()
+        and not kind.is_backend_compatible()
+    ):
+        raise InputError(f"vLLM does not support {kind.__name__}. Use rollout.engine=torch.")
+
+
+def engine_arguments(folder: Path, model: Model, config: RolloutConfig) -> dict[str, Any]:
+    dtype, is_gpu = model.module.dtype, model.device.is_gpu
+    defaults: dict[str, Any] = {
+        "max_num_seqs": max(config.max_sequences, config.samples_per_prompt),
+        "enable_prefix_caching": True,
+    }
+    if is_gpu:
+        defaults |= {"gpu_memory_utilization": config.gpu_share}
+    else:
+        # A CPU would compile for minutes, and take nearly all of the node's memory for its cache.
+        cache_bytes = Shape.read(folder).cpu_cache_bytes(dtype.itemsize, config)
+        defaults |= {"enforce_eager": True, "kv_cache_memory_bytes": cache_bytes}
+    ours = {"model": str(folder), "dtype": dtype, "enable_sleep_mode": is_gpu}
+    return defaults | config.engine_args | _FIXED | ours
+
+
+class VllmEngine:
+    def __init__(
+        self, folder: Path, model: Model, config: RolloutConfig, eos_ids: frozenset[int]
+    ) -> None:
+        self._model, self._temperature, self._eos_ids = model, config.temperature, eos_ids
+        try:
+            settings = EngineArgs(**engine_arguments(folder, model, config)).create_engine_config()
+            # Without an index here, every rank of a node would take its first GPU.
+            settings.device_config.device = model.device.torch
+            self.llm: Any = LLMEngine.from_vllm_config(settings, disable_log_stats=True)
+        except ValueError as error:
+            raise JobError(
+                f"vLLM does not start: {first_line(error)} Change rollout.engine_args, or use "
+                "rollout.engine=torch."
+            ) from None
+        self._version: int | None = None
+        self._is_asleep = False
+        self._fingerprint = self._unread_tokens = 0
+        self._groups: dict[GroupId, list[Sample | None]] = {}
+        self._places: dict[str, tuple[GroupId, int]] = {}
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._places)
+
+    def load(self, weights: Weights) -> None:
+        if weights.version == self._version:
+            return
+        # The cache wakes last, so that its memory is free for the load's temporary tensors.
+        if self._is_asleep:
+            self.llm.wake_up(["weights"])
+        # vLLM takes a checkpoint's names, and copies from the store one layer at a time.
+        tensors = dict(weights.layout.views(weights.flat))
+        named = revert_weight_conversion(self._model.module, tensors)
+        self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": iter(named.items())})
+        self.llm.apply_model(_repack_heads)
+        if self._is_asleep:
+            self.llm.wake_up(["kv_cache"])
+        if not self.llm.reset_prefix_cache():
+            raise JobError(f"vLLM kept prompts that it had read before version {weights.version}.")
+        (self._fingerprint,) = self.llm.apply_model(
+            lambda served: check_weights(served, self._model.module, weights)
+        )
+        self._version, self._is_asleep = weights.version, False
+
+    def add(self, request: Request) -> None:
+        self._groups[request.group] = [None] * len(request.seeds)
+        self._unread_tokens += len(request.prompt_ids)
+        for number, seed in enumerate(request.seeds):
+            name = f"{request.group.step}.{request.group.position}.{number}"
+            self._places[name] = request.group, number
+            settings = SamplingParams(
+                temperature=self._temperature,
+                seed=seed,
+                max_tokens=request.max_new_tokens,
+                logprobs=0,
+                detokenize=False,
+                # Our list alone says what ends a sample.
+                ignore_eos=True,
+                stop_token_ids=sorted(self._eos_ids),
+                output_kind=RequestOutputKind.FINAL_ONLY,
+            )
+            prompt = {"type": "token", "prompt_token_ids": request.prompt_ids}
+            self.llm.add_request(name, prompt, settings)
+
+    def step(self) -> Progress:
+        read, self._unread_tokens, rows = self._unread_tokens, 0, len(self._places)
+        finished = {}
+        for output in self.llm.step():
+            group, number = self._places.pop(output.request_id)
+            ids, steps = list(output.outputs[0].token_ids), output.outputs[0].logprobs
+            logprobs = [step[token].logprob for token, step in zip(ids, steps, strict=True)]
+            self._groups[group][number] = Sample(ids, logprobs, ended=ids[-1] in self._eos_ids)
+            if all(self._groups[group]):
+                finished[group] = list(filter(None, self._groups.pop(group)))
+        return Progress(finished, read, 0 if read else rows)
+
+    def sleep(self) -> None:
+        # Level 2 drops the weights, so the next load is a full one even for the same version.
+        self.llm.sleep(level=2)
+        self._version, self._is_asleep = None, True
+
+    def fingerprint(self) -> int:
+        return self._fingerprint
+
+    def close(self) -> None:
+        self.llm.engine_core.shutdown()
+
+
+def _repack_heads(served: torch.nn.Module) -> None:
+    """On a CPU, a tied head multiplies by a packed copy, which `reload_weights` leaves stale."""
+    for layer in served.modules():
+        if isinstance(layer, VocabParallelEmbedding):
+            layer.quant_method.process_weights_after_loading(layer)

@@ -1,0 +1,68 @@
+"""The coordinator for a backend whose trainers move together, as ZeRO-3's do.
+
+A step's team is its last ranks, and the policy says how many. The team is settled as the step
+begins. It trains in rounds, in which every member gets a unit, if need be an empty one.
+"""
+
+from rankshift.schedule.coordinator import Coordinator, Orders
+from rankshift.schedule.messages import Role, Team, Train
+from rankshift.schedule.policies import Policy
+from rankshift.schedule.state import Plan, Rank
+
+
+def make_coordinator(plan: Plan, policy: Policy) -> Coordinator:
+    return (LockstepCoordinator if plan.smallest_team else Coordinator)(plan, policy)
+
+
+class LockstepCoordinator(Coordinator):
+    def __init__(self, plan: Plan, policy: Policy) -> None:
+        super().__init__(plan, policy)
+        self._settled_step: int | None = None
+        self._team, self._reason = Team(0, ()), ""
+
+    def _hand_out(self, reporter: Rank | None) -> Orders:
+        state = self.state
+        if self._settled_step != state.step:
+            self._settled_step = state.step
+            state.team_size, self._reason = self.policy.team_size(state)
+        return self._feed_samplers(reporter) + self._next_round()
+
+    def _samplers_per_step(self) -> float:
+        return self.plan.workers - self.state.team_size or self.plan.workers
+
+    def _may_generate(self, rank: Rank) -> bool:
+        # A team of all ranks first generates its own step.
+        outsiders = self.plan.workers - self.state.team_size
+        return rank.index < outsiders if outsiders else self.state.step_is_waiting
+
+    def _feed_samplers(self, reporter: Rank | None) -> Orders:
+        state, orders = self.state, Orders()
+        free = (
+            [rank for role in Role for rank in state.free[role].values()] if state.waiting else []
+        )
+        for rank in [*free, *([reporter] if reporter and reporter.generating else [])]:
+            if (
+                state.waiting
+                and self._may_generate(rank)
+                and (rank.is_free or self._has_room(rank))
+            ):
+                is_move = rank.is_free and self._employ(rank, Role.ROLLOUT)
+                orders.append((rank.index, self._generate(rank, self._reason if is_move else "")))
+        return orders
+
+    def _next_round(self) -> Orders:
+        state, size = self.state, self.state.team_size
+        ready, members = state.ready[state.step], state.ranks[-size:]
+        is_last = self._settled[state.step] + len(ready) == self.plan.groups_per_step
+        if not ready or not (len(ready) >= size or is_last) or not all(r.is_free for r in members):
+            return []
+        indexes = tuple(rank.index for rank in members)
+        if indexes != self._team.members or any(rank.role is Role.ROLLOUT for rank in members):
+            self._team = Team(self._team.number + 1, indexes)
+        # Every round gathers all weights, so rounds are as full as a micro-batch allows.
+        limit, orders = max(1, len(ready) // size), Orders()
+        for rank in members:
+            reason = self._reason if self._employ(rank, Role.TRAINING) else ""
+            unit = self._take_unit(rank, limit)
+            orders.append((rank.index, Train(unit, state.step, reason, self._team)))
+        return orders

@@ -1,0 +1,192 @@
+"""The `deepspeed` training backend: ZeRO-3 shards weights and gradients over a team of trainers.
+
+DeepSpeed only computes here. It never steps, and holds no optimizer state. Every workaround below
+is for DeepSpeed 0.19.9, the version that this file is tested with.
+"""
+
+import gc
+import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from deepspeed.runtime.zero.linear import zero3_linear_wrap
+from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
+from deepspeed.utils import groups as deepspeed_groups
+from deepspeed.utils import safe_get_local_grad
+
+from rankshift.config import Config
+from rankshift.errors import JobError
+from rankshift.models.module import Model
+from rankshift.models.weights import Weights, fingerprint
+from rankshift.schedule.messages import Team
+from rankshift.storage.trajectories import Group, Sample
+from rankshift.train.batching import Piece, micro_batches
+from rankshift.train.logprobs import completion_logprobs, pick_in_chunks
+from rankshift.train.micro_batch import loss_of
+from rankshift.train.trainer import Totals
+
+# What a trainer computes when it has run out of work and its team has not. It has no advantage.
+_FILLER = [Piece([0], [Sample([0], [0.0])], [0.0])]
+
+
+class _Root(torch.nn.Module):
+    """ZeRO-3 needs one outermost call, in which every rank calls the same layers equally often."""
+
+    def __init__(self, model: Model, temperature: float) -> None:
+        super().__init__()
+        self.inner, self._model, self._temperature = model.module, model, temperature
+        # torch's own linear saves a view of the gathered weight, which would keep it all alive.
+        for layer in self.modules():
+            if type(layer) is torch.nn.Linear:
+                layer.forward = partial(_sharded_linear, layer)  # type: ignore[method-assign]
+        if model.shares_prompts:
+            # Ranks have different numbers of chunks, so all of them go into one call of the head.
+            head = model.head
+            head.forward = partial(pick_in_chunks, head.forward, head.out_features, temperature)
+
+    def forward(self, pieces: list[Piece]) -> torch.Tensor:
+        return completion_logprobs(self._model, pieces, self._temperature, self._model.head)
+
+
+def _sharded_linear(layer: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
+    return zero3_linear_wrap(inputs, layer.weight, layer.bias)
+
+
+class Zero3Trainer:
+    gradient_scale = 1.0
+    device_weights = None
+
+    def __init__(self, model: Model, config: Config, form_group: Callable[[Team], None]) -> None:
+        """`form_group` makes a team torch's default process group, the only one ZeRO-3 can use."""
+        self._template, self._config, self._form_group = model, config, form_group
+        self._engine: Any = None
+        self._parameters: dict[str, Any] = {}
+        self._team: Team | None = None
+        self._version: int | None = None
+        self._totals, self._has_gradient = Totals(), False
+        deepspeed.utils.logger.setLevel(logging.ERROR)
+        # On a CPU, DeepSpeed would compile an all-reduce whose shared memory fits one team only.
+        deepspeed.comm.torch.build_shm_op = lambda: None
+
+    def load(self, weights: Weights, team: Team | None = None) -> None:
+        assert team
+        if team != self._team:
+            self.sleep()
+            self._build(weights, team)
+        elif weights.version != self._version:
+            self._engine.empty_partition_cache()
+            for parameter, span in self._shards():
+                parameter.ds_tensor[: span.stop - span.start].copy_(weights.flat[span])
+        self._version = weights.version
+        parameter, span = max(self._shards(), key=lambda shard: shard[1].stop - shard[1].start)
+        if fingerprint(parameter.ds_tensor[: span.stop - span.start]) != fingerprint(
+            weights.flat[span]
+        ):
+            raise JobError(f"DeepSpeed's shard is not that of version {weights.version}.")
+
+    def prefetch(self, weights: Weights, missing: Sequence[slice]) -> None:
+        raise NotImplementedError("no update writes to ZeRO-3's shards")
+
+    def accumulate(self, groups: Sequence[Group]) -> None:
+        batches = micro_batches(groups, self._config.train.micro_batch_tokens)
+        if not self._template.shares_prompts:
+            batches = [[piece] for batch in batches for piece in batch]
+        most = self._template.tensor([len(batches)])
+        dist.all_reduce(most, dist.ReduceOp.MAX)
+        for pieces in batches + [_FILLER] * (int(most) - len(batches)):
+            loss, totals = loss_of(pieces, self._engine(pieces))
+            self._engine.backward(loss, scale_wrt_gas=False)
+            if pieces is not _FILLER:
+                self._totals = Totals.merge([self._totals, totals])
+        self._has_gradient = True
+
+    def gradient(self, span: slice) -> torch.Tensor:
+        share = torch.zeros(span.stop - span.start, device=self._template.device.torch)
+        for parameter, own in self._shards() if self._has_gradient else ():
+            if (start := max(span.start, own.start)) < (stop := min(span.stop, own.stop)):
+                values = safe_get_local_grad(parameter)[start - own.start : stop - own.start]
+                # DeepSpeed has taken the mean over the team.
+                share[start - span.start : stop - span.start] = values * dist.get_world_size()
+        return share
+
+    def finish_step(self) -> Totals:
+        if self._has_gradient:
+            # The next backward pass then overwrites the sum.
+            self._engine.optimizer.zero_grad()
+        totals, self._totals, self._has_gradient = self._totals, Totals(), False
+        return totals
+
+    def sleep(self) -> None:
+        # A team stays together until its update, so there is no sum to keep.
+        if self._engine is not None:
+            self._engine.destroy()
+            self._engine, self._parameters, self._team = None, {}, None
+            # Hooks and parameters refer to one another.
+            gc.collect()
+            self._template.device.release_cached_memory()
+
+    def _shards(self) -> Iterator[tuple[Any, slice]]:
+        """Each parameter, and the span of the flat weights that this rank holds of it."""
+        rank = dist.get_rank()
+        for name, parameter in self._parameters.items():
+            place, size = self._template.layout.places[name][0], parameter.ds_tensor.numel()
+            start = min(place.start + rank * size, place.stop)
+            yield parameter, slice(start, min(start + size, place.stop))
+
+    def _build(self, weights: Weights, team: Team) -> None:
+        self._form_group(team)
+        _forget_earlier_teams(self._template.device.torch)
+        model = self._template.replica(weights)
+        root = _Root(model, self._config.rollout.temperature)
+        if self._config.train.activation_checkpointing:
+            model.recompute_layers()
+        settings = _settings(weights)
+        # From the store, one parameter at a time: no trainer ever holds them all on its device.
+        deepspeed.zero.Init(module=root, config_dict_or_path=settings)
+        # ZeRO-3 computes gradients only beside an optimizer, for which it makes fp32 weights.
+        idle = torch.optim.SGD(root.parameters(), lr=0)
+        self._engine, zero, *_ = deepspeed.initialize(model=root, optimizer=idle, config=settings)
+        zero.fp32_partitioned_groups_flat[:] = [
+            whole.new_empty(0) for whole in zero.fp32_partitioned_groups_flat
+        ]
+        self._parameters, self._team = model.parameters, team
+
+
+def _forget_earlier_teams(device: torch.device) -> None:
+    """DeepSpeed expects one world for a process's life, and keeps it in globals."""
+    rank, size = dist.get_rank(), dist.get_world_size()
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK=str(device.index or 0))
+    deepspeed_groups._WORLD_GROUP = deepspeed_groups.mpu = deepspeed.comm.comm.cdb = None
+    # Members compare these counts, and may have been in different numbers of teams.
+    deepspeed.zero.Init.param_id = 0
+    DeepSpeedZeRoOffload._register_deepspeed_module.__defaults__[0][0] = 0
+    deepspeed.init_distributed(dist.get_backend())
+
+
+def _settings(weights: Weights) -> dict[str, Any]:
+    bucket = min(2**26, weights.layout.elements // 4)
+    return {
+        "train_micro_batch_size_per_gpu": 1,
+        # The step's end is ours to decide, so DeepSpeed must never think that it has come.
+        "gradient_accumulation_steps": 2**30,
+        "bf16": {"enabled": weights.flat.dtype == torch.bfloat16},
+        "data_types": {"grad_accum_dtype": "fp32"},
+        "communication_data_type": "fp32",
+        "zero_allow_untested_optimizer": True,
+        "zero_optimization": {
+            "stage": 3,
+            "reduce_bucket_size": bucket,
+            "stage3_prefetch_bucket_size": bucket,
+            "stage3_max_live_parameters": 2 * bucket,
+            "stage3_max_reuse_distance": 2 * bucket,
+            # A parameter that stayed gathered would miss the next version.
+            "stage3_param_persistence_threshold": 0,
+            # This would replace F.linear in the whole process. `_Root` does it for our layers.
+            "memory_efficient_linear": False,
+        },
+    }
