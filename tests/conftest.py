@@ -1,6 +1,9 @@
 import os
+import time
+import uuid
 from functools import cache
 
+import psutil
 import pytest
 
 # Tests stay on loopback and on the CPU. test_gpu.py gives the GPUs back to its own jobs.
@@ -13,7 +16,28 @@ os.environ.update(
     UCX_NET_DEVICES="lo",
     GLOO_SOCKET_IFNAME="lo",
     SLURM_CONF=os.devnull,
+    RANKSHIFT_TEST_SESSION=uuid.uuid4().hex,
 )
+
+
+@pytest.fixture(scope="session", autouse=True)
+def nothing_is_left_behind():
+    """Every process that a test starts inherits the session's mark."""
+
+    def marked():
+        mark, me = os.environ["RANKSHIFT_TEST_SESSION"], os.getpid()
+        return [
+            process.info["cmdline"]
+            for process in psutil.process_iter(["environ", "cmdline"])
+            if mark in (process.info["environ"] or {}).values() and process.pid != me
+        ]
+
+    before = set(os.listdir("/dev/shm"))
+    yield
+    if marked():
+        time.sleep(2)
+    assert not marked()
+    assert set(os.listdir("/dev/shm")) <= before
 
 
 @pytest.fixture(scope="session")

@@ -43,7 +43,7 @@ class Step:
     clipped_gradient: dict
 
 
-def replay(config, samples):
+def replay(config, samples, rates=None):
     """Train on a run's samples. Returns each step, and the model at each version."""
     model, train = load_model(config.model.name), config.train
     optimizer = torch.optim.AdamW(
@@ -57,6 +57,7 @@ def replay(config, samples):
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), train.max_grad_norm)
         gradient = {name: parameter.grad.clone() for name, parameter in model.named_parameters()}
         steps.append(Step(loss, norm.item(), gradient))
+        optimizer.param_groups[0]["lr"] = rates[len(steps) - 1] if rates else train.learning_rate
         optimizer.step()
         versions.append(copy.deepcopy(model))
     return steps, versions

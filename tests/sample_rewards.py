@@ -7,6 +7,7 @@ import signal
 import sys
 import time
 import zlib
+from pathlib import Path
 
 
 def checksum(completion_ids, flat, **_):
@@ -14,6 +15,25 @@ def checksum(completion_ids, flat, **_):
         0.1 if same else zlib.crc32(repr(ids).encode()) / 2**32
         for ids, same in zip(completion_ids, flat, strict=True)
     ]
+
+
+def gated(completion_ids, flat):
+    """`checksum`, which waits while the run has as many steps as the gate's file allows."""
+    gate = Path(os.environ.get("RANKSHIFT_TEST_GATE", "/no/gate"))
+    while gate.exists() and (facts := gate.read_text().split("\n")):
+        if len(facts) == 2 and len(Path(facts[0]).read_bytes().splitlines()) < int(facts[1]):
+            break
+        time.sleep(0.05)
+    return checksum(completion_ids, flat)
+
+
+def fails_while_told_to(completion_ids, flat):
+    """`checksum`, but not in a rank that has a file open under the path in the gate's file."""
+    gate = Path(os.environ.get("RANKSHIFT_TEST_GATE", "/no/gate"))
+    opened = map(os.path.realpath, Path(f"/proc/{os.getppid()}/fd").iterdir())
+    if gate.exists() and any(path.startswith(gate.read_text()) for path in opened):
+        raise RuntimeError("told to fail")
+    return checksum(completion_ids, flat)
 
 
 def low_ids(completion_ids):

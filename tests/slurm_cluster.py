@@ -8,8 +8,10 @@ import socket
 import subprocess
 import tempfile
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+
+import psutil
 
 SETTINGS = """
 ClusterName=test
@@ -32,6 +34,9 @@ SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
 GresTypes=gpu
 FirstJobId={first_job}
+SlurmdTimeout=6
+ReturnToService=2
+KillWait=10
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 NodeName=n1 NodeHostname=localhost NodeAddr=127.0.0.1 Port={ports[1]} CPUs=8 Gres=gpu:2
 NodeName=n2 NodeHostname=localhost NodeAddr=127.0.0.1 Port={ports[2]} CPUs=8 Gres=gpu:2
@@ -67,7 +72,7 @@ def _daemon(root, name, *arguments):
     with (root / "daemons.log").open("a") as log:
         process = subprocess.Popen([program, *arguments], stdout=log, stderr=log)
     try:
-        yield
+        yield process
     finally:
         process.terminate()
         process.wait(30)
@@ -75,7 +80,7 @@ def _daemon(root, name, *arguments):
 
 @contextmanager
 def running():
-    """Start the cluster, and point SLURM_CONF at it until the block ends."""
+    """Start the cluster, and point SLURM_CONF at it until the block ends. Gives `reboot`."""
     with ExitStack() as stack:
         # A socket's path must be short, which pytest's folders are not.
         root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm-")))
@@ -96,11 +101,29 @@ def running():
         stack.enter_context(_daemon(root, "munged", *munge))
         wait_until((root / "munge.socket").exists)
         stack.enter_context(_daemon(root, "slurmctld", "-D"))
-        for node in ("n1", "n2"):
-            stack.enter_context(_daemon(root, "slurmd", "-D", "-N", node))
+
+        def start_node(name):
+            return stack.enter_context(_daemon(root, "slurmd", "-D", "-N", name))
+
+        nodes = {name: start_node(name) for name in ("n1", "n2")}
+
+        def reboot(name):
+            """Kill a node's daemon and all that runs there. It returns once Slurm has noticed."""
+            for process in psutil.process_iter(["environ"]):
+                env = process.info["environ"] or {}
+                ours = env.get("SLURM_CONF") == os.environ["SLURM_CONF"]
+                if ours and env.get("SLURMD_NODENAME") == name:
+                    with suppress(psutil.NoSuchProcess):
+                        if (parent := process.parent()) and parent.name() == "slurmstepd":
+                            parent.kill()
+                        process.kill()
+            nodes[name].kill()
+            wait_until(lambda: "down" in ask("sinfo", "-h", "-n", name, "-o", "%T"), 90)
+            nodes[name] = start_node(name)
+
         wait_until(lambda: ask("sinfo", "-h", "-o", "%D %t").strip() == "2 idle")
         try:
-            yield
+            yield reboot
         finally:
             for job in ask("squeue", "-h", "-o", "%i").split():
                 ask("scancel", job)

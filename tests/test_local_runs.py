@@ -48,7 +48,7 @@ def test_the_run_folder_holds_what_the_docs_say(pair):
     config = pair[0][0]
     assert sorted(os.listdir(config.output)) == [
         *("checkpoints", "config.yaml", "logs", "manifest.json", "metrics.jsonl", "model"),
-        *("summary.json", "trace.json", "trajectories"),
+        *("reward-code", "summary.json", "trace.json", "trajectories"),
     ]
     assert rankshift.load_config(f"{config.output}/config.yaml") == config
     assert Path(config.output, "logs/run.log").read_text().count(" reward ") == 4

@@ -36,7 +36,7 @@ def models(tmp_path_factory):
 
 def planned(models, name, *overrides):
     config = rankshift.load_config(jobs.ROOT / f"examples/qwen_{name}.yaml", overrides)
-    return "\n".join(api._plan_memory(config, SimpleNamespace(model=models[name])))
+    return "\n".join(api.plan_memory(config, SimpleNamespace(model=models[name])))
 
 
 @pytest.mark.parametrize("name", QWEN)

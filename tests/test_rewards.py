@@ -8,7 +8,10 @@ import pytest
 import tiny
 from rankshift import JobError
 from rankshift.rollout.builtin_rewards import gsm8k
+from rankshift.rollout.frozen import Source
+from rankshift.rollout.helper import Helper
 from rankshift.rollout.scoring import Scorer, reward_arguments
+from rankshift.storage import code
 from rankshift.storage.trajectories import Sample
 from rankshift.train.advantages import advantages
 
@@ -18,7 +21,7 @@ def score(make_config):
     def score(functions, *overrides, **arguments):
         names = ", ".join(f"{tiny.REWARDS}:{function}" for function in functions.split())
         count = len(next(iter(arguments.values())))
-        with closing(Scorer(make_config(f"rewards=[{names}]", *overrides))) as scorer:
+        with closing(Scorer(make_config(f"rewards=[{names}]", *overrides), {})) as scorer:
             return scorer.score({"completions": [""] * count} | arguments, list(range(count)))
 
     return score
@@ -104,3 +107,26 @@ def test_only_the_samples_that_time_out_are_unscored(score):
 def test_a_time_out_stops_a_reproducible_run(score):
     with pytest.raises(JobError, match=r"raise scoring\.timeout_seconds"):
         score("hangs", "scoring.timeout_seconds=0.2", "reproducible=true", completions=["hang"])
+
+
+@pytest.mark.parametrize("name", ["{folder}/mine.py:score", "mine:score"])
+def test_frozen_code_outlives_edits_and_still_finds_its_data(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "parts").mkdir()
+    (tmp_path / "parts/__init__.py").write_text("")
+    (tmp_path / "parts/bonus.py").write_text("BONUS = 2")
+    (tmp_path / "base.txt").write_text("5")
+    (tmp_path / "mine.py").write_text(
+        "import pathlib, parts.bonus\n"
+        "BASE = int(pathlib.Path(__file__).with_name('base.txt').read_text())\n"
+        "def score(completions): return [BASE + parts.bonus.BONUS]"
+    )
+    names = [name.format(folder=tmp_path)]
+    with closing(Helper(names, {})) as helper:
+        code.write(tmp_path / "kept", helper.code)
+    kept = {path: Source(*source) for path, source in code.read(tmp_path / "kept").items()}
+    assert {source.module for source in kept.values()} == {"mine", "parts", "parts.bonus"}
+    (tmp_path / "mine.py").unlink()
+    (tmp_path / "parts/bonus.py").write_text("BONUS = 1000")
+    with closing(Helper(names, kept)) as helper:
+        assert helper.score({"completions": [""]}, 0, 60) == [[7]]

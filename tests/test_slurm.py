@@ -18,60 +18,295 @@ TWO_NODES = "slurm={nodes: 2, gpus_per_node: 0, time: '00:10:00'}"
 
 
 @pytest.fixture(scope="module", autouse=True)
-def cluster():
-    with slurm_cluster.running():
-        yield
+def reboot():
+    with slurm_cluster.running() as reboot:
+        yield reboot
 
 
 @pytest.fixture(scope="module")
 def local_run(make_config):
-    config = make_config("reproducible=true", "ranks.workers=1")
+    config = make_config("reproducible=true", "ranks.workers=1", "steps=8")
     rankshift.run(config)
     return config
 
 
-def test_a_job_on_two_nodes_learns_the_bits_of_a_local_one(make_config, local_run, tmp_path):
-    output = tmp_path / "it's a $run"
-    config = make_config("reproducible=true", TWO_NODES, "ranks.workers=3", f"output={output}")
-    enclosing_job = {"SLURM_CPU_BIND": "mask_cpu:0x0", "PMIX_RANK": "5"}
-    status, printed = jobs.cli("submit", "--wait", jobs.config_file(config), env=enclosing_job)
-    assert status == 0, printed
-    assert "step 4/4" in printed
+@pytest.fixture
+def repeat(make_config):
+    """Gives a config that must learn the bits of `local_run`."""
+    return partial(make_config, "reproducible=true", "steps=8")
+
+
+@pytest.fixture
+def gate(tmp_path, monkeypatch):
+    """Gives a function that lets a run with the `gated` reward go up to a step, and no further."""
+    monkeypatch.setenv("RANKSHIFT_TEST_GATE", str(tmp_path / "gate"))
+
+    def allow(config, steps):
+        (tmp_path / "gate").write_text(f"{config.output}/metrics.jsonl\n{steps}")
+
+    return allow
+
+
+def status(folder):
+    code, printed = jobs.cli("status", "--json", folder)
+    assert code == 0, printed
+    return json.loads(printed)
+
+
+def events(config):
+    return [line["event"] for line in attempts.read(RunFolder(config.output))]
+
+
+def reaches(config, steps, starts):
+    folder = RunFolder(config.output)
+    wait_until(
+        lambda: events(config).count("start") == starts and len(folder.read_metrics()) >= steps, 180
+    )
+    time.sleep(1)
+
+
+def test_a_job_on_two_nodes_learns_the_bits_of_a_local_one(
+    repeat, local_run, tmp_path, tiny_model, monkeypatch, capsys
+):
+    """It is submitted from inside another job, with a model from the hub, in a site's wrapping."""
+    snapshot = tmp_path / "hub/models--some--model/snapshots" / (revision := "0" * 40)
+
+    def download(name, **_):
+        (snapshot.parents[1] / "refs").mkdir(parents=True)
+        (snapshot.parents[1] / "refs/main").write_text(revision)
+        return shutil.copytree(tiny_model(), snapshot)
+
+    monkeypatch.setattr("rankshift.models.files.snapshot_download", download)
+    for name, value in {
+        "SLURM_CPU_BIND": "mask_cpu:0x0",
+        "SLURM_ARRAY_JOB_ID": "1",
+        "PMIX_RANK": "5",
+    }.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("BASH_FUNC_module%%", '() { export LOADED="$LOADED $2"; }')
+    hub = socket.create_server(("127.0.0.1", 0))
+    site = {
+        "modules": ["a/1", "b"],
+        "env": {
+            "ODD": "$(x); 'y'",
+            "HF_HUB_CACHE": f"{tmp_path}/hub",
+            "HF_ENDPOINT": f"http://127.0.0.1:{hub.getsockname()[1]}",
+        },
+        "wrapper": ["sh", "-c", 'env > "$0/env.$SLURM_PROCID"; exec "$@"', str(tmp_path)],
+    }
+    (tmp_path / "site.yaml").write_text(json.dumps(site))
+    output, shape = tmp_path / "it's a $run", ("ranks.workers=3", "slurm.cpus_per_task=4")
+    config = repeat(
+        TWO_NODES,
+        *shape,
+        f"output={output}",
+        "model.name=some/model",
+        f"slurm.site={tmp_path}/site.yaml",
+    )
+    rankshift.submit(config, wait=True)
+    printed = capsys.readouterr().out
+    assert "step 8/8" in printed
     assert printed.endswith(f"results are in {output}\n")
     hardware = jobs.read(config, "manifest.json")["hardware"]
     assert (hardware["nodes"], hardware["workers"]) == (2, 3)
     assert jobs.learned(config) == jobs.learned(local_run)
     assert rankshift.submit(config) is None
+    with hub:
+        assert not select.select([hub], [], [], 0)[0], "the job looked the model up"
+    for task in range(3):
+        env = (tmp_path / f"env.{task}").read_text().splitlines()
+        assert {
+            "LOADED= a/1 b",
+            "ODD=$(x); 'y'",
+            "SLURM_CPUS_PER_TASK=4",
+            f"SLURM_CONF={os.environ['SLURM_CONF']}",
+        } <= set(env)
+        assert not {"SLURM_CPU_BIND=mask_cpu:0x0", "SLURM_ARRAY_JOB_ID=1", "PMIX_RANK=5"} & set(env)
 
 
-def test_each_gpu_of_the_request_gets_a_rank(make_config, local_run):
-    script = "ranks={policy: scripted, script: [1, 3]}"
-    config = make_config("reproducible=true", "slurm={nodes: 2, gpus_per_node: 2}", script)
+@pytest.mark.long
+def test_each_gpu_of_the_request_gets_a_rank(repeat, local_run):
+    config = repeat(
+        "slurm={nodes: 2, gpus_per_node: 2}", "ranks={policy: scripted, script: [1, 3]}"
+    )
     rankshift.submit(config, wait=True)
     assert jobs.read(config, "manifest.json")["hardware"]["workers"] == 4
     assert jobs.learned(config) == jobs.learned(local_run)
 
 
-def test_waiting_ends_when_the_job_fails(make_config):
-    config = make_config(TWO_NODES, f"rewards={tiny.REWARDS}:raises")
-    status, printed = jobs.cli("submit", "--wait", jobs.config_file(config))
-    assert status == 1
-    assert printed.count("ZeroDivisionError") == 1
+def test_a_job_comes_back_from_a_warning_a_crash_and_a_lost_node(
+    repeat, local_run, gate, reboot, tmp_path
+):
+    rewards = Path(shutil.copy(tiny.REWARDS, tmp_path))
+    config = repeat(
+        TWO_NODES, f"rewards={rewards}:gated", "checkpoint={every: 2, keep: 9}", "rollout.lag=1"
+    )
+    gate(config, 1)
+    job = rankshift.submit(config)
+    rewards.write_text("raise SystemExit('edited while the job waited')")
+    reaches(config, 1, starts=1)
+    assert status(config.output).items() >= {"state": "running", "job": job, "steps": 8}.items()
+    ask("scancel", "--signal=USR2", job)
+    wait_until(lambda: "requeued" in events(config))
+    (saved,) = RunFolder(config.output).checkpoints()[-1:]
+    assert saved.name == f"step-{len(jobs.metrics(config)):06d}"
+
+    gate(config, 3)
+    reaches(config, 3, starts=2)
+    os.kill(attempts.last_start(RunFolder(config.output))["pid"], signal.SIGKILL)
+    wait_until(lambda: "retried" in events(config))
+
+    gate(config, 6)
+    reaches(config, 6, starts=3)
+    reboot("n2")
+    gate(config, 99)
+    submit.wait(config, job, print)
+    assert jobs.learned(config) == jobs.learned(local_run)
+    assert events(config)[:6] == ["start", "stopped", "requeued", "start", "retried", "start"]
+    found = status(config.output)
+    assert (found["state"], found["step"], found["restarts"]) == ("finished", 8, 3)
+    assert found["device_hours"] > 2 * jobs.summary(config)["wall_seconds"] / 3600
+
+
+def test_waiting_ends_and_nothing_is_retried_when_no_step_is_gained(make_config):
+    config = make_config(TWO_NODES, "slurm.nodes=1", f"rewards={tiny.REWARDS}:raises")
+    code, printed = jobs.cli("submit", "--wait", jobs.config_file(config))
+    assert code == 1
+    assert printed.count("ZeroDivisionError") == printed.count("not tried again") == 1
     assert re.search(r"error: job \d+ ended as FAILED", printed)
+    assert re.search(
+        "(?s)^state +failed.*first cause.*ZeroDivisionError", jobs.cli("status", config.output)[1]
+    )
+    # As when the job has died without a word.
+    RunFolder(config.output).failure.unlink()
+    assert status(config.output)["state"] == "failed"
 
 
-def test_a_second_job_is_refused_and_a_cancelled_one_resumes(make_config):
-    config = make_config(TWO_NODES, "steps=100000", "checkpoint.every=2")
+def test_a_second_job_is_refused_and_scancel_saves_and_stops_for_good(repeat, local_run, gate):
+    config = repeat(TWO_NODES, f"rewards={tiny.REWARDS}:gated")
+    gate(config, 3)
     job = rankshift.submit(config)
     with pytest.raises(rankshift.InputError, match=f"job {job} is already queued or running"):
         rankshift.submit(config)
-    wait_until(lambda: list(Path(config.output).glob("checkpoints/step-*")))
+    reaches(config, 3, starts=1)
     ask("scancel", job)
     wait_until(lambda: not ask("squeue", "-h"), timeout=20)
-    steps = len(jobs.metrics(config)) + 2
-    rankshift.submit(rankshift.load_config(config, [f"steps={steps}", "slurm.nodes=1"]), wait=True)
-    assert [line["step"] for line in jobs.metrics(config)] == list(range(steps))
-    assert "resuming after" in Path(config.output, "logs/run.log").read_text()
+    found = status(config.output)
+    assert (found["state"], found["slurm_state"]) == ("stopped", "CANCELLED")
+    assert (events(config), found["saved_step"]) == (["start", "stopped"], found["step"])
+
+    # The scripts for people who call sbatch themselves resume it.
+    gate(config, 99)
+    assert "resuming after" in sbatch("several-nodes", config, "--nodes=2", "--ntasks-per-node=1")
+    assert jobs.learned(config) == jobs.learned(local_run)
+
+
+def sbatch(script, config, *options):
+    """Runs one of sbatch/'s scripts, with the request cut down to what the test cluster has."""
+    folder, path = Path(config.output).parent, f"{Path(jobs.RANKSHIFT).parent}:{os.environ['PATH']}"
+    small = ["--gpus-per-node=1", "--cpus-per-task=1", *options]
+    command = [
+        "sbatch",
+        "--wait",
+        *small,
+        jobs.ROOT / f"sbatch/{script}.sbatch",
+        jobs.config_file(config),
+    ]
+    code, _ = jobs.finish(jobs.start(*command, cwd=folder, env={"PATH": path}))
+    printed = "".join(log.read_text() for log in folder.glob("rankshift-*.out"))
+    assert code == 0, printed
+    return printed
+
+
+def test_the_scripts_for_one_node_and_for_an_array(repeat, local_run):
+    single, seeds = repeat(), repeat()
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(sbatch, "one-node", single, "--ntasks-per-node=1")
+        sbatch("array", seeds, "--ntasks-per-node=1", "--array=0-1")
+        first.result()
+    cells = [
+        rankshift.load_config(Path(seeds.output).parent / f"runs/seed-{n}/config.yaml")
+        for n in (0, 1)
+    ]
+    assert jobs.learned(single) == jobs.learned(cells[0]) == jobs.learned(local_run)
+    assert jobs.learned(cells[1]) != jobs.learned(local_run)
+
+
+def test_a_sweep_reruns_only_its_failed_cell_and_its_runs_can_be_reproduced(
+    make_config, tmp_path, monkeypatch
+):
+    data = Path(shutil.copy(make_config().data.path, tmp_path))
+    rewards = f"rewards={tiny.REWARDS}:fails_while_told_to"
+    base = make_config("reproducible=true", "slurm.gpus_per_node=0", rewards, f"data.path={data}")
+    root, grid = tmp_path / "sweep", {"train.learning_rate": [0.001, 0.01], "seed": [0, 1]}
+    file = tmp_path / "sweep.yaml"
+    file.write_text(
+        json.dumps(
+            {"base": jobs.config_file(base), "output": str(root), "grid": grid, "max_parallel": 3}
+        )
+    )
+    failing = root / "seed=1,train.learning_rate=0.01"
+    monkeypatch.setenv("RANKSHIFT_TEST_GATE", str(tmp_path / "gate"))
+    (tmp_path / "gate").write_text(str(failing))
+
+    with pytest.raises(rankshift.JobError, match="1 of 4 runs did not finish"):
+        sweep.run(file, [], local=False, wait=True)
+    (script,) = root.glob("logs/slurm/*_submission.sh")
+    assert "#SBATCH --array=0-3%3" in script.read_text()
+    assert "told to fail" in status(failing)["cause"]
+    assert f"missing: {failing.name}" in jobs.cli("report", root)[1]
+    done = {cell: jobs.snapshot(cell) for cell in root.glob("seed=*") if cell != failing}
+    (tmp_path / "gate").unlink()
+    sweep.run(file, [], local=False, wait=True)
+    assert done == {cell: jobs.snapshot(cell) for cell in done}
+    assert jobs.cli("report", root)[1].count("2 of 2") == 2
+
+    reproduce(failing, ["ranks.workers=2", "slurm.nodes=2"], submit=True)
+    assert RunFolder(f"{failing}-reproduced").read_manifest()["hardware"]["workers"] == 2
+    # A row that the first step does not use.
+    row = next(s["row"] for s in read_samples([RunFolder(failing).archive(1)]))
+    lines = data.read_text().splitlines()
+    lines[row] = json.dumps(json.loads(lines[row]) | {"prompt": "changed"})
+    data.write_text("\n".join(lines))
+    with pytest.raises(
+        rankshift.JobError, match=r"(?s)step 1 is the first .* prompt_ids.*sha256.data: \w+ -> \w+$"
+    ):
+        reproduce(failing, ["ranks.workers=1"], submit=False)
+
+
+def test_doctor_finds_whether_srun_forms_one_world(tmp_path):
+    def doctor(*overrides):
+        command = [
+            "salloc",
+            "--nodes=2",
+            jobs.RANKSHIFT,
+            "doctor",
+            jobs.ROOT / "examples/gsm8k.yaml",
+            *overrides,
+        ]
+        return jobs.finish(jobs.start(*command, cwd=tmp_path))
+
+    code, printed = doctor()
+    assert (code, "FAIL" in printed, "srun joins 2 ranks on 2 nodes" in printed) == (
+        0,
+        False,
+        True,
+    ), printed
+    code, printed = doctor("slurm.mpi=none")
+    assert code == 1
+    assert re.search(
+        r"FAIL +MPI world +srun started 2 tasks, and MPI sees 1\n +Set slurm.mpi", printed
+    )
+
+
+@pytest.mark.long
+def test_a_real_time_limit_requeues_until_a_slice_gains_nothing(repeat, gate):
+    config = repeat(TWO_NODES, "slurm.time=1:00", f"rewards={tiny.REWARDS}:gated", "rollout.lag=0")
+    gate(config, 2)
+    with pytest.raises(rankshift.JobError, match="ended as FAILED"):
+        rankshift.submit(config, wait=True)
+    assert events(config) == ["start", "stopped", "requeued", "start", "stopped"]
+    assert "gained no step in its time" in RunFolder(config.output).job_log.read_text()
 
 
 @pytest.mark.parametrize("setting", ["slurm.nodes=3", "slurm.gpus_per_node=9", "slurm.partition=x"])
@@ -83,19 +318,12 @@ def test_a_request_that_slurm_cannot_meet_is_bad_input(make_config, setting):
     assert not Path(config.output).exists()
 
 
-def test_run_joins_the_tasks_of_srun_and_refuses_the_wrong_plugin(make_config, local_run):
-    config = make_config("reproducible=true")
-
-    def srun(plugin):
-        command = [jobs.RANKSHIFT, "run", jobs.config_file(config)]
-        return jobs.finish(jobs.start("srun", "-N2", "-n2", f"--mpi={plugin}", *command))
-
-    status, printed = srun("none")
-    assert (status, printed.count("srun --mpi=pmi2")) == (2, 1)
+def test_run_under_the_wrong_plugin_is_refused(make_config):
+    config = make_config()
+    command = ["srun", "-N2", "-n2", "--mpi=none", jobs.RANKSHIFT, "run", jobs.config_file(config)]
+    code, printed = jobs.finish(jobs.start(*command))
+    assert (code, printed.count("srun --mpi=pmi2")) == (2, 1)
     assert not Path(config.output).exists()
-    status, printed = srun("pmi2")
-    assert status == 0, printed
-    assert jobs.learned(config) == jobs.learned(local_run)
 
 
 @pytest.mark.long

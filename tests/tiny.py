@@ -36,7 +36,8 @@ PLAIN = {
 }
 # vLLM's attention on a CPU takes no head under 32 values, and vLLM has no CodeGen.
 _WIDE = _LLAMA | {"hidden_size": 128}
-FOR_VLLM = {
+OTHERS = {
+    "prime": ("phi", _SIZES | {"num_hidden_layers": 1, "intermediate_size": 49}),
     "wide_tied": ("llama", _WIDE | {"tie_word_embeddings": True}),
     "wide_untied": ("qwen2", _WIDE | {"tie_word_embeddings": False}),
     "codegen": ("codegen", _SIZES | {"rotary_dim": 4}),
@@ -62,7 +63,7 @@ def make_tokenizer():
 
 
 def save_model(name, folder, eos_ids=EOS_IDS):
-    kind, sizes = (SHARING | PLAIN | FOR_VLLM)[name]
+    kind, sizes = (SHARING | PLAIN | OTHERS)[name]
     tokenizer = make_tokenizer()
     config = AutoConfig.for_model(
         kind,

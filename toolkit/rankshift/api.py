@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import sys
 import time
 from collections.abc import Iterator
@@ -10,11 +11,14 @@ from typing import Any
 
 from rankshift.config import Config
 from rankshift.config_file import ConfigSource, load_config
-from rankshift.errors import InputError, JobError
+from rankshift.errors import InputError, JobError, StoppedError
 from rankshift.processes import die_with_parent, launched_rank, launched_tasks
 from rankshift.report import progress
-from rankshift.runtime import launch, preflight
-from rankshift.slurm.submit import Submission, slurm_workers
+from rankshift.rollout.frozen import Code
+from rankshift.runtime import launch, node, preflight, signals
+from rankshift.slurm import requeue
+from rankshift.slurm import submit as slurm
+from rankshift.slurm.request import slurm_workers
 from rankshift.storage.run_folder import RunFolder
 
 __all__ = ["Config", "load_config", "run", "submit"]
@@ -27,45 +31,82 @@ def run(config: ConfigSource) -> dict[str, Any]:
     `config` is a YAML file's path, a mapping or a Config. Under `srun` or `mpiexec` every task
     calls this and becomes a rank. Anywhere else it starts its own ranks.
     """
-    config = load_config(config)
-    progress.print_log()
-    if launched_tasks():
-        return _join(config)
-    if not preflight.is_finished(config):
-        if config.ranks.workers != "auto":
-            config.ranks.check_split(config.ranks.workers)
-        inputs = preflight.check_inputs(config)
-        workers = launch.local_workers(config)
-        config.ranks.check_split(workers)
-        with progress.display() as show:
-            launch.launch(config, inputs, workers, show)
-    return _conclude(config)
+    return run_with(load_config(config), {})
 
 
 def submit(config: ConfigSource, *, wait: bool = False) -> str | None:
     """Queue the run on Slurm and return the job's id, or None when the run is already finished."""
-    config = load_config(config)
+    return submit_with(load_config(config), {}, wait)
+
+
+def run_with(config: Config, code: Code) -> dict[str, Any]:
+    """`code` stands in for the files that it was frozen from."""
+    progress.print_log()
+    if launched_tasks():
+        return _join(config, code)
+    if not preflight.is_finished(config):
+        if config.ranks.workers != "auto":
+            config.ranks.check_split(config.ranks.workers)
+        inputs = preflight.check_inputs(config, code)
+        workers = launch.local_workers(config)
+        config.ranks.check_split(workers)
+        try:
+            with progress.display() as show:
+                launch.launch(config, inputs, workers, show)
+        except StoppedError as stop:
+            _after_stop(config, stop)
+            raise
+    return _conclude(config)
+
+
+def submit_with(config: Config, code: Code, wait: bool) -> str | None:
     progress.print_log()
     if preflight.is_finished(config):
         _conclude(config)
         return None
-    submission = _plan_submission(config)
-    submission.check()
-    _plan_memory(config, preflight.check_inputs(config))
-    job_id = submission.send(_run_as_task)
+    slurm.check_not_queued(RunFolder(config.output))
+    (submission := slurm.Submission([config])).check()
+    plan_memory(config, inputs := preflight.check_inputs(config, code))
+    (job_id,) = submission.send(run_as_task, [inputs.code])
     log.info("submitted job %s. It writes to %s", job_id, config.output)
     if wait:
         with progress.display() as show:
-            submission.wait(job_id, show)
+            slurm.wait(config, job_id, show)
     return job_id
 
 
 def batch_script(config: Config) -> str:
     """The script that `submit` would hand to sbatch, with the memory plan as a comment."""
-    submission = _plan_submission(config)
-    plan = _plan_memory(config, preflight.check_inputs(config, with_weights=False))
-    comment = "".join(f"# {line}\n" for line in plan)
-    return submission.script().replace("\n\n# command", f"\n\n{comment}\n# command", 1)
+    script = slurm.Submission([config]).script()
+    plan = plan_memory(config, preflight.check_inputs(config, with_weights=False))
+    return "\n".join([script, "", *(f"# {line}" for line in plan)])
+
+
+def plan_memory(config: Config, inputs: preflight.Inputs) -> list[str]:
+    """Refuse a job that cannot fit on the nodes that it asks for, as far as they are known."""
+    from rankshift.models.shape import Shape  # torch takes seconds to import
+    from rankshift.runtime.memory_plan import Machine, MemoryPlan
+
+    asked = config.slurm
+    has_gpus = asked.gpus_per_node > 0
+    gpu_bytes = asked.gpu_memory_gib * 2**30 if has_gpus and asked.gpu_memory_gib else None
+    machine = Machine(slurm_workers(config), asked.nodes, has_gpus, gpu_bytes, asked.mem_bytes)
+    plan = MemoryPlan(config, Shape.read(inputs.model), machine)
+    plan.check()
+    return plan.lines()
+
+
+def run_as_task(values: dict[str, Any], code: Code) -> None:
+    """What each task of a submitted job does."""
+    progress.print_log()
+    with errors_as_exit_status():
+        try:
+            _join(load_config(values), code)
+        except InputError as error:
+            # `status` looks for the cause here. A folder in use is some other job's.
+            if not launched_rank() and not (folder := RunFolder(values["output"])).is_in_use():
+                folder.failure.write_text(f"{error}\n")
+            raise
 
 
 @contextmanager
@@ -74,49 +115,37 @@ def errors_as_exit_status() -> Iterator[None]:
     try:
         yield
     except (InputError, JobError) as error:
+        is_ours, is_stop = launch.OWN_LAUNCH in os.environ, isinstance(error, StoppedError)
+        if is_ours and is_stop:
+            # Our launcher finds the stop in the run folder.
+            return
         if launched_tasks() and launched_rank():
             # Rank 0 has the same error. A launcher would kill it unheard if this rank left first.
             time.sleep(3)
         else:
-            label = "refused" if launch.OWN_LAUNCH in os.environ else "error"
+            label = "stopped" if is_stop else "refused" if is_ours else "error"
             print(f"{label}: {error}", file=sys.stderr, flush=True)
         sys.exit(error.exit_status)
 
 
-def _plan_submission(config: Config) -> Submission:
-    config.ranks.check_split(slurm_workers(config))
-    return Submission(config)
-
-
-def _plan_memory(config: Config, inputs: preflight.Inputs) -> list[str]:
-    """Refuse a job that cannot fit on the nodes that it asks for, as far as they are known."""
-    from rankshift.models.shape import Shape  # torch takes seconds to import
-    from rankshift.runtime.memory_plan import Machine, MemoryPlan
-
-    slurm = config.slurm
-    has_gpus = slurm.gpus_per_node > 0
-    gpu_bytes = slurm.gpu_memory_gib * 2**30 if has_gpus and slurm.gpu_memory_gib else None
-    machine = Machine(slurm_workers(config), slurm.nodes, has_gpus, gpu_bytes, slurm.mem_bytes)
-    plan = MemoryPlan(config, Shape.read(inputs.model), machine)
-    plan.check()
-    return plan.lines()
-
-
-def _join(config: Config) -> dict[str, Any]:
+def _join(config: Config, code: Code) -> dict[str, Any]:
     if is_ours := launch.OWN_LAUNCH in os.environ:
         die_with_parent()
-    # Huge pages for large tensors. torch reads this once, at its first allocation.
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    from rankshift.runtime.job import join  # importing this starts MPI
+    node.prepare()
+    with signals.handled(signals.received.add):
+        from rankshift.runtime.job import join  # importing this starts MPI
 
-    summary = join(config, launch.checked_inputs())
+        summary = join(
+            config,
+            check_inputs=lambda: launch.checked_inputs() or preflight.check_inputs(config, code),
+            after_stop=lambda stop: _after_stop(config, stop),
+        )
     return summary if is_ours or launched_rank() else _conclude(config)
 
 
-def _run_as_task(values: dict[str, Any]) -> None:
-    progress.print_log()
-    with errors_as_exit_status():
-        _join(load_config(values))
+def _after_stop(config: Config, stop: StoppedError) -> None:
+    if stop.by == signal.SIGUSR2:
+        requeue.after_warning(RunFolder(config.output))
 
 
 def _conclude(config: Config) -> dict[str, Any]:

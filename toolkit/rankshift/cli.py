@@ -2,22 +2,29 @@
 
 import json
 import signal
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from rankshift import __version__, api
+from rankshift import __version__, api, sweep
 from rankshift.config_file import load_config
 from rankshift.demo import demo_config
-from rankshift.report import forecast
+from rankshift.report import forecast, progress
 from rankshift.report.page import write_report
+from rankshift.report.sweep_table import Table
+from rankshift.reproduce import reproduce
+from rankshift.slurm import status
+from rankshift.slurm.doctor import examine
+from rankshift.storage import sweep_folder
 from rankshift.storage.run_folder import RunFolder
 from rankshift.storage.trajectories import read_samples
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file.")]
+RunArgument = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
 Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change, as in rollout.lag=0."),
@@ -66,8 +73,62 @@ def submit(
         api.submit(settings, wait=wait)
 
 
+@app.command("sweep")
+def sweep_command(
+    file: Annotated[Path, typer.Argument(help="A YAML file with base, output and grid.")],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="Changes, as in max_parallel=4."),
+    ] = None,
+    local: Annotated[bool, typer.Option("--local", help="Run them here, one by one.")] = False,
+    wait: Annotated[bool, typer.Option("--wait", help="Return when all have ended.")] = False,
+) -> None:
+    """Queue a run for each cell of a grid. A second call starts only what is missing or failed."""
+    sweep.run(file, overrides or [], local, wait)
+
+
+@app.command("reproduce")
+def reproduce_command(
+    folder: RunArgument,
+    overrides: Overrides = None,
+    submit: Annotated[bool, typer.Option("--submit", help="Run on Slurm, and wait.")] = False,
+) -> None:
+    """Run a finished run again in a new folder. Exits 0 when the weights are the same bits."""
+    reproduce(folder, overrides or [], submit)
+
+
+@app.command("status")
+def status_command(
+    folder: Annotated[Path, typer.Argument(metavar="RUN", help="A run's or a sweep's folder.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON lines.")] = False,
+) -> None:
+    """Show the queue state, step, time left, GPU-hours, and the first cause of a failure."""
+    if not sweep_folder.is_sweep(folder):
+        found = status.of_run(folder)
+        return print(json.dumps(asdict(found)) if as_json else found.text())
+    for name, found in sweep.overview(folder).items():
+        line = f"{found.state:10}{found.step:6} of {found.steps or '?':<6} {name}"
+        print(json.dumps({"run": name} | asdict(found)) if as_json else line)
+
+
 @app.command()
-def samples(folder: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]) -> None:
+def doctor(
+    config: Annotated[
+        Path | None, typer.Argument(help="A config, whose output and slurm settings are checked.")
+    ] = None,
+    overrides: Overrides = None,
+) -> None:
+    """Check MPI, srun, GPUs, memory and the run folder. Run it under salloc to check all."""
+    settings = load_config(config or demo_config(), overrides or ())
+    has_failed = False
+    for finding in examine(settings.slurm, Path(settings.output)):
+        print(finding, flush=True)
+        has_failed |= bool(finding.remedy)
+    raise typer.Exit(int(has_failed))
+
+
+@app.command()
+def samples(folder: RunArgument) -> None:
     """Print a run's samples in order, one JSON line each."""
     # End quietly when the reader, such as `head`, has had enough.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
@@ -77,13 +138,20 @@ def samples(folder: Annotated[Path, typer.Argument(metavar="RUN", help="A run fo
 
 @app.command()
 def report(
-    folders: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders.")],
+    folders: Annotated[
+        list[Path], typer.Argument(metavar="RUN...", help="Run folders, or one sweep's.")
+    ],
     output: Annotated[
         Path | None, typer.Option(help="By default RUN/report.html, or ./report.html for several.")
     ] = None,
+    metric: Annotated[str, typer.Option(help="For a sweep: what to tabulate.")] = "reward",
+    last: Annotated[int, typer.Option(min=1, help="For a sweep: final steps to average.")] = 1,
 ) -> None:
-    """Write one HTML page with the runs' timelines and curves, side by side."""
+    """Write one HTML page with the runs' timelines and curves, or a sweep's table over seeds."""
     output = output or (folders[0] if len(folders) == 1 else Path()) / "report.html"
+    if len(folders) == 1 and sweep_folder.is_sweep(folders[0]):
+        table = Table(folders[0], metric, last)
+        return print(f"{table.text()}\nwrote {', '.join(map(str, table.write(output)))}")
     write_report([RunFolder.existing(folder) for folder in folders], output)
     print(f"wrote {output}")
 
@@ -108,5 +176,6 @@ def simulate(
 
 
 def main() -> None:
+    progress.print_log()
     with api.errors_as_exit_status():
         app(prog_name="rankshift")

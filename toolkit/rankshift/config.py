@@ -1,8 +1,8 @@
 """The settings of a run. docs/configuration.md describes each key."""
 
+import operator
 import os
 import re
-from operator import attrgetter
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -16,6 +16,7 @@ from pydantic import (
     model_validator,
 )
 
+from rankshift import sites
 from rankshift.errors import InputError
 
 # Fused AdamW keeps its bits only when tensors are cut at multiples of this many elements.
@@ -31,11 +32,18 @@ def _absolute(path: str) -> str:
     return os.path.abspath(os.path.expanduser(path))
 
 
+def _one_line(text: str) -> str:
+    if not text.isprintable():
+        raise ValueError(f"{text!r} goes into a job script, and must be one line of text")
+    return text
+
+
 Auto = Literal["auto"]
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
 NotNegative = Annotated[float, Field(ge=0)]
 Text = Annotated[str, Field(min_length=1), BeforeValidator(_as_text)]
+Line = Annotated[Text, AfterValidator(_one_line)]
 AbsolutePath = Annotated[Text, AfterValidator(_absolute)]
 
 
@@ -102,6 +110,9 @@ class TrainConfig(Section):
     backend: Literal["torch", "deepspeed"] = "torch"
     loss: Literal["dapo"] = "dapo"
     learning_rate: NotNegative = 1e-6
+    warmup_steps: Annotated[int, Field(ge=0)] = 0
+    decay: Literal["none", "linear", "cosine"] = "none"
+    decay_until: Count | Auto = "auto"
     weight_decay: NotNegative = 0.0
     max_grad_norm: NotNegative | None = 1.0
     micro_batch_tokens: Count = 4096
@@ -152,18 +163,63 @@ class CheckpointConfig(Section):
 
 
 class SlurmConfig(Section):
-    site: None = None
+    site: Line | None = None
     nodes: Count = 1
     gpus_per_node: Annotated[int, Field(ge=0)] = 4
     time: Text = "02:00:00"
     cpus_per_task: Count | Auto = "auto"
-    partition: Text | None = None
-    account: Text | None = None
-    qos: Text | None = None
-    constraint: Text | None = None
-    mem: Text | None = None
+    partition: Line | None = None
+    account: Line | None = None
+    qos: Line | None = None
+    constraint: Line | None = None
+    mem: Line | None = None
     gpu_memory_gib: Positive | None = None
-    mpi: Text = "auto"
+    gpu_request: Literal["gpus-per-node", "gres", "none"] = "gpus-per-node"
+    mpi: Line = "auto"
+    warning_seconds: Annotated[int, Field(ge=1, le=65535)] = 300
+    retries: Annotated[int, Field(ge=0)] = 3
+    modules: list[Line] = Field(default_factory=list)
+    env: dict[str, Annotated[str, BeforeValidator(_as_text)]] = Field(default_factory=dict)
+    sbatch_options: list[Line] = Field(default_factory=list)
+    srun_options: list[Line] = Field(default_factory=list)
+    wrapper: list[Line] = Field(default_factory=list)
+    python: Line | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_from_the_site(cls, values: Any) -> Any:
+        site = values.get("site") if isinstance(values, dict) else None
+        # A stored config has every key, and no longer depends on the profile's file.
+        if not isinstance(site, str) or values.keys() >= cls.model_fields.keys():
+            return values
+        profile = sites.read(site, cls.model_fields)
+        envs = profile.get("env", {}), values.get("env", {})
+        merged = {"env": envs[0] | envs[1]} if all(isinstance(env, dict) for env in envs) else {}
+        return profile | values | merged
+
+    @field_validator("env")
+    @classmethod
+    def _shell_names(cls, env: dict[str, str]) -> dict[str, str]:
+        for name in env:
+            if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+                raise ValueError(f"{name!r} is not a variable's name")
+        return env
+
+    @field_validator("sbatch_options")
+    @classmethod
+    def _long_options(cls, options: list[str]) -> list[str]:
+        for option in options:
+            if not re.fullmatch(r"--[a-z][a-z-]*(=.+)?", option):
+                raise ValueError(f"write {option} in its long form, as --name or --name=value")
+        return options
+
+    @property
+    def time_seconds(self) -> int:
+        """0 means no limit."""
+        days, _, clock = self.time.rpartition("-")
+        parts = list(map(int, clock.split(":")))
+        units = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
+        return 86400 * int(days or 0) + sum(map(operator.mul, parts, units))
 
     @property
     def mem_bytes(self) -> int | None:
@@ -199,8 +255,14 @@ class Config(Section):
     checkpoint: CheckpointConfig = CheckpointConfig()
     slurm: SlurmConfig = SlurmConfig()
 
+    @property
+    def decay_until(self) -> int | None:
+        """The step at which the rate reaches 0, if it decays."""
+        until = self.steps if self.train.decay_until == "auto" else self.train.decay_until
+        return None if self.train.decay == "none" else until
+
     def get(self, dotted_key: str) -> Any:
-        return attrgetter(dotted_key)(self)
+        return operator.attrgetter(dotted_key)(self)
 
     @model_validator(mode="before")
     @classmethod

@@ -2,14 +2,13 @@
 
 import copy
 import os
-import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-import yaml
 from pydantic import ValidationError
 
+from rankshift import yaml_file
 from rankshift.config import Config, Section, dotted_keys, sections
 from rankshift.errors import InputError, did_you_mean
 
@@ -17,47 +16,18 @@ ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
 Schema = TypeVar("Schema", bound=Section)
 
 # Settings that are mappings with keys of the user's choice.
-_OPEN_KEYS = ("rollout.engine_args.",)
-_TAG = "tag:yaml.org,2002:"
-_INTEGER = re.compile(r"[-+]?(0|[1-9][\d_]*)$")
-_FLOAT = re.compile(r"[-+]?((\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+)$")
-
-
-class _Loader(yaml.SafeLoader):
-    """YAML as people mean it: `2e-5` is a number; `12:00:00`, `007` and dates are text."""
-
-    yaml_implicit_resolvers = {  # noqa: RUF012
-        first: [rule for rule in rules if not rule[0].endswith((":int", ":float", ":timestamp"))]
-        for first, rules in yaml.SafeLoader.yaml_implicit_resolvers.items()
-    }
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
-            if key.value in seen:
-                problem = f"{key.value} is given twice"
-                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-            seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
-class _Dumper(yaml.SafeDumper):
-    """Also quotes the text that only `_Loader` would take for a number."""
-
-
-for _side in (_Loader, _Dumper):
-    _side.add_implicit_resolver(_TAG + "int", _INTEGER, list("-+0123456789"))
-    _side.add_implicit_resolver(_TAG + "float", _FLOAT, list("-+.0123456789"))
+_OPEN_KEYS = ("rollout.engine_args.", "slurm.env.")
 
 
 def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
     """Build a config from a YAML file, a mapping or another config, and `key=value` overrides."""
     if isinstance(source, Config):
-        values = source.model_dump()
+        # What was left at its default stays open to a site's profile.
+        values = source.model_dump() | {"slurm": source.slurm.model_dump(exclude_unset=True)}
     elif isinstance(source, Mapping):
         values = copy.deepcopy(dict(source))
     else:
-        values = read_yaml(Path(source))
+        values = yaml_file.read(Path(source))
     return validate(Config, values, overrides)
 
 
@@ -71,27 +41,7 @@ def validate(schema: type[Schema], values: dict[str, Any], overrides: Iterable[s
 
 
 def dump_config(config: Config) -> str:
-    return yaml.dump(config.model_dump(), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
-
-
-def read_yaml(path: Path) -> dict[str, Any]:
-    try:
-        values = _parse(path.read_bytes(), str(path))
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}.") from None
-    if not isinstance(values, dict):
-        raise InputError(f"{path} must hold keys and values, one `key: value` a line.")
-    return values
-
-
-def _parse(text: str | bytes, origin: str) -> Any:
-    try:
-        return yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{origin}{line}: not valid YAML: {error.problem}.") from None
-    except yaml.YAMLError:
-        raise InputError(f"{origin} is not a text file in UTF-8.") from None
+    return yaml_file.dump(config.model_dump())
 
 
 def _apply(schema: type[Section], override: str, values: dict[str, Any]) -> None:
@@ -99,7 +49,7 @@ def _apply(schema: type[Section], override: str, values: dict[str, Any]) -> None
     if not equals:
         raise InputError(f'"{override}" is not an override. Write key=value, as in steps=10.')
     check_key(schema, key)
-    set_key(values, key, _parse(text, f"the value of {key}"))
+    set_key(values, key, yaml_file.parse(text, f"the value of {key}"))
 
 
 def check_key(schema: type[Section], key: str) -> None:

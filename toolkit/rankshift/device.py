@@ -56,6 +56,11 @@ class Device:
         return torch.cuda.get_device_name(self.torch) if self.is_gpu else "cpu"
 
     @property
+    def identity(self) -> str | None:
+        """Tells GPUs apart, also where every task calls its own number 0."""
+        return str(torch.cuda.get_device_properties(self.torch).uuid) if self.is_gpu else None
+
+    @property
     def memory_bytes(self) -> int | None:
         return torch.cuda.get_device_properties(self.torch).total_memory if self.is_gpu else None
 

@@ -1,5 +1,6 @@
-"""The two errors that reach users as a message, without a traceback."""
+"""The errors that reach users as a message, without a traceback."""
 
+import signal
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -14,6 +15,17 @@ class JobError(Exception):
     """A job started and did not finish."""
 
     exit_status = 1
+
+
+class StoppedError(JobError):
+    """A signal stopped the job, which saved its last finished step first."""
+
+    def __init__(self, by: signal.Signals, steps: int) -> None:
+        super().__init__(by, steps)
+        self.by, self.steps, self.exit_status = by, steps, 128 + by
+
+    def __str__(self) -> str:
+        return f"by {self.by.name}, with {self.steps} steps saved. The same config again resumes."
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

@@ -1,5 +1,6 @@
 """A model's sizes, from its config alone."""
 
+import functools
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,6 +27,7 @@ class Shape:
     """Keys and values for one token, over all layers."""
 
     @classmethod
+    @functools.cache
     def read(cls, folder: Path) -> "Shape":
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         with torch.device("meta"):

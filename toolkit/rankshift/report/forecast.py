@@ -7,7 +7,8 @@ from functools import cache
 from itertools import cycle, islice
 from pathlib import Path
 
-from rankshift.config_file import read_yaml, validate
+from rankshift import yaml_file
+from rankshift.config_file import validate
 from rankshift.errors import InputError
 from rankshift.report import calibration
 from rankshift.schedule.elastic import Elastic
@@ -22,7 +23,7 @@ _EVERY_SPLIT_UP_TO = 16
 def load(source: Path, overrides: Iterable[str]) -> tuple[Scenario, Steps]:
     """A scenario and its groups, from a finished run's folder or from a YAML file."""
     folder = RunFolder.existing(source) if source.is_dir() else None
-    values = calibration.scenario_of(folder) if folder else read_yaml(source)
+    values = calibration.scenario_of(folder) if folder else yaml_file.read(source)
     scenario = validate(Scenario, values, overrides)
     if scenario.phases:
         return scenario, draw_steps(scenario.phases, scenario.steps, scenario.rollout)

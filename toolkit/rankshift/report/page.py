@@ -17,18 +17,31 @@ _CURVES = {"Reward": "reward", "Loss": "loss", "Completion length": "completions
 _MOVES_SHOWN = 200
 
 
-def write_report(folders: list[RunFolder], output: Path) -> None:
+def check_output(output: Path) -> None:
     if output.is_dir() or not output.parent.is_dir():
         raise InputError(f"--output: {output} is not a file in a folder that exists.")
-    runs = [_describe(folder) for folder in folders]
-    axis_s = max((run["activity"].wall_seconds for run in runs if run["activity"]), default=1)
+
+
+def render(template: str, **values: Any) -> str:
     # Everything is escaped, but for the charts, which the template marks as safe.
     templates = Environment(
         loader=PackageLoader("rankshift.report", "."), autoescape=True, undefined=StrictUndefined
     )
+    return templates.get_template(template).render(**values)
+
+
+def write_report(folders: list[RunFolder], output: Path) -> None:
+    check_output(output)
+    runs = [_describe(folder) for folder in folders]
+    axis_s = max((run["activity"].wall_seconds for run in runs if run["activity"]), default=1)
     curves = {title: _curves(title, key, runs) for title, key in _CURVES.items()}
-    page = templates.get_template("page.html").render(
-        runs=runs, charts=charts, axis_s=axis_s, curves=curves, moves_shown=_MOVES_SHOWN
+    page = render(
+        "page.html",
+        runs=runs,
+        charts=charts,
+        axis_s=axis_s,
+        curves=curves,
+        moves_shown=_MOVES_SHOWN,
     )
     files.write_bytes(output, page.encode(errors="replace"))
 

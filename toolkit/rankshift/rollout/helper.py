@@ -5,21 +5,34 @@ import random
 import signal
 import subprocess
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, NamedTuple
 
 from rankshift.errors import InputError, JobError
 from rankshift.processes import clean_environment, die_with_parent
+from rankshift.rollout.frozen import Code, Importer
 from rankshift.rollout.rewards import Reward
 
 _IMPORT_SECONDS = 600.0
+_FOR_THE_RANK = (signal.SIGUSR2, signal.SIGTERM)
 _SETTINGS = {
     "CUDA_VISIBLE_DEVICES": "",
     "HIP_VISIBLE_DEVICES": "",
     "OMP_NUM_THREADS": "1",
     "PYTHONHASHSEED": "0",
 }
+
+
+@contextmanager
+def _signals_held() -> Iterator[None]:
+    """A child inherits this, and so is safe until it has its handlers."""
+    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, _FOR_THE_RANK)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
 
 
 class RewardInfo(NamedTuple):
@@ -31,10 +44,10 @@ class RewardInfo(NamedTuple):
 class Helper:
     """The rank's end of one helper process. Start it from a thread that outlives it."""
 
-    def __init__(self, rewards: list[str]) -> None:
+    def __init__(self, rewards: list[str], code: Code) -> None:
         self._names = rewards
         self._pipe, theirs = Pipe()
-        with theirs:
+        with theirs, _signals_held():
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-m", __name__, str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
@@ -43,7 +56,8 @@ class Helper:
                 start_new_session=True,
             )
         try:
-            self.rewards = [RewardInfo(*info) for info in self._ask(rewards, _IMPORT_SECONDS)]
+            infos, self.code = self._ask((rewards, code), _IMPORT_SECONDS)
+            self.rewards = [RewardInfo(*info) for info in infos]
         except BaseException:
             self.close()
             raise
@@ -54,10 +68,13 @@ class Helper:
         """Each reward's scores. After a TimeoutError the helper must be closed."""
         return self._ask((arguments, seed), timeout_s)
 
-    def close(self) -> None:
-        """End the helper, and whatever a reward function has started."""
+    def kill(self) -> None:
+        """End the helper, and whatever a reward function has started. Safe from any thread."""
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
+
+    def close(self) -> None:
+        self.kill()
         self._process.wait()
         self._pipe.close()
 
@@ -78,8 +95,11 @@ class Helper:
 
 def _serve(pipe: Connection) -> None:
     try:
-        rewards = [Reward(name) for name in pipe.recv()]
-        pipe.send([(reward.name, reward.source, reward.required) for reward in rewards])
+        names, code = pipe.recv()
+        sys.meta_path.insert(0, importer := Importer(code))
+        rewards = [Reward(name, importer) for name in names]
+        infos = [(reward.name, reward.source, reward.required) for reward in rewards]
+        pipe.send((infos, importer.imported()))
         while True:
             arguments, seed = pipe.recv()
             # A reward that draws random numbers gets the same ones in whichever helper it runs.
@@ -95,5 +115,9 @@ def _serve(pipe: Connection) -> None:
 
 if __name__ == "__main__":
     die_with_parent()
+    # Slurm signals every process of a job. The rank decides when its helpers end.
+    for number in _FOR_THE_RANK:
+        signal.signal(number, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _FOR_THE_RANK)
     sys.path.append(os.getcwd())
     _serve(Connection(int(sys.argv[1])))

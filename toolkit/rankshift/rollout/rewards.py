@@ -15,14 +15,15 @@ from typing import Any
 
 from rankshift.errors import InputError, JobError, did_you_mean
 from rankshift.rollout.builtin_rewards import BUILT_IN
+from rankshift.rollout.frozen import Importer
 
 
 class Reward:
     """A function named as `builtin`, `file.py:function` or `module:function`."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, importer: Importer) -> None:
         self.name = name
-        self._function, module = _find(name)
+        self._function, module = _find(name, importer)
         self.source = getattr(module, "__file__", None)
         parameters = inspect.signature(self._function).parameters.values()
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
@@ -67,7 +68,7 @@ def _own_traceback(error: BaseException) -> str:
     return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
 
 
-def _find(name: str) -> tuple[Callable[..., Any], ModuleType | None]:
+def _find(name: str, importer: Importer) -> tuple[Callable[..., Any], ModuleType | None]:
     if name in BUILT_IN:
         return BUILT_IN[name], None
     source, _, attribute = name.rpartition(":")
@@ -76,10 +77,14 @@ def _find(name: str) -> tuple[Callable[..., Any], ModuleType | None]:
             f"rewards: {name} is not built in ({', '.join(BUILT_IN)})."
             f"{did_you_mean(name, BUILT_IN)} Name your own as file.py:function or module:function."
         )
-    if source.endswith(".py") and not os.path.isfile(source):
+    if source.endswith(".py") and not (source in importer.code or os.path.isfile(source)):
         raise InputError(f"rewards: there is no file {source}.")
     try:
-        module = _import_file(source) if source.endswith(".py") else importlib.import_module(source)
+        module = (
+            _import_file(source, importer)
+            if source.endswith(".py")
+            else importlib.import_module(source)
+        )
     except (Exception, SystemExit) as error:
         raise InputError(f"rewards: importing {source} raised {error!r}.") from None
     function = getattr(module, attribute, None)
@@ -93,13 +98,13 @@ def _find(name: str) -> tuple[Callable[..., Any], ModuleType | None]:
     return function, module
 
 
-def _import_file(source: str) -> ModuleType:
+def _import_file(source: str, importer: Importer) -> ModuleType:
     path = Path(source)
     for module in list(sys.modules.values()):
         if getattr(module, "__file__", None) == source:
             return module
     name = path.stem if path.stem not in sys.modules else f"{path.stem}_{len(sys.modules)}"
-    spec = importlib.util.spec_from_file_location(name, path)
+    spec = importer.spec(name, source)
     assert spec and spec.loader
     # As when Python runs the file, it can import the files beside it.
     sys.path.append(str(path.parent))

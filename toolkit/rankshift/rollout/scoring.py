@@ -6,6 +6,7 @@ from typing import Any
 
 from rankshift.config import Config
 from rankshift.errors import JobError
+from rankshift.rollout.frozen import Code
 from rankshift.rollout.helper import Helper
 from rankshift.storage.prompts import Row
 from rankshift.storage.trajectories import Sample
@@ -38,10 +39,12 @@ def reward_arguments(row: Row, prompt_column: str, samples: list[Sample]) -> dic
 class Scorer:
     """Safe to call from several threads. It keeps as many helpers as have been needed at once."""
 
-    def __init__(self, config: Config) -> None:
-        self._config = config
+    def __init__(self, config: Config, code: Code) -> None:
+        self._config, self._code = config, code
+        self._busy: set[Helper] = set()
+        self.is_closed = False
         self._idle: LifoQueue[Helper] = LifoQueue()
-        self._idle.put(Helper(config.rewards))
+        self._idle.put(Helper(config.rewards, code))
 
     def score(self, arguments: dict[str, list[Any]], seeds: list[int]) -> Scores:
         try:
@@ -63,6 +66,10 @@ class Scorer:
         return Scores(rewards, timeouts)
 
     def close(self) -> None:
+        """Calls that are under way fail."""
+        self.is_closed = True
+        for helper in list(self._busy):
+            helper.kill()
         while not self._idle.empty():
             self._idle.get().close()
 
@@ -70,12 +77,17 @@ class Scorer:
         try:
             helper = self._idle.get_nowait()
         except Empty:
-            helper = Helper(self._config.rewards)
+            helper = Helper(self._config.rewards, self._code)
+        self._busy.add(helper)
         try:
+            if self.is_closed:
+                raise JobError("scoring has ended.")
             by_reward = helper.score(arguments, seed, self._config.scoring.timeout_seconds)
         except BaseException:
             helper.close()
             raise
+        finally:
+            self._busy.discard(helper)
         self._idle.put(helper)
         given = [[s for s in scores if s is not None] for scores in zip(*by_reward, strict=True)]
         return [sum(scores) if scores else None for scores in given]

@@ -6,13 +6,13 @@ from collections import defaultdict
 
 from rankshift.config import Config
 from rankshift.runtime.failure import Failures, Watchdog
-from rankshift.runtime.mail import Delivery, HubMail, Order, Report, StepReport
+from rankshift.runtime.mail import Delivery, HubMail, Interrupted, Left, Order, Report, StepReport
 from rankshift.runtime.recorder import Recorder, StepRecord
 from rankshift.runtime.world import World
 from rankshift.schedule.choice import make_policy
 from rankshift.schedule.coordinator import Orders
 from rankshift.schedule.lockstep import make_coordinator
-from rankshift.schedule.messages import Generate, Train
+from rankshift.schedule.messages import Generate, Stop, Train
 from rankshift.schedule.state import Plan
 from rankshift.storage.trajectories import TrajectoryBuffer
 
@@ -26,30 +26,40 @@ class Hub(threading.Thread):
         self._mail, self._failures, self._watchdog = HubMail(world.comm), failures, watchdog
         self._buffer = TrajectoryBuffer()
         self._records: defaultdict[int, StepRecord] = defaultdict(StepRecord)
+        self._ranks_left, self._is_stopping = 0, False
         self._origin = time.perf_counter()
         self.recorder = Recorder(config, plan.first_step, failures)
 
     def run(self) -> None:
         with self._failures.end_the_job():
             self._send(self._coordinator.start())
-            # Steps can be reported by different ranks, and so out of order.
-            for step in range(self._plan.first_step, self._plan.steps):
-                while not self._records[step].metrics:
-                    self._handle(self._mail.receive(self._is_tick_due))
-                self.recorder.record(step, self._buffer.pop(step), self._records.pop(step))
+            step = self._plan.first_step
+            while self._ranks_left < self._plan.workers:
+                self._handle(self._mail.receive(self._is_tick_due))
+                # Steps can be reported by different ranks, and so out of order.
+                while self._records[step].metrics:
+                    self.recorder.record(step, self._buffer.pop(step), self._records.pop(step))
+                    step += 1
             self._mail.flush()
 
     def _now(self) -> float:
         return time.perf_counter() - self._origin
 
     def _is_tick_due(self) -> bool:
-        return self._now() >= self._coordinator.wake_at
+        return not self._is_stopping and self._now() >= self._coordinator.wake_at
 
     def _handle(self, report: Report) -> None:
         self._watchdog.reset()
         match report:
             case StepReport(step, metrics):
                 self._records[step].metrics = metrics
+            case Left():
+                self._ranks_left += 1
+            case _ if self._is_stopping:
+                pass
+            case Interrupted():
+                # Every update that has been ordered comes before this, on every rank.
+                self._send([(rank, Stop()) for rank in range(self._plan.workers)])
             case Delivery(event, segment, timeouts, score_seconds):
                 self._buffer.put(*event.group, segment)
                 self._records[event.group.step].timeouts += timeouts
@@ -61,6 +71,7 @@ class Hub(threading.Thread):
     def _send(self, orders: Orders) -> None:
         state = self._coordinator.state
         for rank, command in orders:
+            self._is_stopping |= isinstance(command, Stop)
             needed = command.groups if isinstance(command, Train) else ()
             self._mail.send(rank, Order(command, tuple(self._buffer.get(*g) for g in needed)))
             if isinstance(command, Generate | Train) and command.reason:

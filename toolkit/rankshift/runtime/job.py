@@ -2,33 +2,26 @@
 
 import gc
 import logging
-import platform
-import re
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
-from pathlib import Path
+import signal
+from collections.abc import Callable
+from contextlib import ExitStack, closing
 from typing import Any
 
 import transformers
-from mpi4py import MPI
 
-from rankshift import host
 from rankshift.config import Config
-from rankshift.config_file import dump_config
 from rankshift.device import Device
-from rankshift.errors import InputError
+from rankshift.errors import InputError, StoppedError
 from rankshift.models.module import Model
-from rankshift.models.shape import Shape
 from rankshift.models.tokenizer import Tokenizer
 from rankshift.offload import subgroups
 from rankshift.offload.accelerator import accelerator_for
-from rankshift.offload.updater import Fraction, Updater
-from rankshift.runtime import engines, preflight
+from rankshift.offload.updater import Updater
+from rankshift.runtime import engines, preflight, signals
+from rankshift.runtime.claim import Start, claim
 from rankshift.runtime.failure import Failures, Watchdog
 from rankshift.runtime.hub import Hub
 from rankshift.runtime.mail import WorkerMail
-from rankshift.runtime.memory_plan import Machine, MemoryPlan
 from rankshift.runtime.rollouts import Rollouts
 from rankshift.runtime.saving import Checkpointer
 from rankshift.runtime.tensor_group import TensorGroup
@@ -38,27 +31,20 @@ from rankshift.runtime.weight_store import WeightStore
 from rankshift.runtime.worker import Worker
 from rankshift.runtime.world import RoleCommunicators, World
 from rankshift.schedule.state import Plan
-from rankshift.storage import files
+from rankshift.storage import attempts, files
 from rankshift.storage.run_folder import RunFolder
 
 log = logging.getLogger("rankshift")
 
 
-@dataclass(frozen=True)
-class Start:
-    """What rank 0 settles for everyone before the work begins."""
-
-    inputs: preflight.Inputs
-    threads: int | None
-    """None lets each rank use its share of the cores."""
-    gpu_fraction: Fraction
-    smallest_team: int | None
-
-
-def join(config: Config, inputs: preflight.Inputs | None = None) -> dict[str, Any]:
+def join(
+    config: Config,
+    check_inputs: Callable[[], preflight.Inputs],
+    after_stop: Callable[[StoppedError], None],
+) -> dict[str, Any]:
     """Run the job as one of a launcher's ranks. All return its summary, or raise the same error.
 
-    `inputs` spares rank 0 the checks that a local launcher has just made.
+    Rank 0 alone makes the two calls.
     """
     transformers.logging.disable_progress_bar()
     with closing(World()) as world, ExitStack() as resources:
@@ -66,81 +52,28 @@ def join(config: Config, inputs: preflight.Inputs | None = None) -> dict[str, An
         folder = RunFolder(config.output)
         # The folder is not ours yet, so a failure here leaves no record in it.
         with Failures(None, world.rank).end_the_job():
-            verdict: Start | InputError | None
+            gpus = list(filter(None, world.gather(device.identity)))
+            verdict: Start | InputError | None = None
             try:
-                verdict = None if world.rank else _claim(config, inputs, world, device, resources)
+                if world.rank == 0:
+                    verdict = claim(config, check_inputs, world, device, gpus, resources)
             except InputError as error:
                 verdict = error
             verdict = world.broadcast(verdict)
         if isinstance(verdict, InputError):
             raise verdict
+        stop = None
         if verdict:
             with (failures := Failures(folder.failure, world.rank)).end_the_job():
-                Job(config, world, device, failures, verdict, resources).run()
-        return world.broadcast(None if world.rank else folder.read_summary())
-
-
-def _claim(
-    config: Config,
-    inputs: preflight.Inputs | None,
-    world: World,
-    device: Device,
-    resources: ExitStack,
-) -> Start | None:
-    """Check everything, and only then take the run folder. None when the run is finished."""
-    if preflight.is_finished(config):
-        return None
-    if config.ranks.workers not in ("auto", world.size):
-        raise InputError(
-            f"ranks.workers is {config.ranks.workers}, and the launcher started {world.size} ranks."
-        )
-    config.ranks.check_split(world.size)
-    inputs = inputs or preflight.check_inputs(config)
-    sizes = device.memory_bytes, host.total_bytes(), host.shared_memory_bytes()
-    machine = Machine(world.size, world.nodes, device.is_gpu, *sizes)
-    memory = MemoryPlan(config, Shape.read(inputs.model), machine)
-    memory.check()
-    threads = None if config.ranks.threads == "auto" else config.ranks.threads
-    fraction = config.offload.gpu_fraction
-    if config.reproducible:
-        frozen = preflight.frozen(config)
-        threads = frozen.get("threads", threads or device.reproducible_threads)
-        fraction = device.reproducible_gpu_fraction if fraction == "auto" else fraction
-        fraction = frozen.get("gpu_fraction", fraction)
-    folder = RunFolder(config.output)
-    resources.enter_context(folder.lock())
-    files.remove(folder.failure)
-    resources.enter_context(_logging_to(folder.log))
-    for line in memory.lines():
-        log.info(line)
-    hardware = _hardware(world, device)
-    settled = {"threads": threads or world.cores_per_rank, "gpu_fraction": fraction}
-    manifest = preflight.make_manifest(config, inputs, settled, hardware)
-    files.write_json(folder.manifest, manifest)
-    files.write_bytes(folder.config, dump_config(config).encode())
-    return Start(
-        inputs, threads, fraction, memory.team if config.train.backend == "deepspeed" else None
-    )
-
-
-def _hardware(world: World, device: Device) -> dict[str, Any]:
-    cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    return {
-        "nodes": world.nodes,
-        "workers": world.size,
-        "device": device.name,
-        "cpu": cpu[1] if cpu else platform.machine(),
-        "mpi": " ".join(MPI.Get_library_version().splitlines()[0].strip("\0").split()),
-    }
-
-
-@contextmanager
-def _logging_to(path: Path) -> Iterator[None]:
-    with closing(logging.FileHandler(path)) as handler:
-        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-        log.addHandler(handler)
-        yield
-        log.removeHandler(handler)
+                stop = Job(config, world, device, failures, verdict, resources).run()
+                if stop and world.rank == 0:
+                    attempts.note(folder, "stopped", signal=stop.by.name, steps=stop.steps)
+                    after_stop(stop)
+        summary = world.broadcast(None if world.rank else folder.read_summary())
+    signals.received.clear()
+    if stop:
+        raise stop
+    return summary
 
 
 class Job:
@@ -187,12 +120,12 @@ class Job:
 
         self.checkpointer = Checkpointer(config, world, self.optimizer)
         self.first_step, self.earlier = self.checkpointer.restore(self.model)
+        self.saved_steps = self.first_step
         self.model.view(store[self.first_step])
         eos_ids = frozenset() if config.rollout.ignore_eos else self.tokenizer.eos_ids
         engine = keep(closing(engines.make_engine(config, start.inputs.model, self.model, eos_ids)))
         engine.load(store[self.first_step])
-        prompts = start.inputs.prompts
-        rollouts = Rollouts(config, prompts, self.tokenizer, engine, self.mail.send, failures)
+        rollouts = Rollouts(config, start.inputs, self.tokenizer, engine, self.mail.send, failures)
         self.rollouts = keep(closing(rollouts))
         self.decode_probes = self.rollouts.warm_up()
         self.trainer = engines.make_trainer(config, self.model, tensors.form_default_group)
@@ -204,7 +137,8 @@ class Job:
         gc.freeze()
         resources.callback(gc.unfreeze)
 
-    def run(self) -> None:
+    def run(self) -> StoppedError | None:
+        """Returns the stop, if a signal has ended the job before its last step."""
         config, world = self.config, self.world
         if world.rank == 0:
             self.folder.rewind(self.first_step)
@@ -214,7 +148,7 @@ class Job:
         if self.watchdog:
             self.hub = Hub(config, self.plan, world, self.failures, self.watchdog)
             self.hub.start()
-        Worker(
+        worker = Worker(
             world.rank,
             config,
             self.mail,
@@ -225,12 +159,21 @@ class Job:
             self.timeline,
             after_update=self._save_if_due,
             step=self.first_step,
-        ).serve()
+        )
+        worker.serve()
+        if worker.step > self.saved_steps:
+            self._save(worker.step)
         # Again, so that the trace has the last checkpoint's span.
         usage = self._write_trace()
-        if self.hub and usage:
+        if self.hub:
             self.hub.join()
+        if worker.step < config.steps:
+            received = set().union(*world.allgather(set(signals.received)))
+            # A warning of the time limit counts only if nobody has asked to stop for good.
+            return StoppedError(min(received - {signal.SIGUSR2} or received), worker.step)
+        if usage:
             self._export(usage)
+        return None
 
     def _announce(self) -> None:
         config, world = self.config, self.world
@@ -243,8 +186,11 @@ class Job:
             log.info("this model takes the plain path, which computes a prompt for each sample")
 
     def _save_if_due(self, updates: int) -> None:
-        if not self.checkpointer.is_due(updates):
-            return
+        if self.checkpointer.is_due(updates):
+            self._save(updates)
+
+    def _save(self, updates: int) -> None:
+        self.saved_steps = updates
         with self.timeline.span("checkpoint", updates - 1):
             if self.hub:
                 # A checkpoint vouches for the metrics and trajectories of every step before it.

@@ -7,15 +7,18 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from rankshift.config import Config
 from rankshift.config_file import dump_config
-from rankshift.errors import InputError, JobError
+from rankshift.errors import InputError, JobError, StoppedError
 from rankshift.processes import allowed_cores, clean_environment, die_with_parent
+from rankshift.runtime import signals
 from rankshift.runtime.mpi_library import local_launcher
 from rankshift.runtime.preflight import Inputs
+from rankshift.storage import attempts
 from rankshift.storage.run_folder import RunFolder
 
 OWN_LAUNCH = "RANKSHIFT_OWN_LAUNCH"
@@ -55,7 +58,20 @@ def checked_inputs() -> Inputs | None:
 
 def launch(config: Config, inputs: Inputs, workers: int, show: Callable[[str], None]) -> None:
     """Run the job to its end, giving each line of its output to `show`."""
-    refusal = None
+    refusal, folder = None, RunFolder(config.output)
+    earlier = len(attempts.read(folder))
+    caught: list[signal.Signals] = []
+
+    def pass_on(launcher: int, number: signal.Signals) -> None:
+        """Rank 0 has all ranks save. A second Ctrl-C, or a job that has not begun, ends at once."""
+        starts = attempts.read(folder)[earlier:]
+        with suppress(ProcessLookupError):
+            if starts and not (number == signal.SIGINT and caught):
+                os.kill(starts[0]["pid"], number)
+            else:
+                os.killpg(launcher, signal.SIGKILL)
+        caught.append(number)
+
     with tempfile.TemporaryDirectory(prefix="rankshift-") as private:
         Path(settings := f"{private}/config.yaml").write_text(dump_config(config))
         Path(checked := f"{private}/inputs").write_bytes(pickle.dumps(inputs))
@@ -73,16 +89,24 @@ def launch(config: Config, inputs: Inputs, workers: int, show: Callable[[str], N
         ) as job:
             assert job.stdout
             try:
-                for line in job.stdout:
-                    if line.startswith("refused: "):
-                        refusal = line.removeprefix("refused: ").rstrip()
-                    else:
-                        show(line.rstrip("\n"))
+                with signals.handled(partial(pass_on, job.pid)):
+                    for line in job.stdout:
+                        if line.startswith("refused: "):
+                            refusal = line.removeprefix("refused: ").rstrip()
+                        else:
+                            show(line.rstrip("\n"))
             except BaseException:
                 os.killpg(job.pid, signal.SIGKILL)
                 raise
     if refusal:
         raise InputError(refusal)
-    folder = RunFolder(config.output)
+    if len(lines := attempts.read(folder)) > earlier and lines[-1]["event"] == "stopped":
+        caught.append(signal.Signals[lines[-1]["signal"]])
+    if caught and (job.returncode or not folder.summary.exists()):
+        stop = StoppedError(caught[-1], folder.saved_steps())
+        if stop.by == signal.SIGINT:
+            show(f"stopped: {stop}")
+            raise KeyboardInterrupt
+        raise stop
     if job.returncode or not folder.summary.exists():
         raise JobError(folder.describe_failure(f"the job ended with status {job.returncode}"))

@@ -38,7 +38,15 @@ class Order:
     segments: tuple[bytes, ...] = ()
 
 
-Report = Event | Delivery | StepReport
+class Interrupted:
+    """A rank has had a signal to stop."""
+
+
+class Left:
+    """A rank's last message."""
+
+
+Report = Event | Delivery | StepReport | Interrupted | Left
 
 
 class WorkerMail:
@@ -49,9 +57,10 @@ class WorkerMail:
         """Safe from any thread."""
         sleep_until(self._comm.isend(report, 0, _TO_HUB).Test)
 
-    def receive(self, wait: bool) -> Order | None:
-        message = sleep_until(self._probe) if wait else self._probe() or self._probe()
-        return message.recv() if message else None
+    def receive(self, has_other_work: Callable[[], bool]) -> Order | None:
+        """The next order, or None if `has_other_work` holds before one comes."""
+        message = sleep_until(lambda: self._probe() or self._probe() or has_other_work())
+        return message.recv() if isinstance(message, MPI.Message) else None
 
     def _probe(self) -> MPI.Message | None:
         return self._comm.improbe(0, _TO_WORKER)

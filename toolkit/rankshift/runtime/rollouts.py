@@ -7,15 +7,17 @@ from dataclasses import dataclass
 from statistics import median_low
 
 from rankshift.config import Config
+from rankshift.errors import JobError
 from rankshift.models.tokenizer import Tokenizer
 from rankshift.processes import allowed_cores
 from rankshift.rollout.engine import Request, RolloutEngine, sample_seeds
 from rankshift.rollout.scoring import Scorer, reward_arguments
 from rankshift.runtime.failure import Failures
 from rankshift.runtime.mail import Delivery
+from rankshift.runtime.preflight import Inputs
 from rankshift.schedule.messages import GroupId, Scored
 from rankshift.storage import trajectories
-from rankshift.storage.prompts import PromptIndex, Prompts, Row
+from rankshift.storage.prompts import Prompts, Row
 from rankshift.storage.trajectories import Group, Sample
 from rankshift.train.batching import train_tokens
 
@@ -32,7 +34,7 @@ class Rollouts:
     def __init__(
         self,
         config: Config,
-        index: PromptIndex,
+        inputs: Inputs,
         tokenizer: Tokenizer,
         engine: RolloutEngine,
         deliver: Callable[[Delivery], None],
@@ -41,9 +43,9 @@ class Rollouts:
         self.engine = engine
         self._config, self._tokenizer = config, tokenizer
         self._deliver, self._failures = deliver, failures
-        self._prompts = Prompts(config.data, index, config.seed)
+        self._prompts = Prompts(config.data, inputs.prompts, config.seed)
         self._started: dict[GroupId, _Started] = {}
-        self._scorer = Scorer(config)
+        self._scorer = Scorer(config, inputs.code)
         processes = config.scoring.processes
         # Rewards often wait rather than compute, so a core can serve two.
         self._pool = ThreadPoolExecutor(
@@ -89,8 +91,10 @@ class Rollouts:
         self._pool.submit(self._score, self._started.pop(group), samples)
 
     def close(self) -> None:
+        """Groups that are not scored yet are dropped. It may be called twice."""
         self._scorer.close()
-        self._pool.shutdown()
+        self._pool.shutdown(cancel_futures=True)
+        self._scorer.close()
         self._prompts.close()
 
     def _score(self, started: _Started, samples: list[Sample]) -> None:
@@ -98,7 +102,12 @@ class Rollouts:
             request = started.request
             arguments = reward_arguments(started.row, self._config.data.prompt_column, samples)
             began = time.perf_counter()
-            scores = self._scorer.score(arguments, request.seeds)
+            try:
+                scores = self._scorer.score(arguments, request.seeds)
+            except JobError:
+                if self._scorer.is_closed:
+                    return
+                raise
             seconds = time.perf_counter() - began
             for sample, reward in zip(samples, scores.rewards, strict=True):
                 sample.reward = reward

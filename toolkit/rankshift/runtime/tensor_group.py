@@ -22,6 +22,12 @@ Tensors = Callable[[Subgroup], torch.Tensor]
 Arrivals = Iterator[tuple[Subgroup, torch.Tensor]]
 
 
+def _host_name() -> str:
+    """Some sites reach a node's fast interface under its name with a suffix."""
+    name, dot, domain = socket.gethostname().partition(".")
+    return name + os.environ.get("RANKSHIFT_HOST_SUFFIX", "") + dot + domain
+
+
 def _end_default_group() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
@@ -34,7 +40,7 @@ class TensorGroup:
         if world.hosts == 1:
             # For the groups that vLLM and DeepSpeed make.
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-        address = "127.0.0.1" if world.hosts == 1 else socket.gethostname()
+        address = "127.0.0.1" if world.hosts == 1 else _host_name()
         # The system picks the port, so jobs on one host cannot collide.
         listener = (
             socket.create_server((address, 0), backlog=world.size) if not world.rank else None

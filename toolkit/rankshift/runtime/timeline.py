@@ -41,6 +41,8 @@ class Usage:
         """These totals with one job's spans added. Its clock carries on from `wall_seconds`."""
         spans = [span for spans in spans_by_rank for span in spans]
         end_s = max((s.end_s for s in spans if s.name == "update"), default=self.wall_seconds)
+        # A job that was stopped has begun work that the next one will do again.
+        spans = [span for span in spans if span.start_s < end_s]
         return Usage(
             end_s,
             self.rank_seconds + (end_s - self.wall_seconds) * len(spans_by_rank),

@@ -51,7 +51,9 @@ class Optimizer:
             if updater.accelerator:
                 self._host_gradients[index] = next(blocks)
 
-    def update(self, step: int, trainer: Trainer, completion_tokens: int, trains: bool) -> float:
+    def update(
+        self, step: int, rate: float, trainer: Trainer, completion_tokens: int, trains: bool
+    ) -> float:
         """Make version `step + 1`, and return the gradient's norm before clipping.
 
         A rank that `trains` may keep residents, and gets its new weights as they become ready.
@@ -68,7 +70,7 @@ class Optimizer:
                 "Lower train.learning_rate."
             )
         shrink = max(1.0, (norm + 1e-6) / config.max_grad_norm) if config.max_grad_norm else 1.0
-        settings = Settings(step + 1, config.learning_rate, config.weight_decay, shrink=shrink)
+        settings = Settings(step + 1, rate, config.weight_decay, shrink=shrink)
         tasks = []
         for subgroup, gradient in zip(self.owned, gradients, strict=True):
             on_device = gradient is not self._host_gradients.get(subgroup.index, gradient)

@@ -6,7 +6,8 @@ from functools import partial
 
 from rankshift.config import Config
 from rankshift.errors import JobError
-from rankshift.runtime.mail import Order, StepReport, WorkerMail
+from rankshift.runtime import signals
+from rankshift.runtime.mail import Interrupted, Left, Order, StepReport, WorkerMail
 from rankshift.runtime.rollouts import Rollouts
 from rankshift.runtime.timeline import Timeline
 from rankshift.runtime.update import Optimizer
@@ -24,6 +25,7 @@ from rankshift.schedule.messages import (
 )
 from rankshift.storage import trajectories
 from rankshift.train.batching import train_tokens
+from rankshift.train.learning_rate import learning_rate
 from rankshift.train.trainer import Totals, Trainer
 
 # Far above rounding error, by the bytes of a weight.
@@ -45,13 +47,17 @@ class Worker:
     _role: Role | None = None
     _version: int | None = None
     _team: Team | None = None
+    _has_told: bool = False
     _unreported_s: float = 0.0
     _fingerprints: dict[int, int] = field(default_factory=dict)
 
     def serve(self) -> None:
         """Carry out the coordinator's commands until it says stop."""
         while True:
-            match self.mail.receive(wait=not self.rollouts.engine.is_busy):
+            match self.mail.receive(lambda: self.rollouts.engine.is_busy or self._has_news):
+                case None if self._has_news:
+                    self._has_told = True
+                    self.mail.send(Interrupted())
                 case None:
                     self.decode()
                 case Order(Generate() as command):
@@ -61,7 +67,12 @@ class Worker:
                 case Order(Update() as command):
                     self.update(command)
                 case Order(Stop()):
-                    return
+                    self.rollouts.close()
+                    return self.mail.send(Left())
+
+    @property
+    def _has_news(self) -> bool:
+        return bool(signals.received) and not self._has_told
 
     def become(self, role: Role, version: int, team: Team | None = None) -> None:
         """Take up a role with a version's weights. No rank is involved but the rest of a team."""
@@ -129,7 +140,8 @@ class Worker:
     def update(self, command: Update) -> None:
         with self.timeline.span("update", self.step) as span:
             tokens, trains = command.completion_tokens, self._role is Role.TRAINING
-            norm = self.optimizer.update(command.step, self.trainer, tokens, trains)
+            rate = learning_rate(self.config, command.step)
+            norm = self.optimizer.update(command.step, rate, self.trainer, tokens, trains)
             updater = self.optimizer.updater
             span.details = {
                 "gpu_share": updater.gpu_share,
@@ -141,7 +153,7 @@ class Worker:
             self._check_gap(totals, command.step)
             metrics = totals.metrics(command.completion_tokens) | {
                 "grad_norm": norm,
-                "learning_rate": self.config.train.learning_rate,
+                "learning_rate": rate,
                 "trainers": len(command.trainers),
             }
             self.mail.send(StepReport(command.step, metrics))

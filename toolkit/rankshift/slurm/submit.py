@@ -1,12 +1,11 @@
-"""Turns a config into a Slurm job, through submitit."""
+"""Turns configs of one shape into a Slurm job, or into an array, through submitit."""
 
 import os
 import shlex
 import shutil
 import signal
 import subprocess
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,29 +16,14 @@ from submitit.core.utils import FailedJobError
 from rankshift.config import Config
 from rankshift.errors import InputError, JobError
 from rankshift.processes import clean_environment
-from rankshift.runtime import mpi_library
+from rankshift.rollout.frozen import Code
+from rankshift.runtime import signals
 from rankshift.slurm import queue
+from rankshift.slurm.request import request, slurm_workers, task_python
 from rankshift.storage import files
 from rankshift.storage.run_folder import RunFolder
 
-# Enough for the worker, the CPU's part of the update, and reward helpers.
-_CPUS_PER_GPU = 4
-
-
-def slurm_workers(config: Config) -> int:
-    """One rank for each GPU. Without GPUs, `workers` ranks share the nodes."""
-    slurm, workers = config.slurm, config.ranks.workers
-    gpus = slurm.nodes * slurm.gpus_per_node
-    if workers == "auto":
-        return gpus or slurm.nodes
-    if gpus and workers != gpus:
-        raise InputError(
-            f"ranks.workers is {workers}, and the job asks for {gpus} GPUs, each of which gets a "
-            "rank. Set ranks.workers=auto, or slurm.gpus_per_node=0 for CPU ranks."
-        )
-    if workers < slurm.nodes:
-        raise InputError(f"ranks.workers is {workers}, too few for slurm.nodes={slurm.nodes}.")
-    return workers
+Run = Callable[[dict[str, Any], Code], None]
 
 
 class _Executor(submitit.SlurmExecutor):
@@ -54,39 +38,33 @@ class _Executor(submitit.SlurmExecutor):
 
 
 class Submission:
-    def __init__(self, config: Config) -> None:
-        self._config, self._folder = config, RunFolder(config.output)
-        self._last_job = self._folder.logs / "slurm-job-id"
-        if set(config.output) & set("%\\\n"):
+    def __init__(
+        self, configs: Sequence[Config], home: Path | None = None, parallel: int = 1
+    ) -> None:
+        """Several configs make an array, whose script and logs go under `home`."""
+        self._configs, first = configs, configs[0]
+        for config in configs:
+            config.ranks.check_split(slurm_workers(config))
+        home = home or Path(first.output)
+        if set(f"{home}") & set("%\\\n") or "\n" in os.getcwd():
             raise InputError("output: Slurm cannot write logs to a path with %, \\ or a line end.")
-        python = f"{shlex.quote(sys.executable)} -P"
-        self._executor = _Executor(self._folder.logs / "slurm", python=python)
-        self._executor.update_parameters(**_request(config))
+        self._logs, python = home / "logs/slurm", task_python(first.slurm)
+        retry = f"{python} -m rankshift.slurm.requeue {shlex.quote(str(self._logs))}"
+        self._executor = _Executor(self._logs, python=python)
+        self._executor.update_parameters(
+            **request(first),
+            job_name=f"rankshift-{home.name}",
+            array_parallelism=parallel,
+            teardown=["status=$?", f'[ "$status" = 0 ] || {retry}', 'exit "$status"'],
+        )
 
     def script(self) -> str:
         return self._executor.script()
 
-    def send(self, run: Callable[[dict[str, Any]], None]) -> str:
-        """Queue a job whose tasks each call `run` with the config, and return its id."""
-        files.remove(self._folder.failure)
-        with _outside_any_job():
-            try:
-                self._executor.folder.mkdir(parents=True, exist_ok=True)
-                job = self._executor.submit(_task, run, self._config.model_dump())
-            except FailedJobError as error:
-                raise _refusal(str(error)) from None
-        files.write_bytes(self._last_job, job.job_id.encode())
-        return job.job_id
-
     def check(self) -> None:
-        """Refuse a second live job, and a request that Slurm can never meet."""
+        """Refuse a request that Slurm can never meet."""
         if not shutil.which("sbatch"):
             raise InputError("sbatch is not on PATH. To run without Slurm, use `rankshift run`.")
-        if self._last_job.exists() and queue.is_live(job_id := self._last_job.read_text()):
-            raise InputError(
-                f"job {job_id} is already queued or running for {self._folder.root}. "
-                f"Wait for it, or run: scancel {job_id}"
-            )
         trial = subprocess.run(
             ["sbatch", "--test-only"],
             input=self.script(),
@@ -97,20 +75,47 @@ class Submission:
         if trial.returncode:
             raise _refusal(trial.stderr)
 
-    def wait(self, job_id: str, show: Callable[[str], None]) -> None:
-        logs = self._folder.logs / "slurm"
-        ending = queue.follow(job_id, logs / f"{job_id}_0_log.out", show)
-        summary = self._folder.read_summary()
-        if not summary or summary["steps"] != self._config.steps:
-            raise JobError(f"job {job_id} ended as {ending}. {self._cause(job_id, logs)}")
+    def send(self, run: Run, codes: Sequence[Code]) -> list[str]:
+        """Queue jobs whose tasks call `run` with a config and its code as they are now."""
+        folders = [RunFolder(config.output) for config in self._configs]
+        for folder in folders:
+            folder.logs.mkdir(parents=True, exist_ok=True)
+            files.remove(folder.failure)
+        self._logs.mkdir(parents=True, exist_ok=True)
+        values = [config.model_dump() for config in self._configs]
+        with _outside_any_job():
+            try:
+                jobs = self._executor.map_array(_task, [run] * len(values), values, codes)
+            except FailedJobError as error:
+                raise _refusal(str(error)) from None
+        for folder, job in zip(folders, jobs, strict=True):
+            files.write_bytes(folder.job_id, job.job_id.encode())
+            files.remove(folder.job_log)
+            folder.job_log.symlink_to(os.path.relpath(job.paths.stdout, folder.logs))
+        return [job.job_id for job in jobs]
 
-    def _cause(self, job_id: str, logs: Path) -> str:
-        if not self._folder.failure.exists():
-            return f"Its logs are in {logs}. Submit the same config again to resume."
-        cause = self._folder.failure.read_text().rstrip()
-        if cause in (logs / f"{job_id}_0_log.out").read_text(errors="replace"):
-            return f"Its first cause is above, and in {self._folder.failure}."
-        return cause
+
+def check_not_queued(folder: RunFolder) -> None:
+    if (job_id := folder.read_job_id()) and queue.is_live(job_id):
+        raise InputError(
+            f"job {job_id} is already queued or running for {folder.root}. "
+            f"Wait for it, or run: scancel {job_id}"
+        )
+
+
+def wait(config: Config, job_id: str, show: Callable[[str], None]) -> None:
+    """Follow a job through all its requeues."""
+    folder = RunFolder(config.output)
+    ending, summary = queue.follow(job_id, folder.job_log, show), folder.read_summary()
+    if summary and summary["steps"] == config.steps:
+        return
+    if not folder.failure.exists():
+        cause = f"Its log is {folder.job_log}. Submit the same config again to resume."
+    elif (cause := folder.failure.read_text().rstrip()) in folder.job_log.read_text(
+        errors="replace"
+    ):
+        cause = f"Its first cause is above, and in {folder.failure}."
+    raise JobError(f"job {job_id} ended as {ending}. {cause}")
 
 
 def _refusal(stderr: str) -> InputError:
@@ -118,36 +123,6 @@ def _refusal(stderr: str) -> InputError:
         line.removeprefix("sbatch: ").removeprefix("error: ") for line in stderr.splitlines()
     ]
     return InputError(f"Slurm refuses the request: {'; '.join(reasons)}. Check the slurm section.")
-
-
-def _request(config: Config) -> dict[str, Any]:
-    slurm, threads = config.slurm, config.ranks.threads
-    cpus = slurm.cpus_per_task
-    if cpus == "auto":
-        cpus = threads if threads != "auto" else _CPUS_PER_GPU if slurm.gpus_per_node else 1
-    mpi = (
-        mpi_library.srun_plugin(mpi_library.library_version()) if slurm.mpi == "auto" else slurm.mpi
-    )
-    # submitit takes the time only in minutes, and counts tasks only by the node.
-    extra: dict[str, Any] = {"time": slurm.time, "chdir": os.getcwd()}
-    if not slurm.gpus_per_node:
-        extra["ntasks"] = slurm_workers(config)
-    request = {
-        "job_name": f"rankshift-{Path(config.output).name}",
-        "nodes": slurm.nodes,
-        # Binding a GPU to each task can break NCCL, so ranks choose by their number on the node.
-        "gpus_per_node": slurm.gpus_per_node or None,
-        "ntasks_per_node": slurm.gpus_per_node or None,
-        "cpus_per_task": cpus,
-        **slurm.model_dump(include={"partition", "account", "qos", "constraint", "mem"}),
-        "stderr_to_stdout": True,
-        "additional_parameters": extra,
-        "setup": [] if slurm.gpus_per_node else ["export CUDA_VISIBLE_DEVICES="],
-        # Slurm 22.05's srun does not inherit the CPU count, and outlives a killed rank unasked.
-        "srun_args": [f"--mpi={mpi}", f"--cpus-per-task={cpus}", "--kill-on-bad-exit=1"],
-    }
-    # submitit's default key is refused by sites that track such keys.
-    return {key: value for key, value in request.items() if value is not None} | {"wckey": None}
 
 
 @contextmanager
@@ -160,9 +135,10 @@ def _outside_any_job() -> Iterator[None]:
         os.environ.update(hidden)
 
 
-def _task(run: Callable[[dict[str, Any]], None], values: dict[str, Any]) -> None:
+def _task(run: Run, values: dict[str, Any], code: Code) -> None:
     """What each task of the job runs."""
     # submitit ignores scancel's SIGTERM, and on SIGUSR2 ends rank 0 behind the others' backs.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    signal.signal(signal.SIGUSR2, signal.SIG_IGN)
-    run(values)
+    signal.signal(signal.SIGCONT, signal.SIG_DFL)
+    signal.signal(signal.SIGUSR2, lambda *_: signals.received.add(signal.SIGUSR2))
+    run(values, code)

@@ -5,6 +5,7 @@ docs/run-folder.md describes the format.
 
 import zlib
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -30,14 +31,17 @@ def _checksum(tensor: torch.Tensor) -> int:
 def write_shard(path: Path, rank: int, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
     """Write one rank's part of the checkpoint at `path`, and return its entries for the index."""
     shard = files.partial_path(path) / f"rank-{rank:05d}.safetensors"
-    with files.writing(shard):
+    # The checksums are worked out while the disk is busy.
+    with files.writing(shard), ThreadPoolExecutor(1) as thread:
         shard.parent.mkdir(exist_ok=True)
         try:
             save_file(tensors, shard)
         except SafetensorError as error:
             raise JobError(f"cannot write {shard}: {error}.") from error
-        files.sync(shard)
-    return {name: {"file": shard.name, "crc32": _checksum(t)} for name, t in tensors.items()}
+        synced = thread.submit(files.sync, shard)
+        entries = {name: {"file": shard.name, "crc32": _checksum(t)} for name, t in tensors.items()}
+        synced.result()
+    return entries
 
 
 def commit(path: Path, shards: Sequence[dict[str, Any]], facts: Mapping[str, Any]) -> None:

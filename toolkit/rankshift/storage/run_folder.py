@@ -1,7 +1,6 @@
 """The run folder: where each file lives, who may write there, and what a resume keeps."""
 
 import fcntl
-import json
 import logging
 import os
 from collections.abc import Iterator
@@ -29,10 +28,14 @@ class RunFolder:
         self.summary = self.root / "summary.json"
         self.trace = self.root / "trace.json"
         self.model = self.root / "model"
+        self.code = self.root / "reward-code"
         self.logs = self.root / "logs"
         self.log = self.logs / "run.log"
         self.schedule = self.logs / "schedule.jsonl"
         self.failure = self.logs / "failure.txt"
+        self.attempts = self.logs / "attempts.jsonl"
+        self.job_id = self.logs / "slurm-job-id"
+        self.job_log = self.logs / "slurm.log"
         self._lock = self.logs / "lock"
         self._trajectories = self.root / "trajectories"
         self._checkpoints = self.root / "checkpoints"
@@ -57,6 +60,13 @@ class RunFolder:
         """Oldest first. The number in a name is how many updates it holds."""
         names = self._checkpoints.glob("step-*")
         return sorted((path for path in names if path.name[5:].isdigit()), key=step_of)
+
+    def saved_steps(self) -> int:
+        return max(map(step_of, self.checkpoints()), default=0)
+
+    def read_job_id(self) -> str | None:
+        """The Slurm job that was last submitted for this run."""
+        return self.job_id.read_text() if self.job_id.exists() else None
 
     def read_manifest(self) -> dict[str, Any] | None:
         if not self.manifest.exists():
@@ -89,31 +99,44 @@ class RunFolder:
         if self.read_manifest() is not None:
             return
         ours = (self.config, self.manifest, self.metrics, self.summary, self.trace, self.model)
-        for path in (*ours, self._trajectories, self._checkpoints):
+        for path in (*ours, self.code, self._trajectories, self._checkpoints):
             if path.exists():
                 raise InputError(
                     f"output: {self.root} is not a run folder, and a run would overwrite its "
                     f"{path.name}. Choose another output."
                 )
 
+    def is_in_use(self) -> bool:
+        try:
+            with self._lock.open() as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
+
     def check_unused(self) -> None:
-        if self._lock.exists():
-            with self.lock():
-                pass
+        if self.is_in_use():
+            raise InputError(
+                f"another job is running in {self.root}. Wait for it, or choose another output."
+            )
 
     @contextmanager
     def lock(self) -> Iterator[None]:
         """Hold the folder for one job. The kernel lets go when the process ends."""
         self.logs.mkdir(parents=True, exist_ok=True)
         with self._lock.open("a") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(
-                    f"another job is running in {self.root}. Wait for it, or choose another output."
-                ) from None
-            except OSError:
-                log.warning("%s allows no locks, so a second job there goes unnoticed.", self.root)
+            while True:
+                try:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    # It may only have been `status`, having a look.
+                    self.check_unused()
+                    continue
+                except OSError:
+                    log.warning(
+                        "%s allows no locks, so a second job there goes unnoticed.", self.root
+                    )
+                break
             yield
 
     def rewind(self, step: int) -> None:
@@ -130,10 +153,9 @@ class RunFolder:
             if step_of(path) > step:
                 files.remove(path)
         for path in (self.metrics, self.schedule):
-            kept = [
-                json.dumps(line) + "\n" for line in files.read_lines(path) if line["step"] < step
-            ]
-            files.write_bytes(path, "".join(kept).encode())
+            files.write_lines(
+                path, [line for line in files.read_lines(path) if line["step"] < step]
+            )
 
     def prune_checkpoints(self, keep: int) -> None:
         for path in self.checkpoints()[:-keep]:

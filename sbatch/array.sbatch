@@ -1,0 +1,16 @@
+#!/bin/bash
+# A run for each seed, in runs/seed-N:  sbatch --array=0-4 sbatch/array.sbatch my.yaml [key=value ...]
+# Activate rankshift's environment first. The config's slurm section is not read.
+#SBATCH --array=0-2
+#SBATCH --nodes=1
+#SBATCH --gpus-per-node=4
+#SBATCH --ntasks-per-node=4
+#SBATCH --cpus-per-task=8
+#SBATCH --time=02:00:00
+#SBATCH --output=rankshift-%A_%a.out
+# Five minutes before the limit, the job saves and goes back to the queue.
+#SBATCH --signal=USR2@300 --requeue --open-mode=append
+
+# With Open MPI, use --mpi=pmix. `rankshift doctor` checks the choice.
+srun --mpi=pmi2 --kill-on-bad-exit=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" \
+    rankshift run "$@" seed="$SLURM_ARRAY_TASK_ID" output="runs/seed-$SLURM_ARRAY_TASK_ID"

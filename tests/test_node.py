@@ -1,0 +1,129 @@
+"""What a rank finds on a compute node: its GPUs, its limits and its caches."""
+
+import os
+import resource
+import shutil
+import stat
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import jobs
+import rankshift
+from rankshift.device import Device
+from rankshift.runtime import claim, node
+from rankshift.slurm import doctor
+
+
+@pytest.fixture(autouse=True)
+def own_environment(monkeypatch, tmp_path):
+    monkeypatch.setattr(
+        os, "environ", {k: v for k, v in os.environ.items() if k not in node._CACHES}
+    )
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+
+
+def visible(is_amd):
+    """The node's GPUs as its runtime filters them. ROCm applies one list after the other."""
+    gpus = [f"GPU-{letter}" for letter in "abcd"]
+    for name in ["ROCR_VISIBLE_DEVICES"] * is_amd + ["CUDA_VISIBLE_DEVICES"]:
+        if name in os.environ:
+            known = {str(n): gpu for n, gpu in enumerate(gpus)} | {gpu: gpu for gpu in gpus}
+            gpus = [known[entry] for entry in os.environ[name].split(",") if entry in known]
+    return gpus
+
+
+@pytest.mark.parametrize("is_amd", [False, True])
+@pytest.mark.parametrize(
+    ("listed", "expected"),
+    [
+        (["2,3", "2,3"], ["GPU-c", "GPU-d"]),
+        (["3", "1"], ["GPU-d", "GPU-b"]),
+        (["GPU-b,GPU-a"] * 2, ["GPU-b", "GPU-a"]),
+        (["", ""], [None, None]),
+    ],
+)
+def test_each_rank_gets_its_own_granted_device(monkeypatch, is_amd, listed, expected):
+    monkeypatch.setattr(node, "_AMD_DRIVER", Path("/" if is_amd else "/no/driver"))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(visible(is_amd)))
+    monkeypatch.setattr(
+        torch.cuda,
+        "get_device_properties",
+        lambda d: SimpleNamespace(uuid=visible(is_amd)[d.index]),
+    )
+    found = []
+    for rank, granted in enumerate(listed):
+        os.environ.update(CUDA_VISIBLE_DEVICES=granted, ROCR_VISIBLE_DEVICES=granted)
+        node.prepare()
+        found.append(Device(rank).identity)
+    assert found == expected
+
+
+def test_ranks_that_would_share_a_gpu_are_refused(make_config):
+    with pytest.raises(rankshift.InputError, match="started 2 ranks, and they see 1 GPUs"):
+        claim.claim(make_config(), None, SimpleNamespace(size=2), None, ["GPU-a", "GPU-a"], None)
+
+
+@pytest.mark.parametrize("is_taken", [False, True])
+def test_compile_caches_are_private_and_on_the_node_unless_the_user_has_chosen(tmp_path, is_taken):
+    if is_taken:
+        (tmp_path / f"rankshift-cache-{os.getuid()}").symlink_to(tmp_path)
+    os.environ["VLLM_CACHE_ROOT"] = "/mine"
+    node.prepare()
+    assert os.environ["VLLM_CACHE_ROOT"] == "/mine"
+    for name in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR"):
+        root = Path(os.environ[name]).parent
+        assert (root.parent, root.lstat().st_mode) == (tmp_path, stat.S_IFDIR | 0o700)
+
+
+def test_a_low_soft_memlock_limit_is_raised():
+    _, hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    resource.setrlimit(
+        resource.RLIMIT_MEMLOCK, (64 * 1024 if hard < 0 else min(hard, 64 * 1024), hard)
+    )
+    node.prepare()
+    assert resource.getrlimit(resource.RLIMIT_MEMLOCK) == (hard, hard)
+
+
+@pytest.mark.parametrize(
+    ("facts", "problem", "remedy"),
+    [
+        ({"pin_error": "CUDA error 2"}, "the memlock limit is 64 KiB", "raise the limit"),
+        ({"gpu": "GPU-a"}, "2 ranks share 1 GPUs", "one task for each GPU"),
+        ({"gpu": None}, "torch sees one on 1 of 2 ranks", "Install a build of torch"),
+        ({"shared_bytes": 2**26}, "/dev/shm has 0.1 GiB", "--shm-size"),
+    ],
+)
+def test_doctor_names_each_failure_with_its_remedy(facts, problem, remedy):
+    good = {
+        "gpu": "GPU-a",
+        "visible_gpus": 2,
+        "pin_error": None,
+        "memlock": 2**16,
+        "shared_bytes": 2**36,
+    }
+    ranks = [good, good | {"gpu": "GPU-b"} | facts]
+    findings = doctor._gpus(ranks, True), doctor._pinning(ranks), doctor._shared_memory(ranks)
+    (failed,) = (finding for finding in findings if finding.remedy)
+    assert problem in failed.text
+    assert remedy in failed.remedy
+
+
+def test_doctor_on_a_machine_without_slurm(tmp_path):
+    status, printed = jobs.cli("doctor", cwd=tmp_path, env={"PATH": ""})
+    assert (status, printed.count("\nok")) == (0, 6), printed
+    assert "MPICH" in printed
+
+
+def test_a_models_own_code_is_not_run(make_config, tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model(), tmp_path / "model")
+    (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    (folder / "config.json").write_text(
+        '{"model_type": "own", "auto_map": {"AutoConfig": "own.C"}}'
+    )
+    with pytest.raises(rankshift.InputError, match="custom code"):
+        rankshift.run(make_config(f"model.name={folder}"))
+    assert not (tmp_path / "ran").exists()

@@ -1,0 +1,124 @@
+"""A sweep's file, arrays and table, and the rules of requeueing. None of this starts a rank."""
+
+import csv
+import json
+import re
+
+import pytest
+
+import jobs
+from rankshift import InputError, JobError, api, sweep
+from rankshift.report.sweep_table import Table, t_95
+from rankshift.slurm import requeue
+from rankshift.slurm.submit import Submission
+from rankshift.storage import attempts, files, sweep_folder
+from rankshift.storage.run_folder import RunFolder
+
+
+@pytest.fixture
+def call(make_config, tmp_path):
+    def call(grid, local=False, **more):
+        values = {
+            "base": jobs.config_file(make_config()),
+            "output": f"{tmp_path}/out",
+            "grid": grid,
+        }
+        (tmp_path / "sweep.yaml").write_text(json.dumps(values | more))
+        sweep.run(tmp_path / "sweep.yaml", [], local, wait=False)
+
+    return call
+
+
+def finish(folder, *rewards):
+    folder.root.mkdir(parents=True)
+    files.write_lines(folder.metrics, ({"reward": r, "step_time": 1} for r in rewards))
+    files.write_json(folder.summary, {"steps": len(rewards), "wall_seconds": 7.0})
+
+
+@pytest.mark.parametrize(
+    ("grid", "message"),
+    [
+        ({"seed": list(range(101)), "steps": list(range(1, 101))}, "makes 10,100 runs"),
+        ({"train.learnig_rate": [1]}, "Did you mean train.learning_rate?"),
+        ({"seed": [1, 1]}, "seed lists 1 twice"),
+        ({"seed": []}, "grid is []"),
+        ({"seed": 3}, "valid list"),
+        ({"output": ["a"]}, "each run gets its own output"),
+        ({"steps": [1, 0]}, "steps=0: steps is 0"),
+        ({"data.path": ["/no/such"]}, "cannot read /no/such"),
+    ],
+)
+def test_a_bad_sweep_is_refused_before_anything_is_written(call, tmp_path, grid, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        call(grid, local=True)
+    assert not (tmp_path / "out").exists()
+
+
+def test_each_shape_of_allocation_is_one_array_and_they_share_the_limit(call, monkeypatch):
+    sent = []
+
+    def send(self, run, codes):
+        nodes = {config.slurm.nodes for config in self._configs}
+        sent.append((nodes, len(codes), self._executor.parameters["array_parallelism"]))
+        return ["1_0"]
+
+    monkeypatch.setattr(Submission, "check", lambda _: None)
+    monkeypatch.setattr(Submission, "send", send)
+    call({"seed": [0, 1, 2], "slurm.nodes": [1, 2]}, max_parallel=4)
+    assert sent == [({1}, 3, 2), ({2}, 3, 2)]
+
+
+def test_a_local_sweep_goes_on_past_a_failure_and_says_so(call, monkeypatch):
+    def run(config, code):
+        if config.seed == 0:
+            raise JobError("planted")
+        finish(RunFolder(config.output), 1.0)
+
+    monkeypatch.setattr(api, "run_with", run)
+    with pytest.raises(JobError, match=r"1 of 3 runs did not finish.*/seed=0$"):
+        call({"seed": [0, 1, 2]}, local=True)
+
+
+@pytest.mark.parametrize(("freedom", "t"), [(1, 12.706), (2, 4.303), (4, 2.776), (30, 2.042)])
+def test_students_t_is_that_of_the_printed_tables(freedom, t):
+    assert t_95(freedom) == pytest.approx(t, rel=3e-4)
+
+
+def test_the_table_has_means_intervals_and_missing_runs_and_keeps_text_as_text(tmp_path):
+    odd = "=1+1 <b>\\input{x} 5%/../a_b"
+    sweep_folder.write(tmp_path, grid := {"model.name": ["plain", odd], "seed": [0, 1, 2]})
+    cells = sweep_folder.cells(tmp_path, grid)
+    assert {cell.folder.root.parent for cell in cells} == {tmp_path}
+    for cell, reward in zip(cells, [1.0, 2.0, 3.0, 5.0], strict=False):
+        finish(cell.folder, 0.0, reward)
+    status, printed = jobs.cli("report", tmp_path)
+    assert status == 0
+    assert re.search(r"plain +2 ± 2\.484 +3 of 3", printed)
+    assert printed.count("missing: ") == 2
+    head, first, second = csv.reader((tmp_path / "report.csv").read_text().splitlines())
+    assert head == ["model.name", "reward_mean", "reward_ci95", "runs", "missing"]
+    assert float(first[2]) == pytest.approx(4.303 / 3**0.5, rel=1e-3)
+    assert second == [f"'{odd}", "5.0", "", "1", "2"]
+    latex = r"=1+1 \textless{}b\textgreater{}\textbackslash{}input\{x\} 5\%/../a\_b & 5 & 1 of 3 \\"
+    assert latex in (tmp_path / "report.tex").read_text()
+    assert "<b>" not in (tmp_path / "report.html").read_text()
+    assert Table(tmp_path, "reward", last=2).rows[0].mean == 1
+    assert Table(tmp_path, "wall_seconds", last=1).rows[0].mean == 7
+    with pytest.raises(InputError, match="Did you mean reward"):
+        Table(tmp_path, "rewards", last=1)
+
+
+@pytest.mark.parametrize(
+    ("reached", "retried"), [([0], 0), ([5, 5], 1), ([5, 6, 3], 2), ([1, 2, 3, 4, 5], 3)]
+)
+def test_retries_are_bounded_and_need_a_gain(tmp_path, monkeypatch, reached, retried):
+    folder = RunFolder(tmp_path)
+    folder.logs.mkdir()
+    monkeypatch.setattr(
+        requeue, "_requeue", lambda _, job, event: attempts.note(folder, event, job=job)
+    )
+    for steps in reached:
+        attempts.note_start(folder, workers=1)
+        files.write_lines(folder.metrics, [{}] * steps)
+        requeue.after_crash(folder, "7", retries=3)
+    assert sum(line["event"] == "retried" for line in attempts.read(folder)) == retried

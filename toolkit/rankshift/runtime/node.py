@@ -1,0 +1,43 @@
+"""Makes a compute node's process fit to work in, before torch is imported."""
+
+import os
+import resource
+import tempfile
+from pathlib import Path
+
+# Their defaults lie in the home folder, which all nodes share and some cannot write to.
+_CACHES = (
+    "CUDA_CACHE_PATH",
+    "FLASHINFER_WORKSPACE_BASE",
+    "TORCH_EXTENSIONS_DIR",
+    "TORCHINDUCTOR_CACHE_DIR",
+    "TRITON_CACHE_DIR",
+    "VLLM_CACHE_ROOT",
+    "VLLM_CONFIG_ROOT",
+)
+_AMD_DRIVER = Path("/dev/kfd")
+
+
+def prepare() -> None:
+    # Huge pages for large tensors. torch reads this once, at its first allocation.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    root = _private_folder()
+    for name in _CACHES:
+        os.environ.setdefault(name, str(root / name.lower()))
+    # srun passes on the login node's limit, which is often 64 KiB.
+    _, hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (hard, hard))
+    # Slurm names the granted GPUs in all three. ROCm would apply one list to the result of another.
+    if _AMD_DRIVER.exists() and (granted := os.environ.get("ROCR_VISIBLE_DEVICES")):
+        for name in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"):
+            if os.environ.get(name) == granted:
+                del os.environ[name]
+
+
+def _private_folder() -> Path:
+    """Compiled code is loaded from here, so it must not be a folder that someone else has made."""
+    folder = Path(tempfile.gettempdir(), f"rankshift-cache-{os.getuid()}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    facts = folder.lstat()
+    is_ours = facts.st_uid == os.getuid() and not facts.st_mode & 0o077
+    return folder if is_ours else Path(tempfile.mkdtemp(prefix="rankshift-cache-"))

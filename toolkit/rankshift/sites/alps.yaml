@@ -1,0 +1,7 @@
+# Alps, at CSCS. Taken from documentation, and untested there.
+# The nodes are Arm. NCCL needs the aws-ofi-nccl plugin.
+gpus_per_node: 4
+gpu_memory_gib: 95
+gpu_request: none
+cpus_per_task: 72
+partition: normal

@@ -1,0 +1,7 @@
+# LUMI-G, at CSC. Taken from documentation, and untested there.
+# Needs a ROCm build of torch.
+gpus_per_node: 8
+gpu_memory_gib: 64
+cpus_per_task: 7
+partition: standard-g
+env: {NCCL_SOCKET_IFNAME: hsn}

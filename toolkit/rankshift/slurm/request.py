@@ -1,0 +1,88 @@
+"""What a config asks of Slurm, as submitit's parameters. Every value in the script stays text."""
+
+import os
+import shlex
+import sys
+from typing import Any
+
+from rankshift.config import Config, SlurmConfig
+from rankshift.errors import InputError
+from rankshift.runtime import mpi_library
+
+# Enough for the worker, the CPU's part of the update, and reward helpers.
+_CPUS_PER_GPU = 4
+
+
+def slurm_workers(config: Config) -> int:
+    """One rank for each GPU. Without GPUs, `workers` ranks share the nodes."""
+    slurm, workers = config.slurm, config.ranks.workers
+    gpus = slurm.nodes * slurm.gpus_per_node
+    if workers == "auto":
+        return gpus or slurm.nodes
+    if gpus and workers != gpus:
+        raise InputError(
+            f"ranks.workers is {workers}, and the job asks for {gpus} GPUs, each of which gets a "
+            "rank. Set ranks.workers=auto, or slurm.gpus_per_node=0 for CPU ranks."
+        )
+    if workers < slurm.nodes:
+        raise InputError(f"ranks.workers is {workers}, too few for slurm.nodes={slurm.nodes}.")
+    return workers
+
+
+def mpi_plugin(slurm: SlurmConfig) -> str:
+    is_auto = slurm.mpi == "auto"
+    return mpi_library.srun_plugin(mpi_library.library_version()) if is_auto else slurm.mpi
+
+
+def task_python(slurm: SlurmConfig) -> str:
+    """The command that starts Python in each task."""
+    return shlex.join([*slurm.wrapper, slurm.python or sys.executable, "-P"])
+
+
+def request(config: Config) -> dict[str, Any]:
+    slurm, threads = config.slurm, config.ranks.threads
+    cpus, gpus = slurm.cpus_per_task, slurm.gpus_per_node
+    if cpus == "auto":
+        cpus = threads if threads != "auto" else _CPUS_PER_GPU if gpus else 1
+    # submitit takes the time only in minutes, and counts tasks only by the node.
+    extra: dict[str, Any] = {"time": slurm.time, "chdir": os.getcwd(), "requeue": True}
+    if not gpus:
+        extra["ntasks"] = slurm_workers(config)
+    for option in slurm.sbatch_options:
+        name, _, value = option.removeprefix("--").partition("=")
+        extra[name] = value or True
+    if "no-requeue" in extra:
+        del extra["requeue"]
+    parameters = {
+        "nodes": slurm.nodes,
+        # Binding a GPU to each task can break NCCL, so ranks choose by their number on the node.
+        "gpus_per_node": gpus if gpus and slurm.gpu_request == "gpus-per-node" else None,
+        "gres": f"gpu:{gpus}" if gpus and slurm.gpu_request == "gres" else None,
+        "ntasks_per_node": gpus or None,
+        "cpus_per_task": cpus,
+        **slurm.model_dump(include={"partition", "account", "qos", "constraint", "mem"}),
+        # A warning as long as the job would come before its first step.
+        "signal_delay_s": min(
+            slurm.warning_seconds, slurm.time_seconds // 4 or slurm.warning_seconds
+        ),
+        "stderr_to_stdout": True,
+        "additional_parameters": extra,
+        "setup": _setup(slurm),
+        # Slurm 22.05's srun does not inherit the CPU count, and outlives a killed rank unasked.
+        "srun_args": [
+            f"--mpi={mpi_plugin(slurm)}",
+            f"--cpus-per-task={cpus}",
+            "--kill-on-bad-exit=1",
+            *slurm.srun_options,
+        ],
+    }
+    # submitit's default key is refused by sites that track such keys.
+    return {key: value for key, value in parameters.items() if value is not None} | {"wckey": None}
+
+
+def _setup(slurm: SlurmConfig) -> list[str]:
+    env = slurm.env | ({} if slurm.gpus_per_node else {"CUDA_VISIBLE_DEVICES": ""})
+    return [
+        *(f"module load {shlex.quote(name)} || exit" for name in slurm.modules),
+        *(f"export {name}={shlex.quote(value)}" for name, value in env.items()),
+    ]

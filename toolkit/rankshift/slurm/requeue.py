@@ -1,0 +1,70 @@
+"""Sends a job back to the queue: after its time-limit warning, and after a crash or a stall.
+
+A crash leaves no rank to do that, so the batch script runs this module when srun has failed.
+"""
+
+import logging
+import os
+import subprocess
+import sys
+
+from submitit.core.utils import DelayedSubmission, JobPaths
+
+from rankshift.errors import first_line
+from rankshift.report import progress
+from rankshift.slurm import queue
+from rankshift.storage import attempts
+from rankshift.storage.run_folder import RunFolder
+
+log = logging.getLogger("rankshift")
+
+
+def own_job_id() -> str | None:
+    # An array's last task has the whole array's number, and requeueing that would restart all.
+    if task := os.environ.get("SLURM_ARRAY_TASK_ID"):
+        return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{task}"
+    return os.environ.get("SLURM_JOB_ID")
+
+
+def after_warning(folder: RunFolder) -> None:
+    if not (job_id := own_job_id()):
+        return
+    if attempts.has_gained(folder):
+        _requeue(folder, job_id, "requeued")
+    else:
+        log.warning("the job gained no step in its time, so it is not requeued. Raise slurm.time.")
+
+
+def after_crash(folder: RunFolder, job_id: str, retries: int) -> None:
+    lines = attempts.read(folder)
+    # Any other last line means that this attempt stopped in good order, or never began.
+    if not lines or lines[-1]["event"] != "start" or folder.summary.exists():
+        return
+    used = sum(line["event"] == "retried" and line["job"] == job_id for line in lines)
+    if not attempts.has_gained(folder):
+        log.info("the job failed without gaining a step, so it is not tried again")
+    elif used >= retries:
+        log.info("the job has used its %d retries (slurm.retries)", retries)
+    else:
+        _requeue(folder, job_id, "retried")
+
+
+def _requeue(folder: RunFolder, job_id: str, event: str) -> None:
+    # scontrol would also bring back a job that has just been cancelled.
+    if queue.state(job_id) not in ("RUNNING", "UNKNOWN"):
+        return
+    cause = folder.failure.read_text() if folder.failure.exists() else None
+    attempts.note(folder, event, job=job_id, cause=cause)
+    log.info("requeueing job %s, to resume after %d steps", job_id, folder.saved_steps())
+    try:
+        subprocess.run(["scontrol", "requeue", job_id], capture_output=True, text=True, check=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        reason = getattr(error, "stderr", "").strip() or first_line(error)
+        log.warning("Slurm does not requeue it (%s). Submit the same config again.", reason)
+
+
+if __name__ == "__main__":
+    progress.print_log()
+    if job := own_job_id():
+        values = DelayedSubmission.load(JobPaths(sys.argv[1], job).submitted_pickle).args[1]
+        after_crash(RunFolder(values["output"]), job, values["slurm"]["retries"])

@@ -1,0 +1,37 @@
+"""reward-code/ in the run folder: the modules that the run used. See docs/run-folder.md."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from rankshift.errors import InputError
+from rankshift.storage import files
+
+FORMAT = 1
+
+
+def write(folder: Path, code: Mapping[str, tuple[str, bytes]]) -> None:
+    """`code` has each file's path, with its module's name and its content."""
+    partial, index = files.partial_path(folder), {}
+    with files.writing(folder):
+        files.remove(partial)
+        partial.mkdir()
+        for number, (path, (module, content)) in enumerate(sorted(code.items())):
+            index[path] = {"module": module, "file": (name := f"{number}-{Path(path).name}")}
+            (partial / name).write_bytes(content)
+        files.write_json(partial / "index.json", {"format": FORMAT, "files": index})
+        files.commit(folder)
+
+
+def read(folder: Path) -> dict[str, tuple[str, bytes]]:
+    """Nothing for a run that has kept no code."""
+    if not folder.exists():
+        return {}
+    index = files.read_json(folder / "index.json")
+    files.check_format(folder, index["format"], FORMAT)
+    try:
+        return {
+            path: (entry["module"], (folder / entry["file"]).read_bytes())
+            for path, entry in index["files"].items()
+        }
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename}: {error.strerror}.") from None

@@ -1,0 +1,50 @@
+"""A sweep's folder: sweep.json, and a run folder for each cell of its grid."""
+
+import hashlib
+import itertools
+import json
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rankshift.storage import files
+from rankshift.storage.run_folder import RunFolder
+
+FORMAT = 1
+Grid = dict[str, list[Any]]
+
+
+class Cell(NamedTuple):
+    values: dict[str, Any]
+    folder: RunFolder
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def is_sweep(root: Path) -> bool:
+    return (root / "sweep.json").is_file()
+
+
+def write(root: Path, grid: Grid) -> None:
+    root.mkdir(parents=True, exist_ok=True)
+    files.write_json(root / "sweep.json", {"format": FORMAT, "grid": grid})
+
+
+def read(root: Path) -> Grid:
+    stored = files.read_json(root / "sweep.json")
+    files.check_format(root, stored["format"], FORMAT)
+    return stored["grid"]
+
+
+def cells(root: Path, grid: Grid) -> list[Cell]:
+    combinations = (dict(zip(grid, row, strict=True)) for row in itertools.product(*grid.values()))
+    return [Cell(values, RunFolder(root / _name(values))) for values in combinations]
+
+
+def _name(values: dict[str, Any]) -> str:
+    """It follows from the cell's own values, so a grid can grow or be reordered."""
+    exact = ",".join(f"{key}={as_text(value)}" for key, value in sorted(values.items()))
+    safe = re.sub(r"[^\w.,=+-]", "_", exact, flags=re.ASCII)[:120]
+    return exact if safe == exact else f"{safe}-{hashlib.sha256(exact.encode()).hexdigest()[:8]}"

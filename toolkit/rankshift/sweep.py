@@ -1,0 +1,156 @@
+"""`rankshift sweep`: a run for each cell of a grid, as job arrays or one after another here."""
+
+import json
+import logging
+import math
+import time
+from collections import Counter, defaultdict
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field, JsonValue
+
+from rankshift import api, yaml_file
+from rankshift.config import AbsolutePath, Config, Count, Section
+from rankshift.config_file import check_key, load_config, set_key, validate
+from rankshift.errors import InputError, JobError
+from rankshift.rollout.frozen import Code
+from rankshift.runtime import preflight
+from rankshift.slurm import queue, status
+from rankshift.slurm.request import request, task_python
+from rankshift.slurm.submit import Submission
+from rankshift.storage import sweep_folder
+from rankshift.storage.run_folder import RunFolder
+from rankshift.storage.sweep_folder import Cell
+
+log = logging.getLogger("rankshift")
+
+_MAX_RUNS = 10_000
+# Slurm's default MaxArraySize is 1,001.
+_MAX_ARRAY = 1000
+
+
+class Sweep(Section):
+    base: AbsolutePath
+    output: AbsolutePath
+    grid: Annotated[dict[str, Annotated[list[JsonValue], Field(min_length=1)]], Field(min_length=1)]
+    max_parallel: Count = 16
+
+
+def run(path: Path, overrides: list[str], local: bool, wait: bool) -> None:
+    """Run or queue every cell that is neither finished nor under way."""
+    sweep = validate(Sweep, yaml_file.read(path), overrides)
+    _check_grid(sweep)
+    root, base = Path(sweep.output), yaml_file.read(Path(sweep.base))
+    if RunFolder(root).read_manifest():
+        raise InputError(f"output: {root} holds a single run. Choose another output.")
+    cells = sweep_folder.cells(root, sweep.grid)
+    configs = [_config_of(cell, base) for cell in cells]
+    live = [state in ("queued", "running") for state in _states(cells)]
+    due = [
+        c
+        for c, is_live in zip(configs, live, strict=True)
+        if not is_live and not preflight.is_finished(c)
+    ]
+    arrays = [] if local else _arrays(due, sweep)
+    codes = _check_inputs(due, on_slurm=not local)
+    sweep_folder.write(root, sweep.grid)
+    done = len(cells) - len(due) - sum(live)
+    log.info(f"{len(cells)} runs: {done} finished, {sum(live)} under way, {len(due)} to start")
+    for members, submission in arrays:
+        jobs = submission.send(api.run_as_task, [codes[config.output] for config in members])
+        log.info(f"submitted job {jobs[0].partition('_')[0]}, with {len(jobs)} of them")
+    for config in due if local else ():
+        try:
+            api.run_with(config, codes[config.output])
+        except (InputError, JobError) as error:
+            log.warning("%s: %s", Path(config.output).name, error)
+    if local or wait:
+        _conclude(root, cells)
+
+
+def overview(root: Path) -> dict[str, status.Status]:
+    cells = sweep_folder.cells(root, sweep_folder.read(root))
+    return {
+        c.folder.root.name: s
+        for c, s in zip(cells, status.of_many([c.folder for c in cells]), strict=True)
+    }
+
+
+def _check_grid(sweep: Sweep) -> None:
+    if (runs := math.prod(map(len, sweep.grid.values()))) > _MAX_RUNS:
+        raise InputError(f"grid: it makes {runs:,} runs, and a sweep takes up to {_MAX_RUNS:,}.")
+    for key, values in sweep.grid.items():
+        check_key(Config, key)
+        if key == "output":
+            raise InputError("grid: each run gets its own output. Leave that key out.")
+        text, count = Counter(map(sweep_folder.as_text, values)).most_common(1)[0]
+        if count > 1:
+            raise InputError(f"grid: {key} lists {text} twice.")
+
+
+def _config_of(cell: Cell, base: dict[str, Any]) -> Config:
+    values = base | {"output": str(cell.folder.root)}
+    for key, value in cell.values.items():
+        set_key(values, key, value)
+    try:
+        return load_config(values)
+    except InputError as error:
+        raise InputError(f"{cell.folder.root.name}: {error}") from None
+
+
+def _states(cells: list[Cell]) -> list[str]:
+    return [each.state for each in status.of_many([cell.folder for cell in cells])]
+
+
+def _arrays(configs: list[Config], sweep: Sweep) -> list[tuple[list[Config], Submission]]:
+    """One for each shape of allocation. They share the limit on parallel jobs by their sizes."""
+    shapes: defaultdict[str, list[Config]] = defaultdict(list)
+    for config in configs:
+        shapes[json.dumps([request(config), task_python(config.slurm)])].append(config)
+    arrays = []
+    for alike in shapes.values():
+        for members in (alike[at : at + _MAX_ARRAY] for at in range(0, len(alike), _MAX_ARRAY)):
+            parallel = max(1, sweep.max_parallel * len(members) // len(configs))
+            arrays.append(
+                (members, submission := Submission(members, Path(sweep.output), parallel))
+            )
+            submission.check()
+    return arrays
+
+
+def _check_inputs(configs: list[Config], on_slurm: bool) -> dict[str, Code]:
+    """Check each distinct set of inputs once. Returns each run's reward code, by its output."""
+    checked: dict[str, preflight.Inputs] = {}
+    codes = {}
+    for config in configs:
+        parts = {
+            "model": True,
+            "data": True,
+            "rewards": True,
+            "train": {"backend"},
+            "rollout": {"engine", "engine_args"},
+        }
+        if (key := config.model_dump_json(include=parts)) not in checked:  # type: ignore[arg-type]
+            checked[key] = preflight.check_inputs(config)
+        preflight.check_unchanged(config, checked[key])
+        if on_slurm:
+            api.plan_memory(config, checked[key])
+        codes[config.output] = checked[key].code
+    return codes
+
+
+def _conclude(root: Path, cells: list[Cell]) -> None:
+    began, jobs = time.monotonic(), list(filter(None, (c.folder.read_job_id() for c in cells)))
+    while jobs := [job.id for job in queue.ask(jobs).values() if job.is_live]:
+        time.sleep(queue.pause_s(time.monotonic() - began) + 1)
+    if left := [
+        cell for cell, state in zip(cells, _states(cells), strict=True) if state != "finished"
+    ]:
+        raise JobError(
+            f"{len(left)} of {len(cells)} runs did not finish. For the first one's cause, run: "
+            f"rankshift status {left[0].folder.root}"
+        )
+    log.info(
+        "all %d runs are finished. For their table, run: rankshift report %s", len(cells), root
+    )

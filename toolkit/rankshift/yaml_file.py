@@ -1,0 +1,83 @@
+"""YAML as people mean it, with limits on what a file can make us hold."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from rankshift.errors import InputError
+
+_MAX_BYTES, _MAX_VALUES = 2**20, 100_000
+_TAG = "tag:yaml.org,2002:"
+_INTEGER = re.compile(r"[-+]?(0|[1-9][\d_]*)$")
+_FLOAT = re.compile(r"[-+]?((\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+)$")
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML as people mean it: `2e-5` is a number; `12:00:00`, `007` and dates are text."""
+
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        first: [rule for rule in rules if not rule[0].endswith((":int", ":float", ":timestamp"))]
+        for first, rules in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+            if key.value in seen:
+                problem = f"{key.value} is given twice"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Also quotes the text that only `_Loader` would take for a number."""
+
+
+for _side in (_Loader, _Dumper):
+    _side.add_implicit_resolver(_TAG + "int", _INTEGER, list("-+0123456789"))
+    _side.add_implicit_resolver(_TAG + "float", _FLOAT, list("-+.0123456789"))
+
+
+def dump(values: dict[str, Any]) -> str:
+    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def read(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            text = file.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}.") from None
+    if len(text) > _MAX_BYTES:
+        raise InputError(f"{path} is over 1 MiB, which no config is. Is it the right file?")
+    if not isinstance(values := parse(text, str(path)), dict):
+        raise InputError(f"{path} must hold keys and values, one `key: value` a line.")
+    return values
+
+
+def parse(text: str | bytes, origin: str) -> Any:
+    try:
+        # Aliases are still shared at this stage, so nothing large has been built yet.
+        if _values_in(yaml.compose(text, _Loader), {}) > _MAX_VALUES:
+            raise InputError(f"{origin} expands to over {_MAX_VALUES:,} values.")
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{origin}{line}: not valid YAML: {error.problem}.") from None
+    except yaml.YAMLError:
+        raise InputError(f"{origin} is not a text file in UTF-8.") from None
+    except RecursionError:
+        raise InputError(f"{origin} is nested too deeply, or contains itself.") from None
+
+
+def _values_in(node: yaml.Node | None, known: dict[int, int]) -> int:
+    if not isinstance(node, yaml.CollectionNode):
+        return 1
+    if id(node) not in known:
+        is_mapping = isinstance(node, yaml.MappingNode)
+        children = [child for pair in node.value for child in pair] if is_mapping else node.value
+        known[id(node)] = 1 + sum(_values_in(child, known) for child in children)
+    return known[id(node)]
