@@ -4,8 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from rankshift import api
+from rankshift import InputError, api, load_config, sites
 from rankshift.runtime.mpi_library import srun_plugin
+from rankshift.slurm.submit import Submission
 
 
 def test_the_script_asks_for_what_the_config_says(make_config):
@@ -13,8 +14,71 @@ def test_the_script_asks_for_what_the_config_says(make_config):
     lines = api.batch_script(config).splitlines()
     flags = ["nodes=2", "gpus-per-node=4", "ntasks-per-node=4", "time=1-12:00:00", "account='a; b'"]
     assert {f"#SBATCH --{flag}" for flag in flags} <= set(lines)
-    assert "--mpi=pmi2 --cpus-per-task=8 --kill-on-bad-exit=1" in lines[-1]
+    assert "--mpi=pmi2 --cpus-per-task=8 --kill-on-bad-exit=1" in "\n".join(lines)
     assert not Path(config.output).exists()
+
+
+def script(make_config, *overrides):
+    return Submission([make_config(*overrides)]).script()
+
+
+@pytest.mark.parametrize(
+    ("time", "seconds"),
+    [("2", 30), ("2:00", 30), ("0:10:00", 150), ("02:00:00", 300), ("1-0", 300), ("0", 300)],
+)
+def test_a_short_job_gets_a_shorter_warning(make_config, time, seconds):
+    assert f"--signal=USR2@{seconds}\n" in script(make_config, f"slurm.time='{time}'")
+
+
+SITES = {
+    "alps": ["--partition=normal", "--ntasks-per-node=4"],
+    "frontier": [
+        "--partition=batch",
+        "--cpus-per-task=7",
+        "--gpus-per-task=1 --gpu-bind=closest",
+        "module load rccl-net-plugin",
+    ],
+    "jean-zay": [
+        "--constraint=h100",
+        "--gres=gpu:4",
+        "--cpus-per-task=24",
+        "--hint=nomultithread",
+        "module load arch/h100",
+    ],
+    "juwels-booster": ["--partition=booster", "--gres=gpu:4"],
+    "leonardo": ["--partition=boost_usr_prod", "--gres=gpu:4", "--cpus-per-task=8"],
+    "lumi": ["--partition=standard-g", "--gpus-per-node=8", "export NCCL_SOCKET_IFNAME=hsn"],
+    "perlmutter": ["--constraint=gpu", "--qos=regular", "--gpus-per-node=4", "--cpus-per-task=32"],
+}
+
+
+@pytest.mark.parametrize("site", SITES)
+def test_a_site_profile_gives_its_options_and_says_that_it_is_untested(make_config, site):
+    text = script(make_config, f"slurm.site={site}")
+    assert [option for option in SITES[site] if option not in text] == []
+    assert "untested there" in sites.shipped()[site].read_text()
+
+
+def test_the_config_wins_over_a_profile_and_outlives_its_file(make_config, tmp_path):
+    (file := tmp_path / "mine.yaml").write_text("qos: a\npartition: b\nenv: {X: 1, Y: 2}")
+    config = load_config(make_config("slurm={qos: c, env: {Y: 3}}"), [f"slurm.site={file}"])
+    file.unlink()
+    slurm = load_config(config.model_dump()).slurm
+    assert (slurm.qos, slurm.partition, slurm.env) == ("c", "b", {"X": "1", "Y": "3"})
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("slurm.site=perlmuter", "Did you mean perlmutter"),
+        ('slurm.account="a\\ntouch x"', "must be one line"),
+        ("slurm.env={'A;b': c}", "not a variable's name"),
+        ("slurm.sbatch_options=[-C gpu]", "long form"),
+    ],
+)
+def test_what_could_not_stay_text_is_refused(make_config, override, message):
+    with pytest.raises(InputError, match=message):
+        make_config(override)
 
 
 @pytest.mark.parametrize(

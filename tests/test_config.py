@@ -10,6 +10,7 @@ from rankshift.config import dotted_keys
 from rankshift.config_file import dump_config
 
 SMALLEST = "output: out\nsteps: 3\nmodel: {name: a/b}\ndata: {path: d.jsonl}\nrewards: [gsm8k]\n"
+BOMB = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(40))
 
 
 @pytest.fixture
@@ -68,6 +69,9 @@ def test_a_saved_config_reads_back_the_same(load):
         (SMALLEST.replace("data: {path: d.jsonl}", ""), [], "data.path is required."),
         (SMALLEST + "steps: 4", [], "config.yaml, line 6: not valid YAML: steps is given twice."),
         (SMALLEST + "seed: [1", [], "config.yaml, line 6: not valid YAML"),
+        pytest.param(SMALLEST + "#" * 2**20, [], "is over 1 MiB", id="large"),
+        pytest.param(SMALLEST + BOMB, [], "expands to over 100,000 values", id="alias bomb"),
+        (SMALLEST + "seed: &a [*a]", [], "contains itself"),
         ("", [], "must hold keys and values"),
     ],
 )

@@ -67,7 +67,7 @@ def test_samples_prints_what_the_metrics_were_made_from(pair):
     assert jobs.metrics(config)[0]["reward"] == pytest.approx(mean)
 
 
-def test_a_live_run_listens_on_loopback_only_and_ctrl_c_leaves_nothing(make_config):
+def test_a_live_run_listens_on_loopback_only_and_ctrl_c_saves_and_leaves_nothing(make_config):
     config = make_config("steps=100000", "ranks.workers=2")
     env = {"RANKSHIFT_TEST_RUN": config.output, "UCX_NET_DEVICES": "all"}
     process = jobs.start(jobs.RANKSHIFT, "run", jobs.config_file(config), env=env)
@@ -77,10 +77,20 @@ def test_a_live_run_listens_on_loopback_only_and_ctrl_c_leaves_nothing(make_conf
             each for member in jobs.processes_of(config) for each in member.net_connections()
         ]
         assert {s.laddr.ip for s in sockets if s.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+        shared = [
+            link.stat().st_mode & 0o777
+            for member in jobs.processes_of(config)
+            for link in Path(f"/proc/{member.pid}/map_files").iterdir()
+            if os.geteuid() == 0 and os.readlink(link).startswith("/dev/shm/")
+        ]
+        # Only root may look at a mapping whose file has been unlinked.
+        assert set(shared) == {0o600} or os.geteuid()
     finally:
         process.send_signal(signal.SIGINT)
     status, output = jobs.finish(process, timeout=30)
     assert (status, "Traceback" in output) == (130, False)
+    assert f"with {len(jobs.metrics(config))} steps saved" in output
+    assert jobs.cli("status", config.output)[1].startswith("state           stopped\n")
     time.sleep(0.5)
     assert not jobs.processes_of(config)
 

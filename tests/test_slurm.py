@@ -1,7 +1,16 @@
 """`rankshift submit` on a real Slurm of two nodes, which has no `sacct`."""
 
+import json
+import os
 import re
+import select
+import shutil
+import signal
+import socket
 import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -11,6 +20,12 @@ import jobs
 import rankshift
 import slurm_cluster
 import tiny
+from rankshift import sweep
+from rankshift.reproduce import reproduce
+from rankshift.slurm import submit
+from rankshift.storage import attempts
+from rankshift.storage.run_folder import RunFolder
+from rankshift.storage.trajectories import read_samples
 from slurm_cluster import ask, wait_until
 
 pytestmark = pytest.mark.slurm
@@ -312,8 +327,8 @@ def test_a_real_time_limit_requeues_until_a_slice_gains_nothing(repeat, gate):
 @pytest.mark.parametrize("setting", ["slurm.nodes=3", "slurm.gpus_per_node=9", "slurm.partition=x"])
 def test_a_request_that_slurm_cannot_meet_is_bad_input(make_config, setting):
     config = make_config(TWO_NODES, setting)
-    status, printed = jobs.cli("submit", jobs.config_file(config))
-    assert status == 2
+    code, printed = jobs.cli("submit", jobs.config_file(config))
+    assert code == 2
     assert re.fullmatch("error: Slurm refuses the request: .*\n", printed)
     assert not Path(config.output).exists()
 

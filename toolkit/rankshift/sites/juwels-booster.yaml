@@ -6,4 +6,4 @@ gpu_request: gres
 cpus_per_task: 12
 partition: booster
 # Nodes reach one another over InfiniBand, under host names that end in i.
-env: {RANKSHIFT_HOST_SUFFIX: i, NCCL_SOCKET_IFNAME: ib0, GLOO_SOCKET_IFNAME: ib0}
+env: {RANKSHIFT_HOST_SUFFIX: i}
