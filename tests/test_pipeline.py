@@ -130,7 +130,7 @@ def test_residents_fill_spare_memory_and_leave_when_it_gets_tight_or_the_rank_le
 @pytest.mark.parametrize("owners", [1, 2, 3, 8])
 @pytest.mark.parametrize("fraction", [0.2, 0.5, 0.7])
 def test_a_reproducible_placement_is_even_and_ignores_the_worker_count(owners, fraction):
-    alone, shared = new_states(240), new_states(240)
+    alone, shared = new_states(480), new_states(480)
     Updater(Emulator(), SIZE, fraction, 0, same_bits=True).place(alone, Traffic("in place"))
     for own in (shared[owner::owners] for owner in range(owners)):
         Updater(Emulator(), SIZE, fraction, 2, same_bits=True).place(own, Traffic("in place"))
@@ -159,7 +159,7 @@ def test_the_model_corrects_wrong_rates_from_the_times_it_sees(wrong):
         return max(truth.lanes(traffic, model.best_share(traffic))) / best
 
     assert loss() > 1.2
-    for _ in range(12):
+    for _ in range(20):
         share = model.best_share(traffic)
         model.correct(traffic, share, 0, LaneTimes(*truth.lanes(traffic, share)))
     assert loss() < 1.05

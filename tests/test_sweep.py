@@ -41,7 +41,7 @@ def finish(folder, *rewards):
         ({"seed": list(range(101)), "steps": list(range(1, 101))}, "makes 10,100 runs"),
         ({"train.learnig_rate": [1]}, "Did you mean train.learning_rate?"),
         ({"seed": [1, 1]}, "seed lists 1 twice"),
-        ({"seed": []}, "grid is []"),
+        ({"seed": []}, "grid.seed is []"),
         ({"seed": 3}, "valid list"),
         ({"output": ["a"]}, "each run gets its own output"),
         ({"steps": [1, 0]}, "steps=0: steps is 0"),

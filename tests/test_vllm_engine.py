@@ -121,11 +121,21 @@ def test_a_stale_tied_head_is_caught_even_after_a_tiny_update(served, version, m
         served[0].load(version(1e-6)[0])
 
 
-@pytest.mark.parametrize("name", ["1.mlp.up_proj", "0.self_attn.k_proj", "model.norm"])
-def test_a_layer_that_gets_other_weights_is_caught(served, version, monkeypatch, name):
+@pytest.mark.parametrize(
+    ("name", "called"),
+    [
+        ("1.mlp.up_proj", "layer 1.mlp"),
+        ("0.self_attn.k_proj", "layer 0.self_attn"),
+        ("norm", "norm"),
+    ],
+)
+def test_a_layer_that_gets_other_weights_is_caught(served, version, monkeypatch, name, called):
     def spoiled(_, tensors):
-        return {key: tensor * 1.001 if name in key else tensor for key, tensor in tensors.items()}
+        return {
+            key: tensor * 1.001 if key.endswith(f".{name}.weight") else tensor
+            for key, tensor in tensors.items()
+        }
 
     monkeypatch.setattr("rankshift.rollout.vllm_engine.revert_weight_conversion", spoiled)
-    with pytest.raises(JobError, match=name[:6]):
+    with pytest.raises(JobError, match=f"computes {called}"):
         served[0].load(version()[0])

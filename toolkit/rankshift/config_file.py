@@ -4,7 +4,7 @@ import copy
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_origin
 
 from pydantic import ValidationError
 
@@ -82,7 +82,11 @@ def _unknown(schema: type[Section], key: str) -> str:
 def _explain(schema: type[Section], error: ValidationError) -> str:
     def key_of(location: tuple[int | str, ...]) -> str:
         is_in_list = len(location) > 2 and isinstance(location[1], int)
-        depth = 3 if is_in_list else 2 if location and location[0] in sections(schema) else 1
+        field = schema.model_fields.get(str(location[0])) if location else None
+        has_keys = field and (
+            location[0] in sections(schema) or get_origin(field.annotation) is dict
+        )
+        depth = 3 if is_in_list else 2 if has_keys else 1
         return ".".join(map(str, location[:depth]))
 
     # A misspelt key also makes the right one missing, so unknown keys come first.

@@ -71,9 +71,9 @@ class PerformanceModel:
 
 
 def _corrected(factor: float, seen_over_expected: float | None) -> float:
-    # An idle lane drifts back to its rates, so that one bad update cannot shut it out for good.
+    # An idle lane looks ever faster until it is tried, so no bad measurement shuts it out for good.
     if seen_over_expected is None:
-        return factor**0.9
+        return max(0.8 * factor, 1 / 16)
     return factor * min(max(seen_over_expected, 0.25), 4.0) ** 0.5
 
 

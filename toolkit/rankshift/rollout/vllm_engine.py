@@ -54,7 +54,7 @@ def check(folder: Path, config: RolloutConfig) -> None:
             raise InputError(f"rollout.engine_args: rankshift sets {name} itself. Leave it out.")
         if name not in known:
             raise InputError(f"rollout.engine_args: vLLM has no {name}.{did_you_mean(name, known)}")
-    kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(AutoConfig.from_pretrained(folder))]
+    kind: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(AutoConfig.from_pretrained(folder))]
     # What vLLM lacks, it can run through transformers, if the model's attention can be replaced.
     if (
         kind.__name__ not in ModelRegistry.get_supported_archs()
@@ -84,8 +84,12 @@ class VllmEngine:
         self, folder: Path, model: Model, config: RolloutConfig, eos_ids: frozenset[int]
     ) -> None:
         self._model, self._temperature, self._eos_ids = model, config.temperature, eos_ids
+        arguments = engine_arguments(folder, model, config)
+        if not model.device.is_gpu and arguments["enforce_eager"]:
+            # The sampler would still spend a minute in the C++ compiler, and fail without one.
+            torch.compiler.set_stance("force_eager")
         try:
-            settings = EngineArgs(**engine_arguments(folder, model, config)).create_engine_config()
+            settings = EngineArgs(**arguments).create_engine_config()
             # Without an index here, every rank of a node would take its first GPU.
             settings.device_config.device = model.device.torch
             self.llm: Any = LLMEngine.from_vllm_config(settings, disable_log_stats=True)

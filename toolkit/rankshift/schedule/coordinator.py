@@ -82,11 +82,14 @@ class Coordinator:
             reporter.free_since = state.now
             state.free[reporter.role][reporter.index] = reporter
         orders: Orders = []
-        while self._settled[state.step] == self.plan.groups_per_step:
+        while self._step_is_complete():
             orders += self._to_all(self._close_step())
         if state.step == self.plan.steps:
             return orders + self._to_all(Stop())
         return orders + self._hand_out(reporter)
+
+    def _step_is_complete(self) -> bool:
+        return self._settled[self.state.step] == self.plan.groups_per_step
 
     def _hand_out(self, reporter: Rank | None) -> Orders:
         state, orders = self.state, Orders()

@@ -27,6 +27,11 @@ class LockstepCoordinator(Coordinator):
             state.team_size, self._reason = self.policy.team_size(state)
         return self._feed_samplers(reporter) + self._next_round()
 
+    def _step_is_complete(self) -> bool:
+        # A member with an empty unit settles no group, and may report last.
+        ranks = (self.state.ranks[index] for index in self._team.members)
+        return super()._step_is_complete() and not any(rank.training for rank in ranks)
+
     def _samplers_per_step(self) -> float:
         return self.plan.workers - self.state.team_size or self.plan.workers
 

@@ -148,6 +148,8 @@ class Zero3Trainer:
         settings = _settings(weights)
         # From the store, one parameter at a time: no trainer ever holds them all on its device.
         deepspeed.zero.Init(module=root, config_dict_or_path=settings)
+        for buffer in root.buffers():
+            buffer.data = buffer.to(model.device.torch)
         # ZeRO-3 computes gradients only beside an optimizer, for which it makes fp32 weights.
         idle = torch.optim.SGD(root.parameters(), lr=0)
         self._engine, zero, *_ = deepspeed.initialize(model=root, optimizer=idle, config=settings)
