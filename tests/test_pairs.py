@@ -37,7 +37,7 @@ def runs(make_config, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TORCH_EXTENSIONS_DIR", str(builds))
         patch.setenv("CXX", "/no/compiler")
-        jobs.run_together(3, runs.values(), timeout=600)
+        jobs.run_together(3, runs.values(), timeout=400)
     return runs
 
 

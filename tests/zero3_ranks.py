@@ -24,7 +24,7 @@ folder, rank = Path(sys.argv[1]), int(os.environ["PMI_RANK"])
 os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2")
 torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
 # DeepSpeed would spend a minute compiling a shared-memory all-reduce that nothing here needs.
-deepspeed.comm.torch.build_shm_op = lambda: None
+sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
 
 
 def build(dtype="fp32", kind=torch.optim.AdamW, **zero):

@@ -17,6 +17,7 @@ import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 from transformers.core_model_loading import revert_weight_conversion
 from vllm import EngineArgs, LLMEngine, ModelRegistry, SamplingParams
+from vllm.distributed import parallel_state
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.sampling_params import RequestOutputKind
 
@@ -98,6 +99,7 @@ class VllmEngine:
                 f"vLLM does not start: {first_line(error)} Change rollout.engine_args, or use "
                 "rollout.engine=torch."
             ) from None
+        self._default_group = torch.distributed.group.WORLD
         self._version: int | None = None
         self._is_asleep = False
         self._fingerprint = self._unread_tokens = 0
@@ -169,6 +171,11 @@ class VllmEngine:
         return self._fingerprint
 
     def close(self) -> None:
+        # A ZeRO-3 team has ended vLLM's process groups, and vLLM would fail to end them again.
+        if torch.distributed.group.WORLD is not self._default_group:
+            for reference in parallel_state._groups.values():
+                for name in ("device_group", "cpu_group"):
+                    getattr(reference(), "__dict__", {}).pop(name, None)
         self.llm.engine_core.shutdown()
 
 

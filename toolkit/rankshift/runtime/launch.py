@@ -63,10 +63,10 @@ def launch(config: Config, inputs: Inputs, workers: int, show: Callable[[str], N
     caught: list[signal.Signals] = []
 
     def pass_on(launcher: int, number: signal.Signals) -> None:
-        """Rank 0 has all ranks save. A second Ctrl-C, or a job that has not begun, ends at once."""
+        """Rank 0 has all ranks save. A repeated signal, or a job that has not begun, ends at once."""
         starts = attempts.read(folder)[earlier:]
         with suppress(ProcessLookupError):
-            if starts and not (number == signal.SIGINT and caught):
+            if starts and number not in caught:
                 os.kill(starts[0]["pid"], number)
             else:
                 os.killpg(launcher, signal.SIGKILL)

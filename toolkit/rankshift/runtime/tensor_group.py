@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
@@ -75,6 +76,8 @@ class TensorGroup:
     def form_default_group(self, team: Team) -> None:
         """Make a team torch's default group. vLLM, which made its own, needs none once it runs."""
         _end_default_group()
+        # Each call would wrap the hook once more.
+        hook = sys.excepthook
         dist.init_process_group(
             self._device.backend,
             store=dist.PrefixStore(f"team {team.number}", self._store),
@@ -82,6 +85,7 @@ class TensorGroup:
             world_size=len(team.members),
             timeout=self._timeout,
         )
+        sys.excepthook = hook
 
     def close(self) -> None:
         if not self._found_default_group:

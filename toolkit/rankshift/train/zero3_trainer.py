@@ -7,6 +7,7 @@ is for DeepSpeed 0.19.9, the version that this file is tested with.
 import gc
 import logging
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -71,7 +72,7 @@ class Zero3Trainer:
         self._totals, self._has_gradient = Totals(), False
         deepspeed.utils.logger.setLevel(logging.ERROR)
         # On a CPU, DeepSpeed would compile an all-reduce whose shared memory fits one team only.
-        deepspeed.comm.torch.build_shm_op = lambda: None
+        vars(sys.modules["deepspeed.comm.torch"])["build_shm_op"] = lambda: None
 
     def load(self, weights: Weights, team: Team | None = None) -> None:
         assert team
