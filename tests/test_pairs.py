@@ -74,24 +74,24 @@ def test_each_sample_was_made_by_the_version_stamped_on_it(runs, replayed, name)
 
 
 LEAKS = """
-import gc, json, sys, psutil, torch, rankshift
+import json, os, sys, psutil, torch, rankshift
 from rankshift.runtime import job
 
 seen, save_if_due = [], job.Job._save_if_due
 
 def watch(self, updates):
-    me, kind = psutil.Process(), torch.distributed.ProcessGroup
-    groups = sum(type(each) is kind for each in gc.get_objects())
+    me, groups = psutil.Process(), len(torch.distributed.distributed_c10d._world.pg_map)
     seen.append((me.memory_info().rss, me.num_fds(), me.num_threads(), groups))
     save_if_due(self, updates)
 
 job.Job._save_if_due = watch
 rankshift.run(sys.argv[1])
-with open(f"{sys.argv[1]}.{job.MPI.COMM_WORLD.rank}.seen", "w") as file:
+with open(f"{sys.argv[1]}.{os.environ['PMI_RANK']}.seen", "w") as file:
     json.dump(seen, file)
 """
 
 
+@pytest.mark.long
 def test_30_resizes_leak_no_memory_or_process_groups(make_config):
     script = "ranks={policy: scripted, script: [2, 1, 3]}"
     sizes = "rollout={prompts_per_step: 4, max_new_tokens: 2}", "offload.subgroup_size=auto"

@@ -40,7 +40,7 @@ def reboot():
 
 @pytest.fixture(scope="module")
 def local_run(make_config):
-    config = make_config("reproducible=true", "ranks.workers=1", "steps=8")
+    config = make_config("reproducible=true", "ranks.workers=1", "steps=12")
     rankshift.run(config)
     return config
 
@@ -48,12 +48,12 @@ def local_run(make_config):
 @pytest.fixture
 def repeat(make_config):
     """Gives a config that must learn the bits of `local_run`."""
-    return partial(make_config, "reproducible=true", "steps=8")
+    return partial(make_config, "reproducible=true", "steps=12")
 
 
 @pytest.fixture
 def gate(tmp_path, monkeypatch):
-    """Gives a function that lets a run with the `gated` reward go up to a step, and no further."""
+    """Gives a function that lets a run with the `gated` reward go to a step, or two beyond."""
     monkeypatch.setenv("RANKSHIFT_TEST_GATE", str(tmp_path / "gate"))
 
     def allow(config, steps):
@@ -120,7 +120,7 @@ def test_a_job_on_two_nodes_learns_the_bits_of_a_local_one(
     )
     rankshift.submit(config, wait=True)
     printed = capsys.readouterr().out
-    assert "step 8/8" in printed
+    assert "step 12/12" in printed
     assert printed.endswith(f"results are in {output}\n")
     hardware = jobs.read(config, "manifest.json")["hardware"]
     assert (hardware["nodes"], hardware["workers"]) == (2, 3)
@@ -160,26 +160,26 @@ def test_a_job_comes_back_from_a_warning_a_crash_and_a_lost_node(
     job = rankshift.submit(config)
     rewards.write_text("raise SystemExit('edited while the job waited')")
     reaches(config, 1, starts=1)
-    assert status(config.output).items() >= {"state": "running", "job": job, "steps": 8}.items()
+    assert status(config.output).items() >= {"state": "running", "job": job, "steps": 12}.items()
     ask("scancel", "--signal=USR2", job)
     wait_until(lambda: "requeued" in events(config))
     (saved,) = RunFolder(config.output).checkpoints()[-1:]
     assert saved.name == f"step-{len(jobs.metrics(config)):06d}"
 
-    gate(config, 3)
-    reaches(config, 3, starts=2)
+    gate(config, 5)
+    reaches(config, 5, starts=2)
     os.kill(attempts.last_start(RunFolder(config.output))["pid"], signal.SIGKILL)
     wait_until(lambda: "retried" in events(config))
 
-    gate(config, 6)
-    reaches(config, 6, starts=3)
+    gate(config, 9)
+    reaches(config, 9, starts=3)
     reboot("n2")
     gate(config, 99)
     submit.wait(config, job, print)
     assert jobs.learned(config) == jobs.learned(local_run)
     assert events(config)[:6] == ["start", "stopped", "requeued", "start", "retried", "start"]
     found = status(config.output)
-    assert (found["state"], found["step"], found["restarts"]) == ("finished", 8, 3)
+    assert (found["state"], found["step"], found["restarts"]) == ("finished", 12, 3)
     assert found["device_hours"] > 2 * jobs.summary(config)["wall_seconds"] / 3600
 
 

@@ -5,6 +5,7 @@ Every workaround below is for vLLM 0.32.0, the version that this file is tested 
 
 import dataclasses
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -85,10 +86,15 @@ class VllmEngine:
         self, folder: Path, model: Model, config: RolloutConfig, eos_ids: frozenset[int]
     ) -> None:
         self._model, self._temperature, self._eos_ids = model, config.temperature, eos_ids
+        warnings.filterwarnings("ignore", "`torch.distributed.reduce_op`", FutureWarning)
         arguments = engine_arguments(folder, model, config)
         if not model.device.is_gpu and arguments["enforce_eager"]:
             # The sampler would still spend a minute in the C++ compiler, and fail without one.
             torch.compiler.set_stance("force_eager")
+        # To run a model that it lacks, vLLM rewrites transformers' class of it, which we use too.
+        decoder = model.module.base_model
+        decoder.do_not_compile, self._decoder_class = True, type(decoder)
+        self._as_it_was = self._decoder_class.__bases__, self._decoder_class.__init__
         try:
             settings = EngineArgs(**arguments).create_engine_config()
             # Without an index here, every rank of a node would take its first GPU.
@@ -177,6 +183,9 @@ class VllmEngine:
                 for name in ("device_group", "cpu_group"):
                     getattr(reference(), "__dict__", {}).pop(name, None)
         self.llm.engine_core.shutdown()
+        if (kind := self._decoder_class).__bases__ != self._as_it_was[0]:
+            kind.__bases__, kind.__init__ = self._as_it_was
+            del kind.__call__
 
 
 def _repack_heads(served: torch.nn.Module) -> None:

@@ -5,9 +5,11 @@ is for DeepSpeed 0.19.9, the version that this file is tested with.
 """
 
 import gc
+import inspect
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -15,8 +17,9 @@ from typing import Any
 import deepspeed
 import torch
 import torch.distributed as dist
+from deepspeed.runtime.zero import parameter_offload
 from deepspeed.runtime.zero.linear import zero3_linear_wrap
-from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
+from deepspeed.runtime.zero.partitioned_param_coordinator import PartitionedParameterCoordinator
 from deepspeed.utils import groups as deepspeed_groups
 from deepspeed.utils import safe_get_local_grad
 
@@ -71,6 +74,8 @@ class Zero3Trainer:
         self._version: int | None = None
         self._totals, self._has_gradient = Totals(), False
         deepspeed.utils.logger.setLevel(logging.ERROR)
+        # DeepSpeed uses collectives that torch has renamed, and each call would say so.
+        warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
         # On a CPU, DeepSpeed would compile an all-reduce whose shared memory fits one team only.
         vars(sys.modules["deepspeed.comm.torch"])["build_shm_op"] = lambda: None
 
@@ -127,7 +132,7 @@ class Zero3Trainer:
         if self._engine is not None:
             self._engine.destroy()
             self._engine, self._parameters, self._team = None, {}, None
-            # Hooks and parameters refer to one another.
+            _let_go_of_engines()
             gc.collect()
             self._template.device.release_cached_memory()
 
@@ -160,6 +165,13 @@ class Zero3Trainer:
         self._parameters, self._team = model.parameters, team
 
 
+def _let_go_of_engines() -> None:
+    """A stack and a cache would keep every engine alive, with its shards and process groups."""
+    parameter_offload.FWD_MODULE_STACK.clear()
+    wrapped = PartitionedParameterCoordinator._PartitionedParameterCoordinator__params_to_release
+    inspect.getclosurevars(wrapped).nonlocals["func"].cache_clear()
+
+
 def _forget_earlier_teams(device: torch.device) -> None:
     """DeepSpeed expects one world for a process's life, and keeps it in globals."""
     rank, size = dist.get_rank(), dist.get_world_size()
@@ -167,7 +179,7 @@ def _forget_earlier_teams(device: torch.device) -> None:
     deepspeed_groups._WORLD_GROUP = deepspeed_groups.mpu = deepspeed.comm.comm.cdb = None
     # Members compare these counts, and may have been in different numbers of teams.
     deepspeed.zero.Init.param_id = 0
-    DeepSpeedZeRoOffload._register_deepspeed_module.__defaults__[0][0] = 0
+    parameter_offload.DeepSpeedZeRoOffload._register_deepspeed_module.__defaults__[0][0] = 0
     deepspeed.init_distributed(dist.get_backend())
 
 
