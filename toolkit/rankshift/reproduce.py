@@ -67,6 +67,9 @@ def _config_to_repeat(original: RunFolder, overrides: list[str], submit: bool) -
     if values["reproducible"]:
         values["ranks"]["threads"] = manifest["threads"]
         values["offload"]["gpu_fraction"] = manifest.get("gpu_fraction", 0)
+    if any(override.startswith("slurm.site=") for override in overrides):
+        # A profile fills only the keys that are left out.
+        values["slurm"] = {key: values["slurm"][key] for key in ("nodes", "time")}
     config = load_config(values, overrides)
     if Path(config.output).resolve() == root:
         raise InputError("output is the original's folder. Choose another, or leave it out.")

@@ -13,7 +13,7 @@ from pydantic import Field, JsonValue
 from rankshift import api, yaml_file
 from rankshift.config import AbsolutePath, Config, Count, Section
 from rankshift.config_file import check_key, load_config, set_key, validate
-from rankshift.errors import InputError, JobError
+from rankshift.errors import InputError, JobError, StoppedError
 from rankshift.rollout.frozen import Code
 from rankshift.runtime import preflight
 from rankshift.slurm import queue, status
@@ -63,6 +63,8 @@ def run(path: Path, overrides: list[str], local: bool, wait: bool) -> None:
     for config in due if local else ():
         try:
             api.run_with(config, codes[config.output])
+        except StoppedError:
+            raise
         except (InputError, JobError) as error:
             log.warning("%s: %s", Path(config.output).name, error)
     if local or wait:

@@ -63,7 +63,7 @@ def launch(config: Config, inputs: Inputs, workers: int, show: Callable[[str], N
     caught: list[signal.Signals] = []
 
     def pass_on(launcher: int, number: signal.Signals) -> None:
-        """Rank 0 has all ranks save. A repeated signal, or a job that has not begun, ends at once."""
+        """Rank 0 has all ranks save. A repeated signal kills, as does one before the start."""
         starts = attempts.read(folder)[earlier:]
         with suppress(ProcessLookupError):
             if starts and number not in caught:

@@ -74,7 +74,9 @@ class MemoryPlan:
         _check("a rollout GPU", self.sampler, machine.gpu_bytes, "Use a smaller model")
         _check("a trainer's GPU", self.trainer, machine.gpu_bytes, sharding)
         _check("each node", self.host, machine.host_bytes, spreading)
-        _check("/dev/shm", store, machine.shared_bytes, "Enlarge it, or lower rollout.lag")
+        # A rank that has a node to itself shares nothing.
+        if machine.workers > machine.nodes:
+            _check("/dev/shm", store, machine.shared_bytes, "Enlarge it, or lower rollout.lag")
 
     def _smallest_team(self) -> int:
         ranks, workers, limit = self._config.ranks, self._machine.workers, self._machine.gpu_bytes
