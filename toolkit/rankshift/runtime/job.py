@@ -104,6 +104,8 @@ class Job:
         self.tokenizer = Tokenizer.of(start.inputs.model, config)
         layout, size = self.model.layout, config.offload.subgroup_size
         slots = min(config.rollout.lag, config.steps) + 1
+        # MPI's file in /dev/shm has a name, which a kill would leave, until all ranks have come.
+        world.barrier()
         store = keep(closing(WeightStore(world.node, layout, dtype, slots)))
         size = subgroups.auto_size(layout.elements) if size == "auto" else size
         dealt = subgroups.deal(layout.elements, size, world.size)
