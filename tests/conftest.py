@@ -14,6 +14,7 @@ os.environ.update(
     HF_HUB_DISABLE_PROGRESS_BARS="1",
     VLLM_NO_USAGE_STATS="1",
     UCX_NET_DEVICES="lo",
+    FI_TCP_IFACE="lo",
     GLOO_SOCKET_IFNAME="lo",
     SLURM_CONF=os.devnull,
     RANKSHIFT_TEST_SESSION=uuid.uuid4().hex,

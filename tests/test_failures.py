@@ -36,7 +36,7 @@ def config(make_config, monkeypatch):
     [
         (LOADING, "raise"),
         (SWITCHING, "exit"),
-        (SAVING, "raise"),
+        pytest.param(SAVING, "raise", marks=pytest.mark.long),
         pytest.param(LOADING, "exit", marks=pytest.mark.long),
         pytest.param(SWITCHING, "raise", marks=pytest.mark.long),
         pytest.param(SAVING, "exit", marks=pytest.mark.long),

@@ -30,7 +30,7 @@ def runs(make_config):
     def until(steps, config):
         return rankshift.load_config(config, [f"steps={steps}"])
 
-    runs = {n: [make(*policy) for policy in policies(n)] for n in (1, 2, 3, 5)}
+    runs = {n: [make(*policy) for policy in policies(n)] for n in (1, 2, 3)}
     runs |= {
         "seed": make("seed=1"),
         "small chunks": make("offload.subgroup_size=1024"),
@@ -44,16 +44,23 @@ def runs(make_config):
     newest = Path(runs["damaged"].output, "checkpoints/step-000005/rank-00001.safetensors")
     newest.write_bytes(newest.read_bytes()[:-1] + b"?")
     shutil.rmtree(Path(runs["damaged"].output, "model"))
-    jobs.run_together(5, [*runs[5], until(3, runs["resumed"]), runs["one chunk"]])
-    three = [runs["small chunks"], runs["damaged"], until(4, runs["emulated"])]
+    three = [
+        until(3, runs["resumed"]),
+        runs["small chunks"],
+        runs["damaged"],
+        until(4, runs["emulated"]),
+    ]
     runs["output"] = jobs.run_together(3, [*runs[3], *three])
-    alone = ("seed", "resumed", "emulated", "emulated, alone")
+    alone = ("seed", "one chunk", "resumed", "emulated", "emulated, alone")
     jobs.run_together(1, [*runs[1], *map(runs.get, alone)])
     return runs
 
 
-@pytest.mark.parametrize("workers", [1, 2, 3, 5])
-def test_every_policy_and_worker_count_learns_the_same_bits(runs, workers):
+@pytest.mark.parametrize("workers", [1, 2, 3, pytest.param(5, marks=pytest.mark.long)])
+def test_every_policy_and_worker_count_learns_the_same_bits(runs, make_config, workers):
+    if workers not in runs:
+        runs[workers] = [make_config(*SETTINGS, "steps=6", *policy) for policy in policies(workers)]
+        jobs.run_together(workers, runs[workers])
     for config in runs[workers]:
         assert jobs.read(config, "manifest.json")["hardware"]["workers"] == workers
         assert jobs.learned(config) == jobs.learned(runs[1][0]), config.ranks
@@ -86,7 +93,7 @@ def test_an_update_shared_with_an_emulated_gpu_changes_no_bit(runs, name):
 def test_resuming_on_other_worker_counts_gives_the_unbroken_run(runs):
     assert jobs.learned(runs["resumed"]) == jobs.learned(runs[1][0])
     events = jobs.read(runs["resumed"], "trace.json")["traceEvents"]
-    assert sum(event["name"] == "update" for event in events) == 2 * 2 + 5 * 1 + 1 * 3
+    assert sum(event["name"] == "update" for event in events) == 2 * 2 + 3 * 1 + 1 * 3
     kept = sorted(path.name for path in Path(runs["resumed"].output, "checkpoints").iterdir())
     assert kept == ["step-000003", "step-000006"]
 

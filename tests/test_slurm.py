@@ -29,6 +29,7 @@ from rankshift.storage.trajectories import read_samples
 from slurm_cluster import ask, wait_until
 
 pytestmark = pytest.mark.slurm
+RECORD = '(env; scontrol show step $SLURM_JOB_ID.0) > "$0/env.$SLURM_PROCID"; exec "$@"'
 TWO_NODES = "slurm={nodes: 2, gpus_per_node: 0, time: '00:10:00'}"
 
 
@@ -107,7 +108,7 @@ def test_a_job_on_two_nodes_learns_the_bits_of_a_local_one(
             "HF_HUB_CACHE": f"{tmp_path}/hub",
             "HF_ENDPOINT": f"http://127.0.0.1:{hub.getsockname()[1]}",
         },
-        "wrapper": ["sh", "-c", 'env > "$0/env.$SLURM_PROCID"; exec "$@"', str(tmp_path)],
+        "wrapper": ["sh", "-c", RECORD, str(tmp_path)],
     }
     (tmp_path / "site.yaml").write_text(json.dumps(site))
     output, shape = tmp_path / "it's a $run", ("ranks.workers=3", "slurm.cpus_per_task=4")
@@ -128,12 +129,12 @@ def test_a_job_on_two_nodes_learns_the_bits_of_a_local_one(
     assert rankshift.submit(config) is None
     with hub:
         assert not select.select([hub], [], [], 0)[0], "the job looked the model up"
+    assert " CPUs=12 Tasks=3 " in (tmp_path / "env.0").read_text()
     for task in range(3):
         env = (tmp_path / f"env.{task}").read_text().splitlines()
         assert {
             "LOADED= a/1 b",
             "ODD=$(x); 'y'",
-            "SLURM_CPUS_PER_TASK=4",
             f"SLURM_CONF={os.environ['SLURM_CONF']}",
         } <= set(env)
         assert not {"SLURM_CPU_BIND=mask_cpu:0x0", "SLURM_ARRAY_JOB_ID=1", "PMIX_RANK=5"} & set(env)

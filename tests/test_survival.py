@@ -21,6 +21,7 @@ import reference
 from rankshift.storage.run_folder import RunFolder
 from rankshift.train.learning_rate import learning_rate
 
+pytestmark = pytest.mark.slurm
 DECAYING = "train={warmup_steps: 3, decay: cosine, decay_until: 12}"
 SETTINGS = ("reproducible=true", "steps=12", DECAYING, "rollout.max_new_tokens=4")
 SIGNALS = {

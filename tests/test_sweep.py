@@ -122,3 +122,17 @@ def test_retries_are_bounded_and_need_a_gain(tmp_path, monkeypatch, reached, ret
         files.write_lines(folder.metrics, [{}] * steps)
         requeue.after_crash(folder, "7", retries=3)
     assert sum(line["event"] == "retried" for line in attempts.read(folder)) == retried
+
+
+def test_a_requeued_job_that_fails_before_its_start_is_tried_once_more(tmp_path, monkeypatch):
+    folder = RunFolder(tmp_path)
+    folder.logs.mkdir()
+    monkeypatch.setattr(
+        requeue, "_requeue", lambda _, job, event: attempts.note(folder, event, job=job)
+    )
+    attempts.note_start(folder, workers=1)
+    files.write_lines(folder.metrics, [{}])
+    attempts.note(folder, "requeued")
+    for _ in range(2):
+        requeue.after_crash(folder, "7", retries=3)
+    assert [line["event"] for line in attempts.read(folder)] == ["start", "requeued", "retried"]

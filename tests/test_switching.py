@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+import pytest
+
 import jobs
 
 WATCHER = """
@@ -26,6 +28,7 @@ with open(f"{sys.argv[1]}.{world.MPI.COMM_WORLD.rank}.seen", "w") as file:
 """
 
 
+@pytest.mark.long
 def test_memory_files_and_communicators_do_not_grow_over_200_switches(make_config):
     config = make_config(
         "steps=130",

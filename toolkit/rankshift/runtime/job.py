@@ -172,7 +172,8 @@ class Job:
         if worker.step < config.steps:
             received = set().union(*world.allgather(set(signals.received)))
             # A warning of the time limit counts only if nobody has asked to stop for good.
-            return StoppedError(min(received - {signal.SIGUSR2} or received), worker.step)
+            by = signal.SIGTERM if signal.SIGTERM in received else signal.SIGUSR2
+            return StoppedError(by, worker.step)
         if usage:
             self._export(usage)
         return None

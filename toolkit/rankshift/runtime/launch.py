@@ -67,7 +67,7 @@ def launch(config: Config, inputs: Inputs, workers: int, show: Callable[[str], N
         starts = attempts.read(folder)[earlier:]
         with suppress(ProcessLookupError):
             if starts and number not in caught:
-                os.kill(starts[0]["pid"], number)
+                os.kill(starts[0]["pid"], signal.SIGTERM if number == signal.SIGINT else number)
             else:
                 os.killpg(launcher, signal.SIGKILL)
         caught.append(number)
@@ -89,7 +89,7 @@ def launch(config: Config, inputs: Inputs, workers: int, show: Callable[[str], N
         ) as job:
             assert job.stdout
             try:
-                with signals.handled(partial(pass_on, job.pid)):
+                with signals.handled(partial(pass_on, job.pid), signal.SIGINT):
                     for line in job.stdout:
                         if line.startswith("refused: "):
                             refusal = line.removeprefix("refused: ").rstrip()
@@ -101,7 +101,7 @@ def launch(config: Config, inputs: Inputs, workers: int, show: Callable[[str], N
     if refusal:
         raise InputError(refusal)
     if len(lines := attempts.read(folder)) > earlier and lines[-1]["event"] == "stopped":
-        caught.append(signal.Signals[lines[-1]["signal"]])
+        caught.insert(0, signal.Signals[lines[-1]["signal"]])
     if caught and (job.returncode or not folder.summary.exists()):
         stop = StoppedError(caught[-1], folder.saved_steps())
         if stop.by == signal.SIGINT:

@@ -1,5 +1,6 @@
 """Makes a compute node's process fit to work in, before torch is imported."""
 
+import importlib.metadata
 import os
 import resource
 import tempfile
@@ -27,6 +28,11 @@ def prepare() -> None:
     # srun passes on the login node's limit, which is often 64 KiB.
     _, hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     resource.setrlimit(resource.RLIMIT_MEMLOCK, (hard, hard))
+    # UCX's addresses overflow the 1,024 bytes that Slurm's pmi2 plugin reads, now and then even
+    # with one interface (MPICH 5.0, Slurm 22.05). PyPI's build also has libfabric, whose are short.
+    if "PMI_JOBID" in os.environ and list(importlib.metadata.distributions(name="mpich")):
+        os.environ.setdefault("MPIR_CVAR_CH4_NETMOD", "ofi")
+        os.environ.setdefault("FI_PROVIDER", "tcp")
     # Slurm names the granted GPUs in all three. ROCm would apply one list to the result of another.
     if _AMD_DRIVER.exists() and (granted := os.environ.get("ROCR_VISIBLE_DEVICES")):
         for name in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"):

@@ -37,10 +37,12 @@ def after_warning(folder: RunFolder) -> None:
 
 def after_crash(folder: RunFolder, job_id: str, retries: int) -> None:
     lines = attempts.read(folder)
-    # Any other last line means that this attempt stopped in good order, or never began.
-    if not lines or lines[-1]["event"] != "start" or folder.summary.exists():
+    last = lines[-1]["event"] if lines else None
+    # After any other event, this attempt has stopped in good order, or none has ever begun.
+    if last not in ("start", "requeued") or folder.summary.exists():
         return
     used = sum(line["event"] == "retried" and line["job"] == job_id for line in lines)
+    # An attempt that fails before its start has the gain of the one before it, once.
     if not attempts.has_gained(folder):
         log.info("the job failed without gaining a step, so it is not tried again")
     elif used >= retries:
