@@ -136,6 +136,7 @@ def main() -> None:
         switching = f"{switch_s[name]:10.3f}" if name in switch_s else ""
         print(f"{name:20}{GROUPS * SAMPLES * NEW / seconds:10.1f}{switching}")
     print(f"the adapter reaches {work_s['bare vLLM'] / work_s['vLLM adapter']:.2f}x of bare vLLM")
+    vllm.close()
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """The performance model against the real schedule, on the tests' emulated GPU.
 
-The rates are real machines' divided by 400, so that two cores can keep up with them.
+The rates are real machines' divided by 800, so that two cores can keep up with them.
 """
 
 import sys
@@ -17,7 +17,7 @@ from rankshift.offload.performance import Traffic
 sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
 from emulator import Emulator, Engine, behind
 
-SIZE, SUBGROUPS, SLOWDOWN = 2**15, 64, 400
+SIZE, SUBGROUPS, SLOWDOWN = 2**15, 64, 800
 # The link, the CPU's update and the GPU's, in fp32 values a second, and subgroups that may stay.
 MACHINES = {
     "slow link": (3e9, 2e9, 35e9, 0),
@@ -44,7 +44,7 @@ def timed(rates: tuple[float, ...], fraction: float | str) -> tuple[float, Inter
         optimizer = InterleavedAdamW(
             [weight], gpu_fraction=fraction, residents=rates[3], subgroup_size=SIZE
         )
-        for _ in range(8 if fraction == "auto" else 4):
+        for _ in range(6 if fraction == "auto" else 3):
             began = time.perf_counter()
             optimizer.step()
             seconds.append(time.perf_counter() - began)
@@ -62,7 +62,7 @@ def main() -> None:
         model = auto._updater.model
         model.cpu_factor = model.link_factor = 1.0
         sweep, errors = {}, []
-        for fraction in (n / 16 for n in range(17)):
+        for fraction in (n / 8 for n in range(9)):
             sweep[fraction], optimizer = timed(rates, fraction)
             lanes = model.lanes(
                 Traffic("device", 0, 2), fraction, optimizer._updater.resident_share

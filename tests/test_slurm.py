@@ -234,6 +234,7 @@ def sbatch(script, config, *options):
     return printed
 
 
+@pytest.mark.long
 def test_the_scripts_for_one_node_and_for_an_array(repeat, local_run):
     single, seeds = repeat(), repeat()
     with ThreadPoolExecutor() as pool:

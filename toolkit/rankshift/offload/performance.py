@@ -16,6 +16,8 @@ from rankshift.offload.accelerator import Accelerator, Stream
 from rankshift.offload.memory import HostMemory
 from rankshift.offload.pipeline import LaneTimes
 
+_IN_A_ROW = 6
+
 
 class Rates(NamedTuple):
     """In fp32 values a second."""
@@ -66,8 +68,8 @@ class PerformanceModel:
         """Move each factor towards what an update showed."""
         cpu_s, link_s = self.lanes(traffic, share, resident)
         self.cpu_factor = _corrected(self.cpu_factor, seen.cpu_busy_s / cpu_s if cpu_s else None)
-        streamed = share > resident
-        self.link_factor = _corrected(self.link_factor, seen.gpu_s / link_s if streamed else None)
+        is_seen = link_s and (share > resident or seen.link_s > seen.cpu_busy_s)
+        self.link_factor = _corrected(self.link_factor, seen.link_s / link_s if is_seen else None)
 
 
 def _corrected(factor: float, seen_over_expected: float | None) -> float:
@@ -87,13 +89,15 @@ def measure(accelerator: Accelerator, size: int, together: Callable[[], object])
     def rate(work: Callable[[], object], *streams: Stream) -> float:
         seconds = []
         together()
-        for _ in range(5):
+        for _ in range(3):
             began = time.perf_counter()
-            work()
+            # Several in a row, as in an update, so that the wait at the end counts for little.
+            for _ in range(_IN_A_ROW):
+                work()
             for stream in streams:
                 stream.record().synchronize()
             seconds.append(time.perf_counter() - began)
-        return size / median(seconds)
+        return _IN_A_ROW * size / median(seconds)
 
     def both_ways() -> None:
         up.upload(device[0], host[0])

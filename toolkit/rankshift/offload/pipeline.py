@@ -42,7 +42,7 @@ class Task:
 
 class LaneTimes(NamedTuple):
     cpu_busy_s: float
-    gpu_s: float
+    link_s: float
 
 
 class HostPipeline:
@@ -104,8 +104,11 @@ class Pipeline:
         # Queuing blocks when the device's queue is full, so the GPU lane has a thread of its own.
         with ThreadPoolExecutor(1) as thread:
             gpu_s = thread.submit(self._gpu_lane, [task for task in tasks if task.state.on_gpu])
-            cpu_s = self._cpu_lane([task for task in tasks if not task.state.on_gpu])
-            return LaneTimes(cpu_s, gpu_s.result())
+            began = time.perf_counter()
+            busy_s = self._cpu_lane([task for task in tasks if not task.state.on_gpu])
+            cpu_s = time.perf_counter() - began
+            # A CPU lane that had to wait shows how long the link was busy.
+            return LaneTimes(busy_s, max(gpu_s.result(), cpu_s if cpu_s > 1.15 * busy_s else 0))
 
     def send_to_host(self, host: torch.Tensor, gradient: torch.Tensor) -> None:
         """Start a gradient on its way before `run`. The caller may free or reuse it at once."""
