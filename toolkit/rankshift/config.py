@@ -189,7 +189,7 @@ class SlurmConfig(Section):
     @classmethod
     def _fill_from_the_site(cls, values: Any) -> Any:
         site = values.get("site") if isinstance(values, dict) else None
-        # A stored config has every key, and no longer depends on the profile's file.
+        # A stored config has every key, so it does not need the profile's file.
         if not isinstance(site, str) or values.keys() >= cls.model_fields.keys():
             return values
         profile = sites.read(site, cls.model_fields)

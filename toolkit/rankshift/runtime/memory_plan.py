@@ -18,7 +18,7 @@ from rankshift.train.logprobs import LOGITS_PER_CHUNK
 log = logging.getLogger("rankshift")
 Parts = dict[str, float]
 
-# A rank's interpreter and libraries, measured with their CPU builds.
+# Estimates of a rank's interpreter and libraries. benchmarks/memory_plan.py checks their total.
 _LIBRARY_BYTES = {"torch": 0.45 * 2**30, "vllm": 0.5 * 2**30, "deepspeed": 0.1 * 2**30}
 
 
