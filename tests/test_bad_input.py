@@ -62,8 +62,7 @@ def test_something_missing_or_impossible(refused, overrides, message):
     [
         (b'{"prompt": "a",', "not JSON"),
         (b'["a"]', "not a JSON object"),
-        (b'{"prompt": "\xe9"}', "not UTF-8"),
-        (b'{"prompt": ""}', '"prompt" must hold text'),
+        (b'{"prompt": ""}', "the prompt is empty"),
         (b'{"prompt": [{"content": "a"}]}', '"prompt" must hold text'),
         (b'{"prompt": "a", "max_new_tokens": 0}', '"max_new_tokens" must be a whole number'),
         (json.dumps({"prompt": "x" * 600}).encode(), "the prompt has 601 tokens"),

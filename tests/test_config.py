@@ -65,7 +65,7 @@ def test_a_saved_config_reads_back_the_same(load):
         (SMALLEST, ["ranks.workers=many"], "It should be a valid integer or 'auto'."),
         (SMALLEST, ["ranks.policy=fast"], "'elastic', 'static', 'colocated' or 'scripted'"),
         (SMALLEST, ["slurm.time=2h"], "slurm.time: 2h is not a Slurm time."),
-        (SMALLEST, ["model=gpt2"], "model is a section, with the keys name, dtype."),
+        (SMALLEST, ["model=gpt2"], "model is a section, with the keys name, dtype, "),
         (SMALLEST.replace("data: {path: d.jsonl}", ""), [], "data.path is required."),
         (SMALLEST + "steps: 4", [], "config.yaml, line 6: not valid YAML: steps is given twice."),
         (SMALLEST + "seed: [1", [], "config.yaml, line 6: not valid YAML"),

@@ -9,12 +9,13 @@ from collections import Counter, deque
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rankshift.config import RanksConfig
+from rankshift.config.job import RanksConfig
 from rankshift.schedule.choice import make_policy
 from rankshift.schedule.lockstep import make_coordinator
 from rankshift.schedule.messages import (
     Generate,
     Generated,
+    Resumed,
     Scored,
     Stop,
     Switched,
@@ -23,7 +24,7 @@ from rankshift.schedule.messages import (
     Trained,
     Update,
 )
-from rankshift.schedule.state import Plan
+from rankshift.schedule.state import Evaluation, Plan
 
 
 class FakeRank:
@@ -45,6 +46,7 @@ class FakeJob:
         self.started, self.trained, self.scored = Counter(), Counter(), {}
         self.trainers, self.units = set(), []
         self.informative_share = rng.choice([0, 0.2, 0.8, 1])
+        self.tool_share, self.pauses, self.paused = rng.choice([0, 0, 0.5]), Counter(), set()
         self.switch_s = rng.choice([0, 0.01, 100])
         # Some kinds of event are far slower than others.
         self.speed = {kind: rng.choice([1, 1, 30]) for kind in ("obey", "end", "score", "tell")}
@@ -93,13 +95,22 @@ class FakeJob:
 
     def end(self, index, rank):
         group = rank.batch.pop(self.rng.randrange(len(rank.batch)))
-        rank.outbox.append(Generated(index, (group,), self.rng.random()))
+        paused = (group,) * (self.rng.random() < self.tool_share)
+        self.paused.update(paused)
+        rank.outbox.append(Generated(index, (group,), self.rng.random(), paused))
         rank.scoring.append(group)
 
     def score(self, index, rank):
         group = rank.scoring.pop(self.rng.randrange(len(rank.scoring)))
+        was_paused = group in self.paused
+        self.paused.discard(group)
+        # A tool's result can be too long for another turn.
+        if was_paused and self.rng.random() < 0.9:
+            self.pauses[group] += 1
+            return rank.outbox.append(Resumed(group))
+        trains = group.position < self.plan.groups_per_step
         cost = self.rng.randint(1, 60) * (self.rng.random() < self.informative_share)
-        self.scored[group] = Scored(group, self.rng.randint(1, 99), cost)
+        self.scored[group] = Scored(group, trains * self.rng.randint(1, 99), trains * cost)
         rank.outbox.append(self.scored[group])
 
     def obey(self, index, rank):
@@ -125,7 +136,10 @@ class FakeJob:
                 rank.batch += groups
                 assert len(rank.batch) <= self.plan.max_groups
                 self.started.update(groups)
-                self.units.append(groups)
+                if any(map(self.pauses.__getitem__, groups)):
+                    assert len(groups) == 1 or not self.plan.fixed_unit
+                else:
+                    self.units.append(groups)
             case Train(groups, step):
                 assert not rank.batch
                 assert {step, *(group.step for group in groups)} == {self.version}
@@ -157,7 +171,9 @@ class FakeJob:
         step = self.version
         groups = [self.scored[step, at] for at in range(self.plan.groups_per_step)]
         assert command.step == step
-        assert command.completion_tokens == sum(group.completion_tokens for group in groups)
+        assert command.divisor == sum(group.divisor for group in groups)
+        # This update overwrites the step's version, which nothing may need any more.
+        assert all(group in self.scored for group in self.started if group.step <= step)
         assert all(self.trained[group.group] == bool(group.train_tokens) for group in groups)
         assert set(command.trainers) == self.trainers
         if self.config.policy == "scripted":
@@ -172,7 +188,9 @@ class FakeJob:
 def fake_jobs(draw):
     workers, steps = draw(st.integers(1, 6)), draw(st.integers(1, 6))
     max_groups, team = draw(st.integers(1, 8)), draw(st.none() | st.integers(1, workers))
+    sizes = st.integers(1, 7), st.integers(1, 3), st.integers(1, max_groups)
     plan = Plan(
+        evaluation=draw(st.none() | st.builds(Evaluation, *sizes)),
         workers=workers,
         steps=steps,
         groups_per_step=draw(st.integers(1, 24)),
@@ -198,13 +216,20 @@ def test_no_order_of_events_breaks_an_invariant_or_deadlocks(job):
     job.run()
     plan = job.plan
     steps, size = range(plan.first_step, plan.steps), plan.groups_per_step
-    assert job.started == {(step, at): 1 for step in steps for at in range(size)}
-    if unit := plan.fixed_unit:
-        assert sorted(job.units) == [
-            tuple((step, at) for at in range(start, min(start + unit, size)))
-            for step in steps
-            for start in range(0, size, unit)
-        ]
+    expected = [(step, 0, size, plan.fixed_unit) for step in steps]
+    if held_out := plan.evaluation:
+        versions = {*range(0, plan.steps, held_out.every), plan.steps}
+        due = [version + plan.lag if version else 0 for version in versions]
+        sizes = size, size + held_out.groups, held_out.max_groups
+        expected += [(step, *sizes) for step in due if step >= plan.first_step]
+    turns = job.started - job.pauses
+    assert turns == {(step, at): 1 for step, *span, _ in expected for at in range(*span)}
+    if plan.fixed_unit:
+        assert sorted(job.units) == sorted(
+            tuple((step, at) for at in range(start, min(start + unit, stop)))
+            for step, first, stop, unit in expected
+            for start in range(first, stop, unit)
+        )
 
 
 def test_the_coordinator_imports_neither_torch_nor_mpi():

@@ -15,12 +15,15 @@ from rankshift.models.tokenizer import Tokenizer
 from rankshift.models.weights import Layout, Weights
 from rankshift.rollout import torch_engine
 from rankshift.rollout.engine import Request, sample_seeds
+from rankshift.rollout.frozen import Importer
 from rankshift.rollout.sampling import draw
 from rankshift.rollout.torch_engine import TorchEngine
 from rankshift.schedule.messages import GroupId
 from rankshift.storage.trajectories import Group, Sample
 from rankshift.train import logprobs
+from rankshift.train.algorithm import Algorithm
 from rankshift.train.gradients import GradientSum
+from rankshift.train.objective import Objective
 from rankshift.train.torch_trainer import TorchTrainer
 
 ARCHITECTURES = [*tiny.SHARING, *tiny.PLAIN]
@@ -32,6 +35,10 @@ def load(folder):
     model.read_pretrained(slice(0, len(flat)), flat)
     model.load(Weights(0, flat, model.layout))
     return model
+
+
+def make_trainer(model, config):
+    return TorchTrainer(model, config, Objective(Algorithm.of(config), Importer({})))
 
 
 def request(position, prompt_length, samples=4, limit=45):
@@ -109,7 +116,7 @@ def test_sampler_and_trainer_agree_with_transformers(make_config, tiny_model, na
     for number, sample in enumerate(samples):
         sample.reward = float(number % 4 == 0)
     recompute = f"train.activation_checkpointing={temperature > 1}"
-    trainer = TorchTrainer(model, make_config(f"rollout.temperature={temperature}", recompute))
+    trainer = make_trainer(model, make_config(f"rollout.temperature={temperature}", recompute))
     trainer.accumulate(groups)
     found = gradient_of([trainer], model, sum(len(sample.ids) for sample in samples))
     assert (
@@ -127,7 +134,7 @@ def test_any_micro_batch_size_and_trainer_count_gives_one_gradient(
     monkeypatch.setattr(Device, "attention_block_tokens", 48)
     config = make_config(f"train.micro_batch_tokens={budget}", f"reproducible={reproducible}")
     models = [load(tiny_model()) for _ in range(count)]
-    trainers = [TorchTrainer(model, config) for model in models]
+    trainers = [make_trainer(model, config) for model in models]
     for number, trainer in enumerate(trainers):
         for group in uneven_groups[number::count]:
             trainer.sleep()
@@ -143,7 +150,7 @@ def test_training_reads_a_prompt_once_and_makes_logits_in_bounded_chunks(
     model, group = load(tiny_model()), uneven_groups[2]
     equal = Group(0, 0, 0, 0, [5, 6], [Sample([7], [-1.0], reward=0.1) for _ in range(3)])
     read, logits = count_rows(model.module.get_input_embeddings()), count_rows(model.head)
-    trainer = TorchTrainer(model, make_config())
+    trainer = make_trainer(model, make_config())
     trainer.accumulate([equal, group])
     assert read == [30 + 132 - 8]
     assert logits[:3] == [50, 50, 32]
@@ -154,7 +161,7 @@ def test_training_reads_a_prompt_once_and_makes_logits_in_bounded_chunks(
 def test_activation_checkpointing_keeps_less(make_config, tiny_model, uneven_groups):
     def kept_bytes(setting):
         config, sizes = make_config(f"train.activation_checkpointing={setting}"), []
-        trainer = TorchTrainer(load(tiny_model()), config)
+        trainer = make_trainer(load(tiny_model()), config)
         hooks = (lambda tensor: sizes.append(tensor.nbytes) or tensor, lambda tensor: tensor)
         with torch.autograd.graph.saved_tensors_hooks(*hooks):
             trainer.accumulate(uneven_groups)
@@ -186,7 +193,7 @@ def test_a_sample_does_not_depend_on_its_batch(tiny_model):
     assert len(set(ids[0])) == 16
 
 
-def scripted_group(folder, monkeypatch, outputs, limit):
+def scripted_group(config, folder, monkeypatch, outputs, limit):
     """Generate with the draws replaced by these outputs, which then go on with 9s."""
     script = {}
 
@@ -198,7 +205,7 @@ def scripted_group(folder, monkeypatch, outputs, limit):
         return tokens, logits.log_softmax(dim=1)[range(len(tokens)), tokens].tolist()
 
     monkeypatch.setattr(torch_engine, "draw", follow_script)
-    engine = TorchEngine(load(folder), 1.0, Tokenizer(folder, chat=False).eos_ids)
+    engine = TorchEngine(load(folder), 1.0, Tokenizer(folder, config).eos_ids)
     (group,) = generate(engine, [request(0, 4, len(outputs), limit)])
     for number, sample in enumerate(group.samples):
         sample.reward = float(number**2)
@@ -220,11 +227,11 @@ def test_exactly_the_sampled_ids_are_trained(
     make_config, tmp_path, monkeypatch, eos_ids, outputs, ended
 ):
     folder = tiny.save_model("llama", tmp_path, eos_ids)
-    group = scripted_group(folder, monkeypatch, outputs, limit=4)
+    group = scripted_group(make_config(), folder, monkeypatch, outputs, limit=4)
     assert [sample.ids for sample in group.samples] == outputs
     assert [sample.ended for sample in group.samples] == ended
     model, tokens = load(folder), sum(map(len, outputs))
-    trainer = TorchTrainer(model, make_config())
+    trainer = make_trainer(model, make_config())
     trainer.accumulate([group])
     found = gradient_of([trainer], model, tokens)
     assert reference.distance(found, expected_gradient(folder, [group])) < 1e-5
@@ -242,11 +249,14 @@ def test_draws_follow_the_distribution_at_the_temperature():
     assert logprobs[tokens.index(300)] == pytest.approx(np.log(0.1), abs=1e-5)
 
 
-@pytest.mark.parametrize("value", [float("nan"), float("inf"), -1e12])
-def test_fixed_point_refuses_what_the_cast_would_hide(value):
+def test_fixed_point_notices_what_the_cast_would_hide():
     total = GradientSum(Layout([("weight", torch.empty(3))]), Device(), max_terms=8)
-    with pytest.raises(JobError, match="the gradient of weight reaches"):
+    for value in (float("nan"), float("inf")):
         total.add("weight", total.scale * torch.tensor([1.0, value, 2.0]))
+        assert total.is_spoiled
+        total.clear()
+    with pytest.raises(JobError, match="the gradient of weight reaches"):
+        total.add("weight", total.scale * torch.tensor([1.0, -1e12, 2.0]))
 
 
 @pytest.mark.parametrize("rows", [1, 6, 48, 49])

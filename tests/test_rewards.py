@@ -7,10 +7,11 @@ import pytest
 
 import tiny
 from rankshift import JobError
+from rankshift.data.store import Entry
 from rankshift.rollout.builtin_rewards import gsm8k
 from rankshift.rollout.frozen import Source
 from rankshift.rollout.helper import Helper
-from rankshift.rollout.scoring import Scorer, reward_arguments
+from rankshift.rollout.scoring import Scorer, reward_arguments, reward_service
 from rankshift.storage import code
 from rankshift.storage.trajectories import Sample
 from rankshift.train.advantages import advantages
@@ -22,7 +23,7 @@ def score(make_config):
         names = ", ".join(f"{tiny.REWARDS}:{function}" for function in functions.split())
         count = len(next(iter(arguments.values())))
         with closing(Scorer(make_config(f"rewards=[{names}]", *overrides), {})) as scorer:
-            return scorer.score({"completions": [""] * count} | arguments, list(range(count)))
+            return scorer.score({"completions": [""] * count} | arguments, list(range(count)), {})
 
     return score
 
@@ -59,7 +60,10 @@ def test_a_reward_gets_trls_keywords_and_no_gpu_or_launcher(score, tmp_path, mon
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     chat = [{"role": "user", "content": "hi"}]
     row = {"question": chat, "level": 3, "record": str(tmp_path / "seen.json")}
-    score("records", **reward_arguments(row, "question", [Sample([4, 5], [], text="yo")]))
+    score(
+        "records",
+        **reward_arguments(Entry(0, row, chat, None), "question", [Sample([4, 5], [], text="yo")]),
+    )
     seen = json.loads((tmp_path / "seen.json").read_text())
     assert seen["arguments"] == {
         "prompts": [chat],
@@ -110,7 +114,9 @@ def test_a_time_out_stops_a_reproducible_run(score):
 
 
 @pytest.mark.parametrize("name", ["{folder}/mine.py:score", "mine:score"])
-def test_frozen_code_outlives_edits_and_still_finds_its_data(tmp_path, monkeypatch, name):
+def test_frozen_code_outlives_edits_and_still_finds_its_data(
+    make_config, tmp_path, monkeypatch, name
+):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "parts").mkdir()
     (tmp_path / "parts/__init__.py").write_text("")
@@ -121,7 +127,7 @@ def test_frozen_code_outlives_edits_and_still_finds_its_data(tmp_path, monkeypat
         "BASE = int(pathlib.Path(__file__).with_name('base.txt').read_text())\n"
         "def score(completions): return [BASE + parts.bonus.BONUS]"
     )
-    names = [name.format(folder=tmp_path)]
+    names = reward_service(make_config(f"rewards={name.format(folder=tmp_path)}"))
     with closing(Helper(names, {})) as helper:
         code.write(tmp_path / "kept", helper.code)
     kept = {path: Source(*source) for path, source in code.read(tmp_path / "kept").items()}
@@ -129,4 +135,4 @@ def test_frozen_code_outlives_edits_and_still_finds_its_data(tmp_path, monkeypat
     (tmp_path / "mine.py").unlink()
     (tmp_path / "parts/bonus.py").write_text("BONUS = 1000")
     with closing(Helper(names, kept)) as helper:
-        assert helper.score({"completions": [""]}, 0, 60) == [[7]]
+        assert helper.ask("score", {"completions": [""]}, {}) == ([[7]], {})

@@ -6,7 +6,7 @@ import torch
 import reference
 import tiny
 from rankshift import JobError
-from rankshift.config import RolloutConfig
+from rankshift.config.learning import RolloutConfig
 from rankshift.models.weights import Weights
 from test_engines import generate, load, plain, request
 

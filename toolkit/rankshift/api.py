@@ -66,7 +66,7 @@ def submit_with(config: Config, code: Code, wait: bool) -> str | None:
         return None
     slurm.check_not_queued(RunFolder(config.output))
     (submission := slurm.Submission([config])).check()
-    plan_memory(config, inputs := preflight.check_inputs(config, code))
+    plan_memory(config, inputs := preflight.check_inputs(config, code, keep_rows=False))
     (job_id,) = submission.send(run_as_task, [inputs.code])
     log.info("submitted job %s. It writes to %s", job_id, config.output)
     if wait:
@@ -78,7 +78,7 @@ def submit_with(config: Config, code: Code, wait: bool) -> str | None:
 def batch_script(config: Config) -> str:
     """The script that `submit` would hand to sbatch, with the memory plan as a comment."""
     script = slurm.Submission([config]).script()
-    plan = plan_memory(config, preflight.check_inputs(config, with_weights=False))
+    plan = plan_memory(config, preflight.check_inputs(config, with_weights=False, keep_rows=False))
     return "\n".join([script, "", *(f"# {line}" for line in plan)])
 
 
@@ -91,7 +91,7 @@ def plan_memory(config: Config, inputs: preflight.Inputs) -> list[str]:
     has_gpus = asked.gpus_per_node > 0
     gpu_bytes = asked.gpu_memory_gib * 2**30 if has_gpus and asked.gpu_memory_gib else None
     machine = Machine(slurm_workers(config), asked.nodes, has_gpus, gpu_bytes, asked.mem_bytes)
-    plan = MemoryPlan(config, Shape.read(inputs.model), machine)
+    plan = MemoryPlan(config, Shape.of(inputs.model, config), machine)
     plan.check()
     return plan.lines()
 

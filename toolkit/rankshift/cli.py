@@ -128,11 +128,17 @@ def doctor(
 
 
 @app.command()
-def samples(folder: RunArgument) -> None:
+def samples(
+    folder: RunArgument,
+    held_out: Annotated[
+        bool, typer.Option("--eval", help="Print those of the evaluations.")
+    ] = False,
+) -> None:
     """Print a run's samples in order, one JSON line each."""
     # End quietly when the reader, such as `head`, has had enough.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    for sample in read_samples(RunFolder.existing(folder).archives()):
+    stored = RunFolder.existing(folder)
+    for sample in read_samples(stored.eval_archives() if held_out else stored.archives()):
         print(json.dumps(sample))
 
 

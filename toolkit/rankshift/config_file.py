@@ -9,14 +9,16 @@ from typing import Any, TypeVar, get_origin
 from pydantic import ValidationError
 
 from rankshift import yaml_file
-from rankshift.config import Config, Section, dotted_keys, sections
+from rankshift.config import FORM, Config, dotted_keys, sections
+from rankshift.config.base import Section
+from rankshift.config.inputs import RewardConfig
 from rankshift.errors import InputError, did_you_mean
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
 Schema = TypeVar("Schema", bound=Section)
 
 # Settings that are mappings with keys of the user's choice.
-_OPEN_KEYS = ("rollout.engine_args.", "slurm.env.")
+_OPEN_KEYS = ("model.chat_template_kwargs.", "rollout.engine_args.", "slurm.env.")
 
 
 def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
@@ -81,6 +83,7 @@ def _unknown(schema: type[Section], key: str) -> str:
 
 def _explain(schema: type[Section], error: ValidationError) -> str:
     def key_of(location: tuple[int | str, ...]) -> str:
+        location = tuple(part for part in location if not str(part).startswith(FORM))
         is_in_list = len(location) > 2 and isinstance(location[1], int)
         field = schema.model_fields.get(str(location[0])) if location else None
         has_keys = field and (
@@ -93,6 +96,8 @@ def _explain(schema: type[Section], error: ValidationError) -> str:
     problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
     first, key = problems[0], key_of(problems[0]["loc"])
     match first["type"]:
+        case "extra_forbidden" if key.startswith("rewards."):
+            return f"unknown key {key}. A reward has {', '.join(RewardConfig.model_fields)}."
         case "extra_forbidden":
             return _unknown(schema, key)
         case "missing":

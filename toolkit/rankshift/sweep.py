@@ -11,7 +11,8 @@ from typing import Annotated, Any
 from pydantic import Field, JsonValue
 
 from rankshift import api, yaml_file
-from rankshift.config import AbsolutePath, Config, Count, Section
+from rankshift.config import Config
+from rankshift.config.base import AbsolutePath, Count, Section
 from rankshift.config_file import check_key, load_config, set_key, validate
 from rankshift.errors import InputError, JobError, StoppedError
 from rankshift.rollout.frozen import Code
@@ -130,11 +131,15 @@ def _check_inputs(configs: list[Config], on_slurm: bool) -> dict[str, Code]:
             "model": True,
             "data": True,
             "rewards": True,
-            "train": {"backend"},
-            "rollout": {"engine", "engine_args"},
+            "tools": {"functions"},
+            "lora": True,
+            "eval": True,
+            "tracking": True,
+            "train": {"backend", "loss", "kl_coef"},
+            "rollout": {"engine", "engine_args", "max_new_tokens"},
         }
         if (key := config.model_dump_json(include=parts)) not in checked:  # type: ignore[arg-type]
-            checked[key] = preflight.check_inputs(config)
+            checked[key] = preflight.check_inputs(config, keep_rows=False)
         preflight.check_unchanged(config, checked[key])
         if on_slurm:
             api.plan_memory(config, checked[key])

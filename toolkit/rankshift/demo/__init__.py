@@ -14,6 +14,8 @@ def demo_config() -> dict[str, Any]:
         "rewards": ["rankshift.demo:repeats_word"],
         "rollout": {"prompts_per_step": 8, "samples_per_prompt": 8, "max_new_tokens": 2},
         "train": {"learning_rate": 2e-5},
+        # Only the first word counts, so every sample is cut off on purpose.
+        "tracking": {"warn": False},
         "checkpoint": {"keep": 1},
     }
 

@@ -1,21 +1,21 @@
 """The transformers module that a rank's engines compute with, or take their names from."""
 
 import copy
-import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
-from safetensors import safe_open
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from rankshift.config import Config
 from rankshift.device import Device
 from rankshift.errors import JobError
+from rankshift.models.lora import Adapter, plain_name
 from rankshift.models.weights import Layout, Weights, fingerprint
 
 # Models whose tokens meet only in plain causal attention, and whose logits are a linear head's.
@@ -76,11 +76,21 @@ def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 class Model:
-    """A module with dropout off. Once loaded, its parameters are views of one flat tensor."""
+    """A module with dropout off. Once loaded, its parameters are views of one flat tensor.
+
+    Under LoRA `parameters`, `layout` and every version are the adapter's alone. The model's own
+    weights are then a second flat tensor, the base.
+    """
 
     def __init__(
-        self, folder: Path, dtype: torch.dtype, device: Device, serves_both_roles: bool = True
+        self,
+        folder: Path,
+        dtype: torch.dtype,
+        device: Device,
+        serves_both_roles: bool = True,
+        lora: Config | None = None,
     ) -> None:
+        """`lora` is the config of a run that trains an adapter."""
         self.device, self._serves_both_roles = device, serves_both_roles
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         self.shares_prompts = can_share_prompts(config)
@@ -92,23 +102,53 @@ class Model:
         ).eval()
         if self.shares_prompts:
             device.tune(self.module)
-        self.parameters: dict[str, torch.nn.Parameter] = dict(self.module.named_parameters())
+        self.adapter = Adapter(self.module, lora) if lora else None
+        named: dict[str, torch.nn.Parameter] = dict(self.module.named_parameters())
+        self.parameters = {n: p for n, p in named.items() if p.requires_grad or not lora}
+        self._frozen = {plain_name(n): p for n, p in named.items() if n not in self.parameters}
         self.layout = Layout(self.parameters.items())
+        self.base_layout = Layout(self._frozen.items()) if lora else self.layout
+        self._base: Weights | None = None
         self.head = self.module.get_output_embeddings()
         self._flat: torch.Tensor | None = None
         self._loaded: Weights | None = None
         self.device_weights: torch.Tensor | None = None
         """The flat weights, where the device has a copy of its own."""
 
-    def read_pretrained(self, span: slice, out: torch.Tensor) -> None:
-        """Copy a slice of the flat weights that the model came with. Call it before `load`."""
-        for name, (place, _) in self.layout.places.items():
+    def read_pretrained(self, span: slice, out: torch.Tensor, base: bool = False) -> None:
+        """Copy a slice of version 0, or of the base. Call it before any weights are given."""
+        for name, (place, _) in (self.base_layout if base else self.layout).places.items():
             start, stop = max(span.start, place.start), min(span.stop, place.stop)
             if start < stop:
-                values = self.parameters[name].detach().reshape(-1)
-                out[start - span.start : stop - span.start] = values[
+                parameter = self._frozen[name] if base and self.adapter else self.parameters[name]
+                out[start - span.start : stop - span.start] = parameter.detach().reshape(-1)[
                     start - place.start : stop - place.start
                 ]
+
+    def rest_on(self, base: Weights) -> None:
+        """Under LoRA, take the model's own weights from here, and drop this rank's copy."""
+        self._base = base if self.adapter else None
+        self._place_base(torch.device("cpu"))
+
+    def _place_base(self, device: torch.device) -> None:
+        if self._base:
+            for name, view in self.base_layout.views(self._base.flat.to(device)):
+                self._frozen[name].data = view
+
+    def reference(self, base: Weights) -> Weights:
+        """Weights in this model's layout, with which it computes what it did before the run."""
+        if not self.adapter:
+            return base
+        return Weights(base.version, base.flat.new_zeros(self.layout.elements), self.layout)
+
+    def whole(self, weights: Weights) -> Iterator[tuple[str, torch.Tensor]]:
+        """The parameters of a plain model that computes this version, one at a time."""
+        if not (self.adapter and self._base):
+            yield from weights.layout.views(weights.flat)
+            return
+        adapter = dict(weights.layout.views(weights.flat))
+        for name, view in self.base_layout.views(self._base.flat):
+            yield name, self.adapter.merged(name, view, adapter, self.device.torch)
 
     def load(self, weights: Weights) -> None:
         """Compute with these weights, on the device."""
@@ -117,6 +157,7 @@ class Model:
             if self._flat is not previous:
                 self._point_at(self._flat)
             if previous is None:
+                self._place_base(self.device.torch)
                 self.module.to(self.device.torch)
             is_copy = self._flat.data_ptr() != weights.flat.data_ptr()
             self.device_weights, self._loaded = self._flat if is_copy else None, weights
@@ -133,6 +174,7 @@ class Model:
     def view(self, weights: Weights) -> None:
         """Hold these weights where they lie, in host memory, and none on the device."""
         self._point_at(weights.flat)
+        self._place_base(torch.device("cpu"))
         self._flat = self.device_weights = self._loaded = None
 
     def release(self) -> None:
@@ -142,11 +184,17 @@ class Model:
         self.device.release_cached_memory()
 
     def replica(self, weights: Weights) -> "Model":
-        """A module for a backend to take apart. Its parameters start as views of the store."""
+        """A second module, to take apart or to load apart. It starts as views of the store."""
         twin, views = copy.copy(self), self.layout.views(weights.flat)
         twin.parameters = {name: torch.nn.Parameter(view) for name, view in views}
         copies = {id(self.parameters[name]): new for name, new in twin.parameters.items()}
+        if self._base:
+            base = self.base_layout.views(self._base.flat)
+            twin._frozen = {name: torch.nn.Parameter(view, False) for name, view in base}
+            copies |= {id(self._frozen[name]): new for name, new in twin._frozen.items()}
         twin.module = copy.deepcopy(self.module, copies)
+        twin._flat = twin.device_weights = twin._loaded = None
+        twin._serves_both_roles = False
         twin.head = twin.module.get_output_embeddings()
         return twin
 
@@ -176,14 +224,3 @@ class Model:
             packing=packing,
         )
         return output.last_hidden_state.squeeze(0)
-
-    def save(self, folder: Path) -> str:
-        """Write what `from_pretrained` loads, and return the SHA-256 of its tensors."""
-        self.module.save_pretrained(folder)
-        shards = [safe_open(path, "pt") for path in folder.glob("*.safetensors")]
-        shard_of = {name: shard for shard in shards for name in shard.keys()}  # noqa: SIM118
-        digest = hashlib.sha256()
-        for name in sorted(shard_of):
-            digest.update(name.encode())
-            digest.update(shard_of[name].get_tensor(name).flatten().view(torch.uint8).numpy().data)
-        return digest.hexdigest()

@@ -1,17 +1,26 @@
 """A model's sizes, from its config alone."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from rankshift.config import RolloutConfig
+from rankshift.config import Config
+from rankshift.config.learning import RolloutConfig
+from rankshift.models.lora import Adapter
 from rankshift.models.weights import Layout
 
 # Prompts are not tokenised before a run, so estimates take them to be this long.
 PROMPT_TOKENS = 256
+
+
+def _empty_module(folder: Path) -> Any:
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(config, trust_remote_code=False)
 
 
 @dataclass(frozen=True)
@@ -25,14 +34,22 @@ class Shape:
     context: int
     cache_values: int
     """Keys and values for one token, over all layers."""
+    adapter: int = 0
+    """Parameters that LoRA adds. They are then all that is trained."""
+
+    @classmethod
+    def of(cls, folder: Path, config: Config) -> "Shape":
+        if not config.lora.rank:
+            return cls.read(folder)
+        with torch.device("meta"):
+            Adapter(module := _empty_module(folder), config)
+        trained = Layout(pair for pair in module.named_parameters() if pair[1].requires_grad)
+        return replace(cls.read(folder), adapter=trained.elements)
 
     @classmethod
     @functools.cache
     def read(cls, folder: Path) -> "Shape":
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        with torch.device("meta"):
-            module = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-        text = config.get_text_config()
+        text = (module := _empty_module(folder)).config.get_text_config()
 
         def size(name: str, default: int) -> int:
             return value if isinstance(value := getattr(text, name, None), int) else default
@@ -58,8 +75,7 @@ class Shape:
 
     def cpu_cache_bytes(self, width: int, rollout: RolloutConfig) -> int:
         """vLLM's cache on a CPU. It wants room for one sequence of full length at least."""
-        longest = rollout.engine_args.get("max_model_len")
-        longest = longest if isinstance(longest, int) and longest > 0 else self.context
+        longest = rollout.max_model_len or self.context
         # Each sample fills its last block of 128 tokens only in part.
         tokens = self.cache_tokens(rollout) + 128 * min(rollout.max_sequences, 64)
         return width * self.cache_values * max(tokens, longest + 256)

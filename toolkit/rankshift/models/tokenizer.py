@@ -1,37 +1,57 @@
 """Turns prompts into token ids and completions into text. Sampled ids are never re-tokenised."""
 
-import json
+import unicodedata
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateError
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer, GenerationConfig
 
 from rankshift.config import Config
+from rankshift.data.prompts import Message, Prompt, PromptMaker, UnfitError
 from rankshift.errors import InputError, first_line
-from rankshift.storage.prompts import Prompt
 
-# No token is shorter than a byte, so a prompt this far under the limit fits with any template.
-_TEMPLATE_ALLOWANCE = 512
+_MARK = "RANKSHIFTMARK"
+# Where a text meets its template, both may be cut into tokens in another way.
+_SEAM_TOKENS = 8
+
+
+def _most_tokens(text: str) -> int:
+    """No token is shorter than a byte, but a tokenizer may first expand a character."""
+    if text.isascii():
+        return len(text)
+    try:
+        return max(len(text.encode()), len(unicodedata.normalize("NFKD", text).encode()))
+    except UnicodeEncodeError:
+        raise InputError("the prompt has half of a UTF-16 pair, which is not text.") from None
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, chat: bool, max_model_len: Any = None) -> None:
+    def __init__(self, folder: Path, config: Config, tools: Sequence[dict[str, Any]] = ()) -> None:
+        """`tools` are the JSON schemas that the chat template shows the model."""
         try:
-            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            shape = AutoConfig.from_pretrained(folder, trust_remote_code=False)
             self.backend: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:
             raise InputError(f"model.name: cannot load {folder}: {first_line(error)}") from None
-        if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-            raise InputError(f"model.name: {config.model_type} is not a causal language model.")
-        config = config.get_text_config()
-        self._chat = chat
-        self._template_works = False
-        self.context: int = getattr(config, "max_position_embeddings", None) or 2**31
-        if isinstance(max_model_len, int) and max_model_len > 0:
-            self.context = min(self.context, max_model_len)
+        if type(shape) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise InputError(f"model.name: {shape.model_type} is not a causal language model.")
+        shape = shape.get_text_config()
+        self.tools, self._maker = list(tools), PromptMaker(config.data)
+        self._template_kwargs = config.model.chat_template_kwargs
+        if path := config.model.chat_template:
+            try:
+                self.backend.chat_template = Path(path).read_text("utf-8-sig")
+            except (OSError, UnicodeError) as error:
+                raise InputError(f"model.chat_template: cannot read it: {error}.") from None
+        self.context: int = min(
+            getattr(shape, "max_position_embeddings", None) or 2**31,
+            config.rollout.max_model_len or 2**31,
+        )
+        self._longest = min(self.context - 1, config.data.max_prompt_tokens or 2**31)
+        self._overheads: dict[tuple[str, ...], tuple[int, int]] = {}
         has_own = (folder / "generation_config.json").exists()
-        generation = GenerationConfig.from_pretrained(folder) if has_own else config
+        generation = GenerationConfig.from_pretrained(folder) if has_own else shape
         listed = getattr(generation, "eos_token_id", None)
         candidates = [
             *(listed if isinstance(listed, list) else [listed]),
@@ -39,50 +59,67 @@ class Tokenizer:
         ]
         self.eos_ids = frozenset(token for token in candidates if token is not None)
 
-    @classmethod
-    def of(cls, folder: Path, config: Config) -> "Tokenizer":
-        uses_vllm = config.rollout.engine == "vllm"
-        longest = config.rollout.engine_args.get("max_model_len") if uses_vllm else None
-        return cls(folder, config.data.chat, longest)
-
     def encode(self, prompt: Prompt) -> list[int]:
-        if isinstance(prompt, str) and self._chat:
-            prompt = [{"role": "user", "content": prompt}]
+        prompt = self._maker.for_model(prompt, needs_chat=bool(self.tools))
         if isinstance(prompt, str):
             has_bos = self.backend.bos_token and prompt.startswith(self.backend.bos_token)
             return self.backend.encode(prompt, add_special_tokens=not has_bos, verbose=False)
-        # The template writes its own special tokens.
-        return self.backend.encode(self._render(prompt), add_special_tokens=False, verbose=False)
+        return self.encode_rendered(self.render(prompt))
 
-    def decode(self, ids: list[int]) -> str:
+    def encode_rendered(self, text: str) -> list[int]:
+        # The template writes its own special tokens.
+        return self.backend.encode(text, add_special_tokens=False, verbose=False)
+
+    def decode(self, ids: list[int], skip_special: bool = True) -> str:
         return self.backend.decode(
-            ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+            ids, skip_special_tokens=skip_special, clean_up_tokenization_spaces=False
         )
+
+    def render(self, messages: list[Message], for_reply: bool = True) -> str:
+        if not self.backend.chat_template:
+            raise InputError(
+                "this prompt is a chat, and the model has no chat template. Use an "
+                "instruction-tuned model, model.chat_template, or plain text with data.chat=false."
+            )
+        settings = {"tokenize": False, "add_generation_prompt": for_reply}
+        try:
+            return self.backend.apply_chat_template(
+                messages, tools=self.tools or None, **(self._template_kwargs | settings)
+            )
+        # A template is a program, and can raise anything.
+        except Exception as error:
+            raise InputError(f"the model's chat template refuses it: {first_line(error)}") from None
 
     def check(self, prompt: Prompt) -> None:
         """Refuse a prompt that the model cannot take. Most need no tokenising to tell."""
-        is_text = isinstance(prompt, str)
-        if not is_text or (self._chat and not self._template_works):
-            self.encode(prompt)
-        if len(json.dumps(prompt)) + _TEMPLATE_ALLOWANCE < self.context and str(prompt).strip():
+        if (most := self._upper_bound(prompt)) is not None and most <= self._longest:
             return
-        length = len(self.encode(prompt))
-        if not 0 < length < self.context:
-            raise InputError(
-                f"the prompt has {length} tokens, and the model takes 1 to {self.context - 1}."
+        if not 0 < (length := len(self.encode(prompt))) <= self._longest:
+            whose = "the model" if self._longest == self.context - 1 else "data.max_prompt_tokens"
+            raise UnfitError(
+                f"the prompt has {length} tokens, and {whose} takes 1 to {self._longest}."
             )
 
-    def _render(self, messages: list[dict[str, Any]]) -> str:
-        if not self.backend.chat_template:
-            raise InputError(
-                "this prompt is a chat, and the model has no chat template. "
-                "Use an instruction-tuned model, or plain text with data.chat=false."
-            )
-        try:
-            text = self.backend.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True
-            )
-        except (TemplateError, TypeError) as error:
-            raise InputError(f"the model's chat template refuses it: {first_line(error)}") from None
-        self._template_works = True
-        return text
+    def _upper_bound(self, prompt: Prompt) -> int | None:
+        """From the texts' lengths, and one tokenised sample of each sequence of roles."""
+        roles: tuple[str, ...] = ()
+        if isinstance(prompt, str):
+            size = _most_tokens(prompt)
+        elif all(map(_is_plain, prompt)):
+            roles = tuple(message["role"] for message in prompt)
+            size = sum(_most_tokens(message["content"]) for message in prompt)
+        else:
+            return None
+        if roles not in self._overheads:
+            ids = self.encode([{"role": role, "content": _MARK} for role in roles] or _MARK)
+            texts = max(1, len(roles))
+            repeats = max(0, self.decode(ids).upper().count(_MARK) - texts)
+            self._overheads[roles] = len(ids) + _SEAM_TOKENS * (texts + repeats), 1 + repeats
+        overhead, copies = self._overheads[roles]
+        return overhead + copies * size
+
+
+def _is_plain(message: Message) -> bool:
+    """Whether it is a role and a text, and nothing else."""
+    others = len(message) > 2 and sum(value is not None for value in message.values()) > 2
+    return isinstance(message["content"], str) and isinstance(message["role"], str) and not others

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 
 import torch
 
-from rankshift.config import SUBGROUP_ALIGNMENT
+from rankshift.config.job import SUBGROUP_ALIGNMENT
 
 # Matrix kernels choose their path, and so their bits, by the alignment of their operands.
 _PARAMETER_ALIGNMENT = 64
+PRETRAINED = -1
+"""The version of the weights that a KL term refers to, and that an adapter is added to."""
 
 
 def _round_up(number: int, multiple: int) -> int:

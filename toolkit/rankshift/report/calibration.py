@@ -12,7 +12,7 @@ from rankshift.schedule.scenario import GroupShape, Steps
 from rankshift.storage import files
 from rankshift.storage.run_folder import RunFolder
 from rankshift.storage.trajectories import read_archive
-from rankshift.train.batching import train_tokens
+from rankshift.train.algorithm import Algorithm
 
 Spans = list[tuple[dict[str, float], float]]
 
@@ -47,13 +47,14 @@ def scenario_of(folder: RunFolder) -> dict[str, Any]:
 
 
 def steps_of(folder: RunFolder) -> Steps:
+    algorithm = Algorithm.of(load_config((folder.read_manifest() or {})["config"]))
     scoring = {line["step"]: line["score_seconds"] for line in files.read_lines(folder.schedule)}
     return [
         [
             GroupShape(
                 len(group.prompt_ids),
                 [len(sample.ids) for sample in group.samples],
-                train_tokens(group) > 0,
+                bool(algorithm.to_train(group)),
                 scoring[group.step][group.position] if group.step in scoring else 0.0,
             )
             for group in read_archive(path)

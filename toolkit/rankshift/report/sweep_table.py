@@ -134,9 +134,10 @@ def _value(folder: RunFolder, metric: str, last: int) -> float | None:
         return None
     if isinstance(summary.get(metric), int | float):
         return summary[metric]
-    lines = folder.read_metrics()[-last:]
-    if metric not in lines[0]:
-        known = [*lines[0], *summary]
+    steps, evaluations = folder.read_metrics()[-last:], folder.read_evaluations()[-last:]
+    lines = evaluations if metric.startswith("eval_") and evaluations else steps
+    if not any(metric in line for line in lines):
+        known = [*steps[0], *summary, *(name for line in evaluations for name in line)]
         raise InputError(f"--metric: the runs have no {metric}.{did_you_mean(metric, known)}")
-    values = [line[metric] for line in lines if line[metric] is not None]
+    values = [line[metric] for line in lines if line.get(metric) is not None]
     return fmean(values) if values else None

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from rankshift.models.module import Model, attend
-from rankshift.schedule.messages import GroupId
+from rankshift.rollout.engine import Key
 
 
 class Row(NamedTuple):
@@ -22,10 +22,10 @@ class Row(NamedTuple):
 
 
 class Decoder(Protocol):
-    def join(self, group: GroupId, prompt_ids: list[int], samples: int) -> torch.Tensor:
+    def join(self, group: Key, prompt_ids: list[int], samples: int) -> torch.Tensor:
         """Read a prompt, and return the logits of each sample's first token."""
 
-    def advance(self, batch: Mapping[GroupId, list[Row]]) -> torch.Tensor:
+    def advance(self, batch: Mapping[Key, list[Row]]) -> torch.Tensor:
         """The next logits of each row, in order. Samples and groups left out have ended."""
 
     def clear(self) -> None:
@@ -51,12 +51,12 @@ class SharedDecoder:
     def clear(self) -> None:
         # For each layer: (lanes x capacity, key or value, heads, head size).
         self._cache: dict[int, torch.Tensor] = {}
-        self._lanes: list[GroupId] = []
+        self._lanes: list[Key] = []
         self._owners = np.empty((0, 0), np.int32)
         self._used = np.empty(0, np.int64)
-        self._joined: dict[GroupId, dict[int, torch.Tensor]] = defaultdict(dict)
+        self._joined: dict[Key, dict[int, torch.Tensor]] = defaultdict(dict)
 
-    def join(self, group: GroupId, prompt_ids: list[int], samples: int) -> torch.Tensor:
+    def join(self, group: Key, prompt_ids: list[int], samples: int) -> torch.Tensor:
         def remember(
             layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float
         ) -> torch.Tensor:
@@ -66,7 +66,7 @@ class SharedDecoder:
         hidden = self._model.hidden_states(prompt_ids, list(range(len(prompt_ids))), remember)
         return self._model.head(hidden[-1:]).expand(samples, -1)
 
-    def advance(self, batch: Mapping[GroupId, list[Row]]) -> torch.Tensor:
+    def advance(self, batch: Mapping[Key, list[Row]]) -> torch.Tensor:
         counts = np.array([len(rows) for rows in batch.values()])
         if list(batch) != self._lanes or (self._used + counts).max() > self._owners.shape[1]:
             self._repack(batch)
@@ -113,7 +113,7 @@ class SharedDecoder:
         ids, positions = [row.token for row in rows], [row.position for row in rows]
         return self._model.head(self._model.hidden_states(ids, positions, recall))
 
-    def _repack(self, batch: Mapping[GroupId, list[Row]]) -> None:
+    def _repack(self, batch: Mapping[Key, list[Row]]) -> None:
         """Give each group of `batch` a lane with room to grow, and drop what has ended."""
         joined = {group: self._joined[group] for group in batch if group in self._joined}
         self._joined.clear()
@@ -157,16 +157,16 @@ class PlainDecoder:
 
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._groups: dict[GroupId, _PlainGroup] = {}
+        self._groups: dict[Key, _PlainGroup] = {}
 
     def clear(self) -> None:
         self._groups = {}
 
-    def join(self, group: GroupId, prompt_ids: list[int], samples: int) -> torch.Tensor:
+    def join(self, group: Key, prompt_ids: list[int], samples: int) -> torch.Tensor:
         self._groups[group] = _PlainGroup(self._model.tensor([prompt_ids] * samples))
         return self._next_logits(self._groups[group])
 
-    def advance(self, batch: Mapping[GroupId, list[Row]]) -> torch.Tensor:
+    def advance(self, batch: Mapping[Key, list[Row]]) -> torch.Tensor:
         self._groups = {group: self._groups[group] for group in batch}
         logits = []
         for group, rows in batch.items():

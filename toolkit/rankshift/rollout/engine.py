@@ -6,21 +6,23 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from rankshift.models.weights import Weights
-from rankshift.schedule.messages import GroupId
 from rankshift.storage.trajectories import Sample
+
+Key = tuple[int, ...]
+"""Names a request: a GroupId, followed by a sample's number in the turns after the first."""
 
 
 @dataclass(frozen=True)
 class Request:
     """One group to generate: a sample for each seed."""
 
-    group: GroupId
+    group: Key
     prompt_ids: list[int]
     seeds: list[int]
     max_new_tokens: int
 
 
-def sample_seeds(run_seed: int, group: GroupId, samples: int) -> list[int]:
+def sample_seeds(run_seed: int, group: Key, samples: int) -> list[int]:
     """Each sample's seed. It follows from the sample's place in the run, never from a rank."""
     state = np.random.SeedSequence(run_seed, spawn_key=group).generate_state(samples, np.uint64)
     return (state >> np.uint64(1)).tolist()
@@ -29,7 +31,7 @@ def sample_seeds(run_seed: int, group: GroupId, samples: int) -> list[int]:
 class Progress(NamedTuple):
     """What one step of an engine did."""
 
-    finished: dict[GroupId, list[Sample]]
+    finished: dict[Key, list[Sample]]
     """The groups whose last sample has ended."""
     prompt_tokens: int
     decode_rows: int

@@ -1,6 +1,7 @@
-"""A fresh process in which reward functions run: no GPU, no MPI, and it can be killed."""
+"""A fresh process in which the user's functions run: no GPU, no MPI, and it can be killed."""
 
 import os
+import pkgutil
 import random
 import signal
 import subprocess
@@ -8,12 +9,12 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, Pipe
+from queue import Empty, LifoQueue
 from typing import Any, NamedTuple
 
 from rankshift.errors import InputError, JobError
 from rankshift.processes import clean_environment, die_with_parent
 from rankshift.rollout.frozen import Code, Importer
-from rankshift.rollout.rewards import Reward
 
 _IMPORT_SECONDS = 600.0
 _FOR_THE_RANK = (signal.SIGUSR2, signal.SIGTERM)
@@ -35,17 +36,20 @@ def _signals_held() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
 
 
-class RewardInfo(NamedTuple):
-    name: str
-    source: str | None
-    required: list[str]
+class Service(NamedTuple):
+    """The object whose methods a helper serves. It is built from `settings` and an Importer."""
+
+    kind: str
+    settings: Any
+    label: str
+    """What it runs, for messages."""
 
 
 class Helper:
     """The rank's end of one helper process. Start it from a thread that outlives it."""
 
-    def __init__(self, rewards: list[str], code: Code) -> None:
-        self._names = rewards
+    def __init__(self, service: Service, code: Code) -> None:
+        self._label = service.label
         self._pipe, theirs = Pipe()
         with theirs, _signals_held():
             self._process = subprocess.Popen(
@@ -56,20 +60,19 @@ class Helper:
                 start_new_session=True,
             )
         try:
-            infos, self.code = self._ask((rewards, code), _IMPORT_SECONDS)
-            self.rewards = [RewardInfo(*info) for info in infos]
+            self.code: Code = self._ask((service.kind, service.settings, code), _IMPORT_SECONDS)
         except BaseException:
             self.close()
             raise
 
-    def score(
-        self, arguments: dict[str, list[Any]], seed: int, timeout_s: float
-    ) -> list[list[float | None]]:
-        """Each reward's scores. After a TimeoutError the helper must be closed."""
-        return self._ask((arguments, seed), timeout_s)
+    def ask(
+        self, method: str, *arguments: Any, seed: int = 0, timeout_s: float = _IMPORT_SECONDS
+    ) -> Any:
+        """After any error, the helper must be closed."""
+        return self._ask((method, arguments, seed), timeout_s)
 
     def kill(self) -> None:
-        """End the helper, and whatever a reward function has started. Safe from any thread."""
+        """End the helper, and whatever a function has started. Safe from any thread."""
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
 
@@ -79,35 +82,73 @@ class Helper:
         self._pipe.close()
 
     def _ask(self, question: Any, timeout_s: float) -> Any:
-        names = ", ".join(self._names)
         try:
             self._pipe.send(question)
-            answer = self._pipe.recv() if self._pipe.poll(timeout_s) else None
+            if not self._pipe.poll(timeout_s):
+                raise TimeoutError(f"{self._label} gave no answer in {timeout_s:g} s")
+            answer = self._pipe.recv()
         except (EOFError, ConnectionError):
             status = self._process.wait()
-            raise JobError(f"the process that ran {names} ended with status {status}.") from None
-        if answer is None:
-            raise TimeoutError(f"{names} gave no answer in {timeout_s:g} s")
+            raise JobError(
+                f"the process that ran {self._label} ended with status {status}."
+            ) from None
         if isinstance(answer, Exception):
             raise answer
         return answer
 
 
+class HelperPool:
+    """Safe to call from several threads. It keeps as many helpers as have been needed at once."""
+
+    def __init__(self, service: Service, code: Code) -> None:
+        self._service, self._code = service, code
+        self._busy: set[Helper] = set()
+        self.is_closed = False
+        self._idle: LifoQueue[Helper] = LifoQueue()
+        self._idle.put(Helper(service, code))
+
+    def ask(self, method: str, *arguments: Any, seed: int, timeout_s: float) -> Any:
+        """A helper that runs out of time is killed."""
+        try:
+            helper = self._idle.get_nowait()
+        except Empty:
+            helper = Helper(self._service, self._code)
+        self._busy.add(helper)
+        try:
+            if self.is_closed:
+                raise JobError("the job is ending.")
+            answer = helper.ask(method, *arguments, seed=seed, timeout_s=timeout_s)
+        except BaseException:
+            helper.close()
+            raise
+        finally:
+            self._busy.discard(helper)
+        self._idle.put(helper)
+        return answer
+
+    def close(self) -> None:
+        """Calls that are under way fail."""
+        self.is_closed = True
+        for helper in list(self._busy):
+            helper.kill()
+        while not self._idle.empty():
+            self._idle.get().close()
+
+
 def _serve(pipe: Connection) -> None:
     try:
-        names, code = pipe.recv()
+        kind, settings, code = pipe.recv()
         sys.meta_path.insert(0, importer := Importer(code))
-        rewards = [Reward(name, importer) for name in names]
-        infos = [(reward.name, reward.source, reward.required) for reward in rewards]
-        pipe.send((infos, importer.imported()))
+        service = pkgutil.resolve_name(kind)(settings, importer)
+        pipe.send(importer.imported())
         while True:
-            arguments, seed = pipe.recv()
-            # A reward that draws random numbers gets the same ones in whichever helper it runs.
+            method, arguments, seed = pipe.recv()
+            # A function that draws random numbers gets the same ones in whichever helper it runs.
             random.seed(seed)
             if "numpy" in sys.modules:
                 sys.modules["numpy"].random.seed(seed % 2**32)
-            pipe.send([reward(arguments) for reward in rewards])
-    except (InputError, JobError) as error:
+            pipe.send(getattr(service, method)(*arguments))
+    except (InputError, JobError, TimeoutError) as error:
         pipe.send(error)
     except (EOFError, ConnectionError):
         return

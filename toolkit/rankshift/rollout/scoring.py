@@ -1,93 +1,112 @@
 """Scores groups in helper processes, with a time limit."""
 
-from dataclasses import dataclass
-from queue import Empty, LifoQueue
+from dataclasses import dataclass, field
 from typing import Any
 
 from rankshift.config import Config
+from rankshift.data.prompts import Message
+from rankshift.data.rows import find_column
+from rankshift.data.store import Entry
 from rankshift.errors import JobError
 from rankshift.rollout.frozen import Code
-from rankshift.rollout.helper import Helper
-from rankshift.storage.prompts import Row
+from rankshift.rollout.helper import HelperPool, Service
+from rankshift.rollout.rewards import ON_REQUEST, Arguments
 from rankshift.storage.trajectories import Sample
 
-KEYWORDS = ("prompts", "completions", "completion_ids")
 
-
-@dataclass(frozen=True)
+@dataclass
 class Scores:
-    rewards: list[float | None]
-    timeouts: int
+    """Lists have an entry for each sample."""
+
+    rewards: list[float | None] = field(default_factory=list)
+    by_name: dict[str, list[float | None]] = field(default_factory=dict)
+    """Each function's own scores, without its weight."""
+    logged: dict[str, list[float]] = field(default_factory=dict)
+    timeouts: int = 0
+
+    def extend(self, other: "Scores") -> None:
+        self.rewards += other.rewards
+        self.timeouts += other.timeouts
+        for name, scores in other.by_name.items():
+            self.by_name.setdefault(name, []).extend(scores)
+        for name, values in other.logged.items():
+            self.logged.setdefault(name, []).extend(values)
 
 
-def reward_arguments(row: Row, prompt_column: str, samples: list[Sample]) -> dict[str, list[Any]]:
-    """TRL's keywords. A completion has the form of its prompt: text, or a list of messages."""
-    prompt = row[prompt_column]
-    columns = {name: [value] * len(samples) for name, value in row.items() if name != prompt_column}
+def reward_service(config: Config) -> Service:
+    entries = {name: reward.model_dump() for name, reward in config.named_rewards.items()}
+    for entry in entries.values():
+        if entry["function"] == "length":
+            entry["args"].setdefault("limit", config.rollout.max_new_tokens)
+    names = ", ".join(entry["function"] for entry in entries.values())
+    return Service("rankshift.rollout.rewards:Rewards", entries, names)
+
+
+def reward_arguments(
+    entry: Entry,
+    prompt_column: str,
+    samples: list[Sample],
+    chats: list[list[Message]] | None = None,
+) -> Arguments:
+    """TRL's keywords. A completion has the form of its prompt, but with tools it is a chat."""
+    own = find_column(prompt_column, entry.row)
+    columns = {
+        ON_REQUEST * (name == own) + name: [value] * len(samples)
+        for name, value in entry.row.items()
+    }
+    texts = [sample.text for sample in samples]
+    replies = [[{"role": "assistant", "content": text}] for text in texts]
     return columns | {
-        "prompts": [prompt] * len(samples),
-        "completions": [
-            sample.text
-            if isinstance(prompt, str)
-            else [{"role": "assistant", "content": sample.text}]
-            for sample in samples
-        ],
+        "prompts": [entry.prompt] * len(samples),
+        "completions": chats or (texts if isinstance(entry.prompt, str) else replies),
         "completion_ids": [sample.ids for sample in samples],
+        ON_REQUEST + "solution_str": texts,
     }
 
 
 class Scorer:
-    """Safe to call from several threads. It keeps as many helpers as have been needed at once."""
+    """Safe to call from several threads."""
 
     def __init__(self, config: Config, code: Code) -> None:
-        self._config, self._code = config, code
-        self._busy: set[Helper] = set()
-        self.is_closed = False
-        self._idle: LifoQueue[Helper] = LifoQueue()
-        self._idle.put(Helper(config.rewards, code))
+        self._config, self._rewards = config, config.named_rewards
+        self.helpers = HelperPool(reward_service(config), code)
 
-    def score(self, arguments: dict[str, list[Any]], seeds: list[int]) -> Scores:
+    def score(self, arguments: Arguments, seeds: list[int], state: dict[str, Any]) -> Scores:
+        """`state` has the attributes of TRL's `trainer_state`."""
         try:
-            return Scores(self._call(arguments, seeds[0]), timeouts=0)
+            return self._call(arguments, seeds[0], state)
         except TimeoutError as error:
             if self._config.reproducible:
                 raise JobError(
                     f"{error}. A reproducible run cannot leave a score to the clock: "
                     "raise scoring.timeout_seconds."
                 ) from None
-        rewards: list[float | None] = []
-        timeouts = 0
+        scores = Scores()
         for number, seed in enumerate(seeds):
             try:
-                rewards += self._call({k: [v[number]] for k, v in arguments.items()}, seed)
+                scores.extend(
+                    self._call({k: [v[number]] for k, v in arguments.items()}, seed, state)
+                )
             except TimeoutError:
-                rewards.append(None)
-                timeouts += 1
-        return Scores(rewards, timeouts)
+                scores.extend(Scores([None], {name: [None] for name in self._rewards}, timeouts=1))
+        return scores
 
     def close(self) -> None:
-        """Calls that are under way fail."""
-        self.is_closed = True
-        for helper in list(self._busy):
-            helper.kill()
-        while not self._idle.empty():
-            self._idle.get().close()
+        self.helpers.close()
 
-    def _call(self, arguments: dict[str, list[Any]], seed: int) -> list[float | None]:
-        try:
-            helper = self._idle.get_nowait()
-        except Empty:
-            helper = Helper(self._config.rewards, self._code)
-        self._busy.add(helper)
-        try:
-            if self.is_closed:
-                raise JobError("scoring has ended.")
-            by_reward = helper.score(arguments, seed, self._config.scoring.timeout_seconds)
-        except BaseException:
-            helper.close()
-            raise
-        finally:
-            self._busy.discard(helper)
-        self._idle.put(helper)
-        given = [[s for s in scores if s is not None] for scores in zip(*by_reward, strict=True)]
-        return [sum(scores) if scores else None for scores in given]
+    def _call(self, arguments: Arguments, seed: int, state: dict[str, Any]) -> Scores:
+        timeout_s = self._config.scoring.timeout_seconds
+        by_reward, logged = self.helpers.ask(
+            "score", arguments, state, seed=seed, timeout_s=timeout_s
+        )
+        weights = [reward.weight for reward in self._rewards.values()]
+        weighted = (
+            [
+                weight * score
+                for weight, score in zip(weights, scores, strict=True)
+                if score is not None
+            ]
+            for scores in zip(*by_reward, strict=True)
+        )
+        totals = [sum(terms) if terms else None for terms in weighted]
+        return Scores(totals, dict(zip(self._rewards, by_reward, strict=True)), logged)

@@ -11,9 +11,8 @@ from rankshift.errors import JobError
 from rankshift.models.module import Model
 from rankshift.models.weights import Weights
 from rankshift.rollout.decoding import Decoder, PlainDecoder, Row, SharedDecoder
-from rankshift.rollout.engine import Progress, Request
+from rankshift.rollout.engine import Key, Progress, Request
 from rankshift.rollout.sampling import draw
-from rankshift.schedule.messages import GroupId
 from rankshift.storage.trajectories import Sample
 
 
@@ -39,7 +38,7 @@ class TorchEngine:
         self._model, self._temperature, self._eos_ids = model, temperature, eos_ids
         self._decoder: Decoder = (SharedDecoder if model.shares_prompts else PlainDecoder)(model)
         self._queue: deque[Request] = deque()
-        self._running: dict[GroupId, _Running] = {}
+        self._running: dict[Key, _Running] = {}
 
     @property
     def is_busy(self) -> bool:

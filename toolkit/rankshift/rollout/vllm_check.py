@@ -21,9 +21,9 @@ _HEAD = "the output head"
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
 
-def check_weights(served: Any, module: Any, weights: Weights) -> int:
-    """Raise if a layer differs from the store's. Returns a checksum of what was read back."""
-    stored, checksum = _stored_columns(module, weights), 0
+def check_weights(served: Any, stored: dict[str, torch.Tensor], weights: Weights) -> int:
+    """Raise if a layer differs from its `stored` column. Returns a checksum of what was read."""
+    checksum = 0
     for key, found in _served_columns(served, weights.flat.dtype):
         layer = key.split(".")[-2] if "." in key else key
         keys = [key] if key in stored else [key.replace(layer, p) for p in _FUSED.get(layer, ())]
@@ -47,17 +47,15 @@ def _key(name: str) -> str:
     return f"layer {in_a_layer[0][1:]}" if in_a_layer else ".".join(name.split(".")[-2:])
 
 
-def _stored_columns(module: Any, weights: Weights) -> dict[str, torch.Tensor]:
-    columns, head = {}, module.get_output_embeddings().weight
-    for name, tensor in weights.layout.views(weights.flat):
-        if tensor.dim() == 2:
-            is_transposed = isinstance(module.get_submodule(name.rpartition(".")[0]), Conv1D)
-            tensor = tensor[0] if is_transposed else tensor[:, 0]
-        if tensor.dim() == 1:
-            columns[_key(name)] = tensor
-        if module.get_parameter(name) is head:
-            columns[_HEAD] = tensor
-    return columns
+def stored_columns(module: Any, name: str, tensor: torch.Tensor) -> dict[str, torch.Tensor]:
+    """What the check needs of one parameter that vLLM is being given."""
+    layer = module.get_submodule(name.rpartition(".")[0])
+    is_head = getattr(layer, name.rpartition(".")[2]) is module.get_output_embeddings().weight
+    if tensor.dim() == 2:
+        is_transposed = isinstance(getattr(layer, "base_layer", layer), Conv1D)
+        tensor = tensor[0] if is_transposed else tensor[:, 0]
+    keys = [_key(name)] * (tensor.dim() == 1) + [_HEAD] * is_head
+    return {key: tensor.to("cpu", copy=True) for key in keys}
 
 
 def _served_columns(served: Any, dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:

@@ -5,7 +5,10 @@ Every workaround below is for vLLM 0.32.0, the version that this file is tested 
 
 import dataclasses
 import os
+import re
 import warnings
+from collections.abc import Iterator
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -22,14 +25,13 @@ from vllm.distributed import parallel_state
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.sampling_params import RequestOutputKind
 
-from rankshift.config import RolloutConfig
+from rankshift.config.learning import RolloutConfig
 from rankshift.errors import InputError, JobError, did_you_mean, first_line
 from rankshift.models.module import Model
 from rankshift.models.shape import Shape
 from rankshift.models.weights import Weights
-from rankshift.rollout.engine import Progress, Request
-from rankshift.rollout.vllm_check import check_weights
-from rankshift.schedule.messages import GroupId
+from rankshift.rollout.engine import Key, Progress, Request
+from rankshift.rollout.vllm_check import check_weights, stored_columns
 from rankshift.storage.trajectories import Sample
 
 # What is learned depends on these, or the rank's one GPU does. The config cannot change them.
@@ -109,8 +111,8 @@ class VllmEngine:
         self._version: int | None = None
         self._is_asleep = False
         self._fingerprint = self._unread_tokens = 0
-        self._groups: dict[GroupId, list[Sample | None]] = {}
-        self._places: dict[str, tuple[GroupId, int]] = {}
+        self._groups: dict[Key, list[Sample | None]] = {}
+        self._places: dict[str, tuple[Key, int]] = {}
 
     @property
     def is_busy(self) -> bool:
@@ -122,25 +124,37 @@ class VllmEngine:
         # The cache wakes last, so that its memory is free for the load's temporary tensors.
         if self._is_asleep:
             self.llm.wake_up(["weights"])
-        # vLLM takes a checkpoint's names, and copies from the store one layer at a time.
-        tensors = dict(weights.layout.views(weights.flat))
-        named = revert_weight_conversion(self._model.module, tensors)
-        self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": iter(named.items())})
+        columns: dict[str, torch.Tensor] = {}
+        tensors = self._as_in_a_checkpoint(weights, columns)
+        self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": tensors})
         self.llm.apply_model(_repack_heads)
         if self._is_asleep:
             self.llm.wake_up(["kv_cache"])
         if not self.llm.reset_prefix_cache():
             raise JobError(f"vLLM kept prompts that it had read before version {weights.version}.")
         (self._fingerprint,) = self.llm.apply_model(
-            lambda served: check_weights(served, self._model.module, weights)
+            lambda served: check_weights(served, columns, weights)
         )
         self._version, self._is_asleep = weights.version, False
+
+    def _as_in_a_checkpoint(
+        self, weights: Weights, columns: dict[str, torch.Tensor]
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        """A layer at a time, since an adapter is merged on the way. It fills `columns`."""
+        module = self._model.module
+        for _, layer in groupby(
+            self._model.whole(weights), lambda pair: re.findall(r"\.\d+\.", pair[0])[:1]
+        ):
+            tensors = dict(layer)
+            for name, tensor in tensors.items():
+                columns |= stored_columns(module, name, tensor)
+            yield from revert_weight_conversion(module, tensors).items()
 
     def add(self, request: Request) -> None:
         self._groups[request.group] = [None] * len(request.seeds)
         self._unread_tokens += len(request.prompt_ids)
         for number, seed in enumerate(request.seeds):
-            name = f"{request.group.step}.{request.group.position}.{number}"
+            name = ".".join(map(str, (*request.group, number)))
             self._places[name] = request.group, number
             settings = SamplingParams(
                 temperature=self._temperature,

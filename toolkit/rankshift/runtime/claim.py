@@ -62,7 +62,7 @@ def claim(
     inputs = check_inputs()
     sizes = device.memory_bytes, host.total_bytes(), host.shared_memory_bytes()
     machine = Machine(world.size, world.nodes, device.is_gpu, *sizes)
-    memory = MemoryPlan(config, Shape.read(inputs.model), machine)
+    memory = MemoryPlan(config, Shape.of(inputs.model, config), machine)
     memory.check()
     threads = None if config.ranks.threads == "auto" else config.ranks.threads
     fraction = config.offload.gpu_fraction

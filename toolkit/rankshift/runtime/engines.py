@@ -10,10 +10,13 @@ from typing import TYPE_CHECKING
 
 from rankshift.config import Config
 from rankshift.errors import InputError
+from rankshift.rollout.frozen import Code, Importer
 from rankshift.schedule.messages import Team
+from rankshift.train.algorithm import Algorithm
 
 if TYPE_CHECKING:
     from rankshift.models.module import Model
+    from rankshift.models.weights import Weights
     from rankshift.rollout.engine import RolloutEngine
     from rankshift.train.trainer import Trainer
 
@@ -64,11 +67,21 @@ def make_engine(
     return TorchEngine(model, config.rollout.temperature, eos_ids)
 
 
-def make_trainer(config: Config, model: "Model", form_group: Callable[[Team], None]) -> "Trainer":
+def make_trainer(
+    config: Config,
+    model: "Model",
+    base: "Weights | None",
+    code: Code,
+    form_group: Callable[[Team], None],
+) -> "Trainer":
+    from rankshift.train.objective import Objective
+
+    objective = Objective(Algorithm.of(config), Importer(code))
+    reference = model.reference(base) if base and config.train.kl_coef else None
     if config.train.backend == "deepspeed":
         from rankshift.train.zero3_trainer import Zero3Trainer
 
-        return Zero3Trainer(model, config, form_group)
+        return Zero3Trainer(model, config, objective, reference, form_group)
     from rankshift.train.torch_trainer import TorchTrainer
 
-    return TorchTrainer(model, config)
+    return TorchTrainer(model, config, objective, reference)

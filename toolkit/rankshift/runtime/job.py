@@ -12,8 +12,10 @@ import transformers
 from rankshift.config import Config
 from rankshift.device import Device
 from rankshift.errors import InputError, StoppedError
+from rankshift.models.export import export
 from rankshift.models.module import Model
 from rankshift.models.tokenizer import Tokenizer
+from rankshift.models.weights import Weights
 from rankshift.offload import subgroups
 from rankshift.offload.accelerator import accelerator_for
 from rankshift.offload.updater import Updater
@@ -30,9 +32,10 @@ from rankshift.runtime.update import Optimizer
 from rankshift.runtime.weight_store import WeightStore
 from rankshift.runtime.worker import Worker
 from rankshift.runtime.world import RoleCommunicators, World
-from rankshift.schedule.state import Plan
+from rankshift.schedule.state import Evaluation, Plan
 from rankshift.storage import attempts, files
 from rankshift.storage.run_folder import RunFolder
+from rankshift.train.algorithm import Algorithm
 
 log = logging.getLogger("rankshift")
 
@@ -89,6 +92,7 @@ class Job:
         resources: ExitStack,
     ) -> None:
         self.config, self.world, self.failures = config, world, failures
+        self.inputs = inputs = start.inputs
         self.folder, self.mail = RunFolder(config.output), WorkerMail(world.comm)
         keep = resources.enter_context
         stall_s = config.ranks.stall_seconds
@@ -100,13 +104,18 @@ class Job:
 
         dtype = device.dtype(config.model.dtype)
         is_all_torch = config.rollout.engine == config.train.backend == "torch"
-        self.model = Model(start.inputs.model, dtype, device, serves_both_roles=is_all_torch)
-        self.tokenizer = Tokenizer.of(start.inputs.model, config)
+        self.model = Model(
+            inputs.model, dtype, device, is_all_torch, config if config.lora.rank else None
+        )
+        self.tokenizer = Tokenizer(inputs.model, config, inputs.tool_schemas)
         layout, size = self.model.layout, config.offload.subgroup_size
         slots = min(config.rollout.lag, config.steps) + 1
         # MPI's file in /dev/shm has a name, which a kill would leave, until all ranks have come.
         world.barrier()
-        store = keep(closing(WeightStore(world.node, layout, dtype, slots)))
+        base = self.model.base_layout if config.keeps_pretrained else None
+        store = keep(closing(WeightStore(world.node, layout, dtype, slots, base)))
+        if store.base:
+            self._share_base(store.base)
         size = subgroups.auto_size(layout.elements) if size == "auto" else size
         dealt = subgroups.deal(layout.elements, size, world.size)
         updater = Updater(
@@ -125,34 +134,57 @@ class Job:
         self.saved_steps = self.first_step
         self.model.view(store[self.first_step])
         eos_ids = frozenset() if config.rollout.ignore_eos else self.tokenizer.eos_ids
-        engine = keep(closing(engines.make_engine(config, start.inputs.model, self.model, eos_ids)))
+        engine = keep(closing(engines.make_engine(config, inputs.model, self.model, eos_ids)))
         engine.load(store[self.first_step])
-        rollouts = Rollouts(config, start.inputs, self.tokenizer, engine, self.mail.send, failures)
+        rollouts = Rollouts(config, inputs.code, self.tokenizer, engine, self.mail.send, failures)
         self.rollouts = keep(closing(rollouts))
         self.decode_probes = self.rollouts.warm_up()
-        self.trainer = engines.make_trainer(config, self.model, tensors.form_default_group)
+        self.trainer = engines.make_trainer(
+            config, self.model, store.base, inputs.code, tensors.form_default_group
+        )
         resources.callback(self.trainer.sleep)
         work = world.size, config.steps, config.train.micro_batch_tokens, config.reproducible
-        self.plan = Plan.of(config.rollout, *work, self.first_step, start.smallest_team)
+        self.plan = Plan.of(
+            config.rollout, *work, self.first_step, start.smallest_team, self._evaluation()
+        )
         self.hub: Hub | None = None
         # A collection that walks all of torch and transformers would hold up every rank.
         gc.freeze()
         resources.callback(gc.unfreeze)
 
+    def _share_base(self, base: Weights) -> None:
+        """A node's ranks each write a part of the weights that the model came with."""
+        node, elements = self.world.node, base.layout.elements
+        part = slice(*(elements * at // node.size for at in (node.rank, node.rank + 1)))
+        self.model.read_pretrained(part, base.flat[part], base=True)
+        self.world.barrier()
+        self.model.rest_on(base)
+
+    def _evaluation(self) -> Evaluation | None:
+        if not (held_out := self.inputs.eval_data):
+            return None
+        rollout, settings = self.config.rollout, self.config.eval
+        fixed = rollout.fixed_unit * rollout.samples_per_prompt
+        sequences = fixed if self.config.reproducible else rollout.max_sequences
+        return Evaluation(
+            len(held_out), settings.every, max(1, sequences // settings.samples_per_prompt)
+        )
+
     def run(self) -> StoppedError | None:
         """Returns the stop, if a signal has ended the job before its last step."""
         config, world = self.config, self.world
-        if world.rank == 0:
-            self.folder.rewind(self.first_step)
+        if self.watchdog:
+            self.folder.rewind(self.first_step, config.rollout.lag)
             self._announce()
+            self.hub = Hub(config, self.plan, self.inputs, world, self.failures, self.watchdog)
         world.barrier()
         self.timeline = Timeline(self.earlier.wall_seconds)
-        if self.watchdog:
-            self.hub = Hub(config, self.plan, world, self.failures, self.watchdog)
+        if self.hub:
             self.hub.start()
         worker = Worker(
             world.rank,
             config,
+            Algorithm.of(config),
             self.mail,
             self.communicators,
             self.rollouts,
@@ -162,14 +194,14 @@ class Job:
             after_update=self._save_if_due,
             step=self.first_step,
         )
-        worker.serve()
+        stop = worker.serve()
         if worker.step > self.saved_steps:
             self._save(worker.step)
         # Again, so that the trace has the last checkpoint's span.
         usage = self._write_trace()
         if self.hub:
             self.hub.join()
-        if worker.step < config.steps:
+        if stop.is_early:
             received = set().union(*world.allgather(set(signals.received)))
             # A warning of the time limit counts only if nobody has asked to stop for good.
             by = signal.SIGTERM if signal.SIGTERM in received else signal.SIGUSR2
@@ -210,12 +242,10 @@ class Job:
         return self.earlier.plus(spans)
 
     def _export(self, usage: Usage) -> None:
-        config, partial = self.config, files.partial_path(self.folder.model)
+        config = self.config
         self.model.view(self.optimizer.store[config.steps])
-        with files.writing(self.folder.model):
-            weights_sha256 = self.model.save(partial)
-            self.tokenizer.backend.save_pretrained(partial)
-            files.commit(self.folder.model)
+        merged = config.lora.export == "merged"
+        weights_sha256 = export(self.model, self.tokenizer, self.folder, merged)
         per_step = config.rollout.prompts_per_step * config.rollout.samples_per_prompt
         summary = {
             "steps": config.steps,

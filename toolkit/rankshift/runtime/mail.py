@@ -6,6 +6,8 @@ from typing import Any
 
 from mpi4py import MPI
 
+from rankshift.rollout.episode import Episode
+from rankshift.runtime.metrics import GroupFacts
 from rankshift.runtime.world import sleep_until
 from rankshift.schedule.messages import Command, Event, Scored, Tick
 
@@ -18,8 +20,7 @@ class Delivery:
 
     event: Scored
     segment: bytes
-    timeouts: int
-    score_seconds: float
+    facts: GroupFacts
 
 
 @dataclass(frozen=True)
@@ -32,10 +33,10 @@ class StepReport:
 
 @dataclass(frozen=True)
 class Order:
-    """A command, with the segments that it needs."""
+    """A command, with the segments to train on or the episodes to generate."""
 
     command: Command
-    segments: tuple[bytes, ...] = ()
+    cargo: tuple[Any, ...] = ()
 
 
 class Interrupted:
@@ -46,7 +47,7 @@ class Left:
     """A rank's last message."""
 
 
-Report = Event | Delivery | StepReport | Interrupted | Left
+Report = Event | Episode | Delivery | StepReport | Interrupted | Left
 
 
 class WorkerMail:

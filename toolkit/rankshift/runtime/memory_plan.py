@@ -51,6 +51,7 @@ class MemoryPlan:
         dtype = config.model.dtype
         self._width = 2 if dtype == "bfloat16" or (dtype == "auto" and machine.has_gpus) else 4
         self._is_sharded = config.train.backend == "deepspeed"
+        self._trained = shape.adapter or shape.parameters
         self.team = self._smallest_team()
         self.trainer, self.sampler = self._trainer(self.team), self._sampler()
         self.host = self._host()
@@ -90,16 +91,22 @@ class MemoryPlan:
     def _staging(self) -> Parts:
         offload = self._config.offload
         size = offload.subgroup_size
-        size = auto_size(self._shape.parameters) if size == "auto" else size
+        size = auto_size(self._trained) if size == "auto" else size
         count = DEVICE_STAGING_SUBGROUPS if offload.gpu_fraction else 1
         return {"update buffers": 4 * size * count} if self._machine.has_gpus else {}
 
     def _trainer(self, team: int) -> Parts:
         config, shape, width = self._config, self._shape, self._width
         parts: Parts = {
-            "weights": width * shape.parameters,
-            "gradient sum": (8 if config.reproducible else 4) * shape.parameters,
+            "weights": width * (shape.parameters + shape.adapter),
+            "gradient sum": (8 if config.reproducible else 4) * self._trained,
         }
+        if (
+            config.train.kl_coef
+            and self._machine.has_gpus
+            and not (shape.adapter or self._is_sharded)
+        ):
+            parts["reference"] = width * shape.parameters
         if self._is_sharded:
             parts = {name: size / team for name, size in parts.items()}
             # The largest layer's weights and gradient, and the gradient in fp32 as it is reduced.
@@ -127,16 +134,17 @@ class MemoryPlan:
         return {"weights": weights, "keys and values~": cache} | self._staging()
 
     def _host(self) -> Parts:
-        config, machine, parameters = self._config, self._machine, self._shape.parameters
+        config, machine, parameters = self._config, self._machine, self._trained
         ranks = math.ceil(machine.workers / machine.nodes)
         versions = min(config.rollout.lag, config.steps) + 1
+        base = self._shape.parameters if config.keeps_pretrained else 0
         libraries = {"torch", config.rollout.engine, config.train.backend}
         parts: Parts = {
             "optimizer state": (16 if machine.has_gpus else 12)
             * parameters
             * ranks
             / machine.workers,
-            "weight store": self._width * parameters * versions,
+            "weight store": self._width * (parameters * versions + base),
             "libraries~": ranks * sum(_LIBRARY_BYTES[name] for name in libraries),
         }
         if machine.has_gpus:
@@ -147,5 +155,5 @@ class MemoryPlan:
         trainer = sum(self.trainer.values()) - (0 if self._is_sharded else self.trainer["weights"])
         sampler = self.sampler["keys and values~"]
         if config.rollout.engine == "vllm":
-            return parts | {"engines~": ranks * (trainer + sampler + self.sampler["weights"])}
+            sampler += self.sampler["weights"]
         return parts | {"engines~": ranks * (trainer + sampler)}

@@ -1,25 +1,28 @@
 """Finds bad input before any rank starts. Nothing here writes to the run folder."""
 
-import hashlib
 import importlib.metadata
 import logging
 import platform
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rankshift import __version__
 from rankshift.config import Config, dotted_keys
 from rankshift.config_file import load_config
-from rankshift.errors import InputError, JobError
+from rankshift.data.dataset import Dataset, Reader
+from rankshift.errors import InputError
 from rankshift.models.files import locate, model_files
-from rankshift.rollout.frozen import Code, Source
-from rankshift.rollout.helper import Helper
-from rankshift.rollout.scoring import KEYWORDS
-from rankshift.runtime import engines
+from rankshift.rollout.frozen import Code
+from rankshift.runtime import engines, trackers
+from rankshift.runtime.own_code import OwnCode
 from rankshift.storage import files, run_folder
-from rankshift.storage.prompts import PromptIndex, index_prompts
 from rankshift.storage.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from rankshift.models.tokenizer import Tokenizer
 
 log = logging.getLogger("rankshift")
 
@@ -30,6 +33,11 @@ _MAY_CHANGE = (
     "slurm",
     "checkpoint",
     "scoring",
+    "eval",
+    "tracking",
+    "tools.timeout_seconds",
+    "tools.processes",
+    "lora.export",
     "offload.residents",
     "rollout.engine_args",
 )
@@ -41,7 +49,9 @@ class Inputs:
     """The things that a config names, found and checked."""
 
     model: Path
-    prompts: PromptIndex
+    data: Dataset
+    eval_data: Dataset | None
+    tool_schemas: list[dict[str, Any]]
     code: Code
     hashes: dict[str, Any]
 
@@ -59,28 +69,76 @@ def is_finished(config: Config) -> bool:
             )
     if summary and summary["steps"] == config.steps:
         return True
-    folder.check_writable()
+    folder.check_writable([folder.evaluations] + [folder.adapter] * bool(config.lora.rank))
     folder.check_unused()
     return False
 
 
-def check_inputs(config: Config, code: Code | None = None, with_weights: bool = True) -> Inputs:
-    """Check the data, rewards and model, the quickest first. A dry run needs no weights."""
-    engines.versions(config)
-    prompts = index_prompts(config.data)
-    reward_hashes, code = _check_rewards(config, code or {}, prompts.columns)
-    model = locate(config.model.name, with_weights)
-    from rankshift.models.tokenizer import Tokenizer  # transformers takes seconds to import
+def check_inputs(
+    config: Config, code: Code | None = None, with_weights: bool = True, keep_rows: bool = True
+) -> Inputs:
+    """Check all that a config names, the quickest first.
 
-    index_prompts(config.data, Tokenizer.of(model, config).check)
-    engines.check(config, model)
-    if not with_weights:
-        return Inputs(model, prompts, code, {})
-    model_hashes = {path.name: files.sha256(path) for path in model_files(model)}
-    hashes = {"model": model_hashes, "data": prompts.sha256, "rewards": reward_hashes}
-    hashes["code"] = {source.module: _sha256(source) for source in code.values()}
-    check_unchanged(config, inputs := Inputs(model, prompts, code, hashes))
+    A dry run needs no weights, and only a job that starts on this host needs the rows.
+    """
+    engines.versions(config)
+    trackers.check(config)
+    with _about("data.path"):
+        reader = Reader(config.data)
+    with _about("eval.path"):
+        held_out = config.data.model_copy(
+            update={"path": config.eval.path, "split": config.eval.split}
+        )
+        eval_reader = Reader(held_out) if config.eval.path else None
+    with closing(OwnCode(config, code or {})) as own:
+        own.check_tools_and_loss()
+        model = locate(config.model.name, with_weights)
+        tokenizer = _check_model(config, model, own.tool_schemas)
+        own.check_columns(data := reader.read(tokenizer.check, keep=keep_rows))
+        eval_data = None
+        if eval_reader:
+            eval_data = eval_reader.read(tokenizer.check, config.eval.max_prompts, keep_rows)
+            with _about("eval.path"):
+                own.check_columns(eval_data)
+        hashes: dict[str, Any] = {"data": data.sha256, **own.hashes()}
+    inputs = Inputs(model, data, eval_data, own.tool_schemas, own.code, hashes)
+    if eval_data:
+        hashes["eval"] = eval_data.sha256
+    if with_weights:
+        hashes["model"] = {path.name: files.sha256(path) for path in model_files(model)}
+        if template := config.model.chat_template:
+            hashes["model"]["model.chat_template"] = files.sha256(Path(template))
+        check_unchanged(config, inputs)
     return inputs
+
+
+@contextmanager
+def _about(key: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(error if str(error).startswith("data.") else f"{key}: {error}") from None
+
+
+def _check_model(config: Config, model: Path, tools: list[dict[str, Any]]) -> "Tokenizer":
+    # transformers takes seconds to import.
+    from rankshift.models.shape import Shape
+    from rankshift.models.tokenizer import Tokenizer
+    from rankshift.rollout.tool_format import ToolFormat
+
+    tokenizer = Tokenizer(model, config, tools)
+    if tools:
+        with _about("tools.functions"):
+            ToolFormat(tokenizer).check()
+    if config.lora.rank:
+        Shape.of(model, config)
+    engines.check(config, model)
+    return tokenizer
+
+
+def _optional_libraries(config: Config) -> list[str]:
+    has_math = any(reward.function == "math" for reward in config.named_rewards.values())
+    return ["peft"] * bool(config.lora.rank) + ["math-verify", "sympy"] * has_math
 
 
 def frozen(config: Config) -> dict[str, Any]:
@@ -95,6 +153,7 @@ def make_manifest(
     config: Config, inputs: Inputs, settled: dict[str, Any], hardware: dict[str, Any]
 ) -> dict[str, Any]:
     libraries = {name: importlib.metadata.version(name) for name in _LIBRARIES}
+    libraries |= {name: importlib.metadata.version(name) for name in _optional_libraries(config)}
     libraries |= engines.versions(config)
     return {
         "format": run_folder.FORMAT,
@@ -142,7 +201,9 @@ def check_unchanged(config: Config, inputs: Inputs) -> None:
         if "code" in earlier and inputs.hashes["rewards"] == earlier["rewards"]
         else "rewards"
     )
-    names = {"model": config.model.name, "data": config.data.path, rewards: "the reward code"}
+    has_more = config.tools.functions or ":" in config.train.loss
+    own = "the code of the rewards, tools or loss" if has_more else "the reward code"
+    names = {"model": config.model.name, "data": config.data.path, rewards: own}
     for part, name in names.items() if earlier else ():
         if inputs.hashes[part] == earlier[part]:
             continue
@@ -150,31 +211,3 @@ def check_unchanged(config: Config, inputs: Inputs) -> None:
         if part != rewards or config.reproducible:
             raise InputError(f"{change}. Restore it, or choose another output.")
         log.warning("%s.", change)
-
-
-def _sha256(source: Source) -> str:
-    return hashlib.sha256(source.content).hexdigest()
-
-
-def _check_rewards(
-    config: Config, code: Code, columns: tuple[str, ...]
-) -> tuple[dict[str, str | None], Code]:
-    """The hash of each reward's file, and the user's modules as they were imported."""
-    try:
-        helper = Helper(config.rewards, code)
-    except (JobError, TimeoutError) as error:
-        raise InputError(f"rewards: {error}") from None
-    helper.close()
-    others = [column for column in columns if column != config.data.prompt_column]
-    for reward in helper.rewards:
-        for name in reward.required:
-            if name not in (*KEYWORDS, *others):
-                raise InputError(
-                    f'rewards: {reward.name} needs a column "{name}" in {config.data.path}. '
-                    f"It can be given: {', '.join([*KEYWORDS, *others])}."
-                )
-
-    def sha256(path: str) -> str:
-        return _sha256(helper.code[path]) if path in helper.code else files.sha256(Path(path))
-
-    return {r.name: sha256(r.source) if r.source else None for r in helper.rewards}, helper.code

@@ -1,57 +1,52 @@
 """Writes each step's archive, metrics and progress line, off the coordinator's thread."""
 
 import logging
+import math
 import threading
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
 from rankshift.config import Config
+from rankshift.runtime.alarms import Alarms
 from rankshift.runtime.failure import Failures
+from rankshift.runtime.metrics import GroupFacts, Line, eval_metrics, sample_metrics
+from rankshift.runtime.trackers import Trackers
+from rankshift.schedule.state import Plan
 from rankshift.storage import files, trajectories
 from rankshift.storage.run_folder import RunFolder
 from rankshift.storage.trajectories import Group
-from rankshift.train.advantages import mean_and_std
-from rankshift.train.batching import train_tokens
 
 log = logging.getLogger("rankshift")
-
-
-def sample_metrics(groups: list[Group]) -> dict[str, Any]:
-    """What the samples alone say about a step, under TRL's names."""
-    samples = [sample for group in groups for sample in group.samples]
-    rewards = [sample.reward for sample in samples if sample.reward is not None]
-    lengths = [len(sample.ids) for sample in samples]
-    flat = [not train_tokens(group) for group in groups]
-    reward, reward_std = mean_and_std(rewards) if rewards else (None, None)
-    return {
-        "reward": reward,
-        "reward_std": reward_std,
-        "frac_reward_zero_std": sum(flat) / len(groups),
-        "completions/mean_length": sum(lengths) / len(samples),
-        "completions/min_length": min(lengths),
-        "completions/max_length": max(lengths),
-        "completions/clipped_ratio": sum(not sample.ended for sample in samples) / len(samples),
-        "policy_version": groups[0].version,
-    }
 
 
 @dataclass
 class StepRecord:
     """What the coordinator's thread has heard about a step."""
 
-    metrics: dict[str, Any] = field(default_factory=dict)
-    timeouts: int = 0
-    score_seconds: dict[int, float] = field(default_factory=dict)
+    metrics: Line = field(default_factory=dict)
+    facts: dict[int, GroupFacts] = field(default_factory=dict)
+    """By position."""
     moves: list[dict[str, Any]] = field(default_factory=list)
 
 
+def _shown(value: float | None, digits: int) -> str:
+    return "none" if value is None else f"{value:.{digits}f}"
+
+
 class Recorder:
-    def __init__(self, config: Config, first_step: int, failures: Failures) -> None:
-        self._config, self._failures, self._folder = config, failures, RunFolder(config.output)
+    def __init__(self, config: Config, plan: Plan, rows: int, failures: Failures) -> None:
+        """`rows` is how many the data has."""
+        self._config, self._plan, self._rows, self._failures = config, plan, rows, failures
+        self._folder = RunFolder(config.output)
+        self._alarms, self.trackers = Alarms(config), Trackers(config)
+        self._tokens = [{}, *self._folder.read_metrics()][-1].get("num_tokens", 0)
         self._queue: SimpleQueue[tuple[int, list[bytes], StepRecord, float]] = SimpleQueue()
-        self._recorded, self._changed = first_step, threading.Condition()
+        self._recorded, self._changed = plan.first_step, threading.Condition()
+
+    def start(self) -> None:
         self._last_end = time.perf_counter()
         threading.Thread(target=self._serve, daemon=True).start()
 
@@ -67,28 +62,56 @@ class Recorder:
 
     def _serve(self) -> None:
         with self._failures.end_the_job():
-            while self._recorded < self._config.steps:
-                self._write(*self._queue.get())
+            while self._recorded < self._plan.end:
+                step, segments, record, seconds = self._queue.get()
+                groups = [group for segment in segments for group in trajectories.decode(segment)]
+                size = self._plan.groups_per_step
+                if held_out := [group for group in groups if group.position >= size]:
+                    self._write_evaluation(held_out, record)
+                if step < self._plan.steps:
+                    self._write_step(step, groups[:size], record, seconds)
                 with self._changed:
                     self._recorded += 1
                     self._changed.notify_all()
 
-    def _write(self, step: int, segments: list[bytes], record: StepRecord, seconds: float) -> None:
-        groups = [group for segment in segments for group in trajectories.decode(segment)]
+    def _write_step(
+        self, step: int, groups: list[Group], record: StepRecord, seconds: float
+    ) -> None:
         files.write_bytes(self._folder.archive(step), trajectories.encode(groups))
-        line = {"step": step} | sample_metrics(groups) | record.metrics
-        line |= {"reward_timeouts": record.timeouts, "step_time": seconds}
-        scoring = [round(record.score_seconds[group.position], 4) for group in groups]
-        schedule = {"step": step, "moves": record.moves, "score_seconds": scoring}
+        facts = [record.facts[group.position] for group in groups]
+        self._tokens += sum(len(g.prompt_ids) + s.sampled_tokens for g in groups for s in g.samples)
+        ours = record.metrics | {
+            "step": step,
+            "policy_version": groups[0].version,
+            "epoch": (step + 1) * len(groups) / self._rows,
+            "num_tokens": self._tokens,
+            "step_time": seconds,
+        }
+        waits = [round(each.score_seconds + each.tools.seconds, 4) for each in facts]
+        schedule = {"step": step, "moves": record.moves, "score_seconds": waits}
         files.append_line(self._folder.schedule, schedule)
-        files.append_line(self._folder.metrics, line)
-        reward = "none" if line["reward"] is None else f"{line['reward']:.3f}"
+        line = {"step": step} | sample_metrics(self._config, groups, facts) | ours
+        line = self._append(self._folder.metrics, line)
         log.info(
-            f"step {step + 1}/{self._config.steps}  reward {reward}  loss {line['loss']:.4f}  "
-            f"length {line['completions/mean_length']:.1f}  trainers {line['trainers']}  "
-            f"{line['step_time']:.1f} s"
+            f"step {step + 1}/{self._config.steps}  reward {_shown(line['reward'], 3)}  "
+            f"loss {_shown(line['loss'], 4)}  length {line['completions/mean_length']:.1f}  "
+            f"trainers {line['trainers']}  {line['step_time']:.1f} s"
         )
-        if line["reward_timeouts"]:
-            log.warning(
-                "%d samples are unscored: their rewards timed out.", line["reward_timeouts"]
-            )
+        self._alarms.check(line)
+
+    def _write_evaluation(self, groups: list[Group], record: StepRecord) -> None:
+        version, facts = groups[0].version, [record.facts[group.position] for group in groups]
+        stored = [replace(group, step=version, position=at) for at, group in enumerate(groups)]
+        files.write_bytes(self._folder.eval_archive(version), trajectories.encode(stored))
+        line = {"step": version} | eval_metrics(self._config, groups, facts)
+        line = self._append(self._folder.evaluations, line)
+        passes = (f"{name[5:]} {value:.3f}" for name, value in line.items() if "pass@" in name)
+        reward = _shown(line["eval_reward"], 3)
+        log.info(f"evaluation after {version} steps  reward {reward}  {'  '.join(passes)}")
+
+    def _append(self, path: Path, line: Line) -> Line:
+        # JSON has no NaN.
+        line = {k: v if v is None or math.isfinite(v) else None for k, v in line.items()}
+        files.append_line(path, line)
+        self.trackers.write(line)
+        return line

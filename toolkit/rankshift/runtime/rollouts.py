@@ -1,56 +1,61 @@
-"""A group's way through a rank: from its row to the engine, the rewards and the buffer."""
+"""A group's way through a rank: to the engine, and from there to its tools or its rewards."""
 
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import median_low
 
 from rankshift.config import Config
 from rankshift.errors import JobError
 from rankshift.models.tokenizer import Tokenizer
 from rankshift.processes import allowed_cores
-from rankshift.rollout.engine import Request, RolloutEngine, sample_seeds
+from rankshift.rollout.engine import Key, Request, RolloutEngine
+from rankshift.rollout.episode import Episode
+from rankshift.rollout.frozen import Code
 from rankshift.rollout.scoring import Scorer, reward_arguments
+from rankshift.rollout.tool_turns import ToolTurns
 from rankshift.runtime.failure import Failures
-from rankshift.runtime.mail import Delivery
-from rankshift.runtime.preflight import Inputs
+from rankshift.runtime.mail import Delivery, Report
+from rankshift.runtime.metrics import GroupFacts
 from rankshift.schedule.messages import GroupId, Scored
 from rankshift.storage import trajectories
-from rankshift.storage.prompts import Prompts, Row
 from rankshift.storage.trajectories import Group, Sample
+from rankshift.train.algorithm import Algorithm
 from rankshift.train.batching import train_tokens
 
 
-@dataclass(frozen=True)
-class _Started:
-    request: Request
-    row_number: int
-    row: Row
-    version: int
+@dataclass
+class _Turn:
+    episode: Episode
+    unfinished: int
+    """Requests that are still in the engine."""
+    new_ids: dict[int, list[int]] = field(default_factory=dict)
 
 
 class Rollouts:
     def __init__(
         self,
         config: Config,
-        inputs: Inputs,
+        code: Code,
         tokenizer: Tokenizer,
         engine: RolloutEngine,
-        deliver: Callable[[Delivery], None],
+        send: Callable[[Report], None],
         failures: Failures,
     ) -> None:
-        self.engine = engine
+        self.engine, self._algorithm = engine, Algorithm.of(config)
         self._config, self._tokenizer = config, tokenizer
-        self._deliver, self._failures = deliver, failures
-        self._prompts = Prompts(config.data, inputs.prompts, config.seed)
-        self._started: dict[GroupId, _Started] = {}
-        self._scorer = Scorer(config, inputs.code)
+        self._send, self._failures = send, failures
+        self._turns: dict[Key, _Turn] = {}
+        self._scorer = Scorer(config, code)
+        self._tools = ToolTurns(config, tokenizer, code) if config.tools.functions else None
         processes = config.scoring.processes
         # Rewards often wait rather than compute, so a core can serve two.
-        self._pool = ThreadPoolExecutor(
+        self._scoring = ThreadPoolExecutor(
             min(8, 2 * len(allowed_cores())) if processes == "auto" else processes
         )
+        self._answering = ThreadPoolExecutor(config.tools.processes)
+        self._is_closed = False
 
     def warm_up(self) -> list[dict[str, float]]:
         """Decode a few throwaway tokens, and return what a small and a large decode step cost.
@@ -71,49 +76,78 @@ class Rollouts:
                 probes.append(dict(zip(("seconds", "rows"), median_low(steps), strict=True)))
         return probes
 
-    def start(self, groups: Iterable[GroupId], version: int) -> None:
-        config = self._config
-        for group in groups:
-            place = group.step * config.rollout.prompts_per_step + group.position
-            row_number = self._prompts.row_at(place)
-            row = self._prompts.read(row_number)
-            ids = self._tokenizer.encode(row[config.data.prompt_column])
-            limit = row.get("max_new_tokens") or config.rollout.max_new_tokens
-            seeds = sample_seeds(config.seed, group, config.rollout.samples_per_prompt)
-            request = Request(group, ids, seeds, min(limit, self._tokenizer.context - len(ids)))
-            self._started[group] = _Started(request, row_number, row, version)
-            self.engine.add(request)
+    def start(self, episodes: Iterable[Episode], version: int) -> None:
+        """Give the engine each one's next turn."""
+        for episode in episodes:
+            if not episode.turns:
+                episode.version = version
+                episode.prompt_ids = self._tokenizer.encode(episode.entry.prompt)
+                episode.max_new_tokens = min(
+                    episode.entry.max_new_tokens or self._config.rollout.max_new_tokens,
+                    self._tokenizer.context - len(episode.prompt_ids),
+                )
+            requests = episode.requests()
+            self._turns[episode.group] = _Turn(episode, len(requests))
+            for request in requests:
+                self.engine.add(request)
 
-    def score(self, group: GroupId, samples: list[Sample]) -> None:
-        """Score a finished group and put it in the buffer, while the rank goes on with its work."""
-        for sample in samples:
-            sample.text = self._tokenizer.decode(sample.ids)
-        self._pool.submit(self._score, self._started.pop(group), samples)
+    def collect(self, finished: dict[Key, list[Sample]]) -> list[Episode]:
+        """Take what the engine has finished, and return the episodes whose turn has ended."""
+        ended = []
+        for key, samples in finished.items():
+            turn = self._turns[key[:2]]
+            turn.new_ids |= turn.episode.take(key, samples)
+            turn.unfinished -= 1
+            if not turn.unfinished:
+                ended.append(episode := self._turns.pop(key[:2]).episode)
+                episode.turns += 1
+                if self._tools:
+                    self._tools.read(episode, turn.new_ids)
+        return ended
+
+    def pass_on(self, episode: Episode) -> None:
+        """Run its tools or its rewards, while the rank goes on with other work, in any role."""
+        if episode.going_on:
+            self._answering.submit(self._guarded, self._answer, episode)
+        else:
+            self._scoring.submit(self._guarded, self._score, episode)
 
     def close(self) -> None:
         """Groups that are not scored yet are dropped. It may be called twice."""
+        self._is_closed = True
+        if self._tools:
+            self._tools.close()
+        self._answering.shutdown(cancel_futures=True)
         self._scorer.close()
-        self._pool.shutdown(cancel_futures=True)
+        self._scoring.shutdown(cancel_futures=True)
         self._scorer.close()
-        self._prompts.close()
 
-    def _score(self, started: _Started, samples: list[Sample]) -> None:
+    def _guarded(self, work: Callable[[Episode], None], episode: Episode) -> None:
         with self._failures.end_the_job():
-            request = started.request
-            arguments = reward_arguments(started.row, self._config.data.prompt_column, samples)
-            began = time.perf_counter()
             try:
-                scores = self._scorer.score(arguments, request.seeds)
-            except JobError:
-                if self._scorer.is_closed:
-                    return
-                raise
-            seconds = time.perf_counter() - began
-            for sample, reward in zip(samples, scores.rewards, strict=True):
-                sample.reward = reward
-            step, position = request.group
-            group = Group(
-                step, position, started.row_number, started.version, request.prompt_ids, samples
-            )
-            event = Scored(request.group, sum(len(s.ids) for s in samples), train_tokens(group))
-            self._deliver(Delivery(event, trajectories.encode([group]), scores.timeouts, seconds))
+                work(episode)
+            except (JobError, RuntimeError):
+                if not self._is_closed:
+                    raise
+
+    def _answer(self, episode: Episode) -> None:
+        assert self._tools
+        self._tools.answer(episode)
+        if episode.going_on:
+            self._send(episode)
+        else:
+            self.pass_on(episode)
+
+    def _score(self, episode: Episode) -> None:
+        entry, samples, began = episode.entry, episode.samples, time.perf_counter()
+        for sample in samples:
+            sample.text = self._tokenizer.decode(sample.ids)
+        arguments = reward_arguments(entry, self._config.data.prompt_column, samples, episode.chats)
+        scores = self._scorer.score(arguments, episode.seeds, episode.progress)
+        for sample, reward in zip(samples, scores.rewards, strict=True):
+            sample.reward = reward
+        group = Group(*episode.group, entry.number, episode.version, episode.prompt_ids, samples)
+        work = self._algorithm.divisor(group), train_tokens(group, self._algorithm)
+        event = Scored(episode.group, *((0, 0) if episode.is_eval else work))
+        facts = GroupFacts(scores, episode.tools, time.perf_counter() - began)
+        self._send(Delivery(event, trajectories.encode([group]), facts))

@@ -36,6 +36,7 @@ class Checkpointer:
             facts = {
                 "step": updates,
                 "usage": asdict(usage),
+                "skipped": self._optimizer.skipped,
                 "subgroup_size": self._optimizer.subgroups[0].size,
                 "parameters": self._optimizer.store.layout.describe(),
             }
@@ -47,6 +48,7 @@ class Checkpointer:
         owned, states, store = self._optimizer.owned, self._optimizer.states, self._optimizer.store
         if facts := self._read_newest():
             step, usage = facts["step"], Usage(**facts["usage"])
+            self._optimizer.skipped = facts.get("skipped", 0)
         else:
             step, usage = 0, Usage()
             for subgroup in owned:

@@ -7,9 +7,9 @@ import math
 
 import torch
 
-from rankshift.config import SUBGROUP_ALIGNMENT, TrainConfig
+from rankshift.config.job import SUBGROUP_ALIGNMENT
+from rankshift.config.learning import TrainConfig
 from rankshift.device import Device
-from rankshift.errors import JobError
 from rankshift.offload.adamw import Settings
 from rankshift.offload.performance import Traffic
 from rankshift.offload.pipeline import Task
@@ -40,6 +40,8 @@ class Optimizer:
     ) -> None:
         self._config, self._world, self._device, self._tensors = config, world, device, tensors
         self.store, self.subgroups, self.updater = store, subgroups, updater
+        self.skipped = 0
+        """Steps so far whose gradient was not finite. AdamW does not count them."""
         self.owned = [subgroup for subgroup in subgroups if subgroup.owner == world.rank]
         # Beside a GPU, the arena also has a place for each gradient that leaves it.
         planes = 4 if updater.accelerator else 3
@@ -51,26 +53,24 @@ class Optimizer:
             if updater.accelerator:
                 self._host_gradients[index] = next(blocks)
 
-    def update(
-        self, step: int, rate: float, trainer: Trainer, completion_tokens: int, trains: bool
-    ) -> float:
+    def update(self, step: int, rate: float, trainer: Trainer, divisor: int, trains: bool) -> float:
         """Make version `step + 1`, and return the gradient's norm before clipping.
 
+        If that is not finite, the new version is a copy of the one before.
         A rank that `trains` may keep residents, and gets its new weights as they become ready.
         """
         config, weights = self._config, self.store[step + 1]
-        mirror = trainer.device_weights if trains else None
+        model = trainer.mirror if trains else None
+        mirror = model.device_weights if model else None
         width = weights.flat.itemsize
         traffic = Traffic("in place", width, 0 if mirror is None else width)
         self.updater.place(list(self.states.values()), traffic, may_stay=trains)
-        gradients, norm = self._reduce(trainer, completion_tokens * trainer.gradient_scale, trains)
+        gradients, norm = self._reduce(trainer, divisor * trainer.gradient_scale, trains)
         if not math.isfinite(norm):
-            raise JobError(
-                f"the gradient of step {step} is not finite, and was not applied. "
-                "Lower train.learning_rate."
-            )
+            self._skip(step)
+            return norm
         shrink = max(1.0, (norm + 1e-6) / config.max_grad_norm) if config.max_grad_norm else 1.0
-        settings = Settings(step + 1, rate, config.weight_decay, shrink=shrink)
+        settings = Settings(step + 1 - self.skipped, rate, config.weight_decay, shrink=shrink)
         tasks = []
         for subgroup, gradient in zip(self.owned, gradients, strict=True):
             on_device = gradient is not self._host_gradients.get(subgroup.index, gradient)
@@ -78,10 +78,17 @@ class Optimizer:
             tasks.append(Task(self.states[subgroup.index], settings, gradient, on_device, *places))
         self.updater.run(tasks)
         self.publish(step + 1)
-        if mirror is not None:
+        if model:
             others = [s.span for s in self.subgroups if s.owner != self._world.rank]
-            trainer.prefetch(weights, others)
+            model.prefetch(weights, others)
         return norm
+
+    def _skip(self, step: int) -> None:
+        self.skipped += 1
+        before, after = self.store[step].flat, self.store[step + 1].flat
+        for subgroup in self.owned:
+            after[subgroup.span] = before[subgroup.span]
+        self.publish(step + 1)
 
     def publish(self, version: int) -> None:
         """Complete a version on every node, once each owner has written its part on its own."""
@@ -119,5 +126,7 @@ class Optimizer:
                 pipeline.send_to_host(self._host_gradients[subgroup.index], gradient)
                 gradient = self._host_gradients[subgroup.index]
             gradients.append(gradient)
+        if trainer.is_spoiled:
+            squares[0] = math.nan
         # Each term comes from one owner, so the total is the same for any number of ranks.
         return gradients, math.sqrt(math.fsum(self._tensors.sum(squares.tolist())))

@@ -9,21 +9,32 @@ import mmap
 import torch
 from mpi4py import MPI
 
-from rankshift.models.weights import Layout, Weights
+from rankshift.models.weights import PRETRAINED, Layout, Weights
 
 
 class WeightStore:
-    def __init__(self, node: MPI.Intracomm, layout: Layout, dtype: torch.dtype, slots: int) -> None:
-        self.layout = layout
-        size = slots * layout.elements * dtype.itemsize
+    def __init__(
+        self,
+        node: MPI.Intracomm,
+        layout: Layout,
+        dtype: torch.dtype,
+        slots: int,
+        base: Layout | None,
+    ) -> None:
+        """With `base`, it also has room for the weights that the model came with."""
+        self.layout, self.slots = layout, slots
+        versions = slots * layout.elements
+        size = (versions + (base.elements if base else 0)) * dtype.itemsize
         own_part = size + mmap.PAGESIZE if node.rank == 0 else 0
         self._window = MPI.Win.Allocate_shared(own_part, comm=node)
         raw = torch.frombuffer(self._window.Shared_query(0)[0], dtype=torch.uint8)
         start = -raw.data_ptr() % mmap.PAGESIZE
-        self.memory = raw[start : start + size].view(dtype).view(slots, layout.elements)
+        self.memory = raw[start : start + size].view(dtype)
+        self._versions = self.memory[:versions].view(slots, layout.elements)
+        self.base = Weights(PRETRAINED, self.memory[versions:], base) if base else None
 
     def __getitem__(self, version: int) -> Weights:
-        return Weights(version, self.memory[version % len(self.memory)], self.layout)
+        return Weights(version, self._versions[version % self.slots], self.layout)
 
     def close(self) -> None:
         """No tensor that views the store may be read after this."""

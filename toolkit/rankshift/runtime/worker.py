@@ -1,11 +1,13 @@
 """A rank's life: carry out the coordinator's commands, and decode in between."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
 from rankshift.config import Config
 from rankshift.errors import JobError
+from rankshift.rollout.episode import Episode
 from rankshift.runtime import signals
 from rankshift.runtime.mail import Interrupted, Left, Order, StepReport, WorkerMail
 from rankshift.runtime.rollouts import Rollouts
@@ -24,18 +26,21 @@ from rankshift.schedule.messages import (
     Update,
 )
 from rankshift.storage import trajectories
+from rankshift.train.algorithm import Algorithm
 from rankshift.train.batching import train_tokens
 from rankshift.train.learning_rate import learning_rate
 from rankshift.train.trainer import Totals, Trainer
 
 # Far above rounding error, by the bytes of a weight.
 _GAP_LIMITS_NATS = {4: 0.05, 2: 0.5}
+_MOST_SKIPS_IN_A_ROW = 5
 
 
 @dataclass
 class Worker:
     rank: int
     config: Config
+    algorithm: Algorithm
     mail: WorkerMail
     communicators: RoleCommunicators
     rollouts: Rollouts
@@ -47,11 +52,12 @@ class Worker:
     _role: Role | None = None
     _version: int | None = None
     _team: Team | None = None
+    _skipped_in_a_row: int = 0
     _has_told: bool = False
     _unreported_s: float = 0.0
     _fingerprints: dict[int, int] = field(default_factory=dict)
 
-    def serve(self) -> None:
+    def serve(self) -> Stop:
         """Carry out the coordinator's commands until it says stop."""
         while True:
             match self.mail.receive(lambda: self.rollouts.engine.is_busy or self._has_news):
@@ -60,15 +66,16 @@ class Worker:
                     self.mail.send(Interrupted())
                 case None:
                     self.decode()
-                case Order(Generate() as command):
-                    self.generate(command)
+                case Order(Generate() as command, episodes):
+                    self.generate(command, episodes)
                 case Order(Train() as command, segments):
                     self.train(command, segments)
                 case Order(Update() as command):
                     self.update(command)
-                case Order(Stop()):
+                case Order(Stop() as command):
                     self.rollouts.close()
-                    return self.mail.send(Left())
+                    self.mail.send(Left())
+                    return command
 
     @property
     def _has_news(self) -> bool:
@@ -101,27 +108,30 @@ class Worker:
                 load()
         self._role, self._version, self._team = role, version, team
 
-    def generate(self, command: Generate) -> None:
+    def generate(self, command: Generate, episodes: tuple[Episode, ...]) -> None:
         self.become(Role.ROLLOUT, command.version)
         with self.timeline.span("generate", self.step) as span:
             self._fingerprints[command.version] = self.rollouts.engine.fingerprint()
-            self.rollouts.start(command.groups, command.version)
+            self.rollouts.start(episodes, command.version)
         self._unreported_s += span.seconds
 
     def decode(self) -> None:
         with self.timeline.span("generate", self.step) as span:
             finished, prompt_tokens, rows = self.rollouts.engine.step()
+            ended = self.rollouts.collect(finished)
             span.details = {
                 "prompt_tokens": prompt_tokens,
                 "decode_steps": min(rows, 1),
                 "decode_rows": rows,
             }
         self._unreported_s += span.seconds
-        if finished:
-            self.mail.send(Generated(self.rank, tuple(finished), self._unreported_s))
+        if ended:
+            groups = tuple(episode.group for episode in ended)
+            paused = tuple(episode.group for episode in ended if episode.going_on)
+            self.mail.send(Generated(self.rank, groups, self._unreported_s, paused))
             self._unreported_s = 0.0
-            for group, samples in finished.items():
-                self.rollouts.score(group, samples)
+            for episode in ended:
+                self.rollouts.pass_on(episode)
 
     def train(self, command: Train, segments: tuple[bytes, ...]) -> None:
         self.become(Role.TRAINING, command.step, command.team)
@@ -133,15 +143,17 @@ class Worker:
             span.details = {
                 "groups": len(groups),
                 "prompt_tokens": prompt_tokens,
-                "completion_tokens": sum(map(train_tokens, groups)) - prompt_tokens,
+                "completion_tokens": sum(train_tokens(g, self.algorithm) for g in groups)
+                - prompt_tokens,
             }
         self.mail.send(Trained(self.rank, command.groups, span.seconds))
 
     def update(self, command: Update) -> None:
         with self.timeline.span("update", self.step) as span:
-            tokens, trains = command.completion_tokens, self._role is Role.TRAINING
+            trains = self._role is Role.TRAINING
             rate = learning_rate(self.config, command.step)
-            norm = self.optimizer.update(command.step, rate, self.trainer, tokens, trains)
+            norm = self.optimizer.update(command.step, rate, self.trainer, command.divisor, trains)
+            self._check_recovers(norm, command.step)
             updater = self.optimizer.updater
             span.details = {
                 "gpu_share": updater.gpu_share,
@@ -151,7 +163,7 @@ class Worker:
             totals = self._gather_totals(command.trainers or (0,))
         if totals is not None:
             self._check_gap(totals, command.step)
-            metrics = totals.metrics(command.completion_tokens) | {
+            metrics = totals.metrics(command.divisor) | {
                 "grad_norm": norm,
                 "learning_rate": rate,
                 "trainers": len(command.trainers),
@@ -159,6 +171,15 @@ class Worker:
             self.mail.send(StepReport(command.step, metrics))
         self.step += 1
         self.after_update(self.step)
+
+    def _check_recovers(self, norm: float, step: int) -> None:
+        self._skipped_in_a_row = 0 if math.isfinite(norm) else self._skipped_in_a_row + 1
+        if self._skipped_in_a_row == _MOST_SKIPS_IN_A_ROW:
+            raise JobError(
+                f"the gradient is not finite in step {step}, nor was it in the "
+                f"{_MOST_SKIPS_IN_A_ROW - 1} before. None of them was applied. Check train.loss, "
+                "or lower train.learning_rate."
+            )
 
     def _gather_totals(self, trainers: tuple[int, ...]) -> Totals | None:
         """The step's totals on its first trainer, and None elsewhere."""
@@ -172,7 +193,7 @@ class Worker:
         if rollout.engine == "torch" or (rollout.lag and step) or not totals.tokens:
             return
         limit = _GAP_LIMITS_NATS[self.optimizer.store.memory.itemsize]
-        if (gap := sum(totals.gaps) / totals.tokens) > limit:
+        if (gap := totals.total("gap") / totals.tokens) > limit:
             raise JobError(
                 f"in step {step}, {rollout.engine} and the trainer had the same version, and their "
                 f"log-probabilities differ by {gap:.2f} on average. They do not compute the same "

@@ -1,6 +1,6 @@
 """The policy that a config asks for."""
 
-from rankshift.config import RanksConfig
+from rankshift.config.job import RanksConfig
 from rankshift.schedule.elastic import Elastic
 from rankshift.schedule.policies import Colocated, Policy, Scripted, Static
 

@@ -1,14 +1,16 @@
 """The coordinator: an event goes in, and commands come out.
 
 Whatever the policy and the order of events, each group of step `t` is generated once, by version
-`max(0, t - lag)`, and trained once, at version `t`, before update `t`.
+`max(0, t - lag)` in all its turns, and trained once, at version `t`, before update `t`.
 
 A rank carries out its commands in order, so the coordinator never waits for an update to end:
 the next step's work queues behind it. No event makes it look at every rank, but for an update.
 """
 
 import math
+from bisect import bisect_left
 from collections import Counter
+from itertools import islice, takewhile
 
 from rankshift.schedule.messages import (
     Command,
@@ -16,6 +18,7 @@ from rankshift.schedule.messages import (
     Generate,
     Generated,
     GroupId,
+    Resumed,
     Role,
     Scored,
     Stop,
@@ -37,7 +40,7 @@ class Coordinator:
         self.wake_at = math.inf
         """When it wants a Tick, if no other event comes first."""
         self._settled: Counter[int] = Counter()
-        self._completion_tokens: Counter[int] = Counter()
+        self._divisors: Counter[int] = Counter()
         self._samplers: set[int] = set()
 
     def start(self) -> Orders:
@@ -50,9 +53,10 @@ class Coordinator:
         state, rates = self.state, self.state.rates
         state.now = now
         match event:
-            case Generated(index, groups):
+            case Generated(index, groups, _, paused):
                 state.ranks[index].generating -= len(groups)
-                state.generated.update(group.step for group in groups)
+                state.paused.update(paused)
+                state.generated.update(group.step for group in groups if group not in paused)
                 rates.note_generated(event, now, state.ranks[index].is_free)
                 return self._advance(state.ranks[index])
             case Trained(index, groups):
@@ -60,20 +64,29 @@ class Coordinator:
                 self._settled[state.step] += len(groups)
                 rates.note_trained(event)
                 return self._advance(state.ranks[index])
-            case Scored(group, completion_tokens, train_tokens):
-                self._completion_tokens[group.step] += completion_tokens
+            case Resumed(group):
+                # It goes before its step's new groups, and an older step before both.
+                place = bisect_left(state.waiting, group.step, key=lambda other: other.step)
+                state.waiting.insert(place, group)
+                rates.note_wait(group, now)
+            case Scored(group, divisor, train_tokens):
+                if group in state.paused:
+                    state.paused.remove(group)
+                    state.generated[group.step] += 1
+                self._divisors[group.step] += divisor
                 if train_tokens:
                     state.ready[group.step].append(event)
                 else:
                     self._settled[group.step] += 1
-                rates.note_scored(event, now)
+                rates.note_wait(group, now)
+                if not self.plan.is_held_out(group):
+                    rates.note_scored(event, now)
             case Switched(_, seconds):
                 rates.switch_s.add(seconds)
         return self._advance()
 
     def _open(self, step: int) -> None:
-        if step < self.plan.steps:
-            self.state.waiting.extend(GroupId(step, at) for at in range(self.plan.groups_per_step))
+        self.state.waiting.extend(GroupId(step, at) for at in self.plan.positions(step))
 
     def _advance(self, reporter: Rank | None = None) -> Orders:
         """Close the steps that are complete, and hand out what can be started."""
@@ -82,14 +95,15 @@ class Coordinator:
             reporter.free_since = state.now
             state.free[reporter.role][reporter.index] = reporter
         orders: Orders = []
-        while self._step_is_complete():
-            orders += self._to_all(self._close_step())
-        if state.step == self.plan.steps:
+        while state.step < self.plan.end and self._step_is_complete():
+            update = self._close_step()
+            orders += self._to_all(update) if update.step < self.plan.steps else []
+        if state.step == self.plan.end:
             return orders + self._to_all(Stop())
         return orders + self._hand_out(reporter)
 
     def _step_is_complete(self) -> bool:
-        return self._settled[self.state.step] == self.plan.groups_per_step
+        return self._settled[self.state.step] == len(self.plan.positions(self.state.step))
 
     def _hand_out(self, reporter: Rank | None) -> Orders:
         state, orders = self.state, Orders()
@@ -110,7 +124,7 @@ class Coordinator:
         state, step = self.state, self.state.step
         update = Update(
             step,
-            self._completion_tokens.pop(step),
+            max(1, self._divisors.pop(step, 0)),
             trainers=tuple(sorted(state.trainers)),
             samplers=tuple(sorted(self._samplers)),
         )
@@ -154,9 +168,11 @@ class Coordinator:
         )
 
     def _share(self) -> int:
-        """How many groups a rank decodes at once."""
-        share = math.ceil(self.plan.groups_per_step / self._samplers_per_step())
-        return min(share, self.plan.max_groups)
+        """How many groups like the next one a rank decodes at once."""
+        plan, samplers = self.plan, self._samplers_per_step()
+        if plan.evaluation and plan.is_held_out(self.state.waiting[0]):
+            return min(math.ceil(plan.evaluation.groups / samplers), plan.evaluation.max_groups)
+        return min(math.ceil(plan.groups_per_step / samplers), plan.max_groups)
 
     def _samplers_per_step(self) -> float:
         return self.policy.samplers(self.state)
@@ -167,14 +183,34 @@ class Coordinator:
         return self._train(rank, reason)
 
     def _generate(self, rank: Rank, reason: str) -> Generate:
-        plan, waiting = self.plan, self.state.waiting
-        room = plan.fixed_unit or self._share() - rank.generating
-        count = min(room, plan.groups_per_step - waiting[0].position)
-        rank.version = plan.version_for(waiting[0].step)
-        rank.generating += count
-        self.state.rates.note_started(waiting[0].step, self.state.now)
+        plan, state = self.plan, self.state
+        room = self._fixed_unit() if plan.fixed_unit else self._share() - rank.generating
+        first = state.waiting[0]
+
+        def is_alike(group: GroupId) -> bool:
+            return group.step == first.step and plan.is_held_out(group) == plan.is_held_out(first)
+
+        unit = tuple(takewhile(is_alike, islice(state.waiting, room)))
+        for _ in unit:
+            state.paused.discard(state.waiting.popleft())
+        rank.version = plan.version_for(first.step)
+        rank.generating += len(unit)
+        if not plan.is_held_out(first):
+            state.rates.note_started(first.step, state.now)
         self._samplers.add(rank.index)
-        return Generate(tuple(waiting.popleft() for _ in range(count)), rank.version, reason)
+        return Generate(unit, rank.version, reason)
+
+    def _fixed_unit(self) -> int:
+        """Tools answer in any order, so for the same bits a later turn shares no batch."""
+        plan, first = self.plan, self.state.waiting[0]
+        assert plan.fixed_unit
+        if first in self.state.paused:
+            return 1
+        return (
+            plan.evaluation.max_groups
+            if plan.evaluation and plan.is_held_out(first)
+            else plan.fixed_unit
+        )
 
     def _train(self, rank: Rank, reason: str) -> Train:
         plan, ready = self.plan, self.state.ready[self.state.step]

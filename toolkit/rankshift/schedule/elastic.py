@@ -10,7 +10,7 @@ from rankshift.schedule.state import Rank, State
 
 # Moving freely costs a rank up to two switches a step. Up to this share of a step, that pays.
 _CHEAP_SHARE = 0.03
-# Rewards that take more than this share of a step make it urgent to start generating.
+# Rewards or tools that take more than this share of a step make it urgent to start generating.
 _SLOW_REWARD_SHARE = 0.05
 # How many steps a measured load is trusted to last.
 _HORIZON_STEPS = 16
@@ -64,7 +64,7 @@ def _lockstep_s(trainers: int, state: State) -> float:
 
 
 def _repays(gain_per_step_s: float, state: State) -> bool:
-    steps_ahead = min(_HORIZON_STEPS, state.plan.steps - state.step)
+    steps_ahead = min(_HORIZON_STEPS, max(0, state.plan.steps - state.step))
     # The rank must come back some day, so a move pays for two switches.
     return gain_per_step_s * steps_ahead > 2 * state.rates.switch_s.value
 
@@ -73,9 +73,9 @@ def _urgency(role: Role, state: State) -> str | None:
     """Why a rank should take this role although its own has work, if it should."""
     if not _is_cheap(state):
         return _shortage(role, state)
-    score_s = state.rates.score_s.value
-    if role is Role.ROLLOUT and score_s > _SLOW_REWARD_SHARE * _step_s(state):
-        return f"rewards take {score_s:.2g} s, so samples must start early"
+    wait_s = state.rates.wait_s.value
+    if role is Role.ROLLOUT and wait_s > _SLOW_REWARD_SHARE * _step_s(state):
+        return f"rewards or tools take {wait_s:.2g} s, so samples must start early"
     return None
 
 

@@ -58,7 +58,10 @@ class LockstepCoordinator(Coordinator):
     def _next_round(self) -> Orders:
         state, size = self.state, self.state.team_size
         ready, members = state.ready[state.step], state.ranks[-size:]
-        is_last = self._settled[state.step] + len(ready) == self.plan.groups_per_step
+        is_last = self._settled[state.step] + len(ready) == len(self.plan.positions(state.step))
+        # A member that had to generate a later turn would lose its shard of the gradient.
+        if size == self.plan.workers and not state.step_is_generated:
+            return []
         if not ready or not (len(ready) >= size or is_last) or not all(r.is_free for r in members):
             return []
         indexes = tuple(rank.index for rank in members)

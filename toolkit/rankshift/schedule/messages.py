@@ -15,7 +15,7 @@ class Role(StrEnum):
 
 
 class GroupId(NamedTuple):
-    """The samples of one prompt, named by the prompt's place in its step."""
+    """The samples of one prompt, named by its place in its step. Held-out prompts come last."""
 
     step: int
     position: int
@@ -36,11 +36,20 @@ class Switched:
 
 @dataclass(frozen=True, slots=True)
 class Generated:
-    """These groups' last samples have ended. `seconds` were spent since the last such event."""
+    """These groups' turns have ended. `seconds` were spent since the last such event."""
 
     rank: int
     groups: tuple[GroupId, ...]
     seconds: float
+    paused: tuple[GroupId, ...] = ()
+    """Those that now wait for tools. They hold no rank, and are Resumed or Scored later."""
+
+
+@dataclass(frozen=True, slots=True)
+class Resumed:
+    """A paused group has its tools' results, and any rank can generate its next turn."""
+
+    group: GroupId
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +57,7 @@ class Scored:
     """A group is in the buffer. `train_tokens` is 0 when it has no gradient to give."""
 
     group: GroupId
-    completion_tokens: int
+    divisor: int
     train_tokens: int
 
 
@@ -89,15 +98,17 @@ class Update:
     """Make version `step + 1`. Every rank gets this, and carries it out before later commands."""
 
     step: int
-    completion_tokens: int
+    divisor: int
+    """What the summed loss is divided by: the total of the groups' own."""
     trainers: tuple[int, ...]
     samplers: tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class Stop:
-    pass
+    is_early: bool = False
+    """Whether a signal has asked for it, and work is left."""
 
 
-Event = Switched | Generated | Scored | Trained | Tick
+Event = Switched | Generated | Resumed | Scored | Trained | Tick
 Command = Generate | Train | Update | Stop

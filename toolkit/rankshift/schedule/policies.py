@@ -75,7 +75,7 @@ class Colocated(Policy):
     def _phase(self, state: State) -> Role | None:
         if state.step_is_waiting:
             return Role.ROLLOUT
-        return Role.TRAINING if state.generated[state.step] == state.plan.groups_per_step else None
+        return Role.TRAINING if state.step_is_generated else None
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ class Rates:
         self._train_s_per_token = Average(half_a_step)
         self._train_tokens_per_group = Average(half_a_step)
         self._informative_share = Average(half_a_step)
-        self.score_s = Average(4 * groups_per_step)
+        self.wait_s = Average(4 * groups_per_step)
         self.latency_s = Average(2)
         """From a step's first group being handed out to its last being scored."""
         self.switch_s = Average(max(4.0, workers / 4))
@@ -58,15 +58,18 @@ class Rates:
     def note_generated(self, event: Generated, now: float, batch_is_empty: bool) -> None:
         self._generated_at |= dict.fromkeys(event.groups, now)
         seconds, groups = self._batches.pop(event.rank, (0.0, 0))
-        seconds, groups = seconds + event.seconds, groups + len(event.groups)
+        seconds, groups = seconds + event.seconds, groups + len(event.groups) - len(event.paused)
         # Groups share their decode steps, so only a whole batch has a cost for each group.
         if batch_is_empty:
             self._rollout_s_per_group.add(seconds, groups, events=groups)
         else:
             self._batches[event.rank] = seconds, groups
 
+    def note_wait(self, group: GroupId, now: float) -> None:
+        """Its tools or its rewards have answered."""
+        self.wait_s.add(now - self._generated_at.pop(group))
+
     def note_scored(self, event: Scored, now: float) -> None:
-        self.score_s.add(now - self._generated_at.pop(event.group))
         self._train_tokens_per_group.add(event.train_tokens)
         self._informative_share.add(bool(event.train_tokens))
         if event.train_tokens:

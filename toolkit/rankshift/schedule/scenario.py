@@ -8,7 +8,8 @@ from typing import Annotated
 
 from pydantic import Field
 
-from rankshift.config import Count, NotNegative, Positive, RolloutConfig, Section
+from rankshift.config.base import Count, NotNegative, Positive, Section
+from rankshift.config.learning import RolloutConfig
 from rankshift.schedule.state import Plan
 
 Share = Annotated[float, Field(ge=0, le=1)]

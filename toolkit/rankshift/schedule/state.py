@@ -3,9 +3,19 @@
 from collections import Counter, OrderedDict, defaultdict, deque
 from dataclasses import dataclass
 
-from rankshift.config import RolloutConfig
+from rankshift.config.learning import RolloutConfig
 from rankshift.schedule.messages import GroupId, Role, Scored
 from rankshift.schedule.rates import Rates
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Held-out groups. They belong to a step that samples from the version in question."""
+
+    groups: int
+    every: int
+    max_groups: int
+    """How many one rank decodes at once or, in a reproducible run, always together."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +34,7 @@ class Plan:
     first_step: int = 0
     smallest_team: int | None = None
     """Set where trainers move in lockstep: the fewest that can hold the model between them."""
+    evaluation: Evaluation | None = None
 
     @classmethod
     def of(
@@ -35,13 +46,30 @@ class Plan:
         reproducible: bool,
         first_step: int = 0,
         smallest_team: int | None = None,
+        evaluation: Evaluation | None = None,
     ) -> "Plan":
         unit = rollout.fixed_unit if reproducible else None
         sizes = (rollout.prompts_per_step, rollout.lag, rollout.max_groups, micro_batch_tokens)
-        return cls(workers, steps, *sizes, unit, first_step, smallest_team)
+        return cls(workers, steps, *sizes, unit, first_step, smallest_team, evaluation)
 
     def version_for(self, step: int) -> int:
         return max(0, step - self.lag)
+
+    @property
+    def end(self) -> int:
+        """The last versions are evaluated in steps from `steps` to here, which make no update."""
+        return self.steps + self.lag + 1 if self.evaluation else self.steps
+
+    def positions(self, step: int) -> range:
+        """Of the step's groups."""
+        version, size = self.version_for(step), self.groups_per_step
+        if evaluation := self.evaluation:
+            is_due = version % evaluation.every == 0 or version == self.steps
+            size += evaluation.groups * (step < self.end and (is_due if version else not step))
+        return range(0 if step < self.steps else self.groups_per_step, size)
+
+    def is_held_out(self, group: GroupId) -> bool:
+        return group.position >= self.groups_per_step
 
 
 @dataclass(slots=True)
@@ -76,6 +104,8 @@ class State:
         """Ranks without work, by role, the longest idle first."""
         self.waiting: deque[GroupId] = deque()
         """Groups whose version exists and that no rank has taken, oldest first."""
+        self.paused: set[GroupId] = set()
+        """Groups between two turns, whether they wait for tools or for a rank."""
         self.generated: Counter[int] = Counter()
         """Groups whose samples have all ended, by step."""
         self.ready: defaultdict[int, deque[Scored]] = defaultdict(deque)
@@ -89,6 +119,10 @@ class State:
     def step_is_waiting(self) -> bool:
         """Whether the step being trained still has groups that no rank has taken."""
         return bool(self.waiting) and self.waiting[0].step == self.step
+
+    @property
+    def step_is_generated(self) -> bool:
+        return self.generated[self.step] == len(self.plan.positions(self.step))
 
     def backlog(self, role: Role) -> int:
         """Groups that a rank in this role could start now."""

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rankshift.config import SlurmConfig
+from rankshift.config.job import SlurmConfig
 from rankshift.errors import InputError
 from rankshift.host import gib
 from rankshift.processes import clean_environment

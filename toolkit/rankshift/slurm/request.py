@@ -5,7 +5,8 @@ import shlex
 import sys
 from typing import Any
 
-from rankshift.config import Config, SlurmConfig
+from rankshift.config import Config
+from rankshift.config.job import SlurmConfig
 from rankshift.errors import InputError
 from rankshift.runtime import mpi_library
 

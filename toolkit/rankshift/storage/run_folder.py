@@ -3,7 +3,7 @@
 import fcntl
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ log = logging.getLogger("rankshift")
 
 
 def step_of(path: Path) -> int:
-    return int(path.stem.removeprefix("step-"))
+    return int(path.stem.partition("-")[2])
 
 
 class RunFolder:
@@ -25,11 +25,14 @@ class RunFolder:
         self.config = self.root / "config.yaml"
         self.manifest = self.root / "manifest.json"
         self.metrics = self.root / "metrics.jsonl"
+        self.evaluations = self.root / "eval.jsonl"
         self.summary = self.root / "summary.json"
         self.trace = self.root / "trace.json"
         self.model = self.root / "model"
+        self.adapter = self.root / "adapter"
         self.code = self.root / "reward-code"
         self.logs = self.root / "logs"
+        self.tensorboard = self.logs / "tensorboard"
         self.log = self.logs / "run.log"
         self.schedule = self.logs / "schedule.jsonl"
         self.failure = self.logs / "failure.txt"
@@ -52,6 +55,12 @@ class RunFolder:
 
     def archives(self) -> list[Path]:
         return sorted(self._trajectories.glob("step-*[0-9].h5"), key=step_of)
+
+    def eval_archive(self, version: int) -> Path:
+        return self._trajectories / f"eval-{version:06d}.h5"
+
+    def eval_archives(self) -> list[Path]:
+        return sorted(self._trajectories.glob("eval-*[0-9].h5"), key=step_of)
 
     def checkpoint(self, step: int) -> Path:
         return self._checkpoints / f"step-{step:06d}"
@@ -83,6 +92,9 @@ class RunFolder:
     def read_metrics(self) -> list[dict[str, Any]]:
         return files.read_lines(self.metrics)
 
+    def read_evaluations(self) -> list[dict[str, Any]]:
+        return files.read_lines(self.evaluations)
+
     def read_spans(self) -> list[dict[str, Any]]:
         return files.read_json(self.trace)["traceEvents"] if self.trace.exists() else []
 
@@ -91,7 +103,7 @@ class RunFolder:
             return f"{what_happened}. Its first cause is above, and in {self.failure}."
         return f"{what_happened}, and no rank said why. One may have been killed for memory."
 
-    def check_writable(self) -> None:
+    def check_writable(self, also: Iterable[Path] = ()) -> None:
         """Refuse a folder that a new run could not write in, or would damage."""
         nearest = next(path for path in [self.root, *self.root.parents] if os.path.exists(path))
         if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
@@ -99,7 +111,7 @@ class RunFolder:
         if self.read_manifest() is not None:
             return
         ours = (self.config, self.manifest, self.metrics, self.summary, self.trace, self.model)
-        for path in (*ours, self.code, self._trajectories, self._checkpoints):
+        for path in (*ours, *also, self.code, self._trajectories, self._checkpoints):
             if path.exists():
                 raise InputError(
                     f"output: {self.root} is not a run folder, and a run would overwrite its "
@@ -139,23 +151,31 @@ class RunFolder:
                 break
             yield
 
-    def rewind(self, step: int) -> None:
+    def rewind(self, step: int, lag: int) -> None:
         """Discard what an earlier job wrote from `step` on, and whatever it left half written."""
         files.remove(self.summary)
         for folder in (self.root, self._trajectories, self._checkpoints):
             folder.mkdir(exist_ok=True)
             for partial in list(folder.glob(".*.partial")):
                 files.remove(partial)
-        for path in self.archives():
-            if step_of(path) >= step:
-                files.remove(path)
+        # The first version that a step from here on can evaluate.
+        version = max(1, step - lag) if step else 0
+        for archives, first in ((self.archives(), step), (self.eval_archives(), version)):
+            for path in archives:
+                if step_of(path) >= first:
+                    files.remove(path)
         for path in self.checkpoints():
             if step_of(path) > step:
                 files.remove(path)
-        for path in (self.metrics, self.schedule):
-            files.write_lines(
-                path, [line for line in files.read_lines(path) if line["step"] < step]
-            )
+        for path, first in (
+            (self.metrics, step),
+            (self.schedule, step),
+            (self.evaluations, version),
+        ):
+            if path.exists() or path != self.evaluations:
+                files.write_lines(
+                    path, [line for line in files.read_lines(path) if line["step"] < first]
+                )
 
     def prune_checkpoints(self, keep: int) -> None:
         for path in self.checkpoints()[:-keep]:

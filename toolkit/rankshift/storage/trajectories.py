@@ -8,9 +8,9 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import compress, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import h5py
 import numpy as np
@@ -18,7 +18,9 @@ import numpy as np
 from rankshift.errors import InputError
 from rankshift.storage.files import check_format
 
-FORMAT = 1
+# Only a file with tool output needs format 2. Any other is still written as format 1.
+FORMAT = 2
+T = TypeVar("T")
 _GROUP = np.dtype(
     [
         (name, "<i8")
@@ -37,6 +39,23 @@ class Sample:
     """Whether it closed with an EOS token. Otherwise it was cut off."""
     text: str = ""
     reward: float | None = None
+    tool_mask: list[int] | None = None
+    """With tools: 1 for each token that was sampled, and 0 for each of a tool's output."""
+
+    @property
+    def sampled_tokens(self) -> int:
+        return len(self.ids) if self.tool_mask is None else sum(self.tool_mask)
+
+    def extend(self, ids: list[int], logprobs: list[float] | None) -> None:
+        """Add a turn or, without log-probabilities, a tool's output."""
+        assert self.tool_mask
+        self.ids = self.ids + ids
+        self.logprobs = self.logprobs + (logprobs or [0.0] * len(ids))
+        self.tool_mask += [int(logprobs is not None)] * len(ids)
+
+    def own(self, values: Iterable[T]) -> list[T]:
+        """Of a value for each token, those of the sampled tokens."""
+        return list(values if self.tool_mask is None else compress(values, self.tool_mask))
 
 
 @dataclass
@@ -54,7 +73,9 @@ def encode(groups: Sequence[Group]) -> bytes:
     texts = [sample.text.encode() for sample in samples]
     image = io.BytesIO()
     with h5py.File(image, "w") as file:
-        file.attrs["format"] = FORMAT
+        file.attrs["format"] = 1
+        if mask := [bit for sample in samples for bit in sample.tool_mask or ()]:
+            file.attrs["format"], file["tool_mask"] = 2, np.array(mask, "u1")
         file["groups"] = np.array(
             [
                 (g.step, g.position, g.row, g.version, len(g.prompt_ids), len(g.samples))
@@ -83,6 +104,7 @@ def decode(image: bytes, origin: Path = Path("a segment")) -> list[Group]:
         group_rows, sample_rows = file["groups"][()].tolist(), file["samples"][()].tolist()
         prompt_ids = iter(file["prompt_ids"][()].tolist())
         tokens, text = file["tokens"][()], io.BytesIO(file["text"][()].tobytes())
+        mask = iter(file["tool_mask"][()].tolist()) if "tool_mask" in file else None
     ids, logprobs = iter(tokens["id"].tolist()), iter(tokens["logprob"].tolist())
     samples = (
         Sample(
@@ -91,6 +113,7 @@ def decode(image: bytes, origin: Path = Path("a segment")) -> list[Group]:
             bool(ended),
             text.read(text_bytes).decode(),
             None if math.isnan(reward) else reward,
+            list(islice(mask, length)) if mask else None,
         )
         for length, text_bytes, reward, ended in sample_rows
     )
@@ -124,7 +147,7 @@ def read_samples(archives: Iterable[Path]) -> Iterator[dict[str, Any]]:
                     "logprobs": sample.logprobs,
                     "reward": sample.reward,
                     "completion": sample.text,
-                }
+                } | ({"tool_mask": sample.tool_mask} if sample.tool_mask else {})
 
 
 class TrajectoryBuffer:
@@ -140,4 +163,4 @@ class TrajectoryBuffer:
         return self._steps[step][position]
 
     def pop(self, step: int) -> list[bytes]:
-        return [segment for _, segment in sorted(self._steps.pop(step).items())]
+        return [segment for _, segment in sorted(self._steps.pop(step, {}).items())]

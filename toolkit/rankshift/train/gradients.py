@@ -1,5 +1,7 @@
 """The sum of a step's gradients on one rank: in fp32, or in fixed point for the same bits."""
 
+import math
+
 import torch
 
 from rankshift.device import Device
@@ -20,6 +22,8 @@ class GradientSum:
         self.scale = _FIXED_SCALE if max_terms else 1.0
         self._total: torch.Tensor | None = None
         self._parked: torch.Tensor | None = None
+        self.is_spoiled = False
+        """Fixed point has no NaN, so this stands for one."""
 
     def of(self, name: str) -> torch.Tensor:
         """One parameter's part of the sum, in its shape."""
@@ -38,7 +42,10 @@ class GradientSum:
         total, values = self.of(name).view(-1), gradient.reshape(-1)
         # The cast would wrap a large value around, and turn NaN into a number.
         smallest, largest = torch.aminmax(values)
-        if not (magnitude := torch.maximum(-smallest, largest).item()) < self._limit:
+        if not math.isfinite(magnitude := torch.maximum(-smallest, largest).item()):
+            self.is_spoiled = True
+            return
+        if magnitude >= self._limit:
             raise JobError(
                 f"the gradient of {name} reaches {magnitude / self.scale:g}, and a reproducible "
                 f"run sums values up to {self._limit / self.scale:g}. Lower train.learning_rate."
@@ -64,3 +71,4 @@ class GradientSum:
 
     def clear(self) -> None:
         self._total = self._parked = None
+        self.is_spoiled = False

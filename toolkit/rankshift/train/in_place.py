@@ -17,6 +17,8 @@ def skip_dense_gradients(module: torch.nn.Module, sum_of: Callable[[str], torch.
         parameter: name for name, parameter in module.named_parameters()
     }
     for layer in module.modules():
+        if not any(own.requires_grad for own in layer.parameters(recurse=False)):
+            continue
         if type(layer) is torch.nn.Embedding:
             layer.sparse = True
         elif type(layer) is torch.nn.Linear:
@@ -44,4 +46,9 @@ class _Linear(torch.autograd.Function):
         inputs, weight = ctx.saved_tensors
         rows = gradient.reshape(-1, len(weight))
         ctx.total().addmm_(rows.t(), inputs.reshape(len(rows), -1))
-        return gradient @ weight, None, rows.sum(0) if ctx.needs_input_grad[2] else None, None
+        return (
+            gradient @ weight if ctx.needs_input_grad[0] else None,
+            None,
+            rows.sum(0) if ctx.needs_input_grad[2] else None,
+            None,
+        )

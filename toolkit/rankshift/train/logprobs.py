@@ -1,4 +1,4 @@
-"""The log-probability of each completion token of a micro-batch, with its gradient."""
+"""The log-probability of each sampled token of a micro-batch, with its gradient."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -29,7 +29,7 @@ def completion_logprobs(
     packing = _Packing(model, pieces)
     hidden = model.hidden_states(packing.ids, packing.positions, packing)
     hidden = hidden.index_select(0, model.tensor(packing.predictors))
-    targets = model.tensor([t for piece in pieces for sample in piece.samples for t in sample.ids])
+    targets = model.tensor([t for piece in pieces for s in piece.samples for t in s.own(s.ids)])
     pick = pick or partial(pick_in_chunks, model.head, model.head.out_features, temperature)
     return pick(hidden, targets)
 
@@ -73,13 +73,13 @@ class _Pick(torch.autograd.Function):
 
 def _plain(model: Model, piece: Piece, temperature: float) -> torch.Tensor:
     """A row for each sample. Padding on the right needs no mask in a causal model."""
-    lengths = [len(sample.ids) for sample in piece.samples]
-    longest = max(lengths)
+    longest = max(len(sample.ids) for sample in piece.samples)
     ids = model.tensor(
         [piece.prompt_ids + s.ids + [0] * (longest - len(s.ids)) for s in piece.samples]
     )
     logits = model.module(input_ids=ids[:, :-1], use_cache=False, logits_to_keep=longest).logits
-    is_real = model.tensor(range(longest)) < model.tensor(lengths)[:, None]
+    masks = (sample.tool_mask or [1] * len(sample.ids) for sample in piece.samples)
+    is_real = model.tensor([mask + [0] * (longest - len(mask)) for mask in masks], torch.bool)
     return _Pick.apply(logits[:, -longest:][is_real], ids[:, -longest:][is_real], temperature)
 
 
@@ -90,7 +90,7 @@ class _Packing:
         self.ids: list[int] = []
         self.positions: list[int] = []
         self.predictors: list[int] = []
-        """For each completion token, the place of the token that comes before it."""
+        """For each sampled token, the place of the token that comes before it."""
         # Runs of tokens that attend together: a prompt has no mask, and a block of completions has.
         self._sizes: list[int] = []
         self._masks: list[torch.Tensor | None] = []
@@ -107,7 +107,9 @@ class _Packing:
         blocks: list[list[int]] = [[]]
         for number, sample in enumerate(piece.samples):
             inputs = sample.ids[:-1]
-            self.predictors += [prompt_end, *range(len(self.ids), len(self.ids) + len(inputs))]
+            self.predictors += sample.own(
+                [prompt_end, *range(len(self.ids), len(self.ids) + len(inputs))]
+            )
             self.ids += inputs
             self.positions += range(prompt, prompt + len(inputs))
             if len(blocks[-1]) + len(inputs) > model.device.attention_block_tokens:

@@ -1,11 +1,34 @@
-"""Losses are sums over tokens. The update divides once, so no split of a step can change them."""
+"""Losses of one sample. The update divides once, so no split of a step can change them.
+
+A loss names the keywords that it needs, and returns a value for each token, or their sum. The
+user's own is written in the same way: see docs/algorithms.md.
+"""
+
+from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
-CLIP = 0.2
+RATIOS: dict[str, Callable[[Tensor], Tensor]] = {
+    "token": torch.exp,
+    "mean": lambda log_ratios: log_ratios.mean().exp().expand_as(log_ratios),
+    "product": lambda log_ratios: log_ratios.sum().exp(),
+}
 
 
-def dapo(logprobs: torch.Tensor, sampled: torch.Tensor, advantages: torch.Tensor) -> torch.Tensor:
-    """The clipped policy-gradient loss. Each argument has a value for each completion token."""
-    ratio = torch.exp(logprobs - sampled)
-    return -torch.minimum(ratio * advantages, ratio.clamp(1 - CLIP, 1 + CLIP) * advantages).sum()
+def clipped(ratio: Tensor, advantage: float, clip_low: float, clip_high: float) -> Tensor:
+    """PPO's: a ratio that has moved far enough in its advantage's direction gets no gradient."""
+    return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip_low, 1 + clip_high) * advantage)
+
+
+def cispo(
+    logprobs: Tensor, ratio: Tensor, advantage: float, clip_low: float, clip_high: float
+) -> Tensor:
+    """The ratio is only a weight, so a clipped token keeps its gradient."""
+    return -ratio.detach().clamp(1 - clip_low, 1 + clip_high) * advantage * logprobs
+
+
+def kl(logprobs: Tensor, ref_logprobs: Tensor) -> Tensor:
+    """Schulman's estimate k3, which is never negative."""
+    gap = ref_logprobs - logprobs
+    return gap.exp() - gap - 1

@@ -14,13 +14,19 @@ from rankshift.train.batching import Piece, micro_batches
 from rankshift.train.gradients import GradientSum
 from rankshift.train.in_place import skip_dense_gradients
 from rankshift.train.logprobs import completion_logprobs
-from rankshift.train.micro_batch import loss_of
+from rankshift.train.objective import Objective
 from rankshift.train.trainer import Totals
 
 
 class TorchTrainer:
-    def __init__(self, model: Model, config: Config) -> None:
-        self._model, self._config, self._totals = model, config, Totals()
+    def __init__(
+        self, model: Model, config: Config, objective: Objective, reference: Weights | None = None
+    ) -> None:
+        self._model, self._config, self._objective = model, config, objective
+        self._totals, self._reference = Totals(), reference
+        self._weights: Weights | None = None
+        # An adapter is small enough to be swapped for the reference's at each micro-batch.
+        self._referee = model.replica(reference) if reference and not model.adapter else model
         samples = config.rollout.prompts_per_step * config.rollout.samples_per_prompt
         max_terms = samples if config.reproducible else None
         self._sum = GradientSum(model.layout, model.device, max_terms)
@@ -36,17 +42,20 @@ class TorchTrainer:
         return self._sum.scale
 
     @property
-    def device_weights(self) -> torch.Tensor | None:
-        return self._model.device_weights
+    def is_spoiled(self) -> bool:
+        return self._sum.is_spoiled
 
-    def prefetch(self, weights: Weights, missing: Sequence[slice]) -> None:
-        self._model.prefetch(weights, missing)
+    @property
+    def mirror(self) -> Model | None:
+        return None if self._model.device_weights is None else self._model
 
     def load(self, weights: Weights, team: Team | None = None) -> None:
         self._model.load(weights)
+        self._weights = weights
 
     def accumulate(self, groups: Sequence[Group]) -> None:
-        for pieces in micro_batches(groups, self._config.train.micro_batch_tokens):
+        budget = self._config.train.micro_batch_tokens
+        for pieces in micro_batches(groups, self._objective.algorithm, budget):
             self._backward(pieces)
 
     def gradient(self, span: slice) -> torch.Tensor:
@@ -59,11 +68,18 @@ class TorchTrainer:
 
     def sleep(self) -> None:
         self._sum.park()
-        self._model.release()
+        for model in {self._model, self._referee}:
+            model.release()
 
     def _backward(self, pieces: list[Piece]) -> None:
-        logprobs = completion_logprobs(self._model, pieces, self._config.rollout.temperature)
-        loss, totals = loss_of(pieces, logprobs)
+        temperature, reference = self._config.rollout.temperature, None
+        if self._reference and self._weights:
+            self._referee.load(self._reference)
+            with torch.no_grad():
+                reference = completion_logprobs(self._referee, pieces, temperature)
+            self._model.load(self._weights)
+        logprobs = completion_logprobs(self._model, pieces, temperature)
+        loss, totals = self._objective(pieces, logprobs, reference)
         # The scale is a power of two, so it changes no digit.
         (loss * self._sum.scale).backward()
         self._totals = Totals.merge([self._totals, totals])

@@ -7,6 +7,7 @@ from typing import Protocol
 
 import torch
 
+from rankshift.models.module import Model
 from rankshift.models.weights import Weights
 from rankshift.schedule.messages import Team
 from rankshift.storage.trajectories import Group
@@ -16,9 +17,8 @@ from rankshift.storage.trajectories import Group
 class Totals:
     """A step's sums, kept apart by micro-batch so that they add up the same in any order."""
 
-    losses: list[float] = field(default_factory=list)
-    gaps: list[float] = field(default_factory=list)
-    """Summed distances between the sampler's and the trainer's log-probabilities."""
+    sums: dict[str, list[float]] = field(default_factory=dict)
+    """`loss`; `gap`, between the sampler's and the trainer's log-probabilities; and by metric."""
     largest_gap: float = 0.0
     tokens: int = 0
 
@@ -26,18 +26,30 @@ class Totals:
     def merge(cls, parts: Iterable["Totals"]) -> "Totals":
         merged = cls()
         for part in parts:
-            merged.losses += part.losses
-            merged.gaps += part.gaps
+            for name, values in part.sums.items():
+                merged.sums.setdefault(name, []).extend(values)
             merged.largest_gap = max(merged.largest_gap, part.largest_gap)
             merged.tokens += part.tokens
         return merged
 
-    def metrics(self, completion_tokens: int) -> dict[str, float | None]:
+    def total(self, name: str) -> float:
+        values = self.sums.get(name, [])
+        return math.fsum(values) if all(map(math.isfinite, values)) else math.nan
+
+    def metrics(self, divisor: int) -> dict[str, float | None]:
+        """All but the loss are means over the tokens that were trained on."""
+
+        def mean(name: str) -> float:
+            return self.total(name) / max(1, self.tokens)
+
+        low, high = mean("clip_ratio/low_mean"), mean("clip_ratio/high_mean")
         return {
-            "loss": math.fsum(self.losses) / completion_tokens,
-            "sampling/sampling_logp_difference/mean": (
-                math.fsum(self.gaps) / self.tokens if self.tokens else None
-            ),
+            "loss": self.total("loss") / divisor,
+            **({"kl": mean("kl")} if "kl" in self.sums else {}),
+            "clip_ratio/low_mean": low,
+            "clip_ratio/high_mean": high,
+            "clip_ratio/region_mean": low + high,
+            "sampling/sampling_logp_difference/mean": mean("gap") if self.tokens else None,
             "sampling/sampling_logp_difference/max": self.largest_gap if self.tokens else None,
         }
 
@@ -50,11 +62,12 @@ class Trainer(Protocol):
         """What `gradient` is multiplied by."""
 
     @property
-    def device_weights(self) -> torch.Tensor | None:
-        """Its own flat copy of the weights on the device, if an update can write there."""
+    def is_spoiled(self) -> bool:
+        """Whether it has met a gradient that is not finite, and that `gradient` cannot show."""
 
-    def prefetch(self, weights: Weights, missing: Sequence[slice]) -> None:
-        """Complete the version of which an update has written the rest to `device_weights`."""
+    @property
+    def mirror(self) -> Model | None:
+        """The model with its own flat weights on the device, if an update can write there."""
 
     def load(self, weights: Weights, team: Team | None = None) -> None:
         """Wake if asleep, and train on these weights. A team's members all call it at once."""

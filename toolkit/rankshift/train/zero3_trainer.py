@@ -31,10 +31,10 @@ from rankshift.schedule.messages import Team
 from rankshift.storage.trajectories import Group, Sample
 from rankshift.train.batching import Piece, micro_batches
 from rankshift.train.logprobs import completion_logprobs, pick_in_chunks
-from rankshift.train.micro_batch import loss_of
+from rankshift.train.objective import Objective
 from rankshift.train.trainer import Totals
 
-# What a trainer computes when it has run out of work and its team has not. It has no advantage.
+# What a trainer computes when it has run out of work and its team has not.
 _FILLER = [Piece([0], [Sample([0], [0.0])], [0.0])]
 
 
@@ -63,15 +63,24 @@ def _sharded_linear(layer: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tenso
 
 class Zero3Trainer:
     gradient_scale = 1.0
-    device_weights = None
+    is_spoiled = False
+    mirror = None
 
-    def __init__(self, model: Model, config: Config, form_group: Callable[[Team], None]) -> None:
+    def __init__(
+        self,
+        model: Model,
+        config: Config,
+        objective: Objective,
+        reference: Weights | None,
+        form_group: Callable[[Team], None],
+    ) -> None:
         """`form_group` makes a team torch's default process group, the only one ZeRO-3 can use."""
         self._template, self._config, self._form_group = model, config, form_group
+        self._objective, self._reference = objective, reference
         self._engine: Any = None
         self._parameters: dict[str, Any] = {}
         self._team: Team | None = None
-        self._version: int | None = None
+        self._weights: Weights | None = None
         self._totals, self._has_gradient = Totals(), False
         deepspeed.utils.logger.setLevel(logging.ERROR)
         # DeepSpeed uses collectives that torch has renamed, and each call would say so.
@@ -84,32 +93,48 @@ class Zero3Trainer:
         if team != self._team:
             self.sleep()
             self._build(weights, team)
-        elif weights.version != self._version:
-            self._engine.empty_partition_cache()
-            for parameter, span in self._shards():
-                parameter.ds_tensor[: span.stop - span.start].copy_(weights.flat[span])
-        self._version = weights.version
+        elif self._weights and weights.version != self._weights.version:
+            self._fill(weights)
+        self._weights = weights
         parameter, span = max(self._shards(), key=lambda shard: shard[1].stop - shard[1].start)
         if fingerprint(parameter.ds_tensor[: span.stop - span.start]) != fingerprint(
             weights.flat[span]
         ):
             raise JobError(f"DeepSpeed's shard is not that of version {weights.version}.")
 
-    def prefetch(self, weights: Weights, missing: Sequence[slice]) -> None:
-        raise NotImplementedError("no update writes to ZeRO-3's shards")
-
     def accumulate(self, groups: Sequence[Group]) -> None:
-        batches = micro_batches(groups, self._config.train.micro_batch_tokens)
+        batches = micro_batches(
+            groups, self._objective.algorithm, self._config.train.micro_batch_tokens
+        )
         if not self._template.shares_prompts:
             batches = [[piece] for batch in batches for piece in batch]
         most = self._template.tensor([len(batches)])
         dist.all_reduce(most, dist.ReduceOp.MAX)
-        for pieces in batches + [_FILLER] * (int(most) - len(batches)):
-            loss, totals = loss_of(pieces, self._engine(pieces))
-            self._engine.backward(loss, scale_wrt_gas=False)
-            if pieces is not _FILLER:
+        batches += [_FILLER] * (int(most) - len(batches))
+        for pieces, reference in zip(batches, self._reference_logprobs(batches), strict=True):
+            logprobs = self._engine(pieces)
+            if pieces is _FILLER:
+                loss = 0 * logprobs.sum()
+            else:
+                loss, totals = self._objective(pieces, logprobs, reference)
                 self._totals = Totals.merge([self._totals, totals])
+            self._engine.backward(loss, scale_wrt_gas=False)
         self._has_gradient = True
+
+    def _reference_logprobs(self, batches: list[list[Piece]]) -> list[torch.Tensor | None]:
+        """The reference takes the shards' place for a moment, and so needs no memory of its own."""
+        if not self._reference or not self._weights:
+            return [None] * len(batches)
+        self._fill(self._reference)
+        with torch.no_grad():
+            found = [self._engine(pieces) for pieces in batches]
+        self._fill(self._weights)
+        return found
+
+    def _fill(self, weights: Weights) -> None:
+        self._engine.empty_partition_cache()
+        for parameter, span in self._shards():
+            parameter.ds_tensor[: span.stop - span.start].copy_(weights.flat[span])
 
     def gradient(self, span: slice) -> torch.Tensor:
         share = torch.zeros(span.stop - span.start, device=self._template.device.torch)
@@ -151,13 +176,13 @@ class Zero3Trainer:
         root = _Root(model, self._config.rollout.temperature)
         if self._config.train.activation_checkpointing:
             model.recompute_layers()
-        settings = _settings(weights)
+        settings = _settings(weights.flat.dtype, model.base_layout.elements)
         # From the store, one parameter at a time: no trainer ever holds them all on its device.
         deepspeed.zero.Init(module=root, config_dict_or_path=settings)
         for buffer in root.buffers():
             buffer.data = buffer.to(model.device.torch)
         # ZeRO-3 computes gradients only beside an optimizer, for which it makes fp32 weights.
-        idle = torch.optim.SGD(root.parameters(), lr=0)
+        idle = torch.optim.SGD(model.parameters.values(), lr=0)
         self._engine, zero, *_ = deepspeed.initialize(model=root, optimizer=idle, config=settings)
         zero.fp32_partitioned_groups_flat[:] = [
             whole.new_empty(0) for whole in zero.fp32_partitioned_groups_flat
@@ -183,13 +208,13 @@ def _forget_earlier_teams(device: torch.device) -> None:
     deepspeed.init_distributed(dist.get_backend())
 
 
-def _settings(weights: Weights) -> dict[str, Any]:
-    bucket = min(2**26, weights.layout.elements // 4)
+def _settings(dtype: torch.dtype, parameters: int) -> dict[str, Any]:
+    bucket = min(2**26, parameters // 4)
     return {
         "train_micro_batch_size_per_gpu": 1,
         # The step's end is ours to decide, so DeepSpeed must never think that it has come.
         "gradient_accumulation_steps": 2**30,
-        "bf16": {"enabled": weights.flat.dtype == torch.bfloat16},
+        "bf16": {"enabled": dtype == torch.bfloat16},
         "data_types": {"grad_accum_dtype": "fp32"},
         "communication_data_type": "fp32",
         "zero_allow_untested_optimizer": True,

@@ -1,0 +1,137 @@
+"""The settings of a run. docs/configuration.md is generated from the fields and their texts."""
+
+import operator
+from collections import Counter
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
+
+from rankshift.config.base import AbsolutePath, Count, Function, Section, in_a_list
+from rankshift.config.inputs import (
+    DataConfig,
+    EvalConfig,
+    ModelConfig,
+    RewardConfig,
+    ScoringConfig,
+    ToolsConfig,
+)
+from rankshift.config.job import (
+    CheckpointConfig,
+    OffloadConfig,
+    RanksConfig,
+    SlurmConfig,
+    TrackingConfig,
+)
+from rankshift.config.learning import LoraConfig, RolloutConfig, TrainConfig
+
+# The tag of a reward's form. It shows in pydantic's errors, and is no part of a key.
+FORM = "form: "
+_Reward = Annotated[
+    Annotated[Function, Tag(FORM + "short")] | Annotated[RewardConfig, Tag(FORM + "long")],
+    Discriminator(lambda entry: FORM + ("long" if isinstance(entry, dict | Section) else "short")),
+]
+
+
+class Config(Section):
+    """A whole run. Paths are made absolute when it is built, from the working directory."""
+
+    output: AbsolutePath
+    """The [run folder](run-folder.md)."""
+    steps: Count
+    """Updates to make."""
+    seed: Annotated[int, Field(ge=0)] = 0
+    """Fixes the order of the data and every sample's seed."""
+    reproducible: bool = False
+    """The [same bits](architecture.md#same-bits) for any worker count, policy or restart."""
+    model: ModelConfig
+    data: DataConfig
+    rewards: Annotated[list[_Reward], Field(min_length=1), BeforeValidator(in_a_list)]
+    """A list of [reward functions](rewards.md). Their weighted scores are summed."""
+    scoring: ScoringConfig = ScoringConfig()
+    tools: ToolsConfig = ToolsConfig()
+    rollout: RolloutConfig = RolloutConfig()
+    train: TrainConfig = TrainConfig()
+    lora: LoraConfig = LoraConfig()
+    eval: EvalConfig = EvalConfig()
+    tracking: TrackingConfig = TrackingConfig()
+    offload: OffloadConfig = OffloadConfig()
+    ranks: RanksConfig = RanksConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    slurm: SlurmConfig = SlurmConfig()
+
+    @property
+    def decay_until(self) -> int | None:
+        """The step at which the rate reaches 0, if it decays."""
+        until = self.steps if self.train.decay_until == "auto" else self.train.decay_until
+        return None if self.train.decay == "none" else until
+
+    @property
+    def keeps_pretrained(self) -> bool:
+        """Whether the weights that the model came with are needed after the first update."""
+        return bool(self.lora.rank or self.train.kl_coef)
+
+    @property
+    def named_rewards(self) -> dict[str, RewardConfig]:
+        """Each reward in its long form, by the name that its metrics have."""
+        named, seen = {}, Counter[str]()
+        for entry in self.rewards:
+            reward = RewardConfig(function=entry) if isinstance(entry, str) else entry
+            seen[name := reward.name or reward.function.rpartition(":")[2]] += 1
+            named[name if seen[name] == 1 else f"{name}_{seen[name]}"] = reward
+        return named
+
+    def get(self, dotted_key: str) -> Any:
+        return operator.attrgetter(dotted_key)(self)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _allow_shorthand(cls, values: Any) -> Any:
+        """An empty section means its defaults."""
+        if not isinstance(values, dict):
+            return values
+        empty: dict[str, Any] = {name: {} for name in sections() if values.get(name) is None}
+        return values | empty
+
+    @model_validator(mode="after")
+    def _parts_agree(self) -> Self:
+        names, judge = list(self.named_rewards), self.eval.pass_reward
+        if judge and judge not in names:
+            raise ValueError(f"eval.pass_reward is {judge}, and the rewards are {', '.join(names)}")
+        if self.tools.functions and self.rollout.ignore_eos:
+            raise ValueError("under rollout.ignore_eos no turn ends, so no tool would be called")
+        return self
+
+    @model_validator(mode="after")
+    def _unit_fits_batch(self) -> Self:
+        if self.rollout.fixed_unit > self.rollout.max_groups:
+            raise ValueError(
+                "rollout.prompts_per_unit holds more samples than rollout.max_sequences allows"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _engines_can_serve(self) -> Self:
+        for key in ("rollout.engine", "train.backend"):
+            if self.reproducible and self.get(key) != "torch":
+                raise ValueError(
+                    f"{self.get(key)} cannot promise the same bits. Set reproducible=false, "
+                    f"or {key}=torch"
+                )
+        return self
+
+
+def sections(schema: type[Section] = Config) -> dict[str, type[Section]]:
+    """A schema's sections, by key."""
+    return {
+        name: field.annotation
+        for name, field in schema.model_fields.items()
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Section)
+    }
+
+
+def dotted_keys(schema: type[Section] = Config) -> list[str]:
+    """Every setting, as an override names it."""
+    nested = sections(schema)
+    return [name for name in schema.model_fields if name not in nested] + [
+        f"{name}.{key}" for name, section in nested.items() for key in section.model_fields
+    ]

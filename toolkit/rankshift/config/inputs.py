@@ -1,0 +1,117 @@
+"""The sections that name what a researcher brings: a model, data, rewards and tools."""
+
+import os
+import re
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, field_validator
+
+from rankshift.config.base import (
+    AbsolutePath,
+    Auto,
+    Count,
+    Function,
+    Positive,
+    Section,
+    Text,
+    absolute,
+    in_a_list,
+)
+
+_DATA_FILE = re.compile(r"\.(jsonl?|ndjson|parquet|[ct]sv|txt|arrow|gz|bz2|xz|zst|zip)$", re.I)
+
+
+def _path_or_dataset(name: str) -> str:
+    """`owner/name` stays as it is, and means the hub, unless there is a folder `owner` here."""
+    looks_like_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not _DATA_FILE.search(name)
+    return name if looks_like_id and not os.path.exists(name.split("/")[0]) else absolute(name)
+
+
+_Source = Annotated[Text, AfterValidator(_path_or_dataset)]
+Sources = _Source | Annotated[list[_Source], Field(min_length=1)]
+
+
+class ModelConfig(Section):
+    name: Text
+    """A Hugging Face hub id, or a folder. A model's own code is never run."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """`float32` or `bfloat16`. `auto` is bfloat16 on a GPU and float32 on a CPU."""
+    chat_template: AbsolutePath | None = None
+    """A Jinja file that replaces the model's chat template."""
+    chat_template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+    """Given to the chat template, as in `{enable_thinking: false}`."""
+
+    @field_validator("name")
+    @classmethod
+    def _resolve_folder(cls, name: str) -> str:
+        is_folder = name.startswith((".", "~", "/")) or os.path.isdir(name)
+        return absolute(name) if is_folder else name
+
+
+class DataConfig(Section):
+    path: Sources
+    """A file, a glob, a folder or a hub dataset, or a list of them. See [Data](data.md)."""
+    subset: Text | None = None
+    """Of a Hugging Face dataset that has several."""
+    split: Text = "train"
+    """Of a Hugging Face dataset or a folder."""
+    encoding: Text | None = None
+    """Of text files, where it is not recognised."""
+    prompt_column: Text = "prompt"
+    """The column that holds the prompt."""
+    prompt_template: Text | None = None
+    """Makes the prompt from a row's columns, as in `Solve {{ question }}`."""
+    system_prompt: Text | None = None
+    """Comes before every prompt that has no system message of its own."""
+    chat: bool = False
+    """Wrap a text prompt as one user message, and apply the chat template."""
+    shuffle: bool = True
+    """Shuffle each pass over the data anew."""
+    max_prompt_tokens: Count | None = None
+    """A prompt's limit, where it should be below the model's."""
+    drop_unfit: bool = False
+    """Leave out empty and over-long prompts, with a warning. Otherwise they are refused."""
+
+
+class RewardConfig(Section):
+    function: Function
+    weight: float = 1.0
+    name: Text | None = None
+    args: dict[str, JsonValue] = Field(default_factory=dict)
+    columns: dict[str, Text] = Field(default_factory=dict)
+
+
+class ScoringConfig(Section):
+    timeout_seconds: Positive = 300.0
+    """The time limit of one call of the rewards."""
+    processes: Count | Auto = "auto"
+    """Reward processes on each rank. `auto` is two for each allowed core, up to 8."""
+
+
+class ToolsConfig(Section):
+    functions: Annotated[list[Function], BeforeValidator(in_a_list)] = Field(default_factory=list)
+    """[Tools](tools.md) that the model may call, as `file.py:function` or `module:function`."""
+    max_turns: Annotated[int, Field(ge=2)] = 4
+    """The model's turns in a sample. Calls in the last one are not run."""
+    timeout_seconds: Positive = 30.0
+    """The time limit of one call."""
+    processes: Count = 16
+    """Calls that each rank runs at once."""
+
+
+class EvalConfig(Section):
+    path: Sources | None = None
+    """Held-out prompts, read with the settings of `data`. Setting it turns
+    [evaluation](evaluation.md) on."""
+    split: Text = "test"
+    """Of a Hugging Face dataset or a folder."""
+    every: Count = 50
+    """Steps between evaluations. The first and the last version always get one."""
+    max_prompts: Count | None = None
+    """Use only this many, from the start."""
+    samples_per_prompt: Count = 1
+    """The largest `k` of pass@k."""
+    pass_reward: Text | None = None
+    """The name of the reward that decides whether a sample passes. By default it is the sum."""
+    pass_threshold: float = 1.0
+    """The least score that passes."""

@@ -1,0 +1,185 @@
+"""The sections that say where and how a job runs."""
+
+import operator
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from rankshift import sites
+from rankshift.config.base import Auto, Count, Line, Positive, Section, Text, as_text, in_a_list
+from rankshift.errors import InputError
+
+# Fused AdamW keeps its bits only when tensors are cut at multiples of this many elements.
+SUBGROUP_ALIGNMENT = 1024
+
+
+class OffloadConfig(Section):
+    gpu_fraction: Annotated[float, Field(ge=0, le=1)] | Auto = "auto"
+    """The GPU's share of [the update](offload.md), from 0 to 1. `auto` is measured; in a
+    reproducible run it is 0.5. Without a GPU the CPU does all."""
+    subgroup_size: Annotated[int, Field(ge=1, le=2**26, multiple_of=SUBGROUP_ALIGNMENT)] | Auto = (
+        "auto"
+    )
+    """Parameters in a subgroup, which is also the largest transfer: a multiple of 1024. `auto` is
+    2^20 to 2^24, by the model's size."""
+    residents: Annotated[int, Field(ge=0)] | Auto = "auto"
+    """Subgroups that a trainer keeps in GPU memory between updates. `auto` is as many as fit."""
+
+
+class RanksConfig(Section):
+    workers: Count | Auto = "auto"
+    """Ranks. `auto` is one for each GPU. Without GPUs it is one for each allowed core (at most one
+    for each prompt of a step), and on Slurm one for each node."""
+    threads: Count | Auto = "auto"
+    """CPU threads of each rank. `auto` is its share of the allowed cores; in a reproducible run, 1
+    on a CPU and 4 beside a GPU."""
+    policy: Literal["elastic", "static", "colocated", "scripted"] = "elastic"
+    """`elastic`, `static`, `colocated` or `scripted`. See [policies](architecture.md#policies)."""
+    trainers: int | None = None
+    """For `static`: from 1 to `workers - 1`."""
+    script: list[int] | None = None
+    """For `scripted`: each step's trainers, from 1 to `workers`. The list repeats."""
+    stall_seconds: Positive = 1800.0
+    """End the job when no rank finishes any work for this long."""
+
+    def check_split(self, workers: int) -> None:
+        """Refuse a policy that cannot run on this many workers."""
+        if self.policy == "static":
+            if workers == 1:
+                raise InputError(
+                    "ranks.policy=static needs at least 2 workers, and this job has 1. "
+                    "Raise ranks.workers, or use ranks.policy=elastic."
+                )
+            if self.trainers is None or not 1 <= self.trainers < workers:
+                raise InputError(
+                    f"ranks.trainers is {'not set' if self.trainers is None else self.trainers}. "
+                    f"A static split of {workers} workers needs 1 to {workers - 1} trainers."
+                )
+        if self.policy == "scripted" and not (
+            self.script and all(1 <= trainers <= workers for trainers in self.script)
+        ):
+            raise InputError(
+                f"ranks.script is {'not set' if self.script is None else self.script}. "
+                f"It lists each step's trainers, from 1 to the {workers} workers."
+            )
+
+
+class CheckpointConfig(Section):
+    every: Count = 50
+    """Steps between checkpoints. The last step always gets one."""
+    keep: Count = 2
+    """Checkpoints to keep."""
+
+
+class TrackingConfig(Section):
+    report_to: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(in_a_list)] = Field(
+        default_factory=list
+    )
+    """Also send the [metrics](evaluation.md#trackers) to `tensorboard`, `wandb` or both."""
+    warn: bool = True
+    """Warn when most samples are cut off, or when no group has variance."""
+    wandb_project: Text = "rankshift"
+    """The project in Weights & Biases."""
+    wandb_mode: Literal["offline", "online"] = "offline"
+    """`online` needs a network on the first compute node."""
+
+
+class SlurmConfig(Section):
+    site: Line | None = None
+    """A [site profile](slurm.md#sites), by name or as a file. It fills the keys of this section
+    that you leave out."""
+    nodes: Count = 1
+    """Nodes to ask for."""
+    gpus_per_node: Annotated[int, Field(ge=0)] = 4
+    """Each GPU gets a rank. With 0, `ranks.workers` CPU ranks share the nodes."""
+    time: Text = "02:00:00"
+    """The time limit, in any of Slurm's forms."""
+    cpus_per_task: Count | Auto = "auto"
+    """`auto` is `ranks.threads` if that is set, else 4 with GPUs and 1 without."""
+    partition: Line | None = None
+    """Given to `sbatch`."""
+    account: Line | None = None
+    """Given to `sbatch`."""
+    qos: Line | None = None
+    """Given to `sbatch`."""
+    constraint: Line | None = None
+    """Given to `sbatch`."""
+    mem: Line | None = None
+    """Memory on each node, such as `200G`. `submit` checks the memory plan against it."""
+    gpu_memory_gib: Positive | None = None
+    """One GPU's memory, so that `submit` can check the [memory
+    plan](engines.md#the-memory-plan)."""
+    gpu_request: Literal["gpus-per-node", "gres", "none"] = "gpus-per-node"
+    """How `sbatch` is asked for GPUs: `gpus-per-node`, `gres`, or `none` where nodes come whole."""
+    mpi: Line = "auto"
+    """The value of `srun --mpi`. See [MPI](slurm.md#mpi)."""
+    warning_seconds: Annotated[int, Field(ge=1, le=65535)] = 300
+    """How long before its time limit a job saves and requeues. At most a quarter of `slurm.time` is
+    used."""
+    retries: Annotated[int, Field(ge=0)] = 3
+    """How often a job that crashes or stalls is tried again."""
+    modules: list[Line] = Field(default_factory=list)
+    """Loaded in the job, in order."""
+    env: dict[str, Annotated[str, BeforeValidator(as_text)]] = Field(default_factory=dict)
+    """Variables to export in the job. Values stay text: `$HOME` is not expanded."""
+    sbatch_options: list[Line] = Field(default_factory=list)
+    """More options, each as `--name` or `--name=value`."""
+    srun_options: list[Line] = Field(default_factory=list)
+    """More options for `srun`."""
+    wrapper: list[Line] = Field(default_factory=list)
+    """The words that come before Python in each task, such as `[apptainer, exec, --nv,
+    rankshift.sif]`."""
+    python: Line | None = None
+    """The tasks' Python, where that is not the one that submits."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_from_the_site(cls, values: Any) -> Any:
+        site = values.get("site") if isinstance(values, dict) else None
+        # A stored config has every key, so it does not need the profile's file.
+        if not isinstance(site, str) or values.keys() >= cls.model_fields.keys():
+            return values
+        profile = sites.read(site, cls.model_fields)
+        envs = profile.get("env", {}), values.get("env", {})
+        merged = {"env": envs[0] | envs[1]} if all(isinstance(env, dict) for env in envs) else {}
+        return profile | values | merged
+
+    @field_validator("env")
+    @classmethod
+    def _shell_names(cls, env: dict[str, str]) -> dict[str, str]:
+        for name in env:
+            if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+                raise ValueError(f"{name!r} is not a variable's name")
+        return env
+
+    @field_validator("sbatch_options")
+    @classmethod
+    def _long_options(cls, options: list[str]) -> list[str]:
+        for option in options:
+            if not re.fullmatch(r"--[a-z][a-z-]*(=.+)?", option):
+                raise ValueError(f"write {option} in its long form, as --name or --name=value")
+        return options
+
+    @property
+    def time_seconds(self) -> int:
+        """0 means no limit."""
+        days, _, clock = self.time.rpartition("-")
+        parts = list(map(int, clock.split(":")))
+        units = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
+        return 86400 * int(days or 0) + sum(map(operator.mul, parts, units))
+
+    @property
+    def mem_bytes(self) -> int | None:
+        """`mem` as Slurm reads it. 0 there means all of a node's."""
+        found = re.fullmatch(r"(\d+)([KMGT]?)B?", (self.mem or "").upper())
+        return (
+            int(found[1]) * 1024 ** (1 + "KMGT".index(found[2] or "M")) or None if found else None
+        )
+
+    @field_validator("time")
+    @classmethod
+    def _slurm_time(cls, time: str) -> str:
+        if not re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}", time):
+            raise ValueError(f"{time} is not a Slurm time. Write it as 02:00:00 or 1-12:00:00")
+        return time

@@ -1,0 +1,137 @@
+"""The sections that say how samples are drawn and what is learned from them."""
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field, JsonValue, field_validator
+
+from rankshift.config.base import (
+    Auto,
+    Count,
+    Function,
+    NotNegative,
+    Positive,
+    Section,
+    Text,
+    in_a_list,
+)
+from rankshift.errors import did_you_mean
+
+PRESETS = ("dapo", "grpo", "dr_grpo", "gspo", "cispo", "rloo")
+
+
+class RolloutConfig(Section):
+    engine: Literal["torch", "vllm"] = "torch"
+    """`torch` or [`vllm`](engines.md)."""
+    engine_args: dict[str, JsonValue] = Field(default_factory=dict)
+    """For `vllm`: its engine arguments, by name. An override can set one, as in
+    `rollout.engine_args.max_model_len=4096`."""
+    prompts_per_step: Count = 32
+    """Groups in a step."""
+    samples_per_prompt: Annotated[int, Field(ge=2)] = 8
+    """Samples in a group, at least 2."""
+    max_new_tokens: Count = 256
+    """A completion's limit. It also ends where the model's context does."""
+    temperature: Positive = 1.0
+    """Used in sampling and in the loss. There is no top-k or top-p."""
+    ignore_eos: bool = False
+    """Always generate up to the limit."""
+    lag: Annotated[int, Field(ge=0)] = 1
+    """Step `t` is sampled by version `max(0, t - lag)`. 0 is on-policy."""
+    max_sequences: Count = 256
+    """Samples that one rank decodes at once. Lower it to save memory."""
+    prompts_per_unit: Count | Auto = "auto"
+    """Reproducible runs only: groups that are always decoded together. `auto` is the largest power
+    of two up to the square root of `prompts_per_step`."""
+
+    @property
+    def max_groups(self) -> int:
+        """How many groups one rank decodes at once."""
+        return max(1, self.max_sequences // self.samples_per_prompt)
+
+    @property
+    def max_model_len(self) -> int | None:
+        """The context that vLLM has been told to keep to."""
+        longest = self.engine_args.get("max_model_len") if self.engine == "vllm" else None
+        return longest if isinstance(longest, int) and longest > 0 else None
+
+    @property
+    def gpu_share(self) -> float:
+        """The share of a GPU that vLLM takes. The rest is for the update and for NCCL."""
+        share = self.engine_args.get("gpu_memory_utilization")
+        return share if isinstance(share, float) else 0.8
+
+    @property
+    def fixed_unit(self) -> int:
+        """Groups in a reproducible run's rollout unit. It must not depend on the worker count."""
+        if self.prompts_per_unit != "auto":
+            return self.prompts_per_unit
+        # Near the square root, a step has as many units to share out as a unit has to batch.
+        return min(self.max_groups, 1 << (self.prompts_per_step.bit_length() - 1) // 2)
+
+
+class TrainConfig(Section):
+    backend: Literal["torch", "deepspeed"] = "torch"
+    """`torch`, or [`deepspeed`](engines.md) for ZeRO-3."""
+    loss: Function = "dapo"
+    """`dapo`, `grpo`, `dr_grpo`, `gspo`, `cispo`, `rloo`, or a function of your own. See
+    [Algorithms](algorithms.md)."""
+    clip_low: Annotated[float, Field(ge=0, le=1)] | Auto = "auto"
+    """The ratio is clipped at 1 minus this. `auto` is the preset's, here and in the next three."""
+    clip_high: NotNegative | Auto = "auto"
+    """The ratio is clipped at 1 plus this."""
+    advantage: Literal["auto", "normalized", "centered", "leave_one_out"] = "auto"
+    """`normalized`, `centered` or `leave_one_out`."""
+    average: Literal["auto", "tokens", "sample_means", "samples", "max_tokens"] = "auto"
+    """How the step's loss is averaged: `tokens`, `sample_means`, `samples` or `max_tokens`."""
+    kl_coef: NotNegative = 0.0
+    """The weight of a KL term against the model that the run started from."""
+    kl_times_ratio: bool = True
+    """Multiply the KL term by the ratio, as TRL does. verl does not."""
+    importance_cap: Positive | None = None
+    """Correct for the sampler with importance weights that are truncated here."""
+    mask_truncated: bool = False
+    """Leave samples that were cut off out of the loss."""
+    learning_rate: NotNegative = 1e-6
+    """The peak rate. AdamW's betas and eps are torch's."""
+    warmup_steps: Annotated[int, Field(ge=0)] = 0
+    """Steps over which the rate rises from 0."""
+    decay: Literal["none", "linear", "cosine"] = "none"
+    """`linear` or `cosine`: after the warm-up, the rate falls to 0."""
+    decay_until: Count | Auto = "auto"
+    """The step at which it gets there. `auto` is `steps`."""
+    weight_decay: NotNegative = 0.0
+    """Applied to every parameter."""
+    max_grad_norm: NotNegative | None = 1.0
+    """`null` or 0 turns clipping off."""
+    micro_batch_tokens: Count = 4096
+    """Tokens in one forward and backward pass. Lower it to save memory. A sample is never split."""
+    activation_checkpointing: bool = False
+    """Compute each layer again in the backward pass, to save memory."""
+
+    @field_validator("loss")
+    @classmethod
+    def _known_loss(cls, loss: str) -> str:
+        if loss == "bnpo":
+            raise ValueError(
+                "bnpo divides by each micro-batch's tokens, so its result would depend on how a "
+                "step is split. dapo is the same loss, divided by the whole step's tokens"
+            )
+        if loss not in PRESETS and ":" not in loss:
+            raise ValueError(
+                f"{loss} is not a preset ({', '.join(PRESETS)}).{did_you_mean(loss, PRESETS)} "
+                "Name your own as file.py:function or module:function"
+            )
+        return loss
+
+
+class LoraConfig(Section):
+    rank: Count | None = None
+    """Setting it trains a [LoRA adapter](lora.md), and leaves the model's own weights alone."""
+    alpha: Positive | Auto = "auto"
+    """The adapter is scaled by `alpha / rank`. `auto` is the rank."""
+    targets: Annotated[list[Text], Field(min_length=1), BeforeValidator(in_a_list)] = Field(
+        default_factory=lambda: ["all-linear"]
+    )
+    """The layers to adapt, as in `[q_proj, v_proj]`."""
+    export: Literal["merged", "adapter"] = "merged"
+    """What `model/` holds: the `merged` model, or the `adapter` alone."""

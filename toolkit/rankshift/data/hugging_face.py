@@ -1,0 +1,69 @@
+"""The adapter for the `datasets` extra, tested with version 5.2."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from rankshift.errors import InputError, first_line
+
+
+def _library(name: str) -> Any:
+    try:
+        import datasets
+    except ImportError:
+        raise InputError(
+            f"{name} is not a file. To read a folder or a hub dataset, run in rankshift's folder: "
+            "pip install '.[datasets]'"
+        ) from None
+    datasets.disable_progress_bars()
+    datasets.logging.set_verbosity_error()
+    # Counting a download is a request to another host than the hub.
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
+    return datasets
+
+
+def is_saved_dataset(folder: Path) -> bool:
+    """Whether `save_to_disk` wrote it."""
+    return any((folder / name).exists() for name in ("state.json", "dataset_dict.json"))
+
+
+def load(name: str, subset: str | None, split: str) -> Any:
+    """A saved dataset or one of the hub. The cache comes first, so a job needs no network."""
+    datasets = _library(name)
+    try:
+        if Path(name).is_absolute():
+            saved = datasets.load_from_disk(name)
+            return _split_of(name, saved, split) if isinstance(saved, dict) else saved
+        with suppress(Exception), mock.patch.object(datasets.config, "HF_HUB_OFFLINE", True):
+            return datasets.load_dataset(name, subset, split=split)
+        return datasets.load_dataset(name, subset, split=split)
+    except InputError:
+        raise
+    # The library raises its own errors, the hub client's and the system's.
+    except Exception as error:
+        raise InputError(
+            f"{name} is not a file, and does not load as a dataset ({_gist(error)})"
+        ) from None
+
+
+def files_of_split(folder: str, subset: str | None, split: str) -> list[Path]:
+    """The files that `load_dataset` would take. It would also guess at their values' types."""
+    datasets = _library(folder)
+    try:
+        splits = datasets.load_dataset_builder(folder, subset).config.data_files
+    except Exception as error:
+        raise InputError(f"{folder} does not load as a dataset ({_gist(error)})") from None
+    return [Path(path) for path in _split_of(folder, splits, split)]
+
+
+def _split_of(name: str, splits: dict[str, Any], split: str) -> Any:
+    if split not in splits:
+        raise InputError(f'{name} has no split "{split}" (found: {", ".join(map(str, splits))}).')
+    return splits[split]
+
+
+def _gist(error: Exception) -> str:
+    if "Config name is missing" in str(error):
+        return f"set data.subset to one of {str(error).splitlines()[1].partition(': ')[2]}"
+    return first_line(error)

@@ -1,0 +1,91 @@
+"""Reads JSON objects one at a time: a line each, in an array, or wrapped in one object."""
+
+import json
+import re
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import IO, Any
+
+from rankshift.data.rows import MAX_BYTES, TOO_DEEP, TOO_LARGE, Row, RowError, Rows, find_column
+
+_CHUNK = 2**20
+# Between two rows: white space, commas, comments, code fences, and the marks of joined files.
+_BETWEEN = re.compile(r"(?:[\s,\ufeff]+|(?://|#|```).*)*")
+
+
+def read_json(file: IO[str], key_column: str) -> Rows:
+    values = _values(file)
+    head = list(islice(values, 2))
+    if len(head) == 1 and (rows := _unwrap(head[0][1], key_column)):
+        head = [(head[0][0], row) for row in rows]
+    for number, value in chain(head, values):
+        if isinstance(value, dict):
+            yield number, value
+        elif value is not None:
+            raise RowError(
+                number, "not a JSON object. Each row is one, with a key for each column."
+            )
+
+
+def _values(file: IO[str]) -> Iterator[tuple[int, Any]]:
+    decode = json.JSONDecoder().raw_decode
+    text, at, line, counted = "", 0, 1, 0
+    is_first, in_array = True, False
+
+    def read_on() -> bool:
+        nonlocal text, at, counted
+        # Whole lines, so that no comment or number is cut in two.
+        more = file.read(max(_CHUNK, len(text) - at)) + file.readline(_CHUNK)
+        text, at, counted = text[at:] + more, 0, 0
+        return bool(more)
+
+    while True:
+        at = _BETWEEN.match(text, at).end()  # type: ignore[union-attr]
+        line, counted = line + text.count("\n", counted, at), at
+        if at == len(text):
+            if read_on():
+                continue
+            if in_array:
+                raise RowError(line, "the file ends before its array does. Was it cut short?")
+            return
+        if (is_first and text[at] == "[") or (in_array and text[at] == "]"):
+            is_first, in_array, at = False, not in_array, at + 1
+            continue
+        try:
+            value, at = decode(text, at)
+        except RecursionError:
+            raise RowError(line, TOO_DEEP) from None
+        except ValueError as error:
+            reason = getattr(error, "msg", str(error)).removesuffix(" at")
+            may_go_on = "Unterminated" in reason or getattr(error, "pos", 0) > len(text) - 16
+            if may_go_on and len(text) - at > MAX_BYTES:
+                raise RowError(line, TOO_LARGE) from None
+            if may_go_on and read_on():
+                continue
+            raise RowError(line, f"not JSON ({reason}).") from None
+        is_first = False
+        yield line, value
+
+
+def _unwrap(only: Any, key_column: str) -> list[Row]:
+    """The rows of `{"data": [row, ...]}`, or of columns as pandas writes them."""
+    if not isinstance(only, dict):
+        return []
+    if not (key := find_column(key_column, only)):
+        lists = [
+            rows
+            for rows in only.values()
+            if isinstance(rows, list) and rows and isinstance(rows[0], dict)
+            if find_column(key_column, rows[0])
+        ]
+        return lists[0] if len(lists) == 1 else []
+    first, columns = only[key], only.values()
+    if isinstance(first, dict):
+        places: Any = list(first)
+        fit = all(isinstance(column, dict) and column.keys() == first.keys() for column in columns)
+    elif isinstance(first, list) and first and not isinstance(first[0], dict):
+        places = range(len(first))
+        fit = all(isinstance(column, list) and len(column) == len(first) for column in columns)
+    else:
+        return []
+    return [{name: column[at] for name, column in only.items()} for at in places] if fit else []

@@ -1,0 +1,110 @@
+"""Makes a row's prompt, from its prompt column, the template and the system prompt."""
+
+from contextlib import suppress
+from typing import Any
+
+import jinja2
+import jinja2.meta
+
+from rankshift.config.inputs import DataConfig
+from rankshift.data.rows import Row, find_column
+from rankshift.errors import InputError, did_you_mean, first_line
+
+Message = dict[str, Any]
+Prompt = str | list[Message]
+
+
+class UnfitError(InputError):
+    """A prompt is empty or too long, so that `data.drop_unfit` may leave it out."""
+
+
+class PromptMaker:
+    def __init__(self, config: DataConfig) -> None:
+        self._config, self.key_column = config, config.prompt_column
+        self._template: jinja2.Template | None = None
+        if (source := config.prompt_template) is None:
+            return
+        jinja = jinja2.Environment(undefined=jinja2.StrictUndefined, keep_trailing_newline=True)
+        try:
+            self._names = sorted(jinja2.meta.find_undeclared_variables(jinja.parse(source)))
+            self._template = jinja.from_string(source)
+        except jinja2.TemplateError as error:
+            raise InputError(f"data.prompt_template is not valid Jinja: {error}.") from None
+        if not self._names:
+            raise InputError(
+                "data.prompt_template uses no column. Write one in two pairs of braces, as in "
+                "{{ question }}."
+            )
+        self.key_column = self._names[0]
+
+    def make(self, row: Row) -> Prompt:
+        """The prompt as rewards get it. `data.chat` may still make a chat of its text."""
+        prompt: Any = self._fill(row) if self._template else row[self._column(self.key_column, row)]
+        if prompt is None or prompt != prompt or _is_blank(prompt):
+            raise UnfitError("the prompt is empty.")
+        if not isinstance(prompt, str) and not is_chat(prompt):
+            raise InputError(
+                f'"{self.key_column}" must hold text, or messages that each have a role and '
+                f"content. It holds {prompt!r:.60}."
+            )
+        system = self._config.system_prompt
+        if system and not isinstance(prompt, str) and prompt[0]["role"] != "system":
+            return [{"role": "system", "content": system}, *prompt]
+        return prompt
+
+    def for_model(self, prompt: Prompt, needs_chat: bool = False) -> Prompt:
+        system = self._config.system_prompt
+        if not isinstance(prompt, str):
+            # Parquet gives every message the keys of all, and templates ask which are there.
+            return [{k: v for k, v in m.items() if v is not None or k == "content"} for m in prompt]
+        if self._config.chat or needs_chat:
+            user = {"role": "user", "content": prompt}
+            return [{"role": "system", "content": system}, user] if system else [user]
+        return f"{system}\n\n{prompt}" if system else prompt
+
+    def _column(self, name: str, row: Row) -> str:
+        if column := find_column(name, row):
+            return column
+        advice = "" if self._template else f" Set data.prompt_column={next(iter(row))}."
+        raise InputError(
+            f'no column "{name}" (found: {", ".join(row):.200}).{did_you_mean(name, row) or advice}'
+        )
+
+    def _fill(self, row: Row) -> Prompt | None:
+        """In a chat, the template rewrites the last message."""
+        assert self._template
+        values = {name: row[self._column(name, row)] for name in self._names}
+        if all(value is None or _is_blank(value) for value in values.values()):
+            return None
+        column = self._config.prompt_column
+        if chat := values[column] if is_chat(values.get(column)) else None:
+            values[column] = chat[-1]["content"]
+        try:
+            text = self._template.render({k: "" if v is None else v for k, v in values.items()})
+        except Exception as error:
+            raise InputError(f"data.prompt_template fails: {first_line(error)}.") from None
+        return [*chat[:-1], chat[-1] | {"content": text}] if chat else text
+
+
+def is_chat(prompt: Any) -> bool:
+    return isinstance(prompt, list) and all(
+        isinstance(message, dict) and "role" in message and "content" in message
+        for message in prompt
+    )
+
+
+def _is_blank(prompt: Any) -> bool:
+    if isinstance(prompt, list):
+        return all(isinstance(m, dict) and _is_blank(m.get("content") or "") for m in prompt)
+    return isinstance(prompt, str) and not prompt.strip()
+
+
+def token_limit(row: Row) -> int | None:
+    """The row's own `max_new_tokens`. Tables hold it as text, and pandas as a float."""
+    limit = row.get(find_column("max_new_tokens", row) or "")
+    if limit is None or limit == "" or limit != limit:
+        return None
+    with suppress(ValueError, TypeError, OverflowError):
+        if not isinstance(limit, bool) and (number := float(limit)) == int(number) > 0:
+            return int(number)
+    raise InputError(f'"max_new_tokens" must be a whole number above 0. It is {limit!r:.60}.')

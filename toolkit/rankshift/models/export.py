@@ -1,0 +1,41 @@
+"""Writes the trained model as `from_pretrained` loads it."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+
+from rankshift.models.module import Model
+from rankshift.models.tokenizer import Tokenizer
+from rankshift.storage import files
+from rankshift.storage.run_folder import RunFolder
+
+
+def export(model: Model, tokenizer: Tokenizer, folder: RunFolder, merged: bool) -> str:
+    """Returns the SHA-256 of the tensors in `model/`. The model must not be used afterwards."""
+
+    def write(path: Path, save: Callable[[Path], None]) -> None:
+        with files.writing(path):
+            save(files.partial_path(path))
+            tokenizer.backend.save_pretrained(files.partial_path(path))
+            files.commit(path)
+
+    if model.adapter:
+        write(folder.adapter if merged else folder.model, model.adapter.save)
+    if model.adapter and merged:
+        model.adapter.merge()
+    if merged or not model.adapter:
+        write(folder.model, model.module.save_pretrained)
+    return _sha256(folder.model)
+
+
+def _sha256(folder: Path) -> str:
+    shards = [safe_open(path, "pt") for path in folder.glob("*.safetensors")]
+    shard_of = {name: shard for shard in shards for name in shard.keys()}  # noqa: SIM118
+    digest = hashlib.sha256()
+    for name in sorted(shard_of):
+        digest.update(name.encode())
+        digest.update(shard_of[name].get_tensor(name).flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()

@@ -1,0 +1,79 @@
+"""The adapter for peft, tested with version 0.22."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from rankshift.config import Config
+from rankshift.errors import InputError, first_line
+
+_NAME = "default"
+
+
+class Adapter:
+    """Puts LoRA layers into a module, and leaves only them trainable."""
+
+    def __init__(self, module: Any, config: Config) -> None:
+        import peft  # it takes a second to import
+
+        lora, head = config.lora, module.get_output_embeddings()
+        assert lora.rank
+        settings = peft.LoraConfig(
+            task_type="CAUSAL_LM",
+            r=lora.rank,
+            lora_alpha=lora.rank if lora.alpha == "auto" else lora.alpha,  # type: ignore[arg-type]
+            target_modules="all-linear" if lora.targets == ["all-linear"] else lora.targets,
+        )
+        # Every rank must start from the same adapter, and it must follow from the run's seed.
+        with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
+            torch.default_generator.manual_seed(config.seed % 2**63)
+            try:
+                self._peft: Any = peft.get_peft_model(
+                    module, settings, autocast_adapter_dtype=False
+                )
+            except ValueError as error:
+                names = {
+                    n.split(".")[-1] for n, layer in module.named_modules() if _is_linear(layer)
+                }
+                raise InputError(
+                    f"lora.targets: {first_line(error).split('. ')[0]}. "
+                    f"The linear layers are {', '.join(sorted(names))}."
+                ) from None
+        module.eval()
+        self._peft.peft_config[_NAME].base_model_name_or_path = config.model.name
+        self._layers = {n: each for n, each in module.named_modules() if hasattr(each, "lora_A")}
+        for name, layer in self._layers.items():
+            if layer.base_layer is head or not _is_linear(layer.base_layer):
+                raise InputError(f"lora.targets: {name} is not a linear layer inside the model.")
+
+    def merged(
+        self, name: str, base: torch.Tensor, adapter: dict[str, torch.Tensor], device: torch.device
+    ) -> torch.Tensor:
+        """One of the model's own parameters, by its name without LoRA, with the adapter added."""
+        owner, _, kind = name.rpartition(".")
+        if kind != "weight" or (layer := self._layers.get(owner)) is None:
+            return base
+        a, b = (adapter[f"{owner}.lora_{part}.{_NAME}.weight"].to(device).float() for part in "AB")
+        change = (b @ a).mul_(layer.scaling[_NAME])
+        return (base.to(device) + (change.t() if layer.fan_in_fan_out else change)).to(base.dtype)
+
+    def save(self, folder: Path) -> None:
+        # Left to decide about the embeddings, peft would ask the hub.
+        self._peft.save_pretrained(folder, save_embedding_layers=False)
+        (folder / "README.md").unlink(missing_ok=True)
+
+    def merge(self) -> None:
+        """Add the adapter to the module's own weights, in place, and take its layers out."""
+        self._peft.merge_and_unload()
+
+
+def plain_name(name: str) -> str:
+    """What a parameter of the model was called before LoRA wrapped its layer."""
+    return name.replace(".base_layer.", ".")
+
+
+def _is_linear(layer: torch.nn.Module) -> bool:
+    return isinstance(layer, torch.nn.Linear | Conv1D)

@@ -1,0 +1,57 @@
+"""Calls the user's tools. That happens only inside helper processes."""
+
+from typing import Any, NamedTuple
+
+from rankshift.errors import InputError, first_line
+from rankshift.rollout.frozen import Importer
+from rankshift.rollout.helper import Service
+from rankshift.rollout.user_code import find, settle
+
+
+class Result(NamedTuple):
+    text: str
+    has_failed: bool
+
+
+def failure(cause: str) -> Result:
+    """The model reads it in TRL's form, and may try again."""
+    return Result(str({"error": cause}), has_failed=True)
+
+
+def tool_service(paths: list[str]) -> Service:
+    return Service("rankshift.rollout.tools:Tools", paths, ", ".join(paths))
+
+
+class Tools:
+    """What a helper serves."""
+
+    def __init__(self, paths: list[str], importer: Importer) -> None:
+        self._functions: dict[str, Any] = {}
+        for path in paths:
+            if (name := path.rpartition(":")[2]) in self._functions:
+                raise InputError(f"tools.functions: two tools are called {name}.")
+            self._functions[name] = find(path, importer, "tools.functions").call
+
+    def schemas(self) -> list[dict[str, Any]]:
+        from transformers.utils.chat_template_utils import get_json_schema
+
+        schemas = []
+        for name, function in self._functions.items():
+            try:
+                schemas.append(get_json_schema(function))
+            except Exception as error:
+                raise InputError(
+                    f"tools.functions: {name} needs type hints, and a docstring with an Args "
+                    f"section ({first_line(error)})."
+                ) from None
+            schemas[-1]["function"]["name"] = name
+        return schemas
+
+    def call(self, name: str, arguments: dict[str, Any]) -> Result:
+        if name not in self._functions:
+            return failure(f"Tool {name} not found.")
+        try:
+            (value,) = settle([self._functions[name](**arguments)])
+            return Result(str(value).encode(errors="replace").decode(), has_failed=False)
+        except (Exception, SystemExit) as error:
+            return failure(str(error))

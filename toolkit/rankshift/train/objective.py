@@ -1,0 +1,110 @@
+"""One micro-batch's loss, whichever backend has computed its log-probabilities."""
+
+import sys
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from rankshift.errors import InputError, JobError
+from rankshift.rollout.frozen import Importer
+from rankshift.rollout.user_code import Function, find, own_traceback
+from rankshift.storage.trajectories import Sample
+from rankshift.train import losses
+from rankshift.train.algorithm import Algorithm
+from rankshift.train.batching import Piece
+from rankshift.train.trainer import Totals
+
+_KEYWORDS = (
+    *("logprobs", "old_logprobs", "ref_logprobs", "ratio", "advantage"),
+    *("clip_low", "clip_high", "kl_coef"),
+)
+
+
+class Objective:
+    """The loss sees one sample at a time, and so cannot depend on what shares its micro-batch."""
+
+    def __init__(self, algorithm: Algorithm, importer: Importer) -> None:
+        self.algorithm = algorithm
+        if not algorithm.is_users:
+            self._loss = Function(getattr(losses, algorithm.loss))
+            return
+        sys.meta_path.insert(0, importer)
+        try:
+            self._loss = find(algorithm.loss, importer, "train.loss")
+        finally:
+            sys.meta_path.remove(importer)
+
+    def __call__(
+        self, pieces: Sequence[Piece], logprobs: Tensor, reference: Tensor | None = None
+    ) -> tuple[Tensor, Totals]:
+        """Both tensors have a value for each sampled token of the pieces."""
+        samples = [pair for p in pieces for pair in zip(p.samples, p.advantages, strict=True)]
+        sampled = logprobs.new_tensor([value for s, _ in samples for value in s.own(s.logprobs)])
+        sizes = [sample.sampled_tokens for sample, _ in samples]
+        references = [None] * len(sizes) if reference is None else reference.split(sizes)
+        tensors = zip(logprobs.split(sizes), sampled.split(sizes), references, strict=True)
+        each = [
+            self._of_sample(*of_sample, advantage)
+            for of_sample, (_, advantage) in zip(tensors, samples, strict=True)
+        ]
+        sums = {name: torch.stack([terms[name] for terms in each]).sum() for name in each[0]}
+        gaps = (logprobs.detach() - sampled).abs()
+        counted = {name: [value.item()] for name, value in (sums | {"gap": gaps.sum()}).items()}
+        return sums["loss"], Totals(counted, gaps.max().item(), len(gaps))
+
+    def _of_sample(
+        self, logprobs: Tensor, sampled: Tensor, reference: Tensor | None, advantage: float
+    ) -> dict[str, Tensor]:
+        """Its loss, and sums over its tokens for the metrics."""
+        rule, tokens = self.algorithm, len(logprobs)
+        old = logprobs.detach() if rule.importance_cap else sampled
+        ratio = losses.RATIOS[rule.ratio](logprobs - old)
+        values = logprobs, old, reference, ratio, advantage, rule.clip_low, rule.clip_high
+        loss = self._call(dict(zip(_KEYWORDS, (*values, rule.kl_coef), strict=True)))
+        if rule.importance_cap:
+            # A loss of the whole sample is weighted as a whole.
+            weights = losses.RATIOS["token" if loss.dim() else "product"](old - sampled)
+            loss = loss * weights.clamp(max=rule.importance_cap)
+        loss, ratios = loss.sum(), ratio.detach().expand(tokens)
+        terms = {
+            "clip_ratio/low_mean": (ratios < 1 - rule.clip_low).sum() * (advantage < 0),
+            "clip_ratio/high_mean": (ratios > 1 + rule.clip_high).sum() * (advantage > 0),
+        }
+        if reference is not None:
+            kl = losses.kl(logprobs, reference)
+            if rule.kl_times_ratio:
+                kl = kl * (ratio if ratio.dim() else (logprobs - old).exp())
+            terms["kl"] = kl.sum()
+            # A loss that takes the reference has a KL term of its own.
+            if "ref_logprobs" not in self._loss.named:
+                loss = loss + rule.kl_coef * terms["kl"]
+        return terms | {"loss": loss / tokens if rule.average == "sample_means" else loss}
+
+    def _call(self, keywords: dict[str, object]) -> Tensor:
+        name, shape = self.algorithm.loss, keywords["logprobs"].shape  # type: ignore[attr-defined]
+        try:
+            loss = self._loss.call(**self._loss.accepted(keywords))
+        except Exception as error:
+            raise JobError(f"the loss {name} failed:\n{own_traceback(error)}") from None
+        if not isinstance(loss, Tensor) or loss.shape not in (shape, ()) or not loss.requires_grad:
+            raise JobError(
+                f"the loss {name} must return a tensor that depends on logprobs, with a value for "
+                f"each token or their sum. It returned {' '.join(repr(loss).split()):.80}."
+            )
+        return loss
+
+    def try_out(self) -> None:
+        """Refuse a user's loss that fails on a made-up sample. A helper process calls this."""
+        rule = self.algorithm
+        if unknown := [name for name in self._loss.required if name not in _KEYWORDS]:
+            raise InputError(
+                f"train.loss: {rule.loss} needs {unknown[0]}, and can be given "
+                f"{', '.join(_KEYWORDS)}. It sees one sample at a time, so that its result cannot "
+                "depend on the micro-batch split."
+            )
+        if "ref_logprobs" in self._loss.required and not rule.kl_coef:
+            raise InputError(f"train.loss: {rule.loss} needs ref_logprobs. Set train.kl_coef.")
+        logprobs = torch.tensor([-1.0, -2.0, -0.5], requires_grad=True)
+        piece = Piece([0], [Sample([0, 0, 0], [-1.1, -1.9, -0.5])], [1.0])
+        self([piece], logprobs, logprobs.detach() - 0.1 if rule.kl_coef else None)
