@@ -103,7 +103,7 @@ def main() -> None:
         return engines.make_engine(config, folder, model, frozenset())
 
     def trainer(config: rankshift.Config, model: Model) -> object:
-        return engines.make_trainer(config, model, form_group)
+        return engines.make_trainer(config, model, None, {}, form_group)
 
     model, plain = build(sampler, "rollout.engine=torch")
     flat = torch.zeros(model.layout.elements, dtype=model.module.dtype)

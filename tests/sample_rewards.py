@@ -3,7 +3,9 @@
 import json
 import os
 import random
+import re
 import signal
+import subprocess
 import sys
 import time
 import zlib
@@ -67,6 +69,10 @@ def dies(completions):
 def hangs(completions):
     if "hang" in completions:
         time.sleep(600)
+    if "hang in C" in completions:
+        re.match("(a*)*b", "a" * 99)
+    if "hang in a child" in completions:
+        subprocess.run(["sleep", "600"])
     return [1.0] * len(completions)
 
 
@@ -75,3 +81,33 @@ def records(record, **arguments):
     with open(record[0], "w") as file:
         json.dump(facts, file)
     return [None] * len(record)
+
+
+def flat_in_step_1(completion_ids, trainer_state):
+    return checksum(completion_ids, [trainer_state.global_step == 1] * len(completion_ids))
+
+
+def uses_an_alarm(completions):
+    def ring(*_):
+        raise TimeoutError
+
+    signal.signal(signal.SIGALRM, ring)
+    signal.setitimer(signal.ITIMER_REAL, 0.05)
+    try:
+        time.sleep(600)
+    except TimeoutError:
+        return [0.75] * len(completions)
+
+
+async def raises_later(completions):
+    raise KeyError("late")
+
+
+def in_other_case(**columns):
+    return columns["level"]
+
+
+def verl_batch(data_sources, solution_strs, ground_truths, extra_infos, bonus):
+    return [
+        len(text) + right + bonus for text, right in zip(solution_strs, ground_truths, strict=True)
+    ]

@@ -57,31 +57,16 @@ def replayed(runs):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_each_step_has_the_gradient_of_one_process(runs, replayed, name):
-    steps, _ = replayed(name)
-    assert len(steps) == runs[name].steps
-    for expected, line in zip(steps, jobs.metrics(runs[name]), strict=True):
-        assert line["loss"] == pytest.approx(expected.loss, abs=1e-5)
-        assert line["grad_norm"] == pytest.approx(expected.grad_norm, rel=1e-5, abs=1e-9)
-        if line["trainers"]:
-            applied = jobs.applied_gradient(runs[name], line["step"])
-            assert reference.distance(applied, expected.clipped_gradient) < 2e-5
+def test_each_step_has_the_gradient_of_one_process_and_samples_of_the_right_version(
+    runs, replayed, name
+):
+    reference.check_run(runs[name], *replayed(name))
 
 
 @pytest.mark.parametrize("name", ["lag 0", "lag 1"])
 def test_a_script_resizes_at_every_step(runs, name):
     assert [line["trainers"] for line in jobs.metrics(runs[name])] == [1, 3, 2, 1, 3, 2]
     assert jobs.summary(runs[name])["resizes"] >= 6
-
-
-@pytest.mark.parametrize("name", CASES)
-def test_each_sample_was_made_by_the_version_stamped_on_it(runs, replayed, name):
-    config, (_, versions) = runs[name], replayed(name)
-    for sample in jobs.samples(config):
-        assert sample["policy_version"] == max(0, sample["step"] - config.rollout.lag)
-        model = versions[sample["policy_version"]]
-        expected = reference.logprobs(model, sample, config.rollout.temperature)
-        assert sample["logprobs"] == pytest.approx(expected.tolist(), abs=1e-4)
 
 
 def test_a_neighbouring_version_would_have_been_noticed(runs, replayed):

@@ -2,7 +2,6 @@
 
 import json
 import re
-from functools import cache
 from pathlib import Path
 from statistics import mean
 
@@ -17,12 +16,22 @@ import tiny
 pytestmark = pytest.mark.engines
 RESIZING = ("ranks={policy: scripted, script: [2, 1, 3]}", "checkpoint={every: 1, keep: 9}")
 VLLM, ZERO = "rollout.engine=vllm", "train.backend=deepspeed"
+LORA = "lora={rank: 4, alpha: 8}", "train={learning_rate: 1e-2, kl_coef: 0.5}"
 CASES = {
-    "torch, ZeRO-3": ("qwen2", ZERO, *RESIZING, "train.micro_batch_tokens=20"),
+    "torch, ZeRO-3": ("qwen2", ZERO, *RESIZING, "train={micro_batch_tokens: 20, kl_coef: 0.5}"),
     "torch, ZeRO-3, plain path": ("windowed", ZERO, *RESIZING, "steps=2"),
     "torch, ZeRO-3, elastic": ("gpt2", ZERO, RESIZING[1], "train.activation_checkpointing=true"),
     "vLLM, torch, tied": ("wide_tied", VLLM, *RESIZING, "rollout.temperature=0.7"),
     "vLLM, ZeRO-3, untied": ("wide_untied", VLLM, ZERO, *RESIZING, "rollout.lag=0"),
+    "vLLM, ZeRO-3, tools, LoRA": (
+        "tools",
+        VLLM,
+        ZERO,
+        *RESIZING,
+        *tiny.WITH_TOOLS,
+        *LORA,
+        "steps=3",
+    ),
 }
 
 
@@ -41,36 +50,24 @@ def runs(make_config, tmp_path_factory):
     return runs
 
 
-@pytest.fixture(scope="module")
-def replayed(runs):
-    return cache(lambda name: reference.replay(runs[name], jobs.samples(runs[name])))
-
-
 @pytest.mark.parametrize("name", CASES)
-def test_each_step_has_the_gradient_of_one_process(runs, replayed, name):
-    lines = jobs.metrics(runs[name])
-    for expected, line in zip(replayed(name)[0], lines, strict=True):
-        assert line["loss"] == pytest.approx(expected.loss, abs=1e-5)
-        assert line["grad_norm"] == pytest.approx(expected.grad_norm, rel=1e-4)
-        applied = jobs.applied_gradient(runs[name], line["step"])
-        assert reference.distance(applied, expected.clipped_gradient) < 1e-4
+def test_each_step_has_the_gradient_of_one_process_and_samples_of_the_right_version(runs, name):
+    config, samples = runs[name], jobs.samples(runs[name])
+    steps, versions = reference.replay(config, samples)
+    reference.check_run(config, steps, versions, tolerance=1e-4, sampler_tolerance=1e-3)
     if "elastic" not in name:
-        assert [line["trainers"] for line in lines] == [2, 1, 3, 2][: len(lines)]
-
-
-@pytest.mark.parametrize("name", CASES)
-def test_each_sample_was_made_by_the_version_stamped_on_it(runs, replayed, name):
-    config, versions, stale = runs[name], replayed(name)[1], []
-    for sample in jobs.samples(config):
+        assert [line["trainers"] for line in jobs.metrics(config)] == [2, 1, 3, 2][: len(steps)]
+    stale = []
+    for sample in samples:
         own, other = (
-            reference.logprobs(
-                versions[sample["policy_version"] + n], sample, config.rollout.temperature
-            )
-            for n in (0, 1)
+            reference.logprobs(versions[sample["policy_version"] + n], sample) for n in (0, 1)
         )
-        assert sample["logprobs"] == pytest.approx(own.tolist(), abs=1e-3)
         stale.append((own - other).abs().max().item())
     assert mean(stale) > 1e-2
+
+
+def test_vllm_takes_turns_with_tools(runs):
+    reference.check_tool_turns(runs["vLLM, ZeRO-3, tools, LoRA"])
 
 
 LEAKS = """

@@ -95,6 +95,7 @@ def test_an_unscored_sample_has_no_advantage_and_leaves_the_baseline_alone():
         ("given", [1, "1"], "given returned '1'"),
         ("first_only", [1, 2], "first_only must return a list of 2 scores"),
         ("raises", [1], "(?s)raises failed.*sample_rewards.py.*ZeroDivisionError"),
+        ("raises_later", [1], "(?s)raises_later failed.*sample_rewards.py.*KeyError"),
         ("dies", [1], "dies ended with status -9"),
     ],
 )
@@ -103,9 +104,64 @@ def test_a_broken_reward_is_named(score, function, values, message):
         score(function, score=values)
 
 
-def test_only_the_samples_that_time_out_are_unscored(score):
-    scores = score("hangs", "scoring.timeout_seconds=1", completions=["a", "hang", "b"])
-    assert (scores.rewards, scores.timeouts) == ([1, None, 1], 1)
+def test_only_the_samples_that_time_out_are_unscored_and_the_next_group_is_whole(make_config):
+    config = make_config(f"rewards={tiny.REWARDS}:hangs", "scoring.timeout_seconds=0.5")
+    texts = ["a", "hang", "b", "hang in C", "c", "d", "hang in a child", "e"]
+    with closing(Scorer(config, {})) as scorer:
+        scores = scorer.score({"completions": texts}, list(range(8)), {})
+        assert (scores.rewards, scores.timeouts) == ([1, None, 1, None, 1, 1, None, 1], 3)
+        assert scorer.score({"completions": ["a"] * 8}, [0] * 8, {}).rewards == [1] * 8
+
+
+def test_a_reward_may_use_sigalrm(score):
+    assert score("uses_an_alarm", completions=["a"]).rewards == [0.75]
+
+
+def scores_of(make_config, rewards, row, texts):
+    config, samples = (
+        make_config(f"rewards={json.dumps(rewards)}"),
+        [Sample([0] * len(t), [], text=t) for t in texts],
+    )
+    with closing(Scorer(config, {})) as scorer:
+        arguments = reward_arguments(Entry(0, row, "?", None), "prompt", samples)
+        return scorer.score(arguments, [0] * len(texts), {})
+
+
+def test_built_in_rewards_with_arguments_weights_and_a_metric_each(make_config):
+    rewards = [
+        "exact_match",
+        {"function": "exact_match", "args": {"pattern": "<a>(.*?)</a>", "ignore_case": True}},
+        {"function": "format", "name": "tags", "weight": 0.5, "args": {"pattern": "^<a>.*</a>$"}},
+        {"function": "length", "args": {"free": 6}},
+        {"function": "gsm8k", "weight": 0, "columns": {"answer": "facts.year"}},
+    ]
+    row = {"Answer": "Paris", "facts": {"year": 52}}
+    scores = scores_of(make_config, rewards, row, [" Paris", "<a>paris</a>", "since 52"])
+    assert scores.by_name == {
+        "exact_match": [1, 0, 0],
+        "exact_match_2": [0, 1, 0],
+        "tags": [0, 1, 0],
+        "length": [0, -1, -0.5],
+        "gsm8k": [0, 0, 1],
+    }
+    assert scores.rewards == [1, 0.5, -0.5]
+
+
+def test_math_finds_equivalent_answers_in_trls_layout(make_config):
+    texts = ["So $\\boxed{0.5}$", "$\\frac{2}{4}$", "The answer is 2", "no idea"]
+    assert scores_of(make_config, ["math"], {"solution": "\\frac{1}{2}"}, texts).rewards == [
+        1,
+        1,
+        0,
+        0,
+    ]
+
+
+def test_columns_are_found_in_other_letter_case_and_in_verls_layout(make_config):
+    batch = {"function": f"{tiny.REWARDS}:verl_batch", "args": {"bonus": 100}}
+    rewards = [f"{tiny.REWARDS}:in_other_case", batch, "gsm8k"]
+    row = {"LEVEL": 3, "reward_model": {"ground_truth": 42}}
+    assert scores_of(make_config, rewards, row, ["42"]).rewards == [3 + (2 + 42 + 100) + 1]
 
 
 def test_a_time_out_stops_a_reproducible_run(score):

@@ -7,7 +7,9 @@ import reference
 import tiny
 from rankshift import JobError
 from rankshift.config.learning import RolloutConfig
-from rankshift.models.weights import Weights
+from rankshift.device import Device
+from rankshift.models.module import Model
+from rankshift.models.weights import PRETRAINED, Weights
 from test_engines import generate, load, plain, request
 
 pytestmark = pytest.mark.engines
@@ -82,20 +84,39 @@ def test_samples_follow_their_seeds_and_end_at_any_listed_eos(served, version):
         assert last in tiny.EOS_IDS or len(body) == 11
 
 
+def with_adapter(config):
+    """A model under LoRA, an adapter that is not zero, and peft's own model with that adapter."""
+    model = Model(config.model.name, torch.float32, Device(), lora=config)
+    model.read_pretrained(
+        slice(0, len(base := torch.zeros(model.base_layout.elements))), base, True
+    )
+    model.rest_on(Weights(PRETRAINED, base, model.base_layout))
+    weights = Weights(100, 0.1 * torch.randn(model.layout.elements), model.layout)
+    expected = reference.with_adapter(reference.load_model(config.model.name), config)
+    expected.load_state_dict(dict(model.layout.views(weights.flat)), strict=False)
+    return model, weights, expected
+
+
+@pytest.mark.parametrize("has_adapter", [False, True])
 def test_an_engine_that_lost_its_weights_and_buffers_in_sleep_wakes_as_it_was(
-    served, version, monkeypatch
+    served, version, make_config, monkeypatch, has_adapter
 ):
     """A CPU's sleep frees nothing, so this runs vLLM's GPU worker's over a backend that wipes."""
     from vllm.v1.worker.gpu_worker import Worker
 
     engine, (weights, model) = served[0], version()
+    zeros = {name: 0 * tensor for name, tensor in weights.layout.views(weights.flat)}
+    if has_adapter:
+        ours, weights, model = with_adapter(
+            make_config("lora={rank: 4, alpha: 8}", model="wide_tied")
+        )
+        monkeypatch.setattr(engine, "_model", ours)
     worker, calls = engine.llm.model_executor.driver_worker.worker, []
 
     class Wiping:
         def suspend(self, level):
             calls.append(level)
-            zeros = ((name, 0 * tensor) for name, tensor in weights.layout.views(weights.flat))
-            worker.reload_weights(weights_iterator=zeros)
+            worker.reload_weights(weights_iterator=iter(zeros.items()))
             for buffer in worker.model_runner.model.buffers():
                 buffer.data.zero_()
 

@@ -11,6 +11,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 REWARDS = Path(__file__).with_name("sample_rewards.py")
+TOOLS = Path(__file__).with_name("own_work") / "tools.py"
+WITH_TOOLS = f"tools={{functions: {TOOLS}:add, max_turns: 3}}", "rollout.max_new_tokens=80"
 BOS, EOS = 1, 2
 # Several ids end a sample, so that a model with random weights stops at varied lengths.
 EOS_IDS = [EOS, *range(200, 224)]
@@ -18,6 +20,18 @@ TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{% endif %}"
 )
+TOOL_TEMPLATE = (
+    "{{ bos_token }}{% for tool in tools or [] %}[can]{{ tool.function.name }}{% endfor %}"
+    "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% for call in m.tool_calls %}"
+    "<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+# Each is one token, so that a model with random weights calls its tool often.
+CALLS = [
+    f'<tool_call>{{"name": "add", "arguments": {{"a": {a}, "b": {b}}}}}</tool_call>'
+    for a in range(5)
+    for b in range(5, 10)
+]
 
 _SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 _LLAMA = _SIZES | {"intermediate_size": 48, "num_key_value_heads": 2}
@@ -40,6 +54,7 @@ OTHERS = {
     "prime": ("phi", _SIZES | {"num_hidden_layers": 1, "intermediate_size": 49}),
     "wide_tied": ("llama", _WIDE | {"tie_word_embeddings": True}),
     "wide_untied": ("qwen2", _WIDE | {"tie_word_embeddings": False}),
+    "tools": ("llama", _WIDE | {"tie_word_embeddings": True}),
     "codegen": ("codegen", _SIZES | {"rotary_dim": 4}),
 }
 
@@ -65,6 +80,9 @@ def make_tokenizer():
 def save_model(name, folder, eos_ids=EOS_IDS):
     kind, sizes = (SHARING | PLAIN | OTHERS)[name]
     tokenizer = make_tokenizer()
+    if name == "tools":
+        tokenizer.add_tokens(CALLS)
+        tokenizer.chat_template = TOOL_TEMPLATE
     config = AutoConfig.for_model(
         kind,
         vocab_size=len(tokenizer),

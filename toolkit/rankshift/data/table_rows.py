@@ -16,7 +16,7 @@ from rankshift.data.rows import MAX_BYTES, TOO_LARGE, Row, RowError, Rows, find_
 _SEPARATORS = ",\t;|"
 # A table of one column has no separator, and its cells may hold any of them.
 _NO_SEPARATOR = "\x1f"
-_TITLE_LINES = 50
+_TITLE_LINES, _HEADER_LENGTH = 50, 2**16
 
 
 class _Header(NamedTuple):
@@ -72,7 +72,9 @@ def _find_header(top: list[str], key_column: str) -> _Header | None:
     readings = []
     for number, line in enumerate(top, start=1):
         for separator in _SEPARATORS:
-            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+            cells = next(
+                csv.reader([line[:_HEADER_LENGTH]], delimiter=separator, skipinitialspace=True), []
+            )
             names = [cell.strip() for cell in cells]
             while names and not names[-1]:
                 names.pop()

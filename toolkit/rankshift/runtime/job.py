@@ -62,7 +62,9 @@ def join(
                     verdict = claim(config, check_inputs, world, device, gpus, resources)
             except InputError as error:
                 verdict = error
-            verdict = world.broadcast(verdict)
+            # Rank 0 keeps its own, which holds the file of rows open.
+            copy = world.broadcast(verdict)
+            verdict = copy if world.rank else verdict
         if isinstance(verdict, InputError):
             raise verdict
         stop = None

@@ -1,0 +1,136 @@
+"""Each preset's loss and gradient on fixed tensors, against TRL's own `_compute_loss`."""
+
+from collections import defaultdict
+from types import SimpleNamespace as Namespace
+
+import pytest
+import torch
+from trl import GRPOTrainer, RLOOTrainer
+
+from rankshift.rollout.frozen import Importer
+from rankshift.storage.trajectories import Group, Sample
+from rankshift.train.algorithm import Algorithm
+from rankshift.train.batching import micro_batches
+from rankshift.train.objective import Objective
+
+LENGTHS = torch.tensor([1, 2, 3, 10, 5, 8, 10, 4, 6, 2, 9, 7])
+REWARDS = torch.tensor([[1, 0, 0.5, 2], [0, 0, 1, 0], [1, 1, 1, 1]], dtype=torch.float64)
+CENTERED = REWARDS - REWARDS.mean(1, keepdim=True)
+NORMALIZED = CENTERED / (REWARDS.std(1, keepdim=True) + 1e-4)
+LEAVE_ONE_OUT = REWARDS - (REWARDS.sum(1, keepdim=True) - REWARDS) / 3
+TRL = {
+    "dapo": ({}, NORMALIZED),
+    "grpo": ({"loss_type": "grpo"}, NORMALIZED),
+    "dr_grpo": ({"loss_type": "dr_grpo"}, CENTERED),
+    "gspo": (
+        {"loss_type": "grpo", "importance_sampling_level": "sequence"}
+        | {"epsilon_low": 3e-4, "epsilon_high": 4e-4},
+        NORMALIZED,
+    ),
+    "cispo": ({"loss_type": "cispo", "epsilon_high": 5.0}, NORMALIZED),
+    "rloo": ({}, LEAVE_ONE_OUT),
+}
+# Our overrides, and TRL's settings for the same.
+OPTIONS = {
+    "alone": ([], {}),
+    "KL": (["train.kl_coef=0.3"], {"beta": 0.3}),
+    "plain KL": (["train={kl_coef: 0.3, kl_times_ratio: false}"], {"beta": 0.3, "biased": True}),
+    "asymmetric": (["train.clip_high=0.28"], {"epsilon_high": 0.28}),
+    "truncated weights": (["train.importance_cap=1.5"], {"use_vllm": True}),
+    "cut off": (["train.mask_truncated=true"], {"masks": True}),
+    "tools": ([], {"tools": True}),
+}
+
+
+def fixed_tensors():
+    generator = torch.Generator().manual_seed(0)
+    logprobs = -3 * torch.rand(12, 10, generator=generator) - 0.1
+    sampled, reference = logprobs + 0.3 * torch.randn(2, 12, 10, generator=generator)
+    sampled[3, 1] -= 2
+    is_models = torch.rand(12, 10, generator=generator) < 0.7
+    is_models[:, 0] = True
+    return logprobs.requires_grad_(), sampled, reference, is_models
+
+
+def trl_loss(name, settings):
+    (logprobs, sampled, reference, is_models), (preset, advantages) = fixed_tensors(), TRL[name]
+    settings = {"loss_type": "dapo", "importance_sampling_level": "token"} | preset | settings
+    if name == "cispo" and settings["epsilon_high"] < 1:
+        settings["epsilon_high"] += 1
+    mask = torch.arange(10) < LENGTHS[:, None]
+    mask &= (LENGTHS[:, None] < 10) | ("masks" not in settings)
+    mask &= is_models | ("tools" not in settings)
+    trainer = Namespace(
+        **{"epsilon_low": 0.2, "epsilon_high": 0.2, "beta": 0.0, "use_vllm": False} | settings,
+        _get_per_token_logps_and_entropies=lambda *_, **__: (logprobs, 0 * logprobs, None),
+        args=Namespace(delta=None, use_bias_correction_kl="biased" not in settings),
+        model=Namespace(training=False),
+        accelerator=Namespace(num_processes=1, gather=torch.atleast_1d, reduce=lambda t, **_: t),
+        _metrics={"eval": defaultdict(list)},
+        aux_loss_enabled=False,
+        _entropy_bonus_enabled=False,
+        top_entropy_quantile=1.0,
+        off_policy_mask_threshold=None,
+        vllm_importance_sampling_correction=True,
+        max_completion_length=10,
+    )
+    inputs = {
+        **dict.fromkeys(("prompt_ids", "prompt_mask"), torch.ones(12, 1)),
+        "completion_ids": mask.long(),
+        "completion_mask": mask.long(),
+        "advantages": advantages.flatten().float(),
+        "old_per_token_logps": None if trainer.use_vllm else sampled,
+        "old_logps": (sampled * mask).sum(1),
+        "ref_per_token_logps": reference,
+        "importance_sampling_ratio": (logprobs.detach() - sampled).exp().clamp(max=1.5),
+        "num_items_in_batch": mask.sum(),
+    }
+    loss = (RLOOTrainer if name == "rloo" else GRPOTrainer)._compute_loss(trainer, None, inputs)
+    loss.backward()
+    # TRL's RLOO keeps a constant for each masked sample, which has no gradient.
+    constant = -(inputs["advantages"] * ~mask.any(1)).mean() * (name == "rloo")
+    return (loss - constant).item(), logprobs.grad
+
+
+def our_loss(config, with_tools, budget):
+    logprobs, sampled, reference, is_models = fixed_tensors()
+    samples = [
+        Sample([row] * n, sampled[row, :n].tolist(), n < 10, reward=reward)
+        for row, (n, reward) in enumerate(
+            zip(LENGTHS.tolist(), REWARDS.flatten().tolist(), strict=True)
+        )
+    ]
+    for row, sample in enumerate(samples if with_tools else ()):
+        sample.tool_mask = is_models[row, : len(sample.ids)].long().tolist()
+    groups = [Group(0, 0, 0, 0, [0], samples[at : at + 4]) for at in (0, 4, 8)]
+    algorithm, loss = Algorithm.of(config), 0
+    for pieces in micro_batches(groups, algorithm, budget):
+        places = [
+            (s.ids[0], at) for p in pieces for s in p.samples for at in s.own(range(len(s.ids)))
+        ]
+        index = tuple(torch.tensor(places).t())
+        given = logprobs[index], reference[index] if algorithm.kl_coef else None
+        loss = loss + Objective(algorithm, Importer({}))(pieces, *given)[0]
+    (loss := loss / sum(map(algorithm.divisor, groups))).backward()
+    return loss.item(), logprobs.grad
+
+
+@pytest.mark.parametrize(
+    ("name", "option"),
+    [
+        (name, option)
+        for name in TRL
+        for option in OPTIONS
+        # TRL's RLOO has no importance weights, and its KL term is part of the reward.
+        if name != "rloo" or not ("KL" in option or "weights" in option)
+    ],
+)
+def test_a_preset_has_trls_loss_and_gradient_in_any_split(make_config, name, option):
+    overrides, settings = OPTIONS[option]
+    config = make_config(f"train.loss={name}", *overrides)
+    expected_loss, expected = trl_loss(name, settings)
+    assert expected.abs().max() > 1e-3
+    for budget in (1, 4096):
+        loss, gradient = our_loss(config, "tools" in settings, budget)
+        assert loss == pytest.approx(expected_loss, abs=1e-5)
+        assert (gradient - expected).abs().max() < 1e-5 * min(1, expected.abs().max())

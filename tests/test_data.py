@@ -1,0 +1,301 @@
+"""From files, as people save them, to rows and token ids."""
+
+import bz2
+import gzip
+import json
+import lzma
+import pickle
+import re
+import shutil
+import socket
+import zipfile
+from datetime import date
+from decimal import Decimal
+
+import pandas
+import pyarrow
+import pytest
+
+import tiny
+from rankshift import InputError
+from rankshift.config.inputs import DataConfig
+from rankshift.data import json_rows
+from rankshift.data.dataset import Reader
+from rankshift.data.store import Order
+from rankshift.models.tokenizer import Tokenizer
+
+CHAT = [{"role": "user", "content": "hi"}]
+ROWS = [
+    {"prompt": 'Größe, "café"; 5 €', "answer": "007"},
+    {"prompt": "two\nlines", "answer": "NA"},
+    {"prompt": "1/2", "answer": "1.50"},
+]
+CSV = 'prompt,answer\n"Größe, ""café""; 5 €",007\n"two\nlines",NA\n1/2,1.50\n'
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+FRAME = pandas.DataFrame(ROWS)
+
+
+def entries(path, check=lambda _: None, **settings):
+    data = Reader(DataConfig(path=path, **settings)).read(check)
+    return [data[index] for index in range(len(data))]
+
+
+def rows(path, **settings):
+    return [entry.row for entry in entries(path, **settings)]
+
+
+def save(path, content):
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+SAME_ROWS = {
+    "clean.csv": CSV,
+    "mark.CSV": "\ufeff" + CSV,
+    "windows.csv": CSV.replace("\n", "\r\n"),
+    "mac.csv": CSV.replace("\n", "\r"),
+    "excel.csv": CSV.encode("cp1252"),
+    "unicode.txt": FRAME.to_csv(sep="\t", index=False).encode("utf-16"),
+    "no mark.tsv": FRAME.to_csv(sep="\t", index=False).encode("utf-16-be"),
+    "semicolons.csv": "sep=;\n" + FRAME.to_csv(sep=";", index=False),
+    "bars.csv": FRAME.to_csv(sep="|", index=False),
+    "index.csv": FRAME.to_csv(),
+    "title.csv": "Prompt\nExported on,Monday\n,\n" + CSV + ",\n  \n\n",
+    "padded.csv": CSV.replace("prompt,", "prompt , ").replace('",', '", ').replace("2,", "2, "),
+    "spare.csv": re.sub("(answer|007|NA|50)\n", "\\1,\n", CSV),
+    "joined.csv": CSV.replace("1/2", "\ufeffprompt,answer\n1/2"),
+    "clean.jsonl": JSONL,
+    "no extension": JSONL,
+    "messy.jsonl": "\ufeff// mine\n" + JSONL.replace("}\n", "},\r\n \r{}\n"),
+    "empty row.jsonl": JSONL + '{"prompt": null, "answer": null}',
+    "wide.jsonl": JSONL.encode("utf-32"),
+    "array.json": json.dumps(ROWS, indent=2),
+    "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
+    "columns.json": FRAME.to_json(),
+    "lists.json": json.dumps(FRAME.to_dict("list")),
+    "a.jsonl.gz": gzip.compress(JSONL.encode()),
+    "a.csv.bz2": bz2.compress(CSV.encode()),
+    "a.json.xz": lzma.compress(json.dumps(ROWS).encode()),
+    "a.jsonl.zst": pyarrow.compress(JSONL.encode(), "zstd", asbytes=True),
+    "a.parquet": FRAME.to_parquet(),
+}
+
+
+@pytest.mark.parametrize("name", SAME_ROWS)
+def test_a_file_gives_its_values_as_they_were_written(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(json_rows, "_CHUNK", 16)
+    assert rows(save(tmp_path / name, SAME_ROWS[name])) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("content", "prompts"),
+    [
+        (" PROMPT ,Answer\nhi,1\n", ["hi"]),
+        ('prompt\nOne, two; three\n"a\nb"\n', ["One, two; three", "a\nb"]),
+        ('prompt\tanswer\n"Hi" she said\t1\n5" nail\t2\n', ['"Hi" she said', '5" nail']),
+        (
+            pandas.DataFrame({"prompt": [CHAT, json.dumps(CHAT), "[{x"]}).to_csv(),
+            [CHAT, CHAT, "[{x"],
+        ),
+        ("prompt\nСколько будет два плюс два?\n".encode("cp1251"), ["Сколько будет два плюс два?"]),
+        ("prompt\n二加二等于多少？请回答\n".encode("gbk"), ["二加二等于多少？请回答"]),  # noqa: RUF001
+    ],
+)
+def test_a_table_gives_its_prompts(tmp_path, content, prompts):
+    assert [entry.prompt for entry in entries(save(tmp_path / "a.csv", content))] == prompts
+
+
+def test_a_guessed_encoding_is_shown_and_can_be_set(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr("logging.Logger.callHandlers", lambda _, r: caplog.handler.emit(r))
+    path = save(tmp_path / "a.csv", "prompt\nsay café\n".encode("mac_roman"))
+    assert rows(path, encoding="mac_roman") == [{"prompt": "say café"}]
+    assert not caplog.text
+    rows(path)
+    assert "read as cp1252, so that line 2 has 'cafŽ'" in caplog.text
+
+
+def test_values_keep_their_types_and_a_missing_one_is_none(tmp_path):
+    lines = '{"prompt": "a\u2028", "n": 12345678901234567890123}\n{"prompt": "b", "x": [1.0, "2020-01-02"]}'
+    assert rows(save(tmp_path / "a.jsonl", lines)) == [
+        {"prompt": "a\u2028", "n": 12345678901234567890123, "x": None},
+        {"prompt": "b", "n": None, "x": [1.0, "2020-01-02"]},
+    ]
+    row = {"prompt": "a", "day": date(2020, 1, 2), "sum": Decimal("1.50"), "raw": b"\xff"}
+    assert rows(save(tmp_path / "a.parquet", pandas.DataFrame([row]).to_parquet())) == [row]
+
+
+@pytest.mark.parametrize("cell", ["16", "16.0"])
+def test_a_table_can_give_a_row_its_own_limit(tmp_path, cell):
+    path = save(tmp_path / "a.csv", f"prompt,Max_New_Tokens\na,{cell}\nb,\n")
+    assert [entry.max_new_tokens for entry in entries(path)] == [16, None]
+
+
+BIG, DEEP = "x" * 2**24, "[" * 100 + "]" * 100
+REFUSED = {
+    "comma.csv": ("prompt,answer\na,1\nb, c,2\n", "line 3: 3 cells, and the header has 2"),
+    "short.csv": ('prompt,answer\n"a\nb",1\nc\n', "line 4: 1 cell, and the header has 2"),
+    "open.csv": ('prompt,answer\n"a,1\nb,2\n', "line 2: a cell opens a quote"),
+    "twice.csv": ("prompt,a,a\n1,2,3\n", 'line 1: the header has two columns "a"'),
+    "other.csv": ("question;answer\n1;2\n", 'line 2: no column "prompt" (found: question, answer)'),
+    "mixed.csv": (
+        "prompt\né\n".encode() + b"\xe9\n",
+        "line 3: not UTF-8, although other lines are",
+    ),
+    "header.csv": ("prompt,answer\n", "has no rows"),
+    "nothing.jsonl": ("", "has no rows"),
+    "cut.json": ('[{"prompt": "a"},\n', "line 2: the file ends before its array does"),
+    "cut.jsonl": ('{"prompt": "a"}\n{"prompt": "b\n{"prompt": "c"}', "line 2: not JSON"),
+    "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-9], "cannot read"),
+    "cut.parquet": (FRAME.to_parquet()[:-9], "cannot read"),
+    "number.parquet": (pandas.DataFrame({"prompt": [1]}).to_parquet(), 'row 1: "prompt" must'),
+    "big.jsonl": (f'{{"prompt": "a"}}\n{{"prompt": "{BIG}"}}', "line 2: the row is over 16 MiB"),
+    "endless.jsonl": (f'{{"prompt": "{3 * BIG}', "line 1: the row is over 16 MiB"),
+    "big.csv": (f"prompt\na\n{BIG}x", "line 3: the row is over 16 MiB"),
+    "deep.jsonl": (f'{{"prompt": "a", "b": {DEEP}}}', "line 1: the row is nested over 100 deep"),
+    "deeper.jsonl": ('{"a": ' + "[" * 10**5, "line 1: the row is nested over 100 deep"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_an_ambiguous_or_broken_file_is_refused_with_its_name_and_line(tmp_path, name):
+    content, message = REFUSED[name]
+    with pytest.raises(InputError, match=re.escape(message)) as caught:
+        rows(save(tmp_path / name, content))
+    assert name in str(caught.value)
+    assert "\n" not in str(caught.value)
+
+
+def test_globs_lists_and_archives(tmp_path):
+    (folder := tmp_path / "mine [2]").mkdir()
+    for number, row in enumerate(ROWS):
+        save(folder / f"part-{number}.jsonl", json.dumps(row))
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.writestr("a.csv", CSV)
+    assert rows(folder / "part-*.jsonl") == ROWS
+    assert rows([tmp_path / "a.zip", folder / "part-0.jsonl"]) == [*ROWS, ROWS[0]]
+    with pytest.raises(InputError, match="no file matches"):
+        rows(folder / "*.csv")
+
+
+def test_hugging_face_datasets_by_folder_and_from_the_cache_by_name(tmp_path, monkeypatch):
+    import datasets
+
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", cache := tmp_path / "cache")
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    asked = []
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *address, **_: asked.append(address))
+    (folder := tmp_path / "sums").mkdir()
+    save(folder / "train.csv", CSV)
+    save(folder / "test.csv", "prompt,answer\nheld out,1\n")
+    assert rows(folder) == ROWS
+    assert rows(folder, split="test") == [{"prompt": "held out", "answer": "1"}]
+    datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS)).save_to_disk(tmp_path / "saved")
+    assert rows(tmp_path / "saved") == rows(tmp_path / "saved/train") == ROWS
+    with pytest.raises(InputError, match=r'no split "test" \(found: train\)'):
+        rows(tmp_path / "saved", split="test")
+    (repository := tmp_path / "words").mkdir()
+    FRAME.to_parquet(repository / "train.parquet")
+    datasets.load_dataset(str(repository))
+    (built,) = (cache / "words").iterdir()
+    shutil.move(built, cache / "someone___words/default")
+    assert rows("someone/words") == ROWS
+    assert not asked
+
+
+@pytest.fixture
+def tokenizer(make_config, tiny_model):
+    return lambda *overrides: Tokenizer(tiny_model(), make_config(*overrides))
+
+
+SYSTEM = {"system_prompt": "Be brief."}
+
+
+@pytest.mark.parametrize(
+    ("prompt", "settings", "text"),
+    [
+        ("hi", {}, "<s>hi"),
+        ("<s>hi", {}, "<s>hi"),
+        ("hi", {"chat": True}, "<s>[user]hi[assistant]"),
+        (CHAT, {}, "<s>[user]hi[assistant]"),
+        ("hi", SYSTEM, "<s>Be brief.\n\nhi"),
+        ("hi", SYSTEM | {"chat": True}, "<s>[system]Be brief.[user]hi[assistant]"),
+        (CHAT, SYSTEM, "<s>[system]Be brief.[user]hi[assistant]"),
+        (
+            [{"role": "system", "content": "Own."}, *CHAT],
+            SYSTEM,
+            "<s>[system]Own.[user]hi[assistant]",
+        ),
+        (
+            "hi",
+            {"prompt_template": "{{ level }}: {{ prompt }} \\boxed{level}"},
+            "<s>3: hi \\boxed{level}",
+        ),
+        (CHAT, {"prompt_template": "Say {{ prompt }}"}, "<s>[user]Say hi[assistant]"),
+    ],
+)
+def test_a_prompt_gets_its_templates_and_one_bos(tokenizer, tmp_path, prompt, settings, text):
+    path = save(tmp_path / "a.jsonl", json.dumps({"prompt": prompt, "level": 3}))
+    (entry,) = entries(path, **settings)
+    ids = tokenizer(f"data={json.dumps(settings)}").encode(entry.prompt)
+    assert ids.count(tiny.BOS) == 1
+    assert tiny.make_tokenizer().decode(ids) == text
+
+
+def test_chats_from_pandas_parquet_give_the_ids_of_jsonl(tokenizer, tmp_path):
+    template = "{% for m in messages %}{{ m.content }}{{ '!' if 'name' in m }}{% endfor %}"
+    encode = tokenizer(f"model.chat_template={save(tmp_path / 'own.jinja', template)}").encode
+    frame = pandas.DataFrame({"prompt": [CHAT, [CHAT[0] | {"name": "Al"}, *CHAT]]})
+    for path in (
+        save(tmp_path / "a.parquet", frame.to_parquet()),
+        save(tmp_path / "a.jsonl", frame.to_json(orient="records", lines=True)),
+    ):
+        found = [tiny.make_tokenizer().decode(encode(entry.prompt)) for entry in entries(path)]
+        assert found == ["hi", "hi!hi"]
+
+
+def test_unfit_prompts_are_reported_by_row_and_dropped_only_on_request(
+    make_config, tiny_model, tmp_path
+):
+    model = shutil.copytree(tiny_model(), tmp_path / "model")
+    settings = json.loads((model / "config.json").read_text()) | {"max_position_embeddings": 64}
+    save(model / "config.json", json.dumps(settings))
+    check = Tokenizer(model, make_config("data.chat=true")).check
+    prompts = ["fits", "x" * 500, "x" * 60, " ", "ab" * 45, None]
+    path = save(tmp_path / "a.jsonl", "\n".join(json.dumps({"prompt": p}) for p in prompts))
+    with pytest.raises(InputError) as caught:
+        entries(path, check)
+    assert str(caught.value) == (
+        f"{path}, line 2: the prompt has 518 tokens, and the model takes 1 to 63; "
+        "line 3: the prompt has 78 tokens, and the model takes 1 to 63; "
+        "line 4: the prompt is empty; line 6: the prompt is empty. "
+        "To leave such rows out, set data.drop_unfit=true."
+    )
+    assert [entry.number for entry in entries(path, check, drop_unfit=True)] == [0, 4]
+
+
+def test_only_prompts_that_could_overflow_are_tokenised(tokenizer, monkeypatch):
+    checker, encoded = tokenizer(), []
+    checker.check(CHAT)
+    monkeypatch.setattr(checker, "encode", lambda prompt: encoded.append(prompt) or [1])
+    chats = [[{"role": "user", "content": "é" * count}] for count in (1, 100, 256)]
+    for chat in chats:
+        checker.check(chat)
+    assert encoded == chats[-1:]
+
+
+def test_what_ranks_are_sent_does_not_grow_with_the_rows(tmp_path):
+    data = Reader(DataConfig(path=save(tmp_path / "a.jsonl", JSONL * 2000))).read()
+    save(tmp_path / "a.jsonl", "changed")
+    assert len(sent := pickle.dumps(data)) < 1000
+    assert pickle.loads(sent)[5999].row == ROWS[2]
+
+
+def test_data_wraps_around_and_each_pass_is_shuffled_by_the_seed():
+    def order(seed=0, shuffle=True):
+        return list(map(Order(20, seed, shuffle).__getitem__, range(40)))
+
+    shuffled = order()
+    assert sorted(shuffled[:20]) == sorted(shuffled[20:]) == list(range(20))
+    assert shuffled[:20] != shuffled[20:]
+    assert order() == shuffled != order(seed=1)
+    assert order(shuffle=False) == 2 * list(range(20))
