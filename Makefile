@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 ENGINES := .venv-engines/.ready
 
-.PHONY: setup setup-engines demo lint test test-slurm test-engines test-long
+.PHONY: setup setup-engines demo docs lint test test-slurm test-engines test-long
 
 setup: $(READY)
 
@@ -19,6 +19,9 @@ $(ENGINES): setup.cfg env/pins.txt env/setup.sh env/setup-engines.sh
 
 demo: $(READY)
 	$(BIN)/rankshift demo
+
+docs: $(READY)
+	$(BIN)/python docs/keys.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
 """Reading configs and overrides."""
 
 import re
+import runpy
 
 import pytest
 
@@ -90,6 +91,12 @@ def test_every_example_loads(path):
     assert load_config(path).steps
 
 
-def test_the_docs_list_exactly_the_keys_that_exist():
-    text = (jobs.ROOT / "docs/configuration.md").read_text().split("## Data")[0]
-    assert re.findall(r"^\| `([\w.]+)` \|", text, re.MULTILINE) == dotted_keys()
+def test_the_reference_is_what_the_schema_generates():
+    keys = runpy.run_path(jobs.ROOT / "docs/keys.py")
+    assert keys["PAGE"].read_text() == keys["page"](), "run `make docs`"
+
+
+def test_the_table_for_trl_and_verl_names_only_keys_that_exist():
+    lines = (jobs.ROOT / "docs/migrating.md").read_text().splitlines()
+    ours = " ".join(line.split("|")[3] for line in lines if line.startswith("|"))
+    assert set() < set(re.findall(r"`(\w+\.\w+)", ours)) <= set(dotted_keys())

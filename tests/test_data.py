@@ -135,6 +135,7 @@ REFUSED = {
     "comma.csv": ("prompt,answer\na,1\nb, c,2\n", "line 3: 3 cells, and the header has 2"),
     "short.csv": ('prompt,answer\n"a\nb",1\nc\n', "line 4: 1 cell, and the header has 2"),
     "open.csv": ('prompt,answer\n"a,1\nb,2\n', "line 2: a cell opens a quote"),
+    "sums.csv": ("prompt,n\na,1\nTotal,1\n", "line 3: the last row looks like a spreadsheet's"),
     "twice.csv": ("prompt,a,a\n1,2,3\n", 'line 1: the header has two columns "a"'),
     "other.csv": ("question;answer\n1;2\n", 'line 2: no column "prompt" (found: question, answer)'),
     "mixed.csv": (

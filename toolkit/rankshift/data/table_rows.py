@@ -16,6 +16,7 @@ from rankshift.data.rows import MAX_BYTES, TOO_LARGE, Row, RowError, Rows, find_
 _SEPARATORS = ",\t;|"
 # A table of one column has no separator, and its cells may hold any of them.
 _NO_SEPARATOR = "\x1f"
+_TOTALS = {"Total", "TOTAL", "Totals", "Grand Total"}
 _TITLE_LINES, _HEADER_LENGTH = 50, 2**16
 
 
@@ -41,6 +42,7 @@ def read_table(file: IO[str], key_column: str) -> Rows:
     if count > 1:
         raise RowError(header.line, f'the header has two columns "{name}". Rename one.')
     padded = f"{header.separator} " in top[header.line - 1]
+    total_at = None
     for number, cells in _records(chain(top[header.line :], lines), header, padded):
         is_repeat = [cell.strip(" \ufeff") for cell in cells[: len(names)]] == names
         if is_repeat or not "".join(cells).strip() or cells == ["```"]:
@@ -54,8 +56,13 @@ def read_table(file: IO[str], key_column: str) -> Rows:
         # A column without a name is pandas' index.
         row: Row = {name: cell for name, cell in zip(names, cells, strict=False) if name}
         if key:
+            total_at = number if row[key] in _TOTALS else None
             row[key] = _chat_or_text(row[key])
         yield number, row
+    if total_at:
+        raise RowError(
+            total_at, "the last row looks like a spreadsheet's totals. Delete or move it."
+        )
 
 
 def _chat_or_text(cell: str) -> Prompt:
