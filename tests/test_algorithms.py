@@ -5,7 +5,6 @@ from types import SimpleNamespace as Namespace
 
 import pytest
 import torch
-from trl import GRPOTrainer, RLOOTrainer
 
 from rankshift.rollout.frozen import Importer
 from rankshift.storage.trajectories import Group, Sample
@@ -53,6 +52,8 @@ def fixed_tensors():
 
 
 def trl_loss(name, settings):
+    from trl import GRPOTrainer, RLOOTrainer  # not at the top, which every suite would pay for
+
     (logprobs, sampled, reference, is_models), (preset, advantages) = fixed_tensors(), TRL[name]
     settings = {"loss_type": "dapo", "importance_sampling_level": "token"} | preset | settings
     if name == "cispo" and settings["epsilon_high"] < 1:

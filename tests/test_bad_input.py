@@ -53,7 +53,7 @@ def refused(make_config, monkeypatch):
         (["data.prompt_template='{{ question }}'"], 'line 1: no column "question"'),
         (["data.max_prompt_tokens=30"], "data.max_prompt_tokens takes 1 to 30"),
         (["eval.path=/no/such.csv"], "eval.path: cannot read /no/such.csv"),
-        (["lora={rank: 2, targets: q}"], "The linear layers are down_proj, gate_proj, k_proj"),
+        (["lora={rank: 2, targets: [q_proj, v]}"], "Those are down_proj, gate_proj, k_proj"),
         (["lora={rank: 2, targets: lm_head}"], "lm_head is not a linear layer inside the model"),
         ([f"tools.functions={tiny.TOOLS}:add"], "does not show the model its tools"),
         ([f"train.loss={tiny.TOOLS.parent}/losses.py:needs_the_batch"], "one sample at a time"),

@@ -188,7 +188,7 @@ class FakeJob:
 def fake_jobs(draw):
     workers, steps = draw(st.integers(1, 6)), draw(st.integers(1, 6))
     max_groups, team = draw(st.integers(1, 8)), draw(st.none() | st.integers(1, workers))
-    sizes = st.integers(1, 7), st.integers(1, 3), st.integers(1, max_groups)
+    sizes = st.integers(1, 7), st.integers(1, 3), st.integers(1, max_groups), st.integers(0, 2)
     plan = Plan(
         evaluation=draw(st.none() | st.builds(Evaluation, *sizes)),
         workers=workers,
@@ -219,7 +219,11 @@ def test_no_order_of_events_breaks_an_invariant_or_deadlocks(job):
     expected = [(step, 0, size, plan.fixed_unit) for step in steps]
     if held_out := plan.evaluation:
         versions = {*range(0, plan.steps, held_out.every), plan.steps}
-        due = [version + plan.lag if version else 0 for version in versions]
+        due = [
+            version + plan.lag if version else 0
+            for version in versions
+            if version >= held_out.first_version
+        ]
         sizes = size, size + held_out.groups, held_out.max_groups
         expected += [(step, *sizes) for step in due if step >= plan.first_step]
     turns = job.started - job.pauses

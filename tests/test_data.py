@@ -64,6 +64,8 @@ SAME_ROWS = {
     "padded.csv": CSV.replace("prompt,", "prompt , ").replace('",', '", ').replace("2,", "2, "),
     "spare.csv": re.sub("(answer|007|NA|50)\n", "\\1,\n", CSV),
     "joined.csv": CSV.replace("1/2", "\ufeffprompt,answer\n1/2"),
+    "reordered.csv": CSV.replace("1/2,1.50", "ANSWER,Prompt\n1.50,1/2"),
+    "loose.csv": CSV.replace('",007', '" ,"007" '),
     "clean.jsonl": JSONL,
     "no extension": JSONL,
     "messy.jsonl": "\ufeff// mine\n" + JSONL.replace("}\n", "},\r\n \r{}\n"),
@@ -90,6 +92,8 @@ def test_a_file_gives_its_values_as_they_were_written(tmp_path, monkeypatch, nam
 @pytest.mark.parametrize(
     ("content", "prompts"),
     [
+        ('prompt,"notes, misc"\n    return x,1\n', ["    return x"]),
+        ("prompt\nA, prompt, b\nHi\nHo\n", ["A, prompt, b", "Hi", "Ho"]),
         (" PROMPT ,Answer\nhi,1\n", ["hi"]),
         ('prompt\nOne, two; three\n"a\nb"\n', ["One, two; three", "a\nb"]),
         ('prompt\tanswer\n"Hi" she said\t1\n5" nail\t2\n', ['"Hi" she said', '5" nail']),
@@ -97,7 +101,10 @@ def test_a_file_gives_its_values_as_they_were_written(tmp_path, monkeypatch, nam
             pandas.DataFrame({"prompt": [CHAT, json.dumps(CHAT), "[{x"]}).to_csv(),
             [CHAT, CHAT, "[{x"],
         ),
-        ("prompt\nСколько будет два плюс два?\n".encode("cp1251"), ["Сколько будет два плюс два?"]),
+        (
+            "prompt\nНайди два плюс два, пожалуйста\n".encode("cp1251"),
+            ["Найди два плюс два, пожалуйста"],
+        ),
         ("prompt\n二加二等于多少？请回答\n".encode("gbk"), ["二加二等于多少？请回答"]),  # noqa: RUF001
     ],
 )
@@ -115,7 +122,8 @@ def test_a_guessed_encoding_is_shown_and_can_be_set(tmp_path, caplog, monkeypatc
 
 
 def test_values_keep_their_types_and_a_missing_one_is_none(tmp_path):
-    lines = '{"prompt": "a\u2028", "n": 12345678901234567890123}\n{"prompt": "b", "x": [1.0, "2020-01-02"]}'
+    lines = '{"prompt": "a\u2028", "n": 12345678901234567890123}\n'
+    lines += '{"prompt": "b", "x": [1.0, "2020-01-02"]}'
     assert rows(save(tmp_path / "a.jsonl", lines)) == [
         {"prompt": "a\u2028", "n": 12345678901234567890123, "x": None},
         {"prompt": "b", "n": None, "x": [1.0, "2020-01-02"]},
@@ -153,6 +161,9 @@ REFUSED = {
     "endless.jsonl": (f'{{"prompt": "{3 * BIG}', "line 1: the row is over 16 MiB"),
     "big.csv": (f"prompt\na\n{BIG}x", "line 3: the row is over 16 MiB"),
     "deep.jsonl": (f'{{"prompt": "a", "b": {DEEP}}}', "line 1: the row is nested over 100 deep"),
+    "escaped.csv": ('prompt,a\n"say \\"hi\\" now","4"\n', "line 2: a quote inside a quoted cell"),
+    "cut.csv": ('prompt,a\nq,"12', "line 2: a cell opens a quote"),
+    "stray.tsv": ('prompt\ta\n"Stop\t1\nq\t2\nsize 5"\t3\n', "line 2: a cell opens a quote"),
     "deeper.jsonl": ('{"a": ' + "[" * 10**5, "line 1: the row is nested over 100 deep"),
 }
 
@@ -174,6 +185,8 @@ def test_globs_lists_and_archives(tmp_path):
         archive.writestr("a.csv", CSV)
     assert rows(folder / "part-*.jsonl") == ROWS
     assert rows([tmp_path / "a.zip", folder / "part-0.jsonl"]) == [*ROWS, ROWS[0]]
+    other_case = save(tmp_path / "b.csv", "Prompt,ANSWER\n1/2,1.50\n")
+    assert rows([tmp_path / "a.zip", other_case], encoding="cp1252") == [*ROWS, ROWS[2]]
     with pytest.raises(InputError, match="no file matches"):
         rows(folder / "*.csv")
 
@@ -242,6 +255,14 @@ def test_a_prompt_gets_its_templates_and_one_bos(tokenizer, tmp_path, prompt, se
     assert tiny.make_tokenizer().decode(ids) == text
 
 
+def test_a_template_takes_columns_that_only_some_rows_have(tmp_path):
+    path = save(tmp_path / "a.jsonl", '{"q": "a"}\n{"q": "b", "hint": "c"}')
+    found = entries(path, prompt_template="{{ q }}{% if hint %} ({{ hint }}){% endif %}")
+    assert [entry.prompt for entry in found] == ["a", "b (c)"]
+    with pytest.raises(InputError, match="Did you mean hint"):
+        entries(path, prompt_template="{{ q }} {{ hints }}")
+
+
 def test_chats_from_pandas_parquet_give_the_ids_of_jsonl(tokenizer, tmp_path):
     template = "{% for m in messages %}{{ m.content }}{{ '!' if 'name' in m }}{% endfor %}"
     encode = tokenizer(f"model.chat_template={save(tmp_path / 'own.jinja', template)}").encode
@@ -261,7 +282,7 @@ def test_unfit_prompts_are_reported_by_row_and_dropped_only_on_request(
     settings = json.loads((model / "config.json").read_text()) | {"max_position_embeddings": 64}
     save(model / "config.json", json.dumps(settings))
     check = Tokenizer(model, make_config("data.chat=true")).check
-    prompts = ["fits", "x" * 500, "x" * 60, " ", "ab" * 45, None]
+    prompts = ["fits", "x" * 500, "x" * 60, "", "ab" * 45, None, " "]
     path = save(tmp_path / "a.jsonl", "\n".join(json.dumps({"prompt": p}) for p in prompts))
     with pytest.raises(InputError) as caught:
         entries(path, check)

@@ -7,7 +7,6 @@ from pathlib import Path
 from statistics import mean
 
 import pandas
-import peft
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -122,6 +121,8 @@ def test_only_the_adapter_has_optimizer_state(runs, replayed):
 
 
 def test_the_adapter_is_exported_alone_or_merged(runs, replayed):
+    import peft
+
     config, ids = runs["LoRA", 3], torch.tensor([[1, 50, 60, 70]])
     expected = replayed("LoRA", 3)[1][-1](ids).logits
     assert not torch.allclose(
@@ -158,7 +159,8 @@ def test_evaluation_samples_the_named_versions_and_gives_pass_at_k(runs, replaye
 
 
 def test_evaluation_is_the_same_after_a_resume_on_other_workers(runs):
-    assert evaluations(runs["eval", 1]) == evaluations(runs["eval", 3])
+    first, where_it_ended, *rest = evaluations(runs["eval", 1])
+    assert (where_it_ended["step"], [first, *rest]) == (1, evaluations(runs["eval", 3]))
     assert evaluations(runs["tools", 3])[0]["eval_tools/call_frequency"] > 0
 
 

@@ -44,7 +44,7 @@ def make_run(make_config, tmp_path):
         config = make_config("steps=1", f"slurm.account={json.dumps(HOSTILE)}")
         folder = RunFolder(tmp_path / name)
         folder.logs.mkdir(parents=True)
-        folder.rewind(0, lag=1)
+        folder.rewind(0)
         facts = {"format": 1, "versions": {"rankshift": "0"}, "config": config.model_dump()}
         folder.manifest.write_text(
             json.dumps(facts | {"hardware": {"workers": 2, "device": "cpu"}})

@@ -157,6 +157,18 @@ def test_math_finds_equivalent_answers_in_trls_layout(make_config):
     ]
 
 
+def test_a_function_keeps_its_form_and_its_defaults(make_config, tmp_path):
+    (tmp_path / "as_trl.py").write_text(
+        'def compute_score(**kw): return [1 for _ in kw["completions"]]'
+    )
+    (tmp_path / "as_verl.py").write_text(
+        "def compute_score(solution_str, extra_info, score=10): return score + extra_info.pop('n')"
+    )
+    rewards = [f"{tmp_path}/as_{name}.py:compute_score" for name in ("trl", "verl")]
+    row = {"score": 0.25, "extra_info": {"n": 100}}
+    assert scores_of(make_config, rewards, row, ["a", "b"]).rewards == [111, 111]
+
+
 def test_columns_are_found_in_other_letter_case_and_in_verls_layout(make_config):
     batch = {"function": f"{tiny.REWARDS}:verl_batch", "args": {"bonus": 100}}
     rewards = [f"{tiny.REWARDS}:in_other_case", batch, "gsm8k"]

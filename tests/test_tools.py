@@ -2,10 +2,10 @@
 
 import json
 from contextlib import closing
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-import trl
 
 import tiny
 from rankshift import InputError, JobError
@@ -18,7 +18,7 @@ from rankshift.storage.trajectories import Sample
 SCHEMA = {"type": "function", "function": {"name": "add", "description": "Adds.", "parameters": {}}}
 RESULT = {"role": "tool", "name": "add", "content": "3"}
 CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
-TEMPLATES = Path(trl.__file__).with_name("chat_templates")
+TEMPLATES = Path(find_spec("trl").origin).with_name("chat_templates")
 
 
 def call(name, **arguments):
@@ -114,8 +114,10 @@ def test_appended_ids_spell_what_a_real_template_would(make_config, tiny_model, 
 
 
 def test_another_form_of_call_needs_the_tokenizers_response_template(make_config, tiny_model):
+    from trl.chat_template_utils import add_response_schema
+
     tokenizer, tools = tool_format(make_config, tiny_model, "qwen3_5_nothink", "<|im_end|>")
     with pytest.raises(InputError, match="Save its tokenizer with a response_template"):
         tools.check()
-    trl.chat_template_utils.add_response_schema(tokenizer.backend)
+    add_response_schema(tokenizer.backend)
     tools.check()

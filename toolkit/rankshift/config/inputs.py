@@ -56,7 +56,7 @@ class DataConfig(Section):
     split: Text = "train"
     """Of a Hugging Face dataset or a folder."""
     encoding: Text | None = None
-    """Of text files, where it is not recognised."""
+    """Of the text files that are not Unicode. By default it is guessed."""
     prompt_column: Text = "prompt"
     """The column that holds the prompt."""
     prompt_template: Text | None = None

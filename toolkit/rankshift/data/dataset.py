@@ -9,14 +9,15 @@ from itertools import islice
 
 from rankshift.config.inputs import DataConfig
 from rankshift.data import rows
-from rankshift.data.prompts import Prompt, PromptMaker, UnfitError, token_limit
-from rankshift.data.rows import Row, RowError
+from rankshift.data.prompts import Prompt, PromptMaker, UnfitError, is_blank, token_limit
+from rankshift.data.rows import Row, RowError, find_column
 from rankshift.data.sources import Source, find_sources
 from rankshift.data.store import Entry, Store
 from rankshift.errors import InputError
 
 log = logging.getLogger("rankshift")
-_UNFIT_SHOWN = 10
+_BLANK = "the prompt has nothing but white space"
+_ROWS_SHOWN = 10
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,25 @@ class Dataset:
         return entry._replace(row=dict.fromkeys(self.columns) | entry.row)
 
 
+class _Findings:
+    """Counts rows, and lists the first few."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._shown: list[str] = []
+
+    def add(self, place: str, cause: object) -> None:
+        self.count += 1
+        if len(self._shown) < _ROWS_SHOWN:
+            file, _, row = place.rpartition(", ")
+            is_named = any(earlier.startswith(f"{file}, ") for earlier in self._shown)
+            self._shown.append(f"{row if is_named else place}: {str(cause).rstrip('.')}")
+
+    def __str__(self) -> str:
+        more = self.count - len(self._shown)
+        return "; ".join(self._shown + [f"and {more:,} more"] * bool(more))
+
+
 class Reader:
     def __init__(self, config: DataConfig) -> None:
         """Finds the sources, so that a wrong path is refused before anything slow is loaded."""
@@ -43,8 +63,7 @@ class Reader:
         self._sources = find_sources(config)
         self._columns: dict[str, None] = {}
         self._first: Entry | None = None
-        self._unfit: list[str] = []
-        self._unfit_count = 0
+        self._unfit, self._blank = _Findings(), _Findings()
 
     def read(
         self,
@@ -54,9 +73,13 @@ class Reader:
     ) -> Dataset:
         """`check` refuses a prompt that the model cannot take. Without `keep`, it only checks."""
         store = Store(islice(self._entries(check), most), keep)
-        self._report_unfit()
+        self._report()
         if not self._first:
             raise InputError(f"{self._config.path} has no rows to use.")
+        try:
+            self._maker.check_columns(self._columns)
+        except InputError as error:
+            raise InputError(f"data.prompt_template: {error}") from None
         hashes = [source.sha256() for source in self._sources]
         joined = hashlib.sha256("".join(hashes).encode()).hexdigest()
         example = self._first._replace(row=self._columns | self._first.row)
@@ -65,15 +88,18 @@ class Reader:
     def _entries(self, check: Callable[[Prompt], None]) -> Iterator[bytes]:
         for place, (source, number, row) in enumerate(self._rows()):
             try:
-                if rows.is_too_deep(row):
-                    raise InputError(rows.TOO_DEEP)
                 prompt = self._maker.make(row)
                 entry = pickle.dumps((place, row, prompt, token_limit(row)))
-                if len(entry) > rows.MAX_BYTES and len(pickle.dumps(row)) > rows.MAX_BYTES:
-                    raise InputError(rows.TOO_LARGE)
+                rows.check_limits(row, entry)
+                if is_blank(prompt):
+                    if self._config.drop_unfit:
+                        raise UnfitError(_BLANK)
+                    self._blank.add(source.place(number), _BLANK)
                 check(prompt)
+            except RecursionError:
+                raise InputError(f"{source.place(number)}: {rows.TOO_DEEP}") from None
             except UnfitError as error:
-                self._note_unfit(source.place(number), error)
+                self._unfit.add(source.place(number), error)
                 continue
             except InputError as error:
                 raise InputError(f"{source.place(number)}: {error}") from None
@@ -84,26 +110,28 @@ class Reader:
 
     def _rows(self) -> Iterator[tuple[Source, int, Row]]:
         for source in self._sources:
+            earlier = dict(self._columns)
             try:
                 for number, row in source.rows(self._maker.key_column):
+                    if earlier and not row.keys() <= earlier.keys():
+                        row = _spelt_as(earlier, row)
                     # A row of one empty value is an empty prompt, and is reported as one.
-                    if len(row) == 1 or any(value not in (None, "") for value in row.values()):
+                    if any(row.values()) or len(row) == 1 or 0 in row.values():
                         yield source, number, row
             except RowError as error:
                 raise InputError(f"{source.place(error.number)}: {error}") from None
 
-    def _note_unfit(self, place: str, error: UnfitError) -> None:
-        self._unfit_count += 1
-        if len(self._unfit) < _UNFIT_SHOWN:
-            file, _, row = place.rpartition(", ")
-            is_named = any(earlier.startswith(f"{file}, ") for earlier in self._unfit)
-            self._unfit.append(f"{row if is_named else place}: {str(error).rstrip('.')}")
+    def _report(self) -> None:
+        advice = "To leave such rows out, set data.drop_unfit=true."
+        if self._unfit.count and not self._config.drop_unfit:
+            raise InputError(f"{self._unfit}. {advice}")
+        if count := self._unfit.count:
+            log.warning(f"dropped {count:,} row{'s' * (count > 1)}: {self._unfit}.")
+        if self._blank.count:
+            log.warning(f"{self._blank}. {advice}")
 
-    def _report_unfit(self) -> None:
-        if not (count := self._unfit_count):
-            return
-        more = f"; and {count - len(self._unfit):,} more" * (count > len(self._unfit))
-        listed = "; ".join(self._unfit) + more
-        if not self._config.drop_unfit:
-            raise InputError(f"{listed}. To leave such rows out, set data.drop_unfit=true.")
-        log.warning(f"dropped {count:,} row{'s' * (count > 1)}: {listed}.")
+
+def _spelt_as(columns: Row, row: Row) -> Row:
+    """A later file's columns take the letter case that an earlier file has given them."""
+    renamed = {find_column(name, columns) or name: value for name, value in row.items()}
+    return renamed if len(renamed) == len(row) else row

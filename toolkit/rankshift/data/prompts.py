@@ -35,12 +35,13 @@ class PromptMaker:
                 "data.prompt_template uses no column. Write one in two pairs of braces, as in "
                 "{{ question }}."
             )
-        self.key_column = self._names[0]
+        if self.key_column not in self._names:
+            self.key_column = self._names[0]
 
     def make(self, row: Row) -> Prompt:
         """The prompt as rewards get it. `data.chat` may still make a chat of its text."""
         prompt: Any = self._fill(row) if self._template else row[self._column(self.key_column, row)]
-        if prompt is None or prompt != prompt or _is_blank(prompt):
+        if prompt in (None, "", []) or prompt != prompt:
             raise UnfitError("the prompt is empty.")
         if not isinstance(prompt, str) and not is_chat(prompt):
             raise InputError(
@@ -62,6 +63,11 @@ class PromptMaker:
             return [{"role": "system", "content": system}, user] if system else [user]
         return f"{system}\n\n{prompt}" if system else prompt
 
+    def check_columns(self, columns: Row) -> None:
+        """Single rows may lack some of the template's columns, but not all rows one of them."""
+        for name in self._names if self._template else ():
+            self._column(name, columns)
+
     def _column(self, name: str, row: Row) -> str:
         if column := find_column(name, row):
             return column
@@ -73,8 +79,11 @@ class PromptMaker:
     def _fill(self, row: Row) -> Prompt | None:
         """In a chat, the template rewrites the last message."""
         assert self._template
-        values = {name: row[self._column(name, row)] for name in self._names}
-        if all(value is None or _is_blank(value) for value in values.values()):
+        columns = {name: find_column(name, row) for name in self._names}
+        if not any(columns.values()):
+            self.check_columns(row)
+        values: Row = {name: column and row[column] for name, column in columns.items()}
+        if all(value is None or is_blank(value) for value in values.values()):
             return None
         column = self._config.prompt_column
         if chat := values[column] if is_chat(values.get(column)) else None:
@@ -93,9 +102,9 @@ def is_chat(prompt: Any) -> bool:
     )
 
 
-def _is_blank(prompt: Any) -> bool:
+def is_blank(prompt: Any) -> bool:
     if isinstance(prompt, list):
-        return all(isinstance(m, dict) and _is_blank(m.get("content") or "") for m in prompt)
+        return all(isinstance(m, dict) and is_blank(m.get("content") or "") for m in prompt)
     return isinstance(prompt, str) and not prompt.strip()
 
 

@@ -1,7 +1,11 @@
 """What every reader of data gives, and the limits on one row."""
 
-from collections.abc import Iterable, Iterator
+import functools
+import pickle
+from collections.abc import Collection, Iterator
 from typing import Any
+
+from rankshift.errors import InputError
 
 Row = dict[str, Any]
 Rows = Iterator[tuple[int, Row]]
@@ -20,15 +24,27 @@ class RowError(Exception):
         self.number = number
 
 
-def find_column(name: str, columns: Iterable[str]) -> str | None:
+def find_column(name: str, columns: Collection[str]) -> str | None:
     """The column of that name or, failing that, the only one that differs in case or spaces."""
-    if name in columns:
-        return name
-    alike = [column for column in columns if column.strip().casefold() == name.casefold()]
+    return name if name in columns else _find_alike(name, tuple(columns))
+
+
+@functools.lru_cache(maxsize=256)
+def _find_alike(name: str, columns: tuple[str, ...]) -> str | None:
+    alike = [column for column in columns if column.strip().casefold() == name.strip().casefold()]
     return alike[0] if len(alike) == 1 else None
 
 
-def is_too_deep(row: Row) -> bool:
+def check_limits(row: Row, pickled: bytes) -> None:
+    """`pickled` holds the row, and perhaps more. It shows at a glance that most rows are fine."""
+    if len(pickled) > MAX_BYTES and len(pickle.dumps(row)) > MAX_BYTES:
+        raise InputError(TOO_LARGE)
+    # Each list and dict leaves one of these two bytes.
+    if pickled.count(b"]") + pickled.count(b"}") > MAX_DEPTH and _is_too_deep(row):
+        raise InputError(TOO_DEEP)
+
+
+def _is_too_deep(row: Row) -> bool:
     level: list[Any] = [row]
     for _ in range(MAX_DEPTH):
         level = [

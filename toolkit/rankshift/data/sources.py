@@ -15,7 +15,7 @@ from typing import Any, Protocol
 from rankshift.config.inputs import DataConfig
 from rankshift.data import hugging_face
 from rankshift.data.json_rows import read_json
-from rankshift.data.rows import Rows
+from rankshift.data.rows import Row, Rows
 from rankshift.data.table_rows import read_table
 from rankshift.data.text import open_bytes, open_text
 from rankshift.errors import InputError, first_line
@@ -61,8 +61,12 @@ def _matches(pattern: Path) -> list[Path]:
 
 
 def _arrow_rows(batches: Iterable[Any]) -> Rows:
-    rows = chain.from_iterable(batch.to_pylist(maps_as_pydicts="strict") for batch in batches)
-    return enumerate(rows, start=1)
+    def convert(batch: Any) -> list[Row]:
+        # A map would come out as a list of pairs. Asking for dicts slows every other type down.
+        has_map = any("map<" in str(kind) for kind in batch.schema.types)
+        return batch.to_pylist(maps_as_pydicts="strict" if has_map else None)
+
+    return enumerate(chain.from_iterable(map(convert, batches)), start=1)
 
 
 class _File:

@@ -53,22 +53,26 @@ def open_bytes(path: Path) -> IO[bytes]:
     return opener(path) if opener else path.open("rb")
 
 
-def open_text(path: Path, encoding: str | None) -> IO[str]:
-    """Every kind of line end reads as a newline."""
-    return io.TextIOWrapper(open_bytes(path), encoding or _encoding_of(path))
+def open_text(path: Path, legacy: str | None) -> IO[str]:
+    """`legacy` is the encoding of a file that is not Unicode. Every line end reads as a newline."""
+    return _decoded(path, _unicode_of(path) or legacy or _legacy_encoding_of(path))
 
 
-def _encoding_of(path: Path) -> str:
+def _decoded(path: Path, encoding: str) -> IO[str]:
+    return io.TextIOWrapper(open_bytes(path), encoding)
+
+
+def _unicode_of(path: Path) -> str | None:
     with open_bytes(path) as file:
         # JSON's rule knows UTF-16 and UTF-32, with a byte-order mark and without.
         if not (unicode := json.detect_encoding(file.read(4))).startswith("utf-8"):
             return unicode
     try:
-        with open_text(path, "utf-8") as text:
+        with _decoded(path, "utf-8") as text:
             while text.read(2**22):
                 pass
     except UnicodeDecodeError:
-        return _legacy_encoding_of(path)
+        return None
     return "utf-8-sig"
 
 
@@ -77,7 +81,7 @@ def _legacy_encoding_of(path: Path) -> str:
 
     foreign: list[tuple[int, bytes]] = []
     in_utf8 = 0
-    with open_text(path, "latin-1") as file:
+    with _decoded(path, "latin-1") as file:
         lines = enumerate(iter(partial(file.readline, MAX_BYTES), ""), start=1)
         for number, line in ((n, line) for n, line in lines if not line.isascii()):
             try:

@@ -27,6 +27,18 @@ class Adapter:
             lora_alpha=lora.rank if lora.alpha == "auto" else lora.alpha,  # type: ignore[arg-type]
             target_modules="all-linear" if lora.targets == ["all-linear"] else lora.targets,
         )
+        linear = [
+            name
+            for name, layer in module.named_modules()
+            if _is_linear(layer) and layer is not head
+        ]
+        for target in () if lora.targets == ["all-linear"] else lora.targets:
+            # peft passes over a target that matches nothing.
+            if not any(f".{name}".endswith(f".{target}") for name in linear):
+                raise InputError(
+                    f"lora.targets: {target} is not a linear layer inside the model. "
+                    f"Those are {', '.join(sorted({name.split('.')[-1] for name in linear}))}."
+                )
         # Every rank must start from the same adapter, and it must follow from the run's seed.
         with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
             torch.default_generator.manual_seed(config.seed % 2**63)
@@ -35,13 +47,7 @@ class Adapter:
                     module, settings, autocast_adapter_dtype=False
                 )
             except ValueError as error:
-                names = {
-                    n.split(".")[-1] for n, layer in module.named_modules() if _is_linear(layer)
-                }
-                raise InputError(
-                    f"lora.targets: {first_line(error).split('. ')[0]}. "
-                    f"The linear layers are {', '.join(sorted(names))}."
-                ) from None
+                raise InputError(f"lora.targets: {first_line(error)}") from None
         module.eval()
         self._peft.peft_config[_NAME].base_model_name_or_path = config.model.name
         self._layers = {n: each for n, each in module.named_modules() if hasattr(each, "lora_A")}

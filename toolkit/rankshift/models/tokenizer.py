@@ -103,6 +103,8 @@ class Tokenizer:
     def _upper_bound(self, prompt: Prompt) -> int | None:
         """From the texts' lengths, and one tokenised sample of each sequence of roles."""
         roles: tuple[str, ...] = ()
+        if isinstance(prompt, str) and prompt.isspace():
+            return None
         if isinstance(prompt, str):
             size = _most_tokens(prompt)
         elif all(map(_is_plain, prompt)):

@@ -17,11 +17,10 @@ from rankshift.offload.accelerator import accelerator_for
 from rankshift.offload.adamw import Settings
 from rankshift.offload.performance import Traffic
 from rankshift.offload.pipeline import Task
-from rankshift.offload.subgroups import SubgroupState, auto_size, cut, states_of
+from rankshift.offload.subgroups import MOMENTS, SubgroupState, auto_size, cut, states_of
 from rankshift.offload.updater import Fraction, Residents, Updater
 
 TESTED_VERSIONS = ("0.19.9",)
-_MOMENTS = ("exp_avg", "exp_avg_sq")
 # Every way in which DeepSpeed reads or sets the state outside a step.
 _STATE_USERS = (
     "state_dict",
@@ -139,6 +138,6 @@ class _Adapter:
         for master, moments in zip(masters, self._moments, strict=True):
             state = inner.state[master]
             state.setdefault("step", torch.zeros(()) if isinstance(inner, torch.optim.Adam) else 0)
-            for name, moment in zip(_MOMENTS, moments, strict=True):
+            for name, moment in zip(MOMENTS, moments, strict=True):
                 if state.get(name) is not moment:
                     state[name] = moment.copy_(state.get(name, torch.zeros(())))

@@ -11,11 +11,10 @@ from rankshift.offload.accelerator import accelerator_for
 from rankshift.offload.adamw import Settings
 from rankshift.offload.performance import Traffic
 from rankshift.offload.pipeline import Task
-from rankshift.offload.subgroups import SubgroupState, auto_size, cut, states_of
+from rankshift.offload.subgroups import MOMENTS, SubgroupState, auto_size, cut, states_of
 from rankshift.offload.updater import Fraction, Residents, Updater
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def _flat(tensor: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
@@ -120,7 +119,7 @@ class InterleavedAdamW(torch.optim.Optimizer):
         for parameter, adopted in self._adopted.items():
             state, values = self.state[parameter], saved.get(parameter, {})
             state["step"], adopted.version = int(values.get("step", 0)), None
-            for name in _MOMENTS:
+            for name in MOMENTS:
                 state[name].copy_(values.get(name, torch.zeros(())))
             if adopted.has_master:
                 state["master"].copy_(values.get("master", parameter.data))
@@ -149,11 +148,11 @@ class InterleavedAdamW(torch.optim.Optimizer):
         blocks = iter(self._updater.memory.arena(sizes))
         count = sum(len(earlier.subgroups) for earlier in self._adopted.values())
         for parameter, new in pairs:
-            flat = {name: next(blocks) for name in ("master",) * new.has_master + _MOMENTS}
+            flat = {name: next(blocks) for name in ("master",) * new.has_master + MOMENTS}
             shaped = {n: t.as_strided(parameter.shape, parameter.stride()) for n, t in flat.items()}
             self.state[parameter], self._adopted[parameter] = {"step": 0, **shaped}, new
             master = flat.get("master", _flat(parameter.data, parameter))
-            new.subgroups = states_of([master, *map(flat.__getitem__, _MOMENTS)], size, count)
+            new.subgroups = states_of([master, *map(flat.__getitem__, MOMENTS)], size, count)
             count += len(new.subgroups)
 
     def _follow(self, parameter: torch.Tensor) -> None:

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 import torch
 
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
 
 @dataclass(frozen=True)
 class Subgroup:

@@ -6,6 +6,7 @@ import numbers
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from types import SimpleNamespace
 from typing import Any
 
@@ -41,9 +42,11 @@ class Reward:
         self.name, self.path = name, entry["function"]
         self._args, self._columns = entry["args"], entry["columns"]
         self.function = function = _find(self.path, importer)
-        is_trl = any(keyword in function.named for keyword in KEYWORDS)
-        is_verl = "solution_str" in function.named or self.path.endswith(":compute_score")
-        self._is_single = is_verl and not is_trl and "solution_strs" not in function.named
+        # One that takes all in `**kwargs` shows its form by the names that it looks up there.
+        forms = {*KEYWORDS, "solution_str", "solution_strs"}
+        names = function.named if forms & set(function.named) else function.asked_for
+        is_trl = any(keyword in names for keyword in KEYWORDS)
+        self._is_single = "solution_str" in names and not is_trl
         for key in () if function.takes_any else self._args:
             if key not in function.named:
                 hint = did_you_mean(key, function.named)
@@ -55,7 +58,7 @@ class Reward:
         """What it is called with, beside its `args` and TRL's objects."""
         function, found = self.function, {}
         if self._is_single:
-            wanted = [*_VERL_PLURALS.values(), *function.named]
+            wanted = [*_VERL_PLURALS.values(), *function.required]
         else:
             wanted = function.asked_for
             found = {k: v for k, v in given.items() if not k.startswith(ON_REQUEST)}
@@ -99,7 +102,9 @@ class Reward:
         calls = [keywords]
         if self._is_single:
             count = len(given["completions"])
-            calls = [{key: values[n] for key, values in keywords.items()} for n in range(count)]
+            calls = [
+                deepcopy({key: values[n] for key, values in keywords.items()}) for n in range(count)
+            ]
         with self._failure_named():
             results = [function.call(**(call | fixed)) for call in calls]
         return [

@@ -168,15 +168,16 @@ class Job:
         rollout, settings = self.config.rollout, self.config.eval
         fixed = rollout.fixed_unit * rollout.samples_per_prompt
         sequences = fixed if self.config.reproducible else rollout.max_sequences
-        return Evaluation(
-            len(held_out), settings.every, max(1, sequences // settings.samples_per_prompt)
-        )
+        most = max(1, sequences // settings.samples_per_prompt)
+        done = self.folder.read_evaluations() if self.first_step and not self.world.rank else []
+        last = max((line["step"] for line in done if line["step"] <= self.first_step), default=-1)
+        return Evaluation(len(held_out), settings.every, most, last + 1)
 
     def run(self) -> StoppedError | None:
         """Returns the stop, if a signal has ended the job before its last step."""
         config, world = self.config, self.world
         if self.watchdog:
-            self.folder.rewind(self.first_step, config.rollout.lag)
+            self.folder.rewind(self.first_step)
             self._announce()
             self.hub = Hub(config, self.plan, self.inputs, world, self.failures, self.watchdog)
         world.barrier()

@@ -201,6 +201,8 @@ def check_unchanged(config: Config, inputs: Inputs) -> None:
         if "code" in earlier and inputs.hashes["rewards"] == earlier["rewards"]
         else "rewards"
     )
+    if len({hashes.get("eval") for hashes in (earlier, inputs.hashes)} - {None}) > 1:
+        log.warning("the held-out prompts have changed, and eval.jsonl keeps the earlier results.")
     has_more = config.tools.functions or ":" in config.train.loss
     own = "the code of the rewards, tools or loss" if has_more else "the reward code"
     names = {"model": config.model.name, "data": config.data.path, rewards: own}

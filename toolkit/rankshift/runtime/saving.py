@@ -9,6 +9,7 @@ import torch
 from rankshift.config import Config
 from rankshift.errors import JobError
 from rankshift.models.module import Model
+from rankshift.offload.subgroups import MOMENTS
 from rankshift.runtime.timeline import Usage
 from rankshift.runtime.update import Optimizer
 from rankshift.runtime.world import World
@@ -87,7 +88,7 @@ class Checkpointer:
         states, store = self._optimizer.states, self._optimizer.store
         tensors = {}
         for subgroup in self._optimizer.owned:
-            for name in ("master", "exp_avg", "exp_avg_sq"):
+            for name in ("master", *MOMENTS):
                 tensors[f"{name}/{subgroup.index}"] = getattr(states[subgroup.index], name)
             for version in self._older_versions(step):
                 tensors[f"version-{version}/{subgroup.index}"] = store[version].flat[subgroup.span]

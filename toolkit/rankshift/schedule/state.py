@@ -16,6 +16,8 @@ class Evaluation:
     every: int
     max_groups: int
     """How many one rank decodes at once or, in a reproducible run, always together."""
+    first_version: int = 0
+    """An earlier attempt has evaluated those before it."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,10 @@ class Plan:
         version, size = self.version_for(step), self.groups_per_step
         if evaluation := self.evaluation:
             is_due = version % evaluation.every == 0 or version == self.steps
-            size += evaluation.groups * (step < self.end and (is_due if version else not step))
+            if evaluation.first_version <= version <= self.steps and (
+                is_due if version else not step
+            ):
+                size += evaluation.groups
         return range(0 if step < self.steps else self.groups_per_step, size)
 
     def is_held_out(self, group: GroupId) -> bool:

@@ -151,15 +151,15 @@ class RunFolder:
                 break
             yield
 
-    def rewind(self, step: int, lag: int) -> None:
+    def rewind(self, step: int) -> None:
         """Discard what an earlier job wrote from `step` on, and whatever it left half written."""
         files.remove(self.summary)
         for folder in (self.root, self._trajectories, self._checkpoints):
             folder.mkdir(exist_ok=True)
             for partial in list(folder.glob(".*.partial")):
                 files.remove(partial)
-        # The first version that a step from here on can evaluate.
-        version = max(1, step - lag) if step else 0
+        # A checkpoint holds version `step` itself, so that version's evaluation still stands.
+        version = step + 1 if step else 0
         for archives, first in ((self.archives(), step), (self.eval_archives(), version)):
             for path in archives:
                 if step_of(path) >= first:
