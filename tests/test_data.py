@@ -7,7 +7,7 @@ import lzma
 import pickle
 import re
 import shutil
-import socket
+import sys
 import zipfile
 from datetime import date
 from decimal import Decimal
@@ -16,6 +16,8 @@ import pandas
 import pyarrow
 import pytest
 
+import hub
+import jobs
 import tiny
 from rankshift import InputError
 from rankshift.config.inputs import DataConfig
@@ -24,6 +26,7 @@ from rankshift.data.dataset import Reader
 from rankshift.data.store import Order
 from rankshift.models.tokenizer import Tokenizer
 
+RUSSIAN = "Сколько будет два плюс два?"
 CHAT = [{"role": "user", "content": "hi"}]
 ROWS = [
     {"prompt": 'Größe, "café"; 5 €', "answer": "007"},
@@ -101,10 +104,7 @@ def test_a_file_gives_its_values_as_they_were_written(tmp_path, monkeypatch, nam
             pandas.DataFrame({"prompt": [CHAT, json.dumps(CHAT), "[{x"]}).to_csv(),
             [CHAT, CHAT, "[{x"],
         ),
-        (
-            "prompt\nНайди два плюс два, пожалуйста\n".encode("cp1251"),
-            ["Найди два плюс два, пожалуйста"],
-        ),
+        (f"prompt\n{RUSSIAN}\n".encode("cp1251"), [RUSSIAN]),
         ("prompt\n二加二等于多少？请回答\n".encode("gbk"), ["二加二等于多少？请回答"]),  # noqa: RUF001
     ],
 )
@@ -191,13 +191,10 @@ def test_globs_lists_and_archives(tmp_path):
         rows(folder / "*.csv")
 
 
-def test_hugging_face_datasets_by_folder_and_from_the_cache_by_name(tmp_path, monkeypatch):
+def test_hugging_face_datasets_by_folder(tmp_path, monkeypatch):
     import datasets
 
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", cache := tmp_path / "cache")
-    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
-    asked = []
-    monkeypatch.setattr(socket, "getaddrinfo", lambda *address, **_: asked.append(address))
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     (folder := tmp_path / "sums").mkdir()
     save(folder / "train.csv", CSV)
     save(folder / "test.csv", "prompt,answer\nheld out,1\n")
@@ -207,13 +204,25 @@ def test_hugging_face_datasets_by_folder_and_from_the_cache_by_name(tmp_path, mo
     assert rows(tmp_path / "saved") == rows(tmp_path / "saved/train") == ROWS
     with pytest.raises(InputError, match=r'no split "test" \(found: train\)'):
         rows(tmp_path / "saved", split="test")
-    (repository := tmp_path / "words").mkdir()
-    FRAME.to_parquet(repository / "train.parquet")
-    datasets.load_dataset(str(repository))
-    (built,) = (cache / "words").iterdir()
-    shutil.move(built, cache / "someone___words/default")
-    assert rows("someone/words") == ROWS
-    assert not asked
+
+
+CARD = b"---\nconfigs:\n- {config_name: main, data_files: main/train.parquet}\n---\n"
+READ = """
+from rankshift.config.inputs import DataConfig
+from rankshift.data.dataset import Reader
+print(ascii(Reader(DataConfig(path="someone/words", subset="main")).read()[1].row))
+"""
+
+
+def test_a_dataset_of_the_hub_is_fetched_once_and_then_needs_no_network(tmp_path):
+    with hub.serving({"README.md": CARD, "main/train.parquet": FRAME.to_parquet()}) as (url, asked):
+        env = {"HF_ENDPOINT": url, "HF_HOME": str(tmp_path), "NO_PROXY": "127.0.0.1"}
+        for is_cached in (False, True):
+            asked.clear()
+            reader = jobs.start(sys.executable, "-c", READ, env=env | {"HF_HUB_OFFLINE": "0"})
+            status, output = jobs.finish(reader)
+            assert (status, output.splitlines()[-1]) == (0, ascii(ROWS[1])), output
+            assert bool(asked) != is_cached
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ import torch
 
 import jobs
 import reference
+import tiny
 
 pytestmark = pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a GPU")
 
@@ -26,18 +27,24 @@ def gpus():
 
 @pytest.fixture(scope="module")
 def runs(make_config, gpus):
+    exact, kl = ("model.dtype=float32", "checkpoint={every: 1, keep: 9}"), "train.kl_coef=0.5"
     runs = {
-        "float32": make_config("model.dtype=float32", "checkpoint={every: 1, keep: 9}"),
+        "float32": make_config(*exact),
+        "KL": make_config(*exact, kl),
+        "tools, LoRA": make_config(
+            *exact, kl, *tiny.WITH_TOOLS, "lora={rank: 4, alpha: 8}", model="tools"
+        ),
         "elastic": make_config("reproducible=true"),
         "colocated": make_config("reproducible=true", "ranks.policy=colocated"),
     }
-    jobs.run_together(gpus, [runs["float32"], runs["elastic"]])
+    jobs.run_together(gpus, [runs[name] for name in runs if name != "colocated"])
     jobs.run_together(1, [runs["colocated"]])
     return runs
 
 
-def test_a_gpu_job_has_the_gradient_of_one_cpu_process(runs):
-    config = runs["float32"]
+@pytest.mark.parametrize("name", ["float32", "KL", "tools, LoRA"])
+def test_a_gpu_job_has_the_gradient_of_one_cpu_process(runs, name):
+    config = runs[name]
     assert jobs.read(config, "manifest.json")["hardware"]["device"] != "cpu"
     for step, expected in enumerate(reference.replay(config, jobs.samples(config))[0]):
         applied = jobs.applied_gradient(config, step)

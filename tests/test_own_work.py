@@ -16,6 +16,8 @@ import rankshift
 import reference
 import tiny
 from rankshift.config.learning import PRESETS
+from rankshift.report.page import write_report
+from rankshift.storage.run_folder import RunFolder
 
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 OWN = Path(__file__).with_name("own_work")
@@ -162,6 +164,13 @@ def test_evaluation_is_the_same_after_a_resume_on_other_workers(runs):
     first, where_it_ended, *rest = evaluations(runs["eval", 1])
     assert (where_it_ended["step"], [first, *rest]) == (1, evaluations(runs["eval", 3]))
     assert evaluations(runs["tools", 3])[0]["eval_tools/call_frequency"] > 0
+
+
+def test_the_report_has_the_held_out_curve(runs, tmp_path):
+    write_report(
+        [RunFolder(runs[name, 3].output) for name in ("eval", "grpo")], tmp_path / "a.html"
+    )
+    assert "<h2>Held-out reward</h2>" in (tmp_path / "a.html").read_text()
 
 
 def test_trackers_get_every_step_once_under_trls_names(runs):

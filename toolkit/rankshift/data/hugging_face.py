@@ -1,9 +1,7 @@
 """The adapter for the `datasets` extra, tested with version 5.2."""
 
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from rankshift.errors import InputError, first_line
 
@@ -18,8 +16,8 @@ def _library(name: str) -> Any:
         ) from None
     datasets.disable_progress_bars()
     datasets.logging.set_verbosity_error()
-    # Counting a download is a request to another host than the hub.
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
+    # Both ask other hosts than the hub, which a site's proxy may leave unanswered.
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = datasets.config.USE_PARQUET_EXPORT = False
     return datasets
 
 
@@ -35,9 +33,8 @@ def load(name: str, subset: str | None, split: str) -> Any:
         if Path(name).is_absolute():
             saved = datasets.load_from_disk(name)
             return _split_of(name, saved, split) if isinstance(saved, dict) else saved
-        with suppress(Exception), mock.patch.object(datasets.config, "HF_HUB_OFFLINE", True):
-            return datasets.load_dataset(name, subset, split=split)
-        return datasets.load_dataset(name, subset, split=split)
+        cached = _from_the_cache(datasets, name, subset, split)
+        return datasets.load_dataset(name, subset, split=split) if cached is None else cached
     except InputError:
         raise
     # The library raises its own errors, the hub client's and the system's.
@@ -45,6 +42,16 @@ def load(name: str, subset: str | None, split: str) -> Any:
         raise InputError(
             f"{name} is not a file, and does not load as a dataset ({_gist(error)})"
         ) from None
+
+
+def _from_the_cache(datasets: Any, name: str, subset: str | None, split: str) -> Any:
+    was_offline, datasets.config.HF_HUB_OFFLINE = datasets.config.HF_HUB_OFFLINE, True
+    try:
+        return datasets.load_dataset(name, subset, split=split)
+    except Exception:
+        return None
+    finally:
+        datasets.config.HF_HUB_OFFLINE = was_offline
 
 
 def files_of_split(folder: str, subset: str | None, split: str) -> list[Path]:

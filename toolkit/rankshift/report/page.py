@@ -35,6 +35,8 @@ def write_report(folders: list[RunFolder], output: Path) -> None:
     runs = [_describe(folder) for folder in folders]
     axis_s = max((run["activity"].wall_seconds for run in runs if run["activity"]), default=1)
     curves = {title: _curves(title, key, runs) for title, key in _CURVES.items()}
+    if any(run["evaluations"] for run in runs):
+        curves["Held-out reward"] = _curves("Held-out reward", "eval_reward", runs, "evaluations")
     page = render(
         "page.html",
         runs=runs,
@@ -55,6 +57,7 @@ def _describe(folder: RunFolder) -> dict[str, Any]:
         "manifest": folder.read_manifest(),
         "summary": folder.read_summary(),
         "metrics": folder.read_metrics(),
+        "evaluations": folder.read_evaluations(),
         "activity": Activity(spans) if spans else None,
         "moves": [move | {"step": line["step"]} for line in schedule for move in line["moves"]],
         "samples": {"best": samples[-1], "worst": samples[0]} if samples else {},
@@ -62,14 +65,10 @@ def _describe(folder: RunFolder) -> dict[str, Any]:
     }
 
 
-def _curves(title: str, key: str, runs: list[dict[str, Any]]) -> list[str]:
+def _curves(title: str, key: str, runs: list[dict[str, Any]], lines: str = "metrics") -> list[str]:
     """A chart for each run, all on one scale."""
     series = [
-        [
-            (m["step"], m[key])
-            for m in run["metrics"]
-            if m[key] is not None and math.isfinite(m[key])
-        ]
+        [(m["step"], m[key]) for m in run[lines] if m[key] is not None and math.isfinite(m[key])]
         for run in runs
     ]
     steps, values = zip(

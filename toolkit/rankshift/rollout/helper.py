@@ -109,14 +109,14 @@ class HelperPool:
 
     def ask(self, method: str, *arguments: Any, seed: int, timeout_s: float) -> Any:
         """A helper that runs out of time is killed."""
+        self._check_open()
         try:
             helper = self._idle.get_nowait()
         except Empty:
             helper = Helper(self._service, self._code)
         self._busy.add(helper)
         try:
-            if self.is_closed:
-                raise JobError("the job is ending.")
+            self._check_open()
             answer = helper.ask(method, *arguments, seed=seed, timeout_s=timeout_s)
         except BaseException:
             helper.close()
@@ -125,6 +125,10 @@ class HelperPool:
             self._busy.discard(helper)
         self._idle.put(helper)
         return answer
+
+    def _check_open(self) -> None:
+        if self.is_closed:
+            raise JobError("the job is ending.")
 
     def close(self) -> None:
         """Calls that are under way fail."""

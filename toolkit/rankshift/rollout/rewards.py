@@ -106,7 +106,7 @@ class Reward:
                 deepcopy({key: values[n] for key, values in keywords.items()}) for n in range(count)
             ]
         with self._failure_named():
-            results = [function.call(**(call | fixed)) for call in calls]
+            results = [function.call(**(fixed | call)) for call in calls]
         return [
             self._await(result) if inspect.isawaitable(result) else result for result in results
         ]
