@@ -64,6 +64,7 @@ def make_config(tiny_model, tmp_path_factory):
             "model": {"name": tiny_model(model)},
             "data": {"path": data},
             "rewards": [f"{tiny.REWARDS}:checksum"],
+            "scoring": {"processes": 1},
             "rollout": {"prompts_per_step": 5, "samples_per_prompt": 3, "max_new_tokens": 10},
             "train": {"learning_rate": 1e-3},
             "offload": {"subgroup_size": 4096},

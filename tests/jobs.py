@@ -94,7 +94,8 @@ def metrics(config):
 
 def learned(config):
     """What no schedule may change in a reproducible run."""
-    lines = [line | {"trainers": None, "step_time": None} for line in metrics(config)]
+    # Without their names, since some runs have the same reward under another.
+    lines = [[*(line | {"trainers": None, "step_time": None}).values()] for line in metrics(config)]
     return summary(config)["weights_sha256"], lines, samples(config)
 
 

@@ -192,7 +192,7 @@ def test_trackers_get_every_step_once_under_trls_names(runs):
 
 def test_a_gradient_that_is_not_finite_never_reaches_the_weights(runs):
     config = runs["not finite", 3]
-    assert runs["output"].count("step 1: the loss or its gradient is not finite") == 1
+    assert runs["output"].count("in step 2/3, the loss or its gradient is not finite") == 1
     assert [line["grad_norm"] is None for line in jobs.metrics(config)] == [False, True, False]
     for kind in ("master", "exp_avg"):
         assert reference.distance(jobs.saved(config, 2, kind), jobs.saved(config, 1, kind)) == 0

@@ -12,7 +12,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 REWARDS = Path(__file__).with_name("sample_rewards.py")
 TOOLS = Path(__file__).with_name("own_work") / "tools.py"
-WITH_TOOLS = f"tools={{functions: {TOOLS}:add, max_turns: 3}}", "rollout.max_new_tokens=80"
+WITH_TOOLS = (
+    f"tools={{functions: {TOOLS}:add, max_turns: 3, processes: 3}}",
+    "rollout.max_new_tokens=80",
+)
 BOS, EOS = 1, 2
 # Several ids end a sample, so that a model with random weights stops at varied lengths.
 EOS_IDS = [EOS, *range(200, 224)]

@@ -24,7 +24,7 @@ class Adapter:
         settings = peft.LoraConfig(
             task_type="CAUSAL_LM",
             r=lora.rank,
-            lora_alpha=lora.rank if lora.alpha == "auto" else lora.alpha,  # type: ignore[arg-type]
+            lora_alpha=lora.rank if lora.alpha == "auto" else lora.alpha,
             target_modules="all-linear" if lora.targets == ["all-linear"] else lora.targets,
         )
         linear = [

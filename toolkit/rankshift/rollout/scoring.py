@@ -10,7 +10,7 @@ from rankshift.data.store import Entry
 from rankshift.errors import JobError
 from rankshift.rollout.frozen import Code
 from rankshift.rollout.helper import HelperPool, Service
-from rankshift.rollout.rewards import ON_REQUEST, Arguments
+from rankshift.rollout.reward_keywords import ON_REQUEST, Arguments
 from rankshift.storage.trajectories import Sample
 
 

@@ -1,6 +1,5 @@
 """Finds and calls the user's functions: rewards, tools and losses."""
 
-import asyncio
 import functools
 import importlib
 import importlib.util
@@ -84,7 +83,9 @@ def _import_file(source: str, importer: Importer) -> ModuleType:
 
 
 @functools.cache
-def _loop() -> asyncio.AbstractEventLoop:
+def _loop() -> Any:
+    import asyncio  # it would double a helper's start-up time
+
     # One for the process's life, because a client keeps the loop that it first ran on.
     return asyncio.new_event_loop()
 
@@ -93,12 +94,13 @@ def settle(results: list[Any]) -> list[Any]:
     """Wait for those that are awaitable, all at once."""
 
     async def together() -> list[Any]:
-        return await asyncio.gather(*(results[at] for at in waiting))
+        from asyncio import gather
 
-    waiting = [at for at, result in enumerate(results) if inspect.isawaitable(result)]
-    settled = (
-        dict(zip(waiting, _loop().run_until_complete(together()), strict=True)) if waiting else {}
-    )
+        return await gather(*(results[at] for at in waiting))
+
+    if not (waiting := [at for at, result in enumerate(results) if inspect.isawaitable(result)]):
+        return results
+    settled = dict(zip(waiting, _loop().run_until_complete(together()), strict=True))
     return [settled.get(at, result) for at, result in enumerate(results)]
 
 

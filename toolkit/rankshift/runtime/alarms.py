@@ -12,19 +12,22 @@ _QUIET_STEPS = 50
 class Alarms:
     def __init__(self, config: Config) -> None:
         self._is_on, self._expects_ends = config.tracking.warn, not config.rollout.ignore_eos
+        self._steps = config.steps
         self._quiet_until: dict[str, int] = {}
 
     def check(self, line: Line) -> None:
         step, cut, flat = (
             line[key] for key in ("step", "completions/clipped_ratio", "frac_reward_zero_std")
         )
+        # As the progress line counts.
+        when = f"in step {step + 1}/{self._steps}"
         if line["grad_norm"] is None:
             log.warning(
-                f"step {step}: the loss or its gradient is not finite, so the weights were left "
+                f"{when}, the loss or its gradient is not finite, so the weights were left "
                 "as they were."
             )
         elif line["loss"] is None:
-            log.warning(f"step {step}: the loss is not finite, although its gradient is.")
+            log.warning(f"{when}, the loss is not finite, although its gradient is.")
         if timeouts := line["reward_timeouts"]:
             log.warning(f"{timeouts} samples are unscored: their rewards timed out.")
         if not self._is_on:
@@ -37,6 +40,6 @@ class Alarms:
         if any(step >= self._quiet_until.get(sentence, 0) for sentence in advice):
             self._quiet_until |= dict.fromkeys(advice, step + _QUIET_STEPS)
             log.warning(
-                f"step {step}: {cut:.0%} of the samples were cut off, and {flat:.0%} of the groups "
+                f"{when}, {cut:.0%} of the samples were cut off, and {flat:.0%} of the groups "
                 f"have no variance. {' '.join(advice)}"
             )

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -81,8 +82,8 @@ class Objective:
                 loss = loss + rule.kl_coef * terms["kl"]
         return terms | {"loss": loss / tokens if rule.average == "sample_means" else loss}
 
-    def _call(self, keywords: dict[str, object]) -> Tensor:
-        name, shape = self.algorithm.loss, keywords["logprobs"].shape  # type: ignore[attr-defined]
+    def _call(self, keywords: dict[str, Any]) -> Tensor:
+        name, shape = self.algorithm.loss, keywords["logprobs"].shape
         try:
             loss = self._loss.call(**self._loss.accepted(keywords))
         except Exception as error:
