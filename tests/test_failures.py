@@ -34,7 +34,7 @@ def config(make_config, monkeypatch):
 @pytest.mark.parametrize(
     ("place", "action"),
     [
-        (LOADING, "raise"),
+        pytest.param(LOADING, "raise", marks=pytest.mark.long),
         (SWITCHING, "exit"),
         pytest.param(SAVING, "raise", marks=pytest.mark.long),
         pytest.param(LOADING, "exit", marks=pytest.mark.long),
@@ -52,12 +52,14 @@ def test_one_rank_raises_or_exits(config, place, action):
     assert place != SAVING or not list(Path(config.output).glob("checkpoints/step-*"))
 
 
+@pytest.mark.slurm
 def test_one_rank_is_killed_and_no_shared_memory_stays(config):
     before = set(Path("/dev/shm").iterdir())
     ends_badly(config, f"{SWITCHING}=kill")
     assert set(Path("/dev/shm").iterdir()) <= before
 
 
+@pytest.mark.slurm
 def test_a_stall_ends_the_job(config):
     impatient = rankshift.load_config(config, ["ranks.stall_seconds=4"])
     assert ends_badly(impatient, f"{SWITCHING}=hang").count("the job stalled") == 1

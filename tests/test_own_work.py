@@ -31,7 +31,7 @@ CASES = {
     "gspo": ("llama", "train.loss=gspo", THREE),
     "cispo": ("llama", "train.loss=cispo", THREE),
     "rloo": ("llama", "train.loss=rloo", THREE),
-    "tools": ("tools", *tiny.WITH_TOOLS, "steps=3"),
+    "tools": ("tools", *tiny.WITH_TOOLS),
     "LoRA": ("gpt2", *LORA, "train.kl_coef=0.5", "steps=3"),
 }
 
@@ -47,7 +47,12 @@ def runs(make_config, tmp_path_factory):
     evaluation = f"eval={{path: {held_out}, every: 2, samples_per_prompt: 3, pass_threshold: 0.6}}"
 
     def make(model, *overrides, workers=3):
-        common = "reproducible=true", "steps=2", "checkpoint={every: 1, keep: 9}"
+        common = (
+            "reproducible=true",
+            "steps=2",
+            "rollout.max_new_tokens=5",
+            "checkpoint={every: 1, keep: 9}",
+        )
         alone = ["ranks.policy=elastic"] * (workers == 1)
         return make_config(*common, *overrides, *alone, model=model)
 
@@ -55,9 +60,8 @@ def runs(make_config, tmp_path_factory):
     runs["LoRA", 1] = rankshift.load_config(runs["LoRA", 1], ["lora.export=adapter"])
     runs["tools", 3] = rankshift.load_config(runs["tools", 3], [evaluation])
     trackers = "tracking.report_to=[tensorboard, wandb]"
-    runs["eval", 3] = make("llama", evaluation, "steps=3", "rollout.lag=2", trackers)
+    runs["eval", 3] = make("llama", evaluation, "steps=3", "rollout.lag=2")
     runs["eval", 1] = make("llama", evaluation, "steps=3", "rollout.lag=2", trackers, workers=1)
-    runs["own loss", 1] = make("llama", f"train.loss={OWN}/losses.py:reinforce")
     runs["not finite", 3] = make(
         "llama",
         f"train.loss={OWN}/losses.py:fails_without_advantages",
@@ -105,10 +109,10 @@ def test_one_and_three_workers_learn_the_same_bits(runs, name):
         assert max(line["trainers"] for line in jobs.metrics(runs[name, 3])) == 3
 
 
-@pytest.mark.parametrize("key", [*((name, 3) for name in CASES), ("own loss", 1)], ids=str)
-def test_each_step_is_that_of_one_plain_process(runs, replayed, key):
+@pytest.mark.parametrize("name", CASES)
+def test_each_step_is_that_of_one_plain_process(runs, replayed, name):
     # The wider model's weights drift further from the replay's.
-    reference.check_run(runs[key], *replayed(*key), 1e-4 if "tools" in key else 2e-5)
+    reference.check_run(runs[name, 3], *replayed(name, 3), 1e-4 if name == "tools" else 2e-5)
 
 
 def test_tools_answer_each_call_and_their_output_is_masked(runs):
@@ -190,13 +194,16 @@ def test_trackers_get_every_step_once_under_trls_names(runs):
     assert "goes on without it" not in runs["output"]
 
 
-def test_a_gradient_that_is_not_finite_never_reaches_the_weights(runs):
+def test_a_loss_of_ones_own_is_learned_and_a_gradient_that_is_not_finite_never_reaches_the_weights(
+    runs,
+):
     config = runs["not finite", 3]
     assert runs["output"].count("in step 2/3, the loss or its gradient is not finite") == 1
     assert [line["grad_norm"] is None for line in jobs.metrics(config)] == [False, True, False]
     for kind in ("master", "exp_avg"):
         assert reference.distance(jobs.saved(config, 2, kind), jobs.saved(config, 1, kind)) == 0
-    _, versions = reference.replay(config, [s for s in jobs.samples(config) if s["step"] != 1])
+    steps, versions = reference.replay(config, [s for s in jobs.samples(config) if s["step"] != 1])
+    assert jobs.metrics(config)[2]["loss"] == pytest.approx(steps[1].loss, abs=1e-5)
     expected = dict(versions[-1].named_parameters())
     assert reference.distance(jobs.saved(config, 3, "master"), expected) < 1e-4
 

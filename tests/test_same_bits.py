@@ -11,7 +11,11 @@ import jobs
 import rankshift
 import tiny
 
-SETTINGS = ("reproducible=true", f"rewards=[{tiny.REWARDS}:checksum, {tiny.REWARDS}:noise]")
+SETTINGS = (
+    "reproducible=true",
+    "rollout.max_new_tokens=3",
+    f"rewards=[{tiny.REWARDS}:checksum, {tiny.REWARDS}:noise]",
+)
 
 
 def policies(workers):

@@ -10,6 +10,9 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+# A second thread only slows tensors of this size down.
+torch.set_num_threads(1)
+
 REWARDS = Path(__file__).with_name("sample_rewards.py")
 TOOLS = Path(__file__).with_name("own_work") / "tools.py"
 WITH_TOOLS = (

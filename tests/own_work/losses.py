@@ -11,7 +11,3 @@ def fails_without_advantages(logprobs, advantage):
 
 def needs_the_batch(logprobs, advantages):
     return logprobs.mean()
-
-
-def has_no_gradient(logprobs):
-    return logprobs.detach()
