@@ -67,7 +67,7 @@ def test_samples_prints_what_the_metrics_were_made_from(pair):
     assert jobs.metrics(config)[0]["reward"] == pytest.approx(mean)
 
 
-@pytest.mark.slurm
+@pytest.mark.long
 def test_a_live_run_listens_on_loopback_only_and_ctrl_c_saves_and_leaves_nothing(make_config):
     config = make_config("steps=100000", "ranks.workers=2")
     env = {"RANKSHIFT_TEST_RUN": config.output, "UCX_NET_DEVICES": "all"}

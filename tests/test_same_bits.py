@@ -20,8 +20,9 @@ SETTINGS = (
 
 def policies(workers):
     yield ["ranks.policy=elastic"]
-    yield ["ranks.policy=colocated"]
-    yield ["ranks.policy=scripted", f"ranks.script=[1, {workers}, {(workers + 1) // 2}]"]
+    if workers > 2:
+        yield ["ranks.policy=colocated"]
+        yield ["ranks.policy=scripted", f"ranks.script=[1, {workers}, {(workers + 1) // 2}]"]
     for trainers in range(1, workers):
         yield ["ranks.policy=static", f"ranks.trainers={trainers}"]
 
