@@ -3,6 +3,9 @@ BIN := .venv/bin
 READY := .venv/.ready
 ENGINES := .venv-engines/.ready
 
+# Tests start hundreds of processes, and each would compile the package and vLLM again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: setup setup-engines demo docs lint test test-slurm test-engines test-long
 
 setup: $(READY)

@@ -13,5 +13,4 @@ if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
 fi
 [ -x "$venv/bin/pip" ] || "$python" -m venv "$venv"
 echo "Installing into $venv. The first time takes a few minutes."
-"$venv/bin/pip" install --quiet --no-compile \
-    --constraint "$root/env/pins.txt" --editable "${root}[dev]" "$@"
+"$venv/bin/pip" install --quiet --constraint "$root/env/pins.txt" --editable "${root}[dev]" "$@"
