@@ -1,9 +1,12 @@
 """Finds a model's files, fetching them once, so that no rank ever asks the hub."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
+from fnmatch import filter as matching
+from functools import partial
 from pathlib import Path
 
-from huggingface_hub import snapshot_download, try_to_load_from_cache
+from huggingface_hub import hf_hub_download, model_info, try_to_load_from_cache
 from safetensors import SafetensorError, safe_open
 
 from rankshift.errors import InputError, first_line
@@ -56,15 +59,16 @@ def _fetch(name: str, with_weights: bool) -> Path:
         cached = try_to_load_from_cache(name, "config.json")
         if isinstance(cached, str) and not _what_is_missing(Path(cached).parent, with_weights):
             return Path(cached).parent
-        for weights in _WEIGHTS:
-            patterns = [*_SMALL_FILES, *[weights] * with_weights]
-            folder = Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*"))
-            if _weight_files(folder) or not with_weights:
-                break
+        # snapshot_download asks for the repository's tree, which not every mirror of the hub has.
+        names = [f.rfilename for f in model_info(name).siblings or () if "/" not in f.rfilename]
+        small = [file for pattern in _SMALL_FILES for file in matching(names, pattern)]
+        weights = matching(names, _WEIGHTS[0]) or matching(names, _WEIGHTS[1])
+        with ThreadPoolExecutor(8) as threads:
+            list(threads.map(partial(hf_hub_download, name), small + weights * with_weights))
+        return Path(hf_hub_download(name, "config.json")).parent
     # The hub's client raises its own errors, its HTTP library's and the system's.
     except Exception as error:
         raise InputError(
             f"model.name: {name} is not a folder, and the Hugging Face hub did not provide it "
             f"({first_line(error)})"
         ) from None
-    return folder
