@@ -38,6 +38,11 @@ def fails_while_told_to(completion_ids, flat):
     return checksum(completion_ids, flat)
 
 
+def chatty(completion_ids, flat):
+    print("答案", "\ud83d", file=random.choice([sys.stdout, sys.stderr]))
+    return checksum(completion_ids, flat)
+
+
 def low_ids(completion_ids):
     return [sum(token < 100 for token in ids) / len(ids) for ids in completion_ids]
 

@@ -4,8 +4,10 @@ import json
 import os
 import pty
 import re
+import shutil
 import signal
 import socket
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -13,30 +15,51 @@ from pathlib import Path
 import psutil
 import pytest
 
+import hub
 import jobs
 import rankshift
+import tiny
 from rankshift.report import progress
 
 
 @pytest.fixture(scope="module")
-def pair(make_config):
-    """Two runs at once with MASTER_PORT taken. The second may use only one core."""
-    configs = [make_config("ranks.workers=2"), make_config()]
-    one_core = ("taskset", "-c", min(os.sched_getaffinity(0)))
+def pair(make_config, tiny_model, tmp_path_factory):
+    """Two runs at once, with MASTER_PORT taken and a reward that prints.
+
+    The second may use only one core, can print only ASCII, and loses its reader as `head` does.
+    """
+    model = shutil.copytree(tiny_model(), tmp_path_factory.mktemp("models") / "é")
+    common = f"model.name={model}", f"rewards={tiny.REWARDS}:chatty"
+    configs = [make_config(*common, "ranks.workers=2"), make_config(*common)]
+    cramped = ("env", "PYTHONIOENCODING=ascii", "taskset", "-c", min(os.sched_getaffinity(0)))
     with socket.create_server(("127.0.0.1", 0)) as taken:
         env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(taken.getsockname()[1])}
-        started = [
+        first, second = (
             jobs.start(*prefix, jobs.RANKSHIFT, "run", jobs.config_file(config), env=env)
-            for prefix, config in zip([(), one_core], configs, strict=True)
-        ]
-        return configs, [jobs.finish(process) for process in started]
+            for prefix, config in zip([(), cramped], configs, strict=True)
+        )
+        with second.stdout:
+            head = next((line for line in second.stdout if line.startswith("training")), "")
+        return configs, [jobs.finish(first), (second.wait(300), head)]
 
 
 def test_two_runs_at_once_both_finish(pair):
-    for config, (status, output) in zip(*pair, strict=True):
-        assert status == 0, output
-        assert re.findall(r"^step (\d)/4  reward", output, re.MULTILINE) == list("1234")
-        assert output.endswith(f"results are in {config.output}\n")
+    configs, ((status, output), _) = pair
+    assert status == 0, output
+    assert re.findall(r"step (\d)/4  reward", output) == list("1234")
+    assert output.endswith(f"results are in {configs[0].output}\n")
+    assert [jobs.summary(config)["steps"] for config in configs] == [4, 4]
+
+
+def test_letters_outside_ascii_reach_the_user(pair):
+    (config, _), ((_, output), (_, in_ascii)) = pair
+    assert f"training {config.model.name} on" in output
+    assert (output.count("答案"), output.count("\\ud83d")) == (4 * 5, 4 * 5)
+    assert "/\\xe9 on" in in_ascii
+
+
+def test_a_run_whose_reader_goes_away_ends_well(pair):
+    assert pair[1][1][0] == 0
 
 
 def test_ranks_and_threads_are_sized_from_the_affinity_mask(pair):
@@ -112,3 +135,14 @@ def test_a_terminal_gets_one_live_line(monkeypatch):
     assert "[bold] a note\r\n" in shown
     assert "step 2/2  reward 0.9" in shown
     assert "reward 0.1\r\n" not in shown
+
+
+def test_a_model_comes_from_a_hub_that_lists_no_tree(tiny_model, tmp_path):
+    files = {path.name: path.read_bytes() for path in tiny_model().iterdir()}
+    code = "from rankshift.models.files import locate; print(locate('someone/words'))"
+    with hub.serving(files | {"pytorch_model.bin": b"", "onnx/config.json": b""}) as (url, asked):
+        env = {"HF_ENDPOINT": url, "HF_HUB_CACHE": str(tmp_path)}
+        status, output = jobs.finish(jobs.start(sys.executable, "-c", code, env=env))
+    assert status == 0, output
+    assert {path.name: path.read_bytes() for path in Path(output.split()[-1]).iterdir()} == files
+    assert not [path for path in asked if "/tree/" in path]

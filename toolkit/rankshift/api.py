@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from rankshift import printing
 from rankshift.config import Config
 from rankshift.config_file import ConfigSource, load_config
 from rankshift.errors import InputError, JobError, StoppedError
@@ -39,6 +40,7 @@ def submit(config: ConfigSource, *, wait: bool = False) -> str | None:
     return submit_with(load_config(config), {}, wait)
 
 
+@printing.forgiving()
 def run_with(config: Config, code: Code) -> dict[str, Any]:
     """`code` stands in for the files that it was frozen from."""
     progress.print_log()
@@ -59,6 +61,7 @@ def run_with(config: Config, code: Code) -> dict[str, Any]:
     return _conclude(config)
 
 
+@printing.forgiving()
 def submit_with(config: Config, code: Code, wait: bool) -> str | None:
     progress.print_log()
     if preflight.is_finished(config):
@@ -96,6 +99,7 @@ def plan_memory(config: Config, inputs: preflight.Inputs) -> list[str]:
     return plan.lines()
 
 
+@printing.forgiving()
 def run_as_task(values: dict[str, Any], code: Code) -> None:
     """What each task of a submitted job does."""
     progress.print_log()

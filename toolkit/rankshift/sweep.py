@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, JsonValue
 
-from rankshift import api, yaml_file
+from rankshift import api, printing, yaml_file
 from rankshift.config import Config
 from rankshift.config.base import AbsolutePath, Count, Section
 from rankshift.config_file import check_key, load_config, set_key, validate
@@ -38,6 +38,7 @@ class Sweep(Section):
     max_parallel: Count = 16
 
 
+@printing.forgiving()
 def run(path: Path, overrides: list[str], local: bool, wait: bool) -> None:
     """Run or queue every cell that is neither finished nor under way."""
     sweep = validate(Sweep, yaml_file.read(path), overrides)

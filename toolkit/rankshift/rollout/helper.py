@@ -12,6 +12,7 @@ from multiprocessing.connection import Connection, Pipe
 from queue import Empty, LifoQueue
 from typing import Any, NamedTuple
 
+from rankshift import printing
 from rankshift.errors import InputError, JobError
 from rankshift.processes import clean_environment, die_with_parent
 from rankshift.rollout.frozen import Code, Importer
@@ -139,6 +140,7 @@ class HelperPool:
             self._idle.get().close()
 
 
+@printing.forgiving()
 def _serve(pipe: Connection) -> None:
     try:
         kind, settings, code = pipe.recv()

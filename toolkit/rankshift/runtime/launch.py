@@ -6,8 +6,9 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
-from contextlib import suppress
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from rankshift.storage import attempts
 from rankshift.storage.run_folder import RunFolder
 
 OWN_LAUNCH = "RANKSHIFT_OWN_LAUNCH"
+_END = "\0the launcher has ended\n"
 ONE_HOST = {
     # Left alone, MPI's transports listen on the host's network interfaces.
     "UCX_TLS": "self,sm",
@@ -56,6 +58,52 @@ def checked_inputs() -> Inputs | None:
     return pickle.loads(Path(path).read_bytes()) if path else None
 
 
+@contextmanager
+def _started(
+    workers: int, rank: list[str], env: dict[str, str], pipe: str
+) -> Iterator[tuple[subprocess.Popen[bytes], Iterator[str]]]:
+    """The launcher, and the lines that it and its ranks print.
+
+    Ranks write to a named pipe of ours, since mpiexec.gforker (MPICH 5.0) closes their output at
+    its first byte outside ASCII.
+    """
+    os.mkfifo(pipe)
+    with (
+        open(os.open(pipe, os.O_RDWR), errors="replace") as output,
+        subprocess.Popen(
+            [
+                *(*local_launcher(), "-n", str(workers)),
+                *("/bin/sh", "-c", 'exec "$@" >"$0" 2>&1', pipe, *rank),
+            ],
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            env=env,
+            start_new_session=True,
+            preexec_fn=partial(die_with_parent, signal.SIGKILL),
+        ) as job,
+    ):
+
+        def mark_the_end(descriptor: int) -> None:
+            # A process that a reward has left behind may hold the pipe open for ever.
+            with open(descriptor, "w") as file:
+                job.wait()
+                file.write(_END)
+
+        def lines() -> Iterator[str]:
+            while not (line := output.readline()).endswith(_END):
+                yield line
+            yield from line.removesuffix(_END).splitlines()
+
+        threading.Thread(target=mark_the_end, args=[os.dup(output.fileno())], daemon=True).start()
+        try:
+            yield job, lines()
+        except BaseException:
+            with suppress(ProcessLookupError):
+                os.killpg(job.pid, signal.SIGKILL)
+            raise
+
+
 def launch(config: Config, inputs: Inputs, workers: int, show: Callable[[str], None]) -> None:
     """Run the job to its end, giving each line of its output to `show`."""
     refusal, folder = None, RunFolder(config.output)
@@ -76,28 +124,16 @@ def launch(config: Config, inputs: Inputs, workers: int, show: Callable[[str], N
         Path(settings := f"{private}/config.yaml").write_text(dump_config(config))
         Path(checked := f"{private}/inputs").write_bytes(pickle.dumps(inputs))
         rank = [sys.executable, "-P", "-u", "-m", "rankshift", "run", settings]
-        with subprocess.Popen(
-            [*local_launcher(), "-n", str(workers), *rank],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-            env=clean_environment() | ONE_HOST | {OWN_LAUNCH: checked},
-            start_new_session=True,
-            preexec_fn=partial(die_with_parent, signal.SIGKILL),
-        ) as job:
-            assert job.stdout
-            try:
-                with signals.handled(partial(pass_on, job.pid), signal.SIGINT):
-                    for line in job.stdout:
-                        if line.startswith("refused: "):
-                            refusal = line.removeprefix("refused: ").rstrip()
-                        else:
-                            show(line.rstrip("\n"))
-            except BaseException:
-                os.killpg(job.pid, signal.SIGKILL)
-                raise
+        env = clean_environment() | ONE_HOST | {OWN_LAUNCH: checked}
+        with (
+            _started(workers, rank, env, f"{private}/output") as (job, output),
+            signals.handled(partial(pass_on, job.pid), signal.SIGINT),
+        ):
+            for line in output:
+                if line.startswith("refused: "):
+                    refusal = line.removeprefix("refused: ").rstrip()
+                else:
+                    show(line.rstrip("\n"))
     if refusal:
         raise InputError(refusal)
     if len(lines := attempts.read(folder)) > earlier and lines[-1]["event"] == "stopped":
