@@ -41,6 +41,9 @@ class Emulator:
         self.streams.append(Stream(self, len(self.streams)))
         return self.streams[-1]
 
+    def adopt_thread(self):
+        pass
+
     def holds(self, tensor):
         return not getattr(tensor, "stays_on_cpu", False)
 
@@ -114,11 +117,14 @@ class Stream:
         self._queue("down", host.nbytes / 4, lambda: host.copy_(device))
 
     def convert(self, to, source):
-        self._queue(None, 0, lambda: to.copy_(source))
+        self.run(lambda: to.copy_(source))
 
     def update(self, state, gradient, settings):
         assert all(map(self._device.owns, (*state, gradient)))
         self._queue("compute", len(gradient), lambda: update([state], [gradient], settings))
+
+    def run(self, work):
+        self._queue(None, 0, work)
 
     def record(self):
         return Event(self._device, self._thread.submit(lambda: None))
