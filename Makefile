@@ -6,7 +6,7 @@ ENGINES := .venv-engines/.ready
 # Tests start hundreds of processes, and each would compile the package and vLLM again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup setup-engines demo docs lint test test-slurm test-engines test-long
+.PHONY: setup setup-engines demo docs lint test test-slurm test-engines test-standin test-gpu test-long
 
 setup: $(READY)
 
@@ -39,6 +39,14 @@ test-slurm: $(READY)
 
 test-engines: $(ENGINES)
 	.venv-engines/bin/pytest -m 'engines and not long'
+
+test-standin: $(READY)
+	$(BIN)/pytest -m 'standin and not engines and not long'
+
+# A compute node has no network, so this installs nothing: it takes .venv, or else $(PYTHON).
+test-gpu:
+	PYTHONPATH=$(CURDIR)/toolkit$${PYTHONPATH:+:$$PYTHONPATH} \
+		$(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_check.py $(OPTIONS)
 
 test-long: $(READY) $(ENGINES)
 	$(BIN)/pytest -m 'long and not engines'

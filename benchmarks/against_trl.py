@@ -75,6 +75,7 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="GSM8K's train.jsonl")
     parser.add_argument("--trl-python", default=str(ROOT / ".venv-trl/bin/python"))
     parser.add_argument("--trl", nargs="+", default=["2x4"], help="PROCESSESxMICRO_BATCH to try")
+    parser.add_argument("--beside", type=Path, help="another checkout of rankshift, to run too")
     parser.add_argument("--steps", type=int, default=2)
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
@@ -85,6 +86,9 @@ def main() -> None:
         "rankshift": partial(run_rankshift, config),
         "rankshift, reproducible": partial(run_rankshift, config, "reproducible=true"),
     }
+    if args.beside:
+        env = {"PYTHONPATH": str(args.beside.resolve() / "toolkit")}
+        contenders |= {f"{name}, other": partial(run, env=env) for name, run in contenders.items()}
     for setting in args.trl:
         processes, batch = map(int, setting.split("x"))
         contenders[f"TRL {setting}"] = partial(run_trl, args.trl_python, config, processes, batch)

@@ -6,14 +6,13 @@ One process on one core or GPU. Run it with .venv-engines/bin/python.
 import argparse
 import os
 import random
-import time
 from collections.abc import Callable
 from itertools import count
-from statistics import median
 
 import torch
 
 import rankshift
+from measure import medians
 from rankshift.device import Device
 from rankshift.models.files import locate
 from rankshift.models.module import Model
@@ -59,22 +58,11 @@ def bare_vllm(llm: object, batch: list[Request]) -> None:
         llm.step()
 
 
-def form_group(team: Team) -> None:
+def form_group(team: Team | None) -> None:
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
     store = torch.distributed.HashStore()
     torch.distributed.init_process_group(Device().backend, store=store, rank=0, world_size=1)
-
-
-def medians(work: dict[str, Callable[[], object]], repeats: int) -> dict[str, float]:
-    """Taking turns, after one turn that is not counted."""
-    seconds: dict[str, list[float]] = {name: [] for name in work}
-    for name in list(work) * (repeats + 1):
-        began = time.perf_counter()
-        work[name]()
-        torch.get_device_module().synchronize()
-        seconds[name].append(time.perf_counter() - began)
-    return {name: median(times[1:]) for name, times in seconds.items()}
 
 
 def main() -> None:
@@ -100,7 +88,7 @@ def main() -> None:
         )
 
     def sampler(config: rankshift.Config, model: Model) -> object:
-        return engines.make_engine(config, folder, model, frozenset())
+        return engines.make_engine(config, folder, model, frozenset(), gpu_share=0.4)
 
     def trainer(config: rankshift.Config, model: Model) -> object:
         return engines.make_trainer(config, model, None, {}, form_group)

@@ -1,5 +1,5 @@
-# 32B parameters on eight nodes of four 80 GB GPUs. A rollout rank holds the whole model, so vLLM
-# gets more of the GPU than usual, and decodes fewer samples at once.
+# 32B parameters on eight nodes of four 80 GB GPUs. A rollout rank holds the whole model, so it
+# decodes fewer samples at once. A checkpoint has 459 GB, so the time-limit warning comes early.
 #
 #     rankshift submit examples/qwen_32b.yaml --dry-run data.path=/path/to/gsm8k/train.jsonl
 output: runs/qwen-32b
@@ -9,10 +9,17 @@ data: {path: train.jsonl, prompt_column: question, chat: true}
 rewards: [gsm8k]
 rollout:
   engine: vllm
-  engine_args: {max_model_len: 4096, gpu_memory_utilization: 0.92}
+  engine_args: {max_model_len: 4096}
   prompts_per_step: 256
   max_new_tokens: 1024
   max_sequences: 64
 train: {backend: deepspeed, micro_batch_tokens: 8192, activation_checkpointing: true}
 checkpoint: {every: 20}
-slurm: {nodes: 8, gpus_per_node: 4, gpu_memory_gib: 79, mem: 480G, cpus_per_task: 16, time: "12:00:00"}
+slurm:
+  nodes: 8
+  gpus_per_node: 4
+  gpu_memory_gib: 79
+  mem: 480G
+  cpus_per_task: 16
+  time: "12:00:00"
+  warning_seconds: 900

@@ -55,8 +55,8 @@ def cli(*arguments, **options):
     return finish(start(RANKSHIFT, *arguments, **options))
 
 
-def start_python(workers, *arguments):
-    return start(*local_launcher(), "-n", workers, sys.executable, *arguments)
+def start_python(workers, *arguments, env=None):
+    return start(*local_launcher(), "-n", workers, sys.executable, *arguments, env=env)
 
 
 def start_ranks(workers, configs, fault="none"):
@@ -68,6 +68,18 @@ def run_together(workers, configs, timeout=300):
     status, output = finish(start_ranks(workers, configs), timeout)
     assert status == 0, output
     return output
+
+
+def run_on_gpus(workers, configs, env, timeout=400):
+    """As `run_together`. Returns what `watched.py` saw, for each config and rank."""
+    paths = list(map(config_file, configs))
+    script = Path(__file__).with_name("watched.py")
+    status, output = finish(start_python(workers, script, *paths, env=env), timeout)
+    assert status == 0, output
+    return [
+        [json.loads(Path(f"{path}.{rank}").read_text()) for rank in range(workers)]
+        for path in paths
+    ]
 
 
 def processes_of(config):

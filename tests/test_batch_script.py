@@ -30,6 +30,11 @@ def test_a_short_job_gets_a_shorter_warning(make_config, time, seconds):
     assert f"--signal=USR2@{seconds}\n" in script(make_config, f"slurm.time='{time}'")
 
 
+def test_ranks_that_share_a_gpu_are_more_tasks_on_the_same_gpus(make_config):
+    text = script(make_config, "ranks.per_gpu=3", "slurm.gpus_per_node=1")
+    assert ("--gpus-per-node=1\n" in text, "--ntasks-per-node=3\n" in text) == (True, True)
+
+
 SITES = {
     "alps": ["--partition=normal", "--ntasks-per-node=4"],
     "frontier": [
@@ -48,7 +53,13 @@ SITES = {
     "juwels-booster": ["--partition=booster", "--gres=gpu:4"],
     "leonardo": ["--partition=boost_usr_prod", "--gres=gpu:4", "--cpus-per-task=8"],
     "lumi": ["--partition=standard-g", "--gpus-per-node=8", "export NCCL_SOCKET_IFNAME=hsn"],
-    "perlmutter": ["--constraint=gpu", "--qos=regular", "--gpus-per-node=4", "--cpus-per-task=32"],
+    "perlmutter": [
+        "--constraint=gpu",
+        "--qos=regular",
+        "--gpus-per-node=4",
+        "--cpus-per-task=32",
+        "module load nccl",
+    ],
 }
 
 

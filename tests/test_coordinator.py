@@ -13,6 +13,7 @@ from rankshift.config.job import RanksConfig
 from rankshift.schedule.choice import make_policy
 from rankshift.schedule.lockstep import make_coordinator
 from rankshift.schedule.messages import (
+    Disband,
     Generate,
     Generated,
     Resumed,
@@ -32,6 +33,8 @@ class FakeRank:
         self.inbox, self.outbox = deque(), deque()
         self.batch, self.scoring = [], []
         self.role = self.version = self.team = None
+        self.group = None
+        """The team whose process group it is in, also while it generates."""
         self.stopped = False
 
 
@@ -79,7 +82,10 @@ class FakeJob:
                 yield "tell", index
 
     def team_is_ready(self, rank):
-        """A round of a team starts only when every member has come to it."""
+        """A round of a team starts, and its group ends, only when every member has come to it."""
+        if isinstance(rank.inbox[0], Disband):
+            heads = [self.ranks[index].inbox for index in rank.group.members]
+            return all(inbox and isinstance(inbox[0], Disband) for inbox in heads)
         team = getattr(rank.inbox[0], "team", None)
         heads = [self.ranks[index].inbox for index in team.members] if team else []
         return all(inbox and getattr(inbox[0], "team", None) == team for inbox in heads)
@@ -116,7 +122,14 @@ class FakeJob:
     def obey(self, index, rank):
         team = getattr(rank.inbox[0], "team", None)
         assert bool(team) == (bool(self.plan.smallest_team) and isinstance(rank.inbox[0], Train))
-        if team:
+        if isinstance(rank.inbox[0], Disband):
+            team = rank.group
+        elif team:
+            # A new group replaces the old one, whose members must all be here to end it.
+            assert all(
+                group is None or group.members == team.members
+                for group in (self.ranks[member].group for member in team.members)
+            )
             # Either all members shard anew or none does, and never while they hold a gradient.
             (rebuilds,) = {self.ranks[member].team != team for member in team.members}
             assert not (rebuilds and self.trainers)
@@ -144,13 +157,16 @@ class FakeJob:
                 assert not rank.batch
                 assert {step, *(group.step for group in groups)} == {self.version}
                 assert groups or command.team
-                rank.team = command.team
+                rank.team = rank.group = command.team
                 assert all(self.scored[group].train_tokens for group in groups)
                 assert len(groups) == 1 or not self.plan.fixed_unit
                 self.become(index, rank, "training", command.reason)
                 self.trained.update(groups)
                 self.trainers.add(index)
                 rank.outbox.append(Trained(index, groups, self.rng.random()))
+            case Disband():
+                assert index not in self.trainers
+                rank.team = rank.group = None
             case Update():
                 assert all(
                     other is rank or other.inbox.popleft() == command for other in self.ranks

@@ -20,7 +20,6 @@ from rankshift.rollout.sampling import draw
 from rankshift.rollout.torch_engine import TorchEngine
 from rankshift.schedule.messages import GroupId
 from rankshift.storage.trajectories import Group, Sample
-from rankshift.train import logprobs
 from rankshift.train.algorithm import Algorithm
 from rankshift.train.gradients import GradientSum
 from rankshift.train.objective import Objective
@@ -29,9 +28,9 @@ from rankshift.train.torch_trainer import TorchTrainer
 ARCHITECTURES = [*tiny.SHARING, *tiny.PLAIN]
 
 
-def load(folder):
-    model = Model(folder, torch.float32, Device())
-    flat = torch.zeros(model.layout.elements)
+def load(folder, dtype=torch.float32):
+    model = Model(folder, dtype, Device())
+    flat = torch.zeros(model.layout.elements, dtype=dtype)
     model.read_pretrained(slice(0, len(flat)), flat)
     model.load(Weights(0, flat, model.layout))
     return model
@@ -66,7 +65,7 @@ def plain(group):
 
 def gradient_of(trainers, model, tokens):
     whole = slice(0, model.layout.elements)
-    total = sum(trainer.gradient(whole) for trainer in trainers)
+    total = sum(trainer.gradient(whole) for trainer in trainers).cpu()
     return dict(model.layout.views(total / (tokens * trainers[0].gradient_scale)))
 
 
@@ -80,6 +79,13 @@ def count_rows(module):
     """A list that grows by the number of tokens in each call of the module."""
     rows = []
     module.register_forward_hook(lambda _, __, output: rows.append(output.shape[:-1].numel()))
+    return rows
+
+
+def count_logits(model):
+    """A list that grows by the number of rows in each product with the head's weights."""
+    rows, product = [], model.head.forward
+    model.head.forward = lambda hidden: rows.append(len(hidden)) or product(hidden)
     return rows
 
 
@@ -146,11 +152,14 @@ def test_any_micro_batch_size_and_trainer_count_gives_one_gradient(
 def test_training_reads_a_prompt_once_and_makes_logits_in_bounded_chunks(
     make_config, tiny_model, uneven_groups, monkeypatch
 ):
-    monkeypatch.setattr(logprobs, "LOGITS_PER_CHUNK", 50 * 260)
+    monkeypatch.setattr(Device, "logits_per_chunk", 50 * 260)
     model, group = load(tiny_model()), uneven_groups[2]
     equal = Group(0, 0, 0, 0, [5, 6], [Sample([7], [-1.0], reward=0.1) for _ in range(3)])
-    read, logits = count_rows(model.module.get_input_embeddings()), count_rows(model.head)
-    trainer = make_trainer(model, make_config())
+    read, trainer = (
+        count_rows(model.module.get_input_embeddings()),
+        make_trainer(model, make_config()),
+    )
+    logits = count_logits(model)
     trainer.accumulate([equal, group])
     assert read == [30 + 132 - 8]
     assert logits[:3] == [50, 50, 32]
@@ -202,7 +211,7 @@ def scripted_group(config, folder, monkeypatch, outputs, limit):
             if generator not in script:
                 script[generator] = iter(outputs[len(script)])
         tokens = [next(script[generator], 9) for generator in generators]
-        return tokens, logits.log_softmax(dim=1)[range(len(tokens)), tokens].tolist()
+        return torch.tensor(tokens), logits.log_softmax(dim=1)[range(len(tokens)), tokens]
 
     monkeypatch.setattr(torch_engine, "draw", follow_script)
     engine = TorchEngine(load(folder), 1.0, Tokenizer(folder, config).eos_ids)
@@ -243,7 +252,7 @@ def test_draws_follow_the_distribution_at_the_temperature():
     places, chances = [0, 255, 256, 300, 699], [0.4, 0.05, 0.2, 0.1, 0.25]
     logits[places] = 0.5 * torch.tensor(chances).log() + 3
     generators = [np.random.default_rng(seed) for seed in range(10_000)]
-    tokens, logprobs = draw(logits.expand(10_000, -1), 0.5, generators)
+    tokens, logprobs = (t.tolist() for t in draw(logits.expand(10_000, -1), 0.5, generators))
     assert set(tokens) == set(places)
     assert [tokens.count(place) / 10_000 for place in places] == pytest.approx(chances, abs=0.015)
     assert logprobs[tokens.index(300)] == pytest.approx(np.log(0.1), abs=1e-5)
@@ -251,12 +260,17 @@ def test_draws_follow_the_distribution_at_the_temperature():
 
 def test_fixed_point_notices_what_the_cast_would_hide():
     total = GradientSum(Layout([("weight", torch.empty(3))]), Device(), max_terms=8)
-    for value in (float("nan"), float("inf")):
-        total.add("weight", total.scale * torch.tensor([1.0, value, 2.0]))
-        assert total.is_spoiled
+
+    def add(value):
         total.clear()
+        total.begin()
+        total.add("weight", total.scale * torch.tensor([1.0, value, 2.0]))
+        total.check()
+        return total.is_spoiled
+
+    assert [add(value) for value in (float("nan"), 3.0, float("inf"))] == [True, False, True]
     with pytest.raises(JobError, match="the gradient of weight reaches"):
-        total.add("weight", total.scale * torch.tensor([1.0, -1e12, 2.0]))
+        add(-1e12)
 
 
 @pytest.mark.parametrize("rows", [1, 6, 48, 49])

@@ -1,17 +1,15 @@
-"""Real jobs on this machine's GPUs, with NCCL. Skipped where there is none."""
+"""Real jobs on this machine's GPUs, or on the stand-in. Skipped where there is neither."""
 
+import math
 import os
 import subprocess
 import sys
 
 import pytest
-import torch
 
 import jobs
 import reference
 import tiny
-
-pytestmark = pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a GPU")
 
 
 @pytest.fixture(scope="module")
@@ -27,18 +25,22 @@ def gpus():
 
 @pytest.fixture(scope="module")
 def runs(make_config, gpus):
-    exact, kl = ("model.dtype=float32", "checkpoint={every: 1, keep: 9}"), "train.kl_coef=0.5"
+    """Three ranks that resize at each step. With fewer GPUs they share them, and use no NCCL."""
+    ranks = f"ranks={{policy: scripted, script: [1, 3, 2], per_gpu: {math.ceil(3 / gpus)}}}"
+    half, kl = (ranks, "steps=3", "checkpoint={every: 1, keep: 9}"), "train.kl_coef=0.5"
+    exact = *half, "model.dtype=float32"
     runs = {
         "float32": make_config(*exact),
         "KL": make_config(*exact, kl),
         "tools, LoRA": make_config(
             *exact, kl, *tiny.WITH_TOOLS, "lora={rank: 4, alpha: 8}", model="tools"
         ),
-        "elastic": make_config("reproducible=true"),
-        "colocated": make_config("reproducible=true", "ranks.policy=colocated"),
+        "flash": make_config(*half, "steps=1", "rollout.max_new_tokens=40", model="qwen3"),
+        "resizing": make_config(*half, "reproducible=true"),
     }
-    jobs.run_together(gpus, [runs[name] for name in runs if name != "colocated"])
-    jobs.run_together(1, [runs["colocated"]])
+    runs["output"] = jobs.run_together(3, runs.values())
+    runs["alone"] = make_config("steps=3", "reproducible=true")
+    jobs.run_together(1, [runs["alone"]])
     return runs
 
 
@@ -51,13 +53,21 @@ def test_a_gpu_job_has_the_gradient_of_one_cpu_process(runs, name):
         assert reference.distance(applied, expected.clipped_gradient) < 1e-4
 
 
+def test_the_flash_kernel_gives_that_gradient_within_the_rounding_of_bfloat16(runs):
+    config = runs["flash"]
+    assert "without the flash kernel" not in runs["output"]
+    (expected,), _ = reference.replay(config, jobs.samples(config))
+    assert reference.distance(jobs.applied_gradient(config, 0), expected.clipped_gradient) < 0.05
+    assert jobs.metrics(config)[0]["sampling/sampling_logp_difference/mean"] < 0.02
+
+
 def test_bfloat16_is_the_default_and_gives_the_same_bits(runs):
-    assert jobs.read(runs["elastic"], "model/config.json")["dtype"] == "bfloat16"
-    assert jobs.learned(runs["elastic"]) == jobs.learned(runs["colocated"])
+    assert jobs.read(runs["resizing"], "model/config.json")["dtype"] == "bfloat16"
+    assert jobs.learned(runs["resizing"]) == jobs.learned(runs["alone"])
 
 
 def test_the_gpu_takes_part_in_a_jobs_update(runs):
-    events = jobs.read(runs["elastic"], "trace.json")["traceEvents"]
+    events = jobs.read(runs["resizing"], "trace.json")["traceEvents"]
     assert any(event["args"].get("gpu_share") for event in events)
 
 
@@ -65,11 +75,14 @@ INTERLEAVED = """
 import itertools, torch
 from rankshift.offload import InterleavedAdamW
 
+torch.cuda.set_device(torch.cuda.device_count() - 1)
+large = 2**24 if torch.backends.cuda.is_built() else 2**14
+options = {"subgroup_size": large // 16}
 cases = itertools.product([0, 0.3, 1, "auto"], [0, 3, "auto"], [torch.float32, torch.bfloat16])
 for fraction, residents, dtype in cases:
-    ours = [torch.nn.Parameter(torch.rand(n, device="cuda").to(dtype)) for n in (7, 2**24 + 1)]
+    ours = [torch.nn.Parameter(torch.rand(n, device="cuda").to(dtype)) for n in (7, large + 1)]
     plain = [torch.nn.Parameter(p.detach().float().cpu()) for p in ours]
-    optimizer = InterleavedAdamW(ours, gpu_fraction=fraction, residents=residents)
+    optimizer = InterleavedAdamW(ours, gpu_fraction=fraction, residents=residents, **options)
     reference = torch.optim.AdamW(plain)
     for _ in range(4):
         for p, q in zip(ours, plain):

@@ -77,7 +77,7 @@ def test_the_exact_parts_are_the_bytes_of_each_parameter(
             r"trainer's GPU needs at least 43\.\d GiB, and has 40.*deepspeed",
         ),
         ("32b", "ranks={policy: static, trainers: 2}", "Use more trainers"),
-        ("32b", "slurm.gpu_memory_gib=40", "a rollout GPU needs at least 61"),
+        ("32b", "slurm.gpu_memory_gib=40", "a rollout GPU needs at least 62"),
         ("32b", "slurm.mem=150G", "each node needs at least 183.* Use more nodes"),
     ],
 )
@@ -89,6 +89,37 @@ def test_what_cannot_fit_is_refused_with_what_to_change(models, name, override, 
 def test_elastic_keeps_enough_trainers_to_hold_the_model(models):
     # 197 GB of weights and gradients leave no room for activations on three GPUs of 85 GB.
     assert "trainer GPU, one of 4:" in planned(models, "32b")
+
+
+def test_vllm_gets_what_the_update_and_nccl_leave(models, monkeypatch):
+    warnings = []
+    monkeypatch.setattr(api.log, "warning", warnings.append)
+    total = re.search(r"rollout GPU: ([\d.]+)", planned(models, "32b"))[1]
+    assert 78 < float(total) <= 79
+    assert not warnings
+    planned(models, "32b", "rollout.engine_args.gpu_memory_utilization=0.92")
+    assert re.fullmatch(r"a rollout GPU may need .* lower gpu_memory_utilization\.", *warnings)
+
+
+def test_ranks_that_share_a_gpu_share_its_memory(models):
+    with pytest.raises(rankshift.InputError, match=r"one of 5 parts.* 9\.\d GiB, and has 8\.0"):
+        planned(models, "1.5b", "ranks.per_gpu=5")
+
+
+def test_a_checkpoint_that_may_not_fit_the_warning_is_named(models, monkeypatch):
+    warnings = []
+    monkeypatch.setattr(api.log, "warning", warnings.append)
+    planned(models, "32b", "slurm.warning_seconds=300")
+    assert re.match(r"a checkpoint has 459 GB, .* 300 s .* raise slurm.warning_seconds", *warnings)
+
+
+def test_a_sample_longer_than_a_micro_batch_counts_whole(models, make_config):
+    def activations(tokens):
+        config = make_config(f"rollout.max_new_tokens={tokens}")
+        plan = MemoryPlan(config, Shape.read(models["7b"]), Machine(8, 2, has_gpus=True))
+        return plan.trainer["activations~"]
+
+    assert activations(20_000) / activations(10_000) == pytest.approx(2, rel=0.1)
 
 
 def test_a_dry_run_prints_the_plan_and_needs_no_weights(models, make_config):

@@ -3,18 +3,21 @@
 import os
 import resource
 import shutil
+import socket
 import stat
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
 import jobs
 import rankshift
+import standin
 from rankshift.device import Device
-from rankshift.runtime import claim, node
+from rankshift.runtime import claim, launch, node
 from rankshift.slurm import doctor
 
 
@@ -67,6 +70,36 @@ def test_ranks_that_would_share_a_gpu_are_refused(make_config):
         claim.claim(make_config(), None, SimpleNamespace(size=2), None, ["GPU-a", "GPU-a"], None)
 
 
+def test_ranks_per_gpu_sets_how_many_ranks_start_and_how_they_talk(make_config):
+    with standin.installed(count=2):
+        assert launch.local_workers(make_config("ranks.per_gpu=3")) == 6
+        with pytest.raises(rankshift.InputError, match=r"set ranks\.per_gpu=2"):
+            launch.local_workers(make_config("ranks.workers=3"))
+        devices = [Device(rank, ranks_per_gpu=2) for rank in range(4)]
+        assert [device.torch.index for device in devices] == [0, 1, 0, 1]
+        assert (devices[0].backend, Device(0).backend) == ("gloo", "nccl")
+
+
+@pytest.mark.parametrize("has_its_own", [False, True])
+def test_a_sites_libfabric_is_not_held_to_tcp(tmp_path, has_its_own):
+    if has_its_own:
+        (tmp_path / "libfabric.so.1").touch()
+    os.environ.update(PMI_JOBID="1", LD_LIBRARY_PATH=f"/no/such:{tmp_path}")
+    node.prepare()
+    assert os.environ.get("FI_PROVIDER") == (None if has_its_own else "tcp")
+
+
+def test_other_hosts_are_never_given_a_loopback_address(monkeypatch):
+    names = {"plain": "10.1.0.5", "debian": "127.0.1.1"}
+    monkeypatch.setattr(socket, "gethostbyname", names.get)
+    with mock.patch("socket.socket") as made:
+        route = made().__enter__()
+        route.getsockname.return_value = "10.1.0.7", 40000
+        assert [node.own_address(name, names) for name in names] == ["10.1.0.5", "10.1.0.7"]
+    route.connect.assert_called_once_with(("10.1.0.5", 9))
+    assert node.own_address("debian", ["debian"] * 2) == "127.0.0.1"
+
+
 @pytest.mark.parametrize("is_taken", [False, True])
 def test_compile_caches_are_private_and_on_the_node_unless_the_user_has_chosen(tmp_path, is_taken):
     if is_taken:
@@ -110,6 +143,22 @@ def test_doctor_names_each_failure_with_its_remedy(facts, problem, remedy):
     (failed,) = (finding for finding in findings if finding.remedy)
     assert problem in failed.text
     assert remedy in failed.remedy
+
+
+@pytest.mark.parametrize(
+    ("log", "verdict"),
+    [
+        ("Using network IB", "12.5 GB/s a rank, over IB"),
+        ("NET/OFI Selected Provider is cxi\nUsing network AWS Libfabric", "AWS Libfabric (cxi)"),
+        ("Using network Socket", "fallen back to sockets"),
+        ("NET/OFI Selected provider is tcp;ofi_rxm\nUsing network Libfabric", "back to sockets"),
+    ],
+)
+def test_doctor_reads_the_network_from_nccls_log(log, verdict):
+    rank = {"backend": "NCCL", "in a node": None, "between nodes": 12.5e9, "log": log}
+    (finding,) = doctor._links([rank | {"has_mpichs_libfabric": False}] * 2, 2, "")
+    assert finding.text.endswith(verdict)
+    assert bool(finding.remedy) == ("sockets" in verdict)
 
 
 def test_doctor_on_a_machine_without_slurm(tmp_path):

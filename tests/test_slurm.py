@@ -309,6 +309,7 @@ def test_doctor_finds_whether_srun_forms_one_world(tmp_path):
         False,
         True,
     ), printed
+    assert re.search(r"ok +between nodes +gloo sums at [\d.]+ GB/s", printed)
     code, printed = doctor("slurm.mpi=none")
     assert code == 1
     assert re.search(

@@ -1,5 +1,9 @@
 """One real vLLM engine in this process: versions, sleep, the prefix cache and the guard."""
 
+import os
+from types import SimpleNamespace
+from unittest import mock
+
 import pytest
 import torch
 
@@ -23,7 +27,7 @@ def served(tiny_model):
 
     folder, config = tiny_model("wide_tied"), RolloutConfig(engine="vllm", temperature=1.3)
     model = load(folder)
-    engine = VllmEngine(folder, model, config, frozenset(tiny.EOS_IDS))
+    engine = VllmEngine(folder, model, config, frozenset(tiny.EOS_IDS), gpu_share=0.8)
     yield engine, model
     engine.close()
 
@@ -133,6 +137,38 @@ def test_an_engine_that_lost_its_weights_and_buffers_in_sleep_wakes_as_it_was(
     engine.load(weights)
     assert calls == [2, "weights", "kv_cache"]
     assert sampled(engine, model, [request(0, 9)]) == before
+
+
+def test_what_only_a_gpus_vllm_needs_at_its_start_and_end(served, tiny_model, monkeypatch):
+    """The CPU's vLLM has none of these faults, so its engine is replaced by one that has."""
+    from rankshift.rollout import vllm_engine
+
+    llm, threads, roots = mock.Mock(), [8], []
+
+    def start(settings, **_):
+        threads.append(1)
+        roots.append(os.environ["VLLM_CACHE_ROOT"])
+        return llm
+
+    monkeypatch.setattr(vllm_engine, "EngineArgs", arguments := mock.Mock())
+    monkeypatch.setattr(vllm_engine.LLMEngine, "from_vllm_config", start)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads[-1])
+    monkeypatch.setattr(torch, "set_num_threads", threads.append)
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    for rank in range(2):
+        os.environ["PMI_RANK"] = str(rank)
+        device = SimpleNamespace(is_gpu=True, torch=torch.device("cuda", rank))
+        model = SimpleNamespace(module=served[1].module, device=device)
+        engine = vllm_engine.VllmEngine(tiny_model(), model, RolloutConfig(), frozenset(), 0.87)
+    assert threads[-1] == 8
+    assert len(set(roots)) == 2
+    assert len(set(map(os.path.dirname, roots))) == 1
+    given = arguments.call_args.kwargs
+    assert (given["gpu_memory_utilization"], given["load_format"]) == (0.87, "dummy")
+    arguments().create_engine_config.assert_called_with(vllm_engine.UsageContext.LLM_CLASS)
+    engine.sleep()
+    engine.close()
+    assert [call[0] for call in llm.mock_calls] == ["sleep", "wake_up", "engine_core.shutdown"]
 
 
 def test_a_stale_tied_head_is_caught_even_after_a_tiny_update(served, version, monkeypatch):

@@ -56,11 +56,21 @@ PLAIN = {
 }
 # vLLM's attention on a CPU takes no head under 32 values, and vLLM has no CodeGen.
 _WIDE = _LLAMA | {"hidden_size": 128}
+_SCALED = _WIDE | {"num_hidden_layers": 3, "intermediate_size": 384, "vocab_size": 2048}
 OTHERS = {
     "prime": ("phi", _SIZES | {"num_hidden_layers": 1, "intermediate_size": 49}),
     "wide_tied": ("llama", _WIDE | {"tie_word_embeddings": True}),
     "wide_untied": ("qwen2", _WIDE | {"tie_word_embeddings": False}),
     "tools": ("llama", _WIDE | {"tie_word_embeddings": True}),
+    # In a large model's proportions, so that no part of the memory hides in another's error.
+    "like_qwen3": (
+        "qwen3",
+        _SCALED | {"head_dim": 32, "vocab_size": 4096, "tie_word_embeddings": True},
+    ),
+    "like_llama": (
+        "llama",
+        _SCALED | {"hidden_size": 256, "num_attention_heads": 8, "intermediate_size": 896},
+    ),
     "codegen": ("codegen", _SIZES | {"rotary_dim": 4}),
 }
 
@@ -83,7 +93,7 @@ def make_tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=TEMPLATE, **special)
 
 
-def save_model(name, folder, eos_ids=EOS_IDS):
+def save_model(name, folder, eos_ids=EOS_IDS, **changes):
     kind, sizes = (SHARING | PLAIN | OTHERS)[name]
     tokenizer = make_tokenizer()
     if name == "tools":
@@ -91,13 +101,11 @@ def save_model(name, folder, eos_ids=EOS_IDS):
         tokenizer.chat_template = TOOL_TEMPLATE
     config = AutoConfig.for_model(
         kind,
-        vocab_size=len(tokenizer),
-        max_position_embeddings=512,
+        **{"vocab_size": len(tokenizer), "max_position_embeddings": 512} | sizes | changes,
         initializer_range=0.1,
         bos_token_id=BOS,
         eos_token_id=EOS,
         pad_token_id=EOS,
-        **sizes,
     )
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(config)

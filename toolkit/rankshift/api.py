@@ -96,6 +96,7 @@ def plan_memory(config: Config, inputs: preflight.Inputs) -> list[str]:
     machine = Machine(slurm_workers(config), asked.nodes, has_gpus, gpu_bytes, asked.mem_bytes)
     plan = MemoryPlan(config, Shape.of(inputs.model, config), machine)
     plan.check()
+    plan.check_warning(asked.warning_delay)
     return plan.lines()
 
 

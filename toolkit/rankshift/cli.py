@@ -118,10 +118,10 @@ def doctor(
     ] = None,
     overrides: Overrides = None,
 ) -> None:
-    """Check MPI, srun, GPUs, memory and the run folder. Run it under salloc to check all."""
+    """Check MPI, srun, GPUs, NCCL, memory and the run folder. Under salloc it checks all."""
     settings = load_config(config or demo_config(), overrides or ())
     has_failed = False
-    for finding in examine(settings.slurm, Path(settings.output)):
+    for finding in examine(settings):
         print(finding, flush=True)
         has_failed |= bool(finding.remedy)
     raise typer.Exit(int(has_failed))

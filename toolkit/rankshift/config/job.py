@@ -29,8 +29,11 @@ class OffloadConfig(Section):
 
 class RanksConfig(Section):
     workers: Count | Auto = "auto"
-    """Ranks. `auto` is one for each GPU. Without GPUs it is one for each allowed core (at most one
-    for each prompt of a step), and on Slurm one for each node."""
+    """Ranks. `auto` is `per_gpu` for each GPU. Without GPUs it is one for each allowed core (at
+    most one for each prompt of a step), and on Slurm one for each node."""
+    per_gpu: Count = 1
+    """Ranks that [share a GPU](gpus.md#several-ranks-on-one-gpu), talking over gloo. For trying a
+    job out on one GPU."""
     threads: Count | Auto = "auto"
     """CPU threads of each rank. `auto` is its share of the allowed cores; in a reproducible run, 1
     on a CPU and 4 beside a GPU."""
@@ -92,7 +95,7 @@ class SlurmConfig(Section):
     nodes: Count = 1
     """Nodes to ask for."""
     gpus_per_node: Annotated[int, Field(ge=0)] = 4
-    """Each GPU gets a rank. With 0, `ranks.workers` CPU ranks share the nodes."""
+    """Each GPU gets `ranks.per_gpu` ranks. With 0, `ranks.workers` CPU ranks share the nodes."""
     time: Text = "02:00:00"
     """The time limit, in any of Slurm's forms."""
     cpus_per_task: Count | Auto = "auto"
@@ -168,6 +171,11 @@ class SlurmConfig(Section):
         parts = list(map(int, clock.split(":")))
         units = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
         return 86400 * int(days or 0) + sum(map(operator.mul, parts, units))
+
+    @property
+    def warning_delay(self) -> int:
+        """A warning as long as the job would come before its first step."""
+        return min(self.warning_seconds, self.time_seconds // 4 or self.warning_seconds)
 
     @property
     def mem_bytes(self) -> int | None:

@@ -56,9 +56,9 @@ class RolloutConfig(Section):
 
     @property
     def gpu_share(self) -> float:
-        """The share of a GPU that vLLM takes. The rest is for the update and for NCCL."""
+        """The share of a GPU that `engine_args` gives vLLM. By default the memory plan decides."""
         share = self.engine_args.get("gpu_memory_utilization")
-        return share if isinstance(share, float) else 0.8
+        return share if isinstance(share, int | float) else 0.8
 
     @property
     def fixed_unit(self) -> int:

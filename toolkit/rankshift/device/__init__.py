@@ -2,12 +2,14 @@
 
 import os
 from datetime import timedelta
-from functools import partial
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
+from rankshift.device import kernels
+from rankshift.device.graphs import Graphed, Step
 from rankshift.processes import libc
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
@@ -17,21 +19,39 @@ def visible_gpus() -> int:
     return torch.cuda.device_count()
 
 
-def _linear_on_cpu(layer: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
-    """MKL repacks its right operand at each call, which few rows cannot repay. So swap the two."""
-    rows = inputs.shape[:-1].numel()
-    if torch.is_grad_enabled() or not 6 <= rows <= 48:
-        return torch.nn.functional.linear(inputs, layer.weight, layer.bias)
-    outputs = torch.mm(layer.weight, inputs.reshape(rows, -1).t().contiguous()).t()
-    outputs = outputs if layer.bias is None else outputs.add_(layer.bias)
-    return outputs.view(*inputs.shape[:-1], -1)
+def upload(values: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """A plain copy to a GPU would make the host wait for all the work that is queued there."""
+    host = torch.as_tensor(values, dtype=dtype)
+    return host if device.type == "cpu" else host.pin_memory().to(device, non_blocking=True)
+
+
+def logits_per_chunk(gpu_bytes: float | None) -> int:
+    """How many logits exist at once. A GPU needs a thousand rows to be busy: 2^28 on 80 GB."""
+    return 1 << (int(gpu_bytes) // 256).bit_length() - 1 if gpu_bytes else 2**25
+
+
+class Pace(NamedTuple):
+    """How the `torch` engine decodes."""
+
+    burst: int
+    """Steps between two looks at the tokens."""
+    stretch: int
+    """The most steps for which rows and shapes stay fixed. Rows that end meanwhile ride along."""
+    alignment: int
+    """The keys of an attention call come in multiples of this."""
+
+
+# A CPU pays for every row and key, and nothing for a wait or a launch.
+CPU_PACE, GPU_PACE = Pace(1, 1, 1), Pace(16, 256, 64)
 
 
 class Device:
     """The GPU that a rank computes on, or the CPU where there is none."""
 
-    def __init__(self, rank_on_node: int = 0) -> None:
+    def __init__(self, rank_on_node: int = 0, ranks_per_gpu: int = 1) -> None:
         self.is_gpu = visible_gpus() > 0
+        self.is_shared = self.is_gpu and ranks_per_gpu > 1
+        self.pace = GPU_PACE if self.is_gpu else CPU_PACE
         # Sites that bind one GPU to each task show every rank a single device.
         self.torch = (
             torch.device("cuda", rank_on_node % visible_gpus())
@@ -46,6 +66,8 @@ class Device:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.cuda.set_device(self.torch)
             torch.use_deterministic_algorithms(reproducible)
+            # cuDNN's attention plans anew for each shape, and nearly all of ours are new.
+            torch.backends.cuda.enable_cudnn_sdp(False)
         elif hasattr(libc, "mallopt"):
             # glibc gives large blocks back at each free, and faulting them in again is slow.
             libc.mallopt(_M_MMAP_MAX, 0)
@@ -66,7 +88,13 @@ class Device:
 
     @property
     def backend(self) -> str:
-        return "nccl" if self.is_gpu else "gloo"
+        # NCCL refuses two ranks on one GPU.
+        return "nccl" if self.is_gpu and not self.is_shared else "gloo"
+
+    @property
+    def wire(self) -> torch.device:
+        """Where a tensor must lie to travel on a `process_group`."""
+        return self.torch if self.backend == "nccl" else torch.device("cpu")
 
     @property
     def reproducible_threads(self) -> int:
@@ -83,11 +111,26 @@ class Device:
         """Short completions share a masked attention call. A CPU pays for the masked part too."""
         return 256 if self.is_gpu else 128
 
+    @cached_property
+    def logits_per_chunk(self) -> int:
+        return logits_per_chunk(self.memory_bytes)
+
     def tune(self, module: torch.nn.Module) -> None:
         """Give a model's layers the kernels that suit this device."""
-        for layer in () if self.is_gpu else module.modules():
-            if type(layer) is torch.nn.Linear and min(layer.weight.shape) >= 512:
-                layer.forward = partial(_linear_on_cpu, layer)  # type: ignore[method-assign]
+        module.apply(kernels.tune_for_gpu if self.is_gpu else kernels.tune_for_cpu)
+
+    def has_flash(self, dtype: torch.dtype, head_size: int) -> bool:
+        is_half = dtype.itemsize == 2
+        return self.is_gpu and is_half and kernels.flash_works(self.torch, dtype, head_size)
+
+    def repeated(self, step: Step, times: int) -> Step:
+        """The fastest form of a step that will be called so often. See `Graphed` for its rules."""
+        # Recording costs about as much as two steps.
+        return Graphed(step, self._graph_stream) if self.is_gpu and times >= 8 else step
+
+    @cached_property
+    def _graph_stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self.torch)
 
     @property
     def reproducible_gpu_fraction(self) -> float:
@@ -107,11 +150,12 @@ class Device:
         """Add a device tensor to a sum in host memory, through one bounded staging buffer."""
         if not self.is_gpu:
             return values if host is None else host.add_(values)
-        host = torch.zeros_like(values, device="cpu") if host is None else host
-        size = self.block_elements
+        put = torch.Tensor.copy_ if host is None else torch.Tensor.add_
+        host = torch.empty_like(values, device="cpu") if host is None else host
+        size = min(self.block_elements, len(values))
         staging = torch.empty(size, dtype=values.dtype, pin_memory=True)
         for total, block in zip(host.split(size), values.split(size), strict=True):
-            total.add_(staging[: len(block)].copy_(block))
+            put(total, staging[: len(block)].copy_(block))
         return host
 
     def release_cached_memory(self) -> None:
@@ -122,7 +166,7 @@ class Device:
         self, store: dist.Store, rank: int, size: int, address: str, timeout: timedelta
     ) -> Any:
         """A bare NCCL or gloo group. The default group is left to vLLM and DeepSpeed."""
-        if self.is_gpu:
+        if self.backend == "nccl":
             nccl = dist.ProcessGroupNCCL.Options()
             nccl._timeout = timeout
             return dist.ProcessGroupNCCL(store, rank, size, nccl)

@@ -13,9 +13,10 @@ from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rankshift.config import Config
-from rankshift.device import Device
+from rankshift.device import Device, upload
 from rankshift.errors import JobError
 from rankshift.models.lora import Adapter, plain_name
+from rankshift.models.shape import head_gives_logits
 from rankshift.models.weights import Layout, Weights, fingerprint
 
 # Models whose tokens meet only in plain causal attention, and whose logits are a linear head's.
@@ -102,6 +103,9 @@ class Model:
         ).eval()
         if self.shares_prompts:
             device.tune(self.module)
+            # GPT-2 would wait for the device to look for padding, of which there is none.
+            self.module.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
+        self.head_gives_logits = self.shares_prompts or head_gives_logits(folder)
         self.adapter = Adapter(self.module, lora) if lora else None
         named: dict[str, torch.nn.Parameter] = dict(self.module.named_parameters())
         self.parameters = {n: p for n, p in named.items() if p.requires_grad or not lora}
@@ -213,13 +217,20 @@ class Model:
         return fingerprint(self._flat)
 
     def tensor(self, values: Any, dtype: torch.dtype = torch.long) -> torch.Tensor:
-        return torch.as_tensor(values, dtype=dtype, device=self.device.torch)
+        return upload(values, dtype, self.device.torch)
 
-    def hidden_states(self, ids: list[int], positions: list[int], packing: Attention) -> Any:
+    @property
+    def has_flash(self) -> bool:
+        """Whether its packed sequences can take the flash kernel."""
+        config = self.module.config
+        size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        return self.device.has_flash(self.module.dtype, size)
+
+    def hidden_states(self, ids: torch.Tensor, positions: torch.Tensor, packing: Attention) -> Any:
         """What the head reads, for a packed sequence. Only for a model that shares prompts."""
         output = self.module.base_model(
-            input_ids=self.tensor([ids]),
-            position_ids=self.tensor([positions]),
+            input_ids=ids[None],
+            position_ids=positions[None],
             use_cache=False,
             packing=packing,
         )

@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from rankshift.config import Config
 from rankshift.config.learning import RolloutConfig
+from rankshift.device.kernels import is_plain_rms_norm
 from rankshift.models.lora import Adapter
 from rankshift.models.weights import Layout
 
@@ -17,10 +18,30 @@ from rankshift.models.weights import Layout
 PROMPT_TOKENS = 256
 
 
+def zero3_bucket(parameters: int) -> int:
+    """How many values ZeRO-3 gathers ahead, and reduces at once."""
+    return min(2**26, parameters // 4)
+
+
 def _empty_module(folder: Path) -> Any:
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     with torch.device("meta"):
         return AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+
+
+def head_gives_logits(folder: Path) -> bool:
+    """Whether the model returns its head's output as it is. Some scale it, or cap it."""
+    module, outputs = _empty_module(folder).eval(), []
+    if type(head := module.get_output_embeddings()) is not torch.nn.Linear:
+        return False
+    head.register_forward_hook(lambda _, __, output: outputs.append((output, output._version)))
+    try:
+        ids = torch.zeros(1, 2, dtype=torch.long, device="meta")
+        logits = module(input_ids=ids, attention_mask=None, use_cache=True).logits
+    except (RuntimeError, NotImplementedError):
+        # It looks at its values on the way, and this module has none.
+        return False
+    return any(logits is output and logits._version == version for output, version in outputs)
 
 
 @dataclass(frozen=True)
@@ -32,8 +53,12 @@ class Shape:
     mlp: int
     vocabulary: int
     context: int
-    cache_values: int
-    """Keys and values for one token, over all layers."""
+    queries: int
+    keys: int
+    """The values of one token's queries, and of its keys, in one layer."""
+    is_like_llama: bool
+    norms_heads: bool
+    is_tied: bool
     adapter: int = 0
     """Parameters that LoRA adds. They are then all that is trained."""
 
@@ -56,7 +81,7 @@ class Shape:
 
         layers, hidden = size("num_hidden_layers", 1), size("hidden_size", 1)
         heads = size("num_attention_heads", 1)
-        key_width = size("num_key_value_heads", heads) * size("head_dim", hidden // heads)
+        head_size = size("head_dim", hidden // heads)
         return cls(
             Layout(module.named_parameters()).elements,
             max(parameter.numel() for parameter in module.parameters()),
@@ -65,17 +90,23 @@ class Shape:
             size("intermediate_size", 4 * hidden),
             size("vocab_size", 1),
             size("max_position_embeddings", 2048),
-            2 * layers * key_width,
+            heads * head_size,
+            size("num_key_value_heads", heads) * head_size,
+            any(map(is_plain_rms_norm, module.modules())),
+            any(name.endswith(".q_norm") for name, _ in module.named_modules()),
+            bool(getattr(module.config, "tie_word_embeddings", False)),
         )
 
-    def cache_tokens(self, rollout: RolloutConfig) -> int:
-        """What a rank's fullest batch holds."""
-        groups = min(rollout.max_groups, rollout.prompts_per_step)
-        return groups * (PROMPT_TOKENS + rollout.samples_per_prompt * rollout.max_new_tokens)
+    @property
+    def cache_values(self) -> int:
+        """Keys and values for one token, over all layers."""
+        return 2 * self.layers * self.keys
 
     def cpu_cache_bytes(self, width: int, rollout: RolloutConfig) -> int:
         """vLLM's cache on a CPU. It wants room for one sequence of full length at least."""
         longest = rollout.max_model_len or self.context
         # Each sample fills its last block of 128 tokens only in part.
-        tokens = self.cache_tokens(rollout) + 128 * min(rollout.max_sequences, 64)
+        tokens = 128 * min(rollout.max_sequences, 64)
+        groups = min(rollout.max_groups, rollout.prompts_per_step)
+        tokens += groups * (PROMPT_TOKENS + rollout.samples_per_prompt * rollout.max_new_tokens)
         return width * self.cache_values * max(tokens, longest + 256)

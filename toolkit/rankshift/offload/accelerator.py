@@ -46,6 +46,9 @@ class Accelerator(Protocol):
     def stream(self) -> Stream:
         """A new stream."""
 
+    def adopt_thread(self) -> None:
+        """Call it first in a new thread, which would otherwise take memory on GPU 0."""
+
     def holds(self, tensor: torch.Tensor) -> bool: ...
 
     def empty(self, elements: int) -> torch.Tensor:
@@ -110,6 +113,9 @@ class Cuda:
 
     def stream(self) -> Stream:
         return CudaStream(torch.cuda.Stream(self._device))
+
+    def adopt_thread(self) -> None:
+        torch.cuda.set_device(self._device)
 
     def holds(self, tensor: torch.Tensor) -> bool:
         return tensor.device == self._device

@@ -98,6 +98,9 @@ class Pipeline:
     def _widened(self) -> torch.Tensor:
         return self._accelerator.empty(self._size)
 
+    def reserve(self) -> None:
+        _ = self._device_ring
+
     def run(self, tasks: Sequence[Task]) -> LaneTimes:
         """Returns when every state and every weight is in its place."""
         self._accelerator.current().record().synchronize()
@@ -131,6 +134,7 @@ class Pipeline:
         current.record().synchronize()
 
     def _gpu_lane(self, tasks: list[Task]) -> float:
+        self._accelerator.adopt_thread()
         began = time.perf_counter()
         up, compute, down = self._state_up, self._compute, self._state_down
         drained: list[Event] = []

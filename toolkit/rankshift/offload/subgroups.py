@@ -10,6 +10,8 @@ from dataclasses import dataclass
 import torch
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
+# Subgroups on their way between ranks at once, which bounds the memory that a transfer stages.
+IN_FLIGHT = 3
 
 
 @dataclass(frozen=True)

@@ -71,6 +71,12 @@ class Updater:
         self._traffic = Traffic("in place")
         self._unallocated_bytes = 4 * size * DEVICE_STAGING_SUBGROUPS
 
+    def reserve(self) -> None:
+        """Take the GPU's staging buffers now, and not when the first update needs them."""
+        if self.pipeline and self._fraction:
+            self.pipeline.reserve()
+            self._unallocated_bytes = 0
+
     def place(
         self, states: Sequence[SubgroupState], traffic: Traffic, may_stay: bool = True
     ) -> None:

@@ -78,7 +78,7 @@ def _costs(trace: dict[str, Any]) -> dict[str, float]:
     updates: dict[float, list[float]] = {}
     for work, seconds in spans("update"):
         updates.setdefault(work["step"], []).append(seconds)
-    switches = [seconds for _, seconds in spans("switch")]
+    switches = [seconds + work.get("disband_seconds", 0) for work, seconds in spans("switch")]
     return {
         **_match_total(_fit(generating + probes, _GENERATE), generating, _GENERATE),
         **_match_total(_fit(spans("train"), _TRAIN), spans("train"), _TRAIN),

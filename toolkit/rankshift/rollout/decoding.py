@@ -9,24 +9,29 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from rankshift.device.graphs import Step
 from rankshift.models.module import Model, attend
 from rankshift.rollout.engine import Key
 
 
 class Row(NamedTuple):
-    """An unfinished sample's latest token, and where it stands in its sequence."""
+    """An unfinished sample, where its latest token stands, and where its last input can."""
 
     sample: int
-    token: int
     position: int
+    last_position: int
 
 
 class Decoder(Protocol):
     def join(self, group: Key, prompt_ids: list[int], samples: int) -> torch.Tensor:
         """Read a prompt, and return the logits of each sample's first token."""
 
-    def advance(self, batch: Mapping[Key, list[Row]]) -> torch.Tensor:
-        """The next logits of each row, in order. Samples and groups left out have ended."""
+    def arrange(self, batch: Mapping[Key, list[Row]], steps: int) -> Step:
+        """Fix the rows for at most so many steps. Samples and groups left out have ended.
+
+        The result takes each row's latest token, in order, and gives its next logits. It never
+        waits for the device, so a row may run on past its end.
+        """
 
     def clear(self) -> None:
         """Forget every group."""
@@ -63,32 +68,107 @@ class SharedDecoder:
             self._joined[group][layer] = torch.stack([key, value], dim=1)
             return attend(query, key, value, scale)
 
-        hidden = self._model.hidden_states(prompt_ids, list(range(len(prompt_ids))), remember)
-        return self._model.head(hidden[-1:]).expand(samples, -1)
+        model = self._model
+        positions = model.tensor(np.arange(len(prompt_ids)))
+        hidden = model.hidden_states(model.tensor(prompt_ids), positions, remember)
+        return model.head(hidden[-1:]).expand(samples, -1)
 
-    def advance(self, batch: Mapping[Key, list[Row]]) -> torch.Tensor:
+    def arrange(self, batch: Mapping[Key, list[Row]], steps: int) -> Step:
         counts = np.array([len(rows) for rows in batch.values()])
-        if list(batch) != self._lanes or (self._used + counts).max() > self._owners.shape[1]:
-            self._repack(batch)
-        rows = [row for rows in batch.values() for row in rows]
-        lanes, capacity, seats = *self._owners.shape, int(counts.max())
+        is_same = not self._joined and list(batch) == self._lanes
+        if not is_same or self._needed(counts * steps) > self._owners.shape[1]:
+            self._repack(batch, counts * max(steps, _STEPS_BETWEEN_REPACKS))
+        for lane, rows in enumerate(batch.values()):
+            coming = self._owners[lane, self._used[lane] :]
+            coming[:] = _EMPTY
+            coming[: len(rows) * steps] = [row.sample for row in rows] * steps
+        owners = self._owners[:, : self._needed(counts * steps)]
+        step = _SharedStep(self._model, self._cache, batch, owners, self._used)
+        repeated = self._model.device.repeated(step, steps)
+
+        def advance(tokens: torch.Tensor) -> torch.Tensor:
+            self._used = self._used + counts
+            return repeated(tokens)
+
+        return advance
+
+    def _needed(self, growth: np.ndarray) -> int:
+        """The entries of the longest lane, once each has grown."""
+        longest = int((self._used + growth).max())
+        return longest + -longest % self._model.device.pace.alignment
+
+    def _repack(self, batch: Mapping[Key, list[Row]], growth: np.ndarray) -> None:
+        """Give each group of `batch` a lane with room to grow, and drop what has ended."""
+        joined = {group: self._joined[group] for group in batch if group in self._joined}
+        self._joined.clear()
+        sources, owners = [], []
+        for group, rows in batch.items():
+            if group in joined:
+                owners.append(np.full(len(joined[group][0]), _PROMPT))
+                sources.append(np.zeros(len(owners[-1]), np.int64))
+            else:
+                lane = self._lanes.index(group)
+                written = self._owners[lane, : self._used[lane]]
+                live = np.isin(written, [_PROMPT, *(row.sample for row in rows)])
+                sources.append(np.flatnonzero(live) + lane * self._owners.shape[1])
+                owners.append(written[live])
+        self._lanes, self._used = list(batch), np.array([len(source) for source in sources])
+        capacity = self._needed(growth)
+        self._owners = np.full((len(batch), capacity), _EMPTY, np.int32)
+        in_use = np.arange(capacity) < self._used[:, None]
+        self._owners[in_use] = np.concatenate(owners)
+        source = np.zeros(self._owners.shape, np.int64)
+        source[in_use] = np.concatenate(sources)
+        index = self._model.tensor(source.ravel())
+        starts = {group: self._lanes.index(group) * capacity for group in joined}
+        # An entry that nobody owns is masked, and only has to be finite.
+        self._cache = self._cache or {n: t[:1] for n, t in next(iter(joined.values())).items()}
+        for layer in self._cache:
+            cache = self._cache[layer] = self._cache[layer].index_select(0, index)
+            for group, prompts in joined.items():
+                prompt = prompts.pop(layer)
+                cache[starts[group] : starts[group] + len(prompt)] = prompt
+
+
+class _SharedStep:
+    """One decode step of fixed rows. All that changes from one to the next is on the device."""
+
+    def __init__(
+        self,
+        model: Model,
+        cache: dict[int, torch.Tensor],
+        batch: Mapping[Key, list[Row]],
+        owners: np.ndarray,
+        used: np.ndarray,
+    ) -> None:
+        """`owners` covers the entries that the steps will write, and `used` those before them."""
+        self._model, self._cache, to_device = model, cache, model.tensor
+        counts = np.array([len(rows) for rows in batch.values()])
+        samples, positions, last = np.array([row for rows in batch.values() for row in rows]).T
+        lanes, seats = len(counts), int(counts.max())
         lane = np.repeat(np.arange(lanes), counts)
         seat = np.concatenate([np.arange(count) for count in counts])
-        entry = self._used[lane] + seat
-        self._owners[lane, entry] = [row.sample for row in rows]
-        self._used += counts
-        length = int(self._used.max())
+        capacity = len(cache[0]) // lanes
 
         # Queries sit in a grid of lanes by seats. A spare seat repeats row 0 and sees the prompt.
         row_in_seat = np.zeros((lanes, seats), np.int64)
-        row_in_seat[lane, seat] = np.arange(len(rows))
+        row_in_seat[lane, seat] = np.arange(len(samples))
         sample_in_seat = np.full((lanes, seats, 1), _PROMPT, np.int32)
-        sample_in_seat[lane, seat, 0] = self._owners[lane, entry]
-        to_device = self._model.tensor
-        owners = to_device(self._owners[:, None, :length], torch.int32)
-        visible = (owners == _PROMPT) | (owners == to_device(sample_in_seat, torch.int32))
-        write, to_seats = to_device(lane * capacity + entry), to_device(row_in_seat.ravel())
-        from_seats = to_device(lane * seats + seat)
+        sample_in_seat[lane, seat, 0] = samples
+        owner = to_device(owners[:, None], torch.int32)
+        self._sees = (owner == _PROMPT) | (owner == to_device(sample_in_seat, torch.int32))
+        self._to_seats = to_device(row_in_seat.ravel())
+        self._from_seats = to_device(lane * seats + seat)
+
+        self._positions, self._last_positions = to_device(positions), to_device(last)
+        self._write = to_device(lane * capacity + used[lane] + seat)
+        self._ends = to_device((used + counts)[:, None, None])
+        self._row_strides = to_device(counts[lane])
+        self._lane_strides = to_device(counts[:, None, None])
+
+    def __call__(self, tokens: torch.Tensor) -> torch.Tensor:
+        lanes, seats, length = self._sees.shape
+        visible = self._sees & (torch.arange(length, device=tokens.device) < self._ends)
         mask = None
 
         def recall(
@@ -96,51 +176,26 @@ class SharedDecoder:
         ) -> torch.Tensor:
             nonlocal mask
             cache = self._cache[layer]
-            cache.index_copy_(0, write, torch.stack([key, value], dim=1))
+            cache.index_copy_(0, self._write, torch.stack([key, value], dim=1))
             keys, values = cache.unflatten(0, (lanes, -1))[:, :length].permute(2, 0, 3, 1, 4)
             # Query heads that share a key head become more queries of that head.
             heads, size = key.shape[1:]
-            grid = query.index_select(0, to_seats).view(lanes, seats, heads, -1, size)
+            grid = query.index_select(0, self._to_seats).view(lanes, seats, heads, -1, size)
             if mask is None:
-                mask = torch.where(visible, 0, -torch.inf).to(query.dtype)
-                mask = mask.repeat_interleave(grid.shape[3], dim=1).unsqueeze(1)
+                mask = torch.full_like(visible, -torch.inf, dtype=query.dtype)
+                mask = mask.masked_fill_(visible, 0)[:, :, None].expand(-1, -1, grid.shape[3], -1)
+                mask = mask.reshape(lanes, 1, -1, length)
             output = F.scaled_dot_product_attention(
                 grid.transpose(1, 2).flatten(2, 3), keys, values, mask, scale=scale
             )
             output = output.unflatten(2, (seats, -1)).transpose(1, 2)
-            return output.reshape(lanes * seats, -1, size).index_select(0, from_seats)
+            return output.reshape(lanes * seats, -1, size).index_select(0, self._from_seats)
 
-        ids, positions = [row.token for row in rows], [row.position for row in rows]
-        return self._model.head(self._model.hidden_states(ids, positions, recall))
-
-    def _repack(self, batch: Mapping[Key, list[Row]]) -> None:
-        """Give each group of `batch` a lane with room to grow, and drop what has ended."""
-        joined = {group: self._joined[group] for group in batch if group in self._joined}
-        self._joined.clear()
-        sources, owners, end = [], [], self._owners.size
-        for group, rows in batch.items():
-            if group in joined:
-                length = len(joined[group][0])
-                sources.append(np.arange(end, end + length))
-                owners.append(np.full(length, _PROMPT))
-                end += length
-            else:
-                lane = self._lanes.index(group)
-                live = np.isin(self._owners[lane], [_PROMPT, *(row.sample for row in rows)])
-                sources.append(np.flatnonzero(live) + lane * self._owners.shape[1])
-                owners.append(self._owners[lane, live])
-        self._lanes, self._used = list(batch), np.array([len(source) for source in sources])
-        growth = _STEPS_BETWEEN_REPACKS * np.array([len(rows) for rows in batch.values()])
-        self._owners = np.full((len(batch), (self._used + growth).max()), _EMPTY, np.int32)
-        in_use = np.arange(self._owners.shape[1]) < self._used[:, None]
-        self._owners[in_use] = np.concatenate(owners)
-        source = np.zeros(self._owners.shape, np.int64)
-        source[in_use] = np.concatenate(sources)
-        index = self._model.tensor(source.ravel())
-        for layer in list(self._cache or next(iter(joined.values()))):
-            parts = [self._cache[layer]] if layer in self._cache else []
-            parts += [prompt.pop(layer) for prompt in joined.values()]
-            self._cache[layer] = (torch.cat(parts) if joined else parts[0]).index_select(0, index)
+        hidden = self._model.hidden_states(tokens, self._positions, recall)
+        self._positions.add_(1).clamp_(max=self._last_positions)
+        self._write.add_(self._row_strides)
+        self._ends.add_(self._lane_strides)
+        return self._model.head(hidden)
 
 
 @dataclass
@@ -166,16 +221,22 @@ class PlainDecoder:
         self._groups[group] = _PlainGroup(self._model.tensor([prompt_ids] * samples))
         return self._next_logits(self._groups[group])
 
-    def advance(self, batch: Mapping[Key, list[Row]]) -> torch.Tensor:
+    def arrange(self, batch: Mapping[Key, list[Row]], steps: int) -> Step:
         self._groups = {group: self._groups[group] for group in batch}
-        logits = []
-        for group, rows in batch.items():
-            state, live = self._groups[group], self._model.tensor([row.sample for row in rows])
-            latest = state.ids[:, -1:].clone()
-            latest[live, 0] = self._model.tensor([row.token for row in rows])
-            state.ids = torch.cat([state.ids, latest], dim=1)
-            logits.append(self._next_logits(state)[live])
-        return torch.cat(logits)
+        seats = [self._model.tensor([row.sample for row in rows]) for rows in batch.values()]
+        logits: dict[Key, torch.Tensor] = {}
+
+        def advance(tokens: torch.Tensor) -> torch.Tensor:
+            parts = tokens.split(list(map(len, seats)))
+            for (group, rows), live, own in zip(batch.items(), seats, parts, strict=True):
+                # A group that has reached its limit repeats its last logits.
+                if (state := self._groups[group]).ids.shape[1] <= rows[0].last_position:
+                    latest = state.ids[:, -1].index_copy(0, live, own)
+                    state.ids = torch.cat([state.ids, latest[:, None]], dim=1)
+                    logits[group] = self._next_logits(state).index_select(0, live)
+            return torch.cat(list(logits.values()))
+
+        return advance
 
     def _next_logits(self, state: _PlainGroup) -> torch.Tensor:
         # A model that returns no cache of this kind reads its whole sequence again.

@@ -34,7 +34,9 @@ class Progress(NamedTuple):
     finished: dict[Key, list[Sample]]
     """The groups whose last sample has ended."""
     prompt_tokens: int
+    decode_steps: int
     decode_rows: int
+    """Summed over those steps."""
 
 
 class RolloutEngine(Protocol):

@@ -5,18 +5,21 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from rankshift.device import upload
+
 _BLOCK = 256
 
 
 def draw(
     logits: torch.Tensor, temperature: float, generators: Sequence[np.random.Generator]
-) -> tuple[list[int], list[float]]:
+) -> tuple[torch.Tensor, torch.Tensor]:
     """A token for each row of `logits`, and its log-probability at `temperature`.
 
     The largest of `probability / exponential noise` is an exact draw, and unlike a search in a
     running sum it seldom moves when a batch's shape changes the last digit of a logit. Drawing a
     block of the vocabulary first, and then a token in it, needs hundreds of random numbers for
-    each row and not one for every token. `logits` is overwritten.
+    each row and not one for every token. `logits` is overwritten. Nothing here waits for the
+    device.
     """
     chances = logits.float().contiguous()
     if temperature != 1:
@@ -26,13 +29,11 @@ def draw(
     whole, rest = chances.tensor_split([vocabulary - vocabulary % _BLOCK], dim=1)
     blocks = torch.cat([whole.unflatten(1, (-1, _BLOCK)).sum(dim=2), rest.sum(1, keepdim=True)], 1)
     size = blocks.shape[1] + _BLOCK
-    noise = torch.from_numpy(np.stack([each.standard_exponential(size) for each in generators]))
-    noise = noise.to(device).clamp_(min=1e-30)
+    drawn = np.stack([each.standard_exponential(size) for each in generators])
+    noise = upload(drawn, torch.float64, device).clamp_(min=1e-30)
 
     block = (blocks / noise[:, _BLOCK:]).argmax(dim=1, keepdim=True)
     ids = block * _BLOCK + torch.arange(_BLOCK, device=device)
     candidates = chances.gather(1, ids.clamp(max=vocabulary - 1)) * (ids < vocabulary)
     chosen = (candidates / noise[:, :_BLOCK]).argmax(dim=1, keepdim=True)
-    return ids.gather(1, chosen).ravel().tolist(), candidates.gather(
-        1, chosen
-    ).log().ravel().tolist()
+    return ids.gather(1, chosen).ravel(), candidates.gather(1, chosen).log().ravel()

@@ -1,4 +1,8 @@
-"""The `torch` rollout engine: a decode loop in which ended rows leave and new groups join."""
+"""The `torch` rollout engine: a decode loop in which ended rows leave and new groups join.
+
+The rows are fixed for a stretch of steps, in which each token goes from one step to the next on
+the device. The host looks at them once in a burst. `Device.pace` says how long both are.
+"""
 
 import math
 from collections import deque
@@ -7,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from rankshift.device.graphs import Step
 from rankshift.errors import JobError
 from rankshift.models.module import Model
 from rankshift.models.weights import Weights
@@ -19,18 +24,31 @@ from rankshift.storage.trajectories import Sample
 @dataclass
 class _Running:
     request: Request
-    samples: list[Sample]
-    generators: list[np.random.Generator]
+    number: int
+    sample: Sample
+    generator: np.random.Generator
 
-    def live(self) -> list[int]:
-        limit = self.request.max_new_tokens
-        return [n for n, s in enumerate(self.samples) if not s.ended and len(s.ids) < limit]
+    @property
+    def tokens_left(self) -> int:
+        return 0 if self.sample.ended else self.request.max_new_tokens - len(self.sample.ids)
 
-    def rows(self) -> list[Row]:
-        before = len(self.request.prompt_ids) - 1
-        return [
-            Row(n, self.samples[n].ids[-1], before + len(self.samples[n].ids)) for n in self.live()
-        ]
+    @property
+    def row(self) -> Row:
+        position = len(self.request.prompt_ids) + len(self.sample.ids) - 1
+        return Row(self.number, position, position + self.tokens_left - 1)
+
+
+@dataclass
+class _Stretch:
+    rows: list[_Running]
+    advance: Step
+    tokens: torch.Tensor
+    steps_left: int
+
+    @property
+    def is_over(self) -> bool:
+        live = sum(row.tokens_left > 0 for row in self.rows)
+        return not self.steps_left or 2 * live <= len(self.rows)
 
 
 class TorchEngine:
@@ -38,7 +56,8 @@ class TorchEngine:
         self._model, self._temperature, self._eos_ids = model, temperature, eos_ids
         self._decoder: Decoder = (SharedDecoder if model.shares_prompts else PlainDecoder)(model)
         self._queue: deque[Request] = deque()
-        self._running: dict[Key, _Running] = {}
+        self._running: dict[Key, list[_Running]] = {}
+        self._stretch: _Stretch | None = None
 
     @property
     def is_busy(self) -> bool:
@@ -52,37 +71,65 @@ class TorchEngine:
 
     @torch.no_grad()
     def step(self) -> Progress:
-        """Read one waiting prompt or, when none waits, give every unfinished sample a token."""
-        prompt_tokens = 0
-        if self._queue:
-            request = self._queue.popleft()
-            self._running[request.group] = _Running(
-                request,
-                [Sample([], []) for _ in request.seeds],
-                [np.random.default_rng(seed) for seed in request.seeds],
-            )
-            groups, prompt_tokens = [request.group], len(request.prompt_ids)
-            logits = self._decoder.join(request.group, request.prompt_ids, len(request.seeds))
-        else:
-            groups = list(self._running)
-            logits = self._decoder.advance({group: self._running[group].rows() for group in groups})
-        self._extend([self._running[group] for group in groups], logits)
-        done = [group for group in groups if not self._running[group].live()]
-        finished = {group: self._running.pop(group).samples for group in done}
+        """Read one waiting prompt or, when none waits, give every unfinished sample a burst."""
+        work = (self._join(self._queue.popleft()), 0, 0) if self._queue else (0, *self._burst())
+        done = [g for g, rows in self._running.items() if not any(r.tokens_left for r in rows)]
+        finished = {group: [row.sample for row in self._running.pop(group)] for group in done}
         if not self._running:
-            self._decoder.clear()
-        return Progress(finished, prompt_tokens, 0 if prompt_tokens else len(logits))
+            self.close()
+        return Progress(finished, *work)
 
-    def _extend(self, groups: list[_Running], logits: torch.Tensor) -> None:
-        live = [(group, number) for group in groups for number in group.live()]
-        tokens, logprobs = draw(logits, self._temperature, [g.generators[n] for g, n in live])
-        if not math.isfinite(sum(logprobs)):
-            raise JobError("the model's logits are not finite. Lower train.learning_rate.")
-        for (group, number), token, logprob in zip(live, tokens, logprobs, strict=True):
-            sample = group.samples[number]
-            sample.ids.append(token)
-            sample.logprobs.append(logprob)
-            sample.ended = token in self._eos_ids
+    def _join(self, request: Request) -> int:
+        self._stretch = None
+        rows = self._running[request.group] = [
+            _Running(request, number, Sample([], []), np.random.default_rng(seed))
+            for number, seed in enumerate(request.seeds)
+        ]
+        logits = self._decoder.join(request.group, request.prompt_ids, len(rows))
+        self._extend(rows, [self._draw(rows, logits)])
+        return len(request.prompt_ids)
+
+    def _burst(self) -> tuple[int, int]:
+        """Returns its steps, and the tokens that they gave."""
+        if not self._stretch or self._stretch.is_over:
+            # The old one's memory must be free first.
+            self._stretch = None
+            self._stretch = self._arrange()
+        stretch, drawn = self._stretch, []
+        longest = max(row.tokens_left for row in stretch.rows)
+        for _ in range(min(self._model.device.pace.burst, stretch.steps_left, longest)):
+            drawn.append(self._draw(stretch.rows, stretch.advance(stretch.tokens)))
+            stretch.tokens = drawn[-1][0]
+        stretch.steps_left -= len(drawn)
+        return len(drawn), self._extend(stretch.rows, drawn)
+
+    def _arrange(self) -> _Stretch:
+        live = {g: [row for row in rows if row.tokens_left] for g, rows in self._running.items()}
+        rows = [row for of_group in live.values() for row in of_group]
+        steps = min(self._model.device.pace.stretch, max(row.tokens_left for row in rows))
+        advance = self._decoder.arrange({g: [r.row for r in live[g]] for g in live}, steps)
+        return _Stretch(rows, advance, self._model.tensor([r.sample.ids[-1] for r in rows]), steps)
+
+    def _draw(self, rows: list[_Running], logits: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return draw(logits, self._temperature, [row.generator for row in rows])
+
+    def _extend(self, rows: list[_Running], drawn: list[tuple[torch.Tensor, ...]]) -> int:
+        """Give each row its tokens up to its end, and count them. This waits for the device."""
+        tokens, logprobs = torch.stack(
+            [torch.stack(each, dim=1).double() for each in zip(*drawn, strict=True)]
+        ).tolist()
+        count = 0
+        for row, *of_row in zip(rows, tokens, logprobs, strict=True):
+            for token, logprob in zip(*of_row, strict=True):
+                if not row.tokens_left:
+                    break
+                if not math.isfinite(logprob):
+                    raise JobError("the model's logits are not finite. Lower train.learning_rate.")
+                row.sample.ids.append(int(token))
+                row.sample.logprobs.append(logprob)
+                row.sample.ended = token in self._eos_ids
+                count += 1
+        return count
 
     def sleep(self) -> None:
         # The cache went with the last sample.
@@ -92,4 +139,5 @@ class TorchEngine:
         return self._model.fingerprint()
 
     def close(self) -> None:
+        self._stretch = None
         self._decoder.clear()

@@ -20,16 +20,18 @@ os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 from transformers.core_model_loading import revert_weight_conversion
-from vllm import EngineArgs, LLMEngine, ModelRegistry, SamplingParams
+from vllm import EngineArgs, LLMEngine, ModelRegistry, SamplingParams, envs
 from vllm.distributed import parallel_state
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.sampling_params import RequestOutputKind
+from vllm.usage.usage_lib import UsageContext
 
 from rankshift.config.learning import RolloutConfig
 from rankshift.errors import InputError, JobError, did_you_mean, first_line
 from rankshift.models.module import Model
 from rankshift.models.shape import Shape
 from rankshift.models.weights import Weights
+from rankshift.processes import launched_rank
 from rankshift.rollout.engine import Key, Progress, Request
 from rankshift.rollout.vllm_check import check_weights, stored_columns
 from rankshift.storage.trajectories import Sample
@@ -48,6 +50,7 @@ _FIXED = {
     "quantization": None,
 }
 _FROM_THE_CONFIG = ("model", "dtype", "enable_sleep_mode")
+_CACHE_ROOT = Path(envs.VLLM_CACHE_ROOT)
 
 
 def check(folder: Path, config: RolloutConfig) -> None:
@@ -67,14 +70,18 @@ def check(folder: Path, config: RolloutConfig) -> None:
         raise InputError(f"vLLM does not support {kind.__name__}. Use rollout.engine=torch.")
 
 
-def engine_arguments(folder: Path, model: Model, config: RolloutConfig) -> dict[str, Any]:
+def engine_arguments(
+    folder: Path, model: Model, config: RolloutConfig, gpu_share: float
+) -> dict[str, Any]:
     dtype, is_gpu = model.module.dtype, model.device.is_gpu
     defaults: dict[str, Any] = {
         "max_num_seqs": max(config.max_sequences, config.samples_per_prompt),
         "enable_prefix_caching": True,
+        # The weights come from the store, so no rank reads the files for vLLM.
+        "load_format": "dummy",
     }
     if is_gpu:
-        defaults |= {"gpu_memory_utilization": config.gpu_share}
+        defaults |= {"gpu_memory_utilization": gpu_share}
     else:
         # A CPU would compile for minutes, and take nearly all of the node's memory for its cache.
         cache_bytes = Shape.read(folder).cpu_cache_bytes(dtype.itemsize, config)
@@ -85,11 +92,20 @@ def engine_arguments(folder: Path, model: Model, config: RolloutConfig) -> dict[
 
 class VllmEngine:
     def __init__(
-        self, folder: Path, model: Model, config: RolloutConfig, eos_ids: frozenset[int]
+        self,
+        folder: Path,
+        model: Model,
+        config: RolloutConfig,
+        eos_ids: frozenset[int],
+        gpu_share: float,
     ) -> None:
         self._model, self._temperature, self._eos_ids = model, config.temperature, eos_ids
         warnings.filterwarnings("ignore", "`torch.distributed.reduce_op`", FutureWarning)
-        arguments = engine_arguments(folder, model, config)
+        arguments = engine_arguments(folder, model, config, gpu_share)
+        # Each rank is rank 0 of its own vLLM, and a compiled graph holds its device's number.
+        own = f"rank-{launched_rank()}-{model.device.torch}".replace(":", "")
+        os.environ["VLLM_CACHE_ROOT"] = str(_CACHE_ROOT / own)
+        threads = torch.get_num_threads()
         if not model.device.is_gpu and arguments["enforce_eager"]:
             # The sampler would still spend a minute in the C++ compiler, and fail without one.
             torch.compiler.set_stance("force_eager")
@@ -98,7 +114,9 @@ class VllmEngine:
         decoder.do_not_compile, self._decoder_class = True, type(decoder)
         self._as_it_was = self._decoder_class.__bases__, self._decoder_class.__init__
         try:
-            settings = EngineArgs(**arguments).create_engine_config()
+            # Without a context, a GPU reads only 2,048 tokens of prompts at a time.
+            context = UsageContext.LLM_CLASS if model.device.is_gpu else None
+            settings = EngineArgs(**arguments).create_engine_config(context)
             # Without an index here, every rank of a node would take its first GPU.
             settings.device_config.device = model.device.torch
             self.llm: Any = LLMEngine.from_vllm_config(settings, disable_log_stats=True)
@@ -107,6 +125,9 @@ class VllmEngine:
                 f"vLLM does not start: {first_line(error)} Change rollout.engine_args, or use "
                 "rollout.engine=torch."
             ) from None
+        # On a GPU vLLM leaves torch one thread, and the CPU's share of the update needs them all.
+        if torch.get_num_threads() != threads:
+            torch.set_num_threads(threads)
         self._default_group = torch.distributed.group.WORLD
         self._version: int | None = None
         self._is_asleep = False
@@ -142,6 +163,10 @@ class VllmEngine:
     ) -> Iterator[tuple[str, torch.Tensor]]:
         """A layer at a time, since an adapter is merged on the way. It fills `columns`."""
         module = self._model.module
+        # Some values that transformers never trains, such as a router's bias, are vLLM's weights.
+        buffers = dict(module.named_buffers())
+        saved = {name: buffers[name] for name in module.state_dict() if name in buffers}
+        yield from revert_weight_conversion(module, saved).items() if saved else ()
         for _, layer in groupby(
             self._model.whole(weights), lambda pair: re.findall(r"\.\d+\.", pair[0])[:1]
         ):
@@ -180,7 +205,7 @@ class VllmEngine:
             self._groups[group][number] = Sample(ids, logprobs, ended=ids[-1] in self._eos_ids)
             if all(self._groups[group]):
                 finished[group] = list(filter(None, self._groups.pop(group)))
-        return Progress(finished, read, 0 if read else rows)
+        return Progress(finished, read, 0, 0) if read else Progress(finished, 0, min(rows, 1), rows)
 
     def sleep(self) -> None:
         # Level 2 drops the weights, so the next load is a full one even for the same version.
@@ -191,6 +216,9 @@ class VllmEngine:
         return self._fingerprint
 
     def close(self) -> None:
+        # On CUDA, freeing what sleep has unmapped would unmap it a second time.
+        if self._is_asleep:
+            self.llm.wake_up()
         # A ZeRO-3 team has ended vLLM's process groups, and vLLM would fail to end them again.
         if torch.distributed.group.WORLD is not self._default_group:
             for reference in parallel_state._groups.values():

@@ -3,6 +3,7 @@
 import logging
 import platform
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
@@ -36,6 +37,7 @@ class Start:
     """None lets each rank use its share of the cores."""
     gpu_fraction: Fraction
     smallest_team: int | None
+    gpu_share: float
 
 
 def claim(
@@ -54,10 +56,10 @@ def claim(
             f"ranks.workers is {config.ranks.workers}, and the launcher started {world.size} ranks."
         )
     config.ranks.check_split(world.size)
-    if gpus and len(set(gpus)) < world.size:
+    if gpus and (len(gpus) < world.size or max(Counter(gpus).values()) > config.ranks.per_gpu):
         raise InputError(
             f"the launcher started {world.size} ranks, and they see {len(set(gpus))} GPUs. "
-            "Start one task for each GPU."
+            "Start one task for each GPU, or let them share with ranks.per_gpu."
         )
     inputs = check_inputs()
     sizes = device.memory_bytes, host.total_bytes(), host.shared_memory_bytes()
@@ -73,7 +75,7 @@ def claim(
         fraction = frozen.get("gpu_fraction", fraction)
     folder = RunFolder(config.output)
     resources.enter_context(folder.lock())
-    attempts.note_start(folder, world.size)
+    attempts.note_start(folder, world.size, len(set(gpus)))
     files.remove(folder.failure)
     resources.enter_context(_logging_to(folder.log))
     for line in memory.lines():
@@ -84,9 +86,8 @@ def claim(
     files.write_json(folder.manifest, manifest)
     code.write(folder.code, inputs.code)
     files.write_bytes(folder.config, dump_config(config).encode())
-    return Start(
-        inputs, threads, fraction, memory.team if config.train.backend == "deepspeed" else None
-    )
+    team = memory.team if config.train.backend == "deepspeed" else None
+    return Start(inputs, threads, fraction, team, memory.gpu_share)
 
 
 def _hardware(world: World, device: Device) -> dict[str, Any]:

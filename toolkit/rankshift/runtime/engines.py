@@ -56,12 +56,13 @@ def check(config: Config, model: Path) -> None:
 
 
 def make_engine(
-    config: Config, folder: Path, model: "Model", eos_ids: frozenset[int]
+    config: Config, folder: Path, model: "Model", eos_ids: frozenset[int], gpu_share: float
 ) -> "RolloutEngine":
+    """`gpu_share` is what the memory plan leaves to an engine that takes its memory at once."""
     if config.rollout.engine == "vllm":
         from rankshift.rollout.vllm_engine import VllmEngine
 
-        return VllmEngine(folder, model, config.rollout, eos_ids)
+        return VllmEngine(folder, model, config.rollout, eos_ids, gpu_share)
     from rankshift.rollout.torch_engine import TorchEngine
 
     return TorchEngine(model, config.rollout.temperature, eos_ids)
@@ -72,7 +73,7 @@ def make_trainer(
     model: "Model",
     base: "Weights | None",
     code: Code,
-    form_group: Callable[[Team], None],
+    form_group: Callable[[Team | None], None],
 ) -> "Trainer":
     from rankshift.train.objective import Objective
 

@@ -27,7 +27,7 @@ from rankshift.runtime.mail import WorkerMail
 from rankshift.runtime.rollouts import Rollouts
 from rankshift.runtime.saving import Checkpointer
 from rankshift.runtime.tensor_group import TensorGroup
-from rankshift.runtime.timeline import Timeline, Usage, write_trace
+from rankshift.runtime.timeline import Timeline, Trace, Usage
 from rankshift.runtime.update import Optimizer
 from rankshift.runtime.weight_store import WeightStore
 from rankshift.runtime.worker import Worker
@@ -51,7 +51,7 @@ def join(
     """
     transformers.logging.disable_progress_bar()
     with closing(World()) as world, ExitStack() as resources:
-        device = Device(world.node.rank)
+        device = Device(world.node.rank, config.ranks.per_gpu)
         folder = RunFolder(config.output)
         # The folder is not ours yet, so a failure here leaves no record in it.
         with Failures(None, world.rank).end_the_job():
@@ -109,6 +109,7 @@ class Job:
         self.model = Model(
             inputs.model, dtype, device, is_all_torch, config if config.lora.rank else None
         )
+        self._note_progress()
         self.tokenizer = Tokenizer(inputs.model, config, inputs.tool_schemas)
         layout, size = self.model.layout, config.offload.subgroup_size
         slots = min(config.rollout.lag, config.steps) + 1
@@ -120,27 +121,34 @@ class Job:
             self._share_base(store.base)
         size = subgroups.auto_size(layout.elements) if size == "auto" else size
         dealt = subgroups.deal(layout.elements, size, world.size)
+        residents = config.offload.residents
         updater = Updater(
             accelerator_for(device.torch),
             size,
             start.gpu_fraction,
-            config.offload.residents,
+            # What looks spare on a shared GPU may be what another rank is about to need.
+            0 if device.is_shared and residents == "auto" else residents,
             same_bits=config.reproducible,
             together=world.barrier,
         )
+        updater.reserve()
         keep(closing(updater.memory)).pin(store.memory)
         self.optimizer = Optimizer(config.train, world, device, tensors, store, dealt, updater)
 
         self.checkpointer = Checkpointer(config, world, self.optimizer)
         self.first_step, self.earlier = self.checkpointer.restore(self.model)
+        self._note_progress()
         self.saved_steps = self.first_step
         self.model.view(store[self.first_step])
+        # A parameter's hooks keep it alive, and a program may go on to another run.
+        resources.callback(self.model.view, store[self.first_step])
         eos_ids = frozenset() if config.rollout.ignore_eos else self.tokenizer.eos_ids
-        engine = keep(closing(engines.make_engine(config, inputs.model, self.model, eos_ids)))
-        engine.load(store[self.first_step])
+        engine = engines.make_engine(config, inputs.model, self.model, eos_ids, start.gpu_share)
+        keep(closing(engine)).load(store[self.first_step])
+        self._note_progress()
         rollouts = Rollouts(config, inputs.code, self.tokenizer, engine, self.mail.send, failures)
         self.rollouts = keep(closing(rollouts))
-        self.decode_probes = self.rollouts.warm_up()
+        self.decode_probes = self.rollouts.warm_up(device.pace.burst)
         self.trainer = engines.make_trainer(
             config, self.model, store.base, inputs.code, tensors.form_default_group
         )
@@ -153,6 +161,11 @@ class Job:
         # A collection that walks all of torch and transformers would hold up every rank.
         gc.freeze()
         resources.callback(gc.unfreeze)
+
+    def _note_progress(self) -> None:
+        """Loading, compiling and saving are each slow at size. None counts against the next."""
+        if self.watchdog:
+            self.watchdog.reset()
 
     def _share_base(self, base: Weights) -> None:
         """A node's ranks each write a part of the weights that the model came with."""
@@ -179,8 +192,10 @@ class Job:
         if self.watchdog:
             self.folder.rewind(self.first_step)
             self._announce()
+            self.trace = Trace(self.folder, self.earlier, {"decode_probes": self.decode_probes})
             self.hub = Hub(config, self.plan, self.inputs, world, self.failures, self.watchdog)
         world.barrier()
+        self._note_progress()
         self.timeline = Timeline(self.earlier.wall_seconds)
         if self.hub:
             self.hub.start()
@@ -234,15 +249,14 @@ class Job:
                 # A checkpoint vouches for the metrics and trajectories of every step before it.
                 self.hub.recorder.wait_for(updates)
             self.checkpointer.save(updates, self._write_trace())
+        self._note_progress()
 
     def _write_trace(self) -> Usage | None:
         """On rank 0, also returns the totals so far."""
-        if not (spans := self.world.gather(self.timeline.spans)):
+        if not (spans := self.world.gather(self.timeline.hand_over())):
             return None
-        write_trace(
-            self.folder, spans, self.earlier.wall_seconds, {"decode_probes": self.decode_probes}
-        )
-        return self.earlier.plus(spans)
+        self.trace.extend(spans)
+        return self.trace.usage
 
     def _export(self, usage: Usage) -> None:
         config = self.config

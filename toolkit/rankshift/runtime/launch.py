@@ -35,7 +35,7 @@ ONE_HOST = {
 
 
 def local_workers(config: Config) -> int:
-    """One rank for each GPU, or for each core where there is no GPU."""
+    """`per_gpu` ranks for each GPU, or one for each core where there is no GPU."""
     from rankshift.device import visible_gpus  # torch takes seconds to import
 
     gpus, ranks = visible_gpus(), config.ranks
@@ -43,11 +43,12 @@ def local_workers(config: Config) -> int:
         threads = 1 if ranks.threads == "auto" else ranks.threads
         # A rank without a group to generate would only cost memory.
         useful = max(2, config.rollout.prompts_per_step)
-        return gpus or max(1, min(len(allowed_cores()) // threads, useful))
-    if 0 < gpus < ranks.workers:
+        return gpus * ranks.per_gpu or max(1, min(len(allowed_cores()) // threads, useful))
+    if 0 < gpus * ranks.per_gpu < ranks.workers:
         raise InputError(
-            f"ranks.workers is {ranks.workers}, and each needs one of the {gpus} GPUs here. "
-            "To run on the CPU, set CUDA_VISIBLE_DEVICES to nothing."
+            f"ranks.workers is {ranks.workers}, and the {gpus} GPUs here take {ranks.per_gpu} "
+            f"each. To share them, set ranks.per_gpu={-(-ranks.workers // gpus)}. To run on the "
+            "CPU, set CUDA_VISIBLE_DEVICES to nothing."
         )
     return ranks.workers
 

@@ -8,18 +8,26 @@ import math
 from dataclasses import dataclass
 
 from rankshift.config import Config
+from rankshift.device import logits_per_chunk
 from rankshift.errors import InputError
 from rankshift.host import gib
-from rankshift.models.shape import PROMPT_TOKENS, Shape
-from rankshift.offload.pipeline import DEVICE_STAGING_SUBGROUPS
-from rankshift.offload.subgroups import auto_size
-from rankshift.train.logprobs import LOGITS_PER_CHUNK
+from rankshift.models.shape import Shape, zero3_bucket
+from rankshift.offload.pipeline import RING
+from rankshift.offload.subgroups import IN_FLIGHT, auto_size
+from rankshift.runtime.activations import Activations
 
 log = logging.getLogger("rankshift")
 Parts = dict[str, float]
 
 # Estimates of a rank's interpreter and libraries. benchmarks/memory_plan.py checks their total.
 _LIBRARY_BYTES = {"torch": 0.45 * 2**30, "vllm": 0.5 * 2**30, "deepspeed": 0.1 * 2**30}
+# Allowances on a GPU, which no one has measured: the context, NCCL's buffers and the allocator's
+# gaps; and the graphs and workspaces that vLLM keeps even while it sleeps.
+ALLOWANCE = "CUDA and NCCL~"
+_CUDA_BYTES, _VLLM_BYTES = 4 * 2**30, 2 * 2**30
+_USUAL_GPU_BYTES = 79 * 2**30
+# A checkpoint that needs a faster file system than this may not fit the time-limit warning.
+_WRITE_BYTES_PER_S = 1e9
 
 
 @dataclass(frozen=True)
@@ -34,14 +42,14 @@ class Machine:
     shared_bytes: float | None = None
 
 
-def _check(place: str, parts: Parts, limit: float | None, remedy: str) -> None:
+def _check(place: str, parts: Parts, limit: float | None, remedy: str, lower: str = "") -> None:
     exact = sum(size for name, size in parts.items() if not name.endswith("~"))
     if limit and exact > limit:
         raise InputError(f"{place} needs at least {gib(exact)}, and has {gib(limit)}. {remedy}.")
-    if limit and (total := sum(parts.values())) > limit:
+    if limit and (total := sum(parts.values())) > limit * (1 + 1e-9):
         log.warning(
             f"{place} may need {gib(total)}, and has {gib(limit)}. If it runs out, lower "
-            "train.micro_batch_tokens or rollout.max_sequences."
+            f"{lower or 'train.micro_batch_tokens or rollout.max_sequences'}."
         )
 
 
@@ -50,8 +58,17 @@ class MemoryPlan:
         self._config, self._shape, self._machine = config, shape, machine
         dtype = config.model.dtype
         self._width = 2 if dtype == "bfloat16" or (dtype == "auto" and machine.has_gpus) else 4
+        self._sum_width = 8 if config.reproducible else 4
         self._is_sharded = config.train.backend == "deepspeed"
         self._trained = shape.adapter or shape.parameters
+        size = config.offload.subgroup_size
+        self._subgroup = auto_size(self._trained) if size == "auto" else size
+        self._gpu_bytes = machine.gpu_bytes or _USUAL_GPU_BYTES
+        # Ranks that share a GPU each get an equal part.
+        self._limit = machine.gpu_bytes and machine.gpu_bytes / config.ranks.per_gpu
+        chunk = logits_per_chunk(self._gpu_bytes if machine.has_gpus else None)
+        self._activations = Activations(config, shape, self._width, chunk, machine.has_gpus)
+        self.gpu_share = self._vllms_share()
         self.team = self._smallest_team()
         self.trainer, self.sampler = self._trainer(self.team), self._sampler()
         self.host = self._host()
@@ -72,66 +89,108 @@ class MemoryPlan:
         machine, store = self._machine, {"weights": self.host["weight store"]}
         sharding = "Use more trainers" if self._is_sharded else "Use train.backend=deepspeed"
         spreading = "Use more nodes or memory, or a lower rollout.lag"
-        _check("a rollout GPU", self.sampler, machine.gpu_bytes, "Use a smaller model")
-        _check("a trainer's GPU", self.trainer, machine.gpu_bytes, sharding)
+        lower = "gpu_memory_utilization" * (self._config.rollout.engine == "vllm")
+        sharers = self._config.ranks.per_gpu
+        part = f" (one of {sharers} parts, by ranks.per_gpu)" * (sharers > 1)
+        _check(f"a rollout GPU{part}", self.sampler, self._limit, "Use a smaller model", lower)
+        _check(f"a trainer's GPU{part}", self.trainer, self._limit, sharding)
         _check("each node", self.host, machine.host_bytes, spreading)
         # A rank that has a node to itself shares nothing.
         if machine.workers > machine.nodes:
             _check("/dev/shm", store, machine.shared_bytes, "Enlarge it, or lower rollout.lag")
 
+    def check_warning(self, seconds: int) -> None:
+        """Warn when a checkpoint may take longer than Slurm's warning leaves."""
+        older = min(self._config.rollout.lag, self._config.steps)
+        size = self._trained * (12 + self._width * older)
+        if size > seconds * _WRITE_BYTES_PER_S:
+            log.warning(
+                f"a checkpoint has {size / 1e9:.0f} GB, and must be written in the {seconds} s "
+                f"before the time limit. Unless the file system takes {size / seconds / 1e9:.1f} "
+                "GB/s, raise slurm.warning_seconds."
+            )
+
+    def _vllms_share(self) -> float:
+        """Of the whole GPU: what the config says, or else what the rest leaves."""
+        if "gpu_memory_utilization" in self._config.rollout.engine_args:
+            return self._config.rollout.gpu_share
+        room = self._gpu_bytes / self._config.ranks.per_gpu - sum(self._beside_vllm().values())
+        return min(max(math.floor(100 * room / self._gpu_bytes) / 100, 0.01), 0.9)
+
     def _smallest_team(self) -> int:
-        ranks, workers, limit = self._config.ranks, self._machine.workers, self._machine.gpu_bytes
+        ranks, workers, limit = self._config.ranks, self._machine.workers, self._limit
         if ranks.policy != "elastic":
             named = {"static": [ranks.trainers], "scripted": ranks.script}.get(ranks.policy)
             return min(filter(None, named or [workers]))
         sizes = range(1, workers + 1)
-        fitting = (n for n in sizes if not limit or sum(self._trainer(n).values()) <= 0.9 * limit)
+        fitting = (n for n in sizes if not limit or sum(self._trainer(n).values()) <= 0.95 * limit)
         return next(fitting, workers)
 
-    def _staging(self) -> Parts:
-        offload = self._config.offload
-        size = offload.subgroup_size
-        size = auto_size(self._trained) if size == "auto" else size
-        count = DEVICE_STAGING_SUBGROUPS if offload.gpu_fraction else 1
-        return {"update buffers": 4 * size * count} if self._machine.has_gpus else {}
+    @property
+    def _in_flight_bytes(self) -> int:
+        """Gradients on their way between ranks, the one that has just landed, and that in fp32."""
+        return self._subgroup * ((IN_FLIGHT + 1) * self._sum_width + 4)
+
+    def _on_any_gpu(self, in_flight_bytes: int) -> Parts:
+        if not self._machine.has_gpus:
+            return {}
+        ring = 4 * 4 * RING * self._subgroup if self._config.offload.gpu_fraction else 0
+        allowance = _CUDA_BYTES + _VLLM_BYTES * (self._config.rollout.engine == "vllm")
+        return {"update buffers": ring + in_flight_bytes, ALLOWANCE: allowance}
 
     def _trainer(self, team: int) -> Parts:
-        config, shape, width = self._config, self._shape, self._width
+        config, shape, width, machine = self._config, self._shape, self._width, self._machine
         parts: Parts = {
             "weights": width * (shape.parameters + shape.adapter),
-            "gradient sum": (8 if config.reproducible else 4) * self._trained,
+            "gradient sum": self._sum_width * self._trained,
         }
-        if (
-            config.train.kl_coef
-            and self._machine.has_gpus
-            and not (shape.adapter or self._is_sharded)
-        ):
+        if config.train.kl_coef and machine.has_gpus and not (shape.adapter or self._is_sharded):
             parts["reference"] = width * shape.parameters
         if self._is_sharded:
             parts = {name: size / team for name, size in parts.items()}
-            # The largest layer's weights and gradient, and the gradient in fp32 as it is reduced.
-            parts["gathered layers~"] = (2 * width + 8) * shape.largest_parameter
-        rollout = config.rollout
-        groups = max(
-            1, rollout.prompts_per_step // (team if self._is_sharded else 4 * self._machine.workers)
+            # A bucket of fp32 gradients, and two of weights, unless one layer is larger.
+            bucket = zero3_bucket(shape.parameters)
+            parts["gathered layers~"] = 4 * bucket + width * max(
+                2 * bucket, shape.largest_parameter
+            )
+        units = team if self._is_sharded else 4 * machine.workers
+        activations = self._activations.of_training(
+            max(1, config.rollout.prompts_per_step // units)
         )
-        group_tokens = PROMPT_TOKENS + rollout.samples_per_prompt * rollout.max_new_tokens
-        tokens = min(config.train.micro_batch_tokens, groups * group_tokens)
-        layer = 12 * shape.hidden + 4 * shape.mlp
-        recomputes = config.train.activation_checkpointing
-        kept = shape.layers * shape.hidden + layer if recomputes else shape.layers * layer
-        logits = min(LOGITS_PER_CHUNK, tokens * shape.vocabulary)
-        return parts | {"activations~": width * tokens * kept + 8 * logits} | self._staging()
+        parts["activations~"] = activations
+        if not machine.has_gpus:
+            return parts
+        fraction, residents = config.offload.gpu_fraction, config.offload.residents
+        owned = self._subgroup * math.ceil(self._trained / self._subgroup / machine.workers)
+        on_gpu = owned if fraction == "auto" else min(owned, fraction * owned + self._subgroup)
+        if residents != "auto" and residents and fraction:
+            parts["residents"] = 12 * min(residents * self._subgroup, on_gpu)
+        # In an update, gradients take the place of the activations. Those that a trainer applies
+        # on its GPU wait there, unless they are views of a whole fp32 sum.
+        waiting = 4 * on_gpu if fraction and (self._is_sharded or config.reproducible) else 0
+        if (more := waiting + self._in_flight_bytes - activations) > 0:
+            parts["gradients to apply~"] = more
+        return parts | self._on_any_gpu(0)
+
+    def _beside_vllm(self) -> Parts:
+        # A version arrives a parameter at a time, and an adapter is merged in fp32.
+        width = self._width + 12 * bool(self._shape.adapter)
+        return {"loading~": width * self._shape.largest_parameter} | self._on_any_gpu(
+            self._in_flight_bytes
+        )
 
     def _sampler(self) -> Parts:
-        rollout, shape, machine = self._config.rollout, self._shape, self._machine
-        weights = self._width * shape.parameters
-        cache: float = self._width * shape.cache_values * shape.cache_tokens(rollout)
-        if rollout.engine == "vllm" and not machine.has_gpus:
+        rollout, shape = self._config.rollout, self._shape
+        if rollout.engine == "torch":
+            weights = self._width * (shape.parameters + shape.adapter)
+            cache, rest = self._activations.of_decoding(), self._on_any_gpu(self._in_flight_bytes)
+        elif self._machine.has_gpus:
+            weights, rest = self._width * shape.parameters, self._beside_vllm()
+            cache = max(0, self.gpu_share * self._gpu_bytes - weights)
+        else:
+            weights, rest = self._width * shape.parameters, {}
             cache = shape.cpu_cache_bytes(self._width, rollout)
-        elif rollout.engine == "vllm" and machine.gpu_bytes:
-            cache = max(0, rollout.gpu_share * machine.gpu_bytes - weights)
-        return {"weights": weights, "keys and values~": cache} | self._staging()
+        return {"weights": weights, "keys and values~": cache} | rest
 
     def _host(self) -> Parts:
         config, machine, parameters = self._config, self._machine, self._trained

@@ -1,9 +1,12 @@
 """Makes a compute node's process fit to work in, before torch is imported."""
 
 import importlib.metadata
+import ipaddress
 import os
 import resource
+import socket
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
 # Their defaults lie in the home folder, which all nodes share and some cannot write to.
@@ -32,12 +35,35 @@ def prepare() -> None:
     # with one interface (MPICH 5.0, Slurm 22.05). PyPI's build also has libfabric, whose are short.
     if "PMI_JOBID" in os.environ and list(importlib.metadata.distributions(name="mpich")):
         os.environ.setdefault("MPIR_CVAR_CH4_NETMOD", "ofi")
-        os.environ.setdefault("FI_PROVIDER", "tcp")
+        # A process has one libfabric, and FI_PROVIDER binds all its users. So where the site's
+        # own is the one that loads, NCCL's plugin must stay free to choose the fast network.
+        folders = os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)
+        if not any(os.path.exists(os.path.join(f, "libfabric.so.1")) for f in folders):
+            os.environ.setdefault("FI_PROVIDER", "tcp")
     # Slurm names the granted GPUs in all three. ROCm would apply one list to the result of another.
     if _AMD_DRIVER.exists() and (granted := os.environ.get("ROCR_VISIBLE_DEVICES")):
         for name in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"):
             if os.environ.get(name) == granted:
                 del os.environ[name]
+
+
+def _fast_name(host: str) -> str:
+    """Some sites reach a node's fast interface under its name with a suffix."""
+    name, dot, domain = host.partition(".")
+    return name + os.environ.get("RANKSHIFT_HOST_SUFFIX", "") + dot + domain
+
+
+def own_address(here: str, hosts: Iterable[str]) -> str:
+    """The address at which the other hosts reach this one."""
+    if not (other := next((host for host in hosts if host != here), None)):
+        return "127.0.0.1"
+    address = socket.gethostbyname(_fast_name(here))
+    if not ipaddress.ip_address(address).is_loopback:
+        return address
+    # Debian and Ubuntu give a host's own name 127.0.1.1. Ask for the route; nothing is sent.
+    with socket.socket(type=socket.SOCK_DGRAM) as route:
+        route.connect((socket.gethostbyname(_fast_name(other)), 9))
+        return route.getsockname()[0]
 
 
 def _private_folder() -> Path:

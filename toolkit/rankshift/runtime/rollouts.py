@@ -57,7 +57,7 @@ class Rollouts:
         self._answering = ThreadPoolExecutor(config.tools.processes)
         self._is_closed = False
 
-    def warm_up(self) -> list[dict[str, float]]:
+    def warm_up(self, burst: int) -> list[dict[str, float]]:
         """Decode a few throwaway tokens, and return what a small and a large decode step cost.
 
         A run may only ever decode batches of one size. These two let the simulator tell a step's
@@ -65,13 +65,15 @@ class Rollouts:
         """
         rollout, probes = self._config.rollout, []
         large = min(rollout.max_groups, rollout.prompts_per_step) * rollout.samples_per_prompt
+        tokens = min(max(6, 1 + 3 * burst), self._tokenizer.context - 1)
         for size in (large, 2):
-            self.engine.add(Request(GroupId(0, 0), [0], list(range(size)), max_new_tokens=6))
+            self.engine.add(Request(GroupId(0, 0), [0], list(range(size)), tokens))
             steps = []
             while self.engine.is_busy:
                 began = time.perf_counter()
-                if rows := self.engine.step().decode_rows:
-                    steps.append((time.perf_counter() - began, rows))
+                *_, count, rows = self.engine.step()
+                if count:
+                    steps.append(((time.perf_counter() - began) / count, rows / count))
             if steps:
                 probes.append(dict(zip(("seconds", "rows"), median_low(steps), strict=True)))
         return probes

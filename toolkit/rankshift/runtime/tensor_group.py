@@ -4,7 +4,7 @@ import os
 import socket
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -12,24 +12,17 @@ import torch
 import torch.distributed as dist
 
 from rankshift.device import Device
-from rankshift.offload.subgroups import Subgroup
+from rankshift.offload.subgroups import IN_FLIGHT, Subgroup
+from rankshift.runtime.node import own_address
 from rankshift.runtime.world import World
 from rankshift.schedule.messages import Team
-
-# Subgroups on their way at once, which bounds the memory that a transfer stages.
-_IN_FLIGHT = 3
 
 Tensors = Callable[[Subgroup], torch.Tensor]
 Arrivals = Iterator[tuple[Subgroup, torch.Tensor]]
 
 
-def _host_name() -> str:
-    """Some sites reach a node's fast interface under its name with a suffix."""
-    name, dot, domain = socket.gethostname().partition(".")
-    return name + os.environ.get("RANKSHIFT_HOST_SUFFIX", "") + dot + domain
-
-
 def _end_default_group() -> None:
+    """With NCCL this is a collective: it returns only when all of the group's members call it."""
     if dist.is_initialized():
         dist.destroy_process_group()
 
@@ -41,7 +34,8 @@ class TensorGroup:
         if world.hosts == 1:
             # For the groups that vLLM and DeepSpeed make.
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-        address = "127.0.0.1" if world.hosts == 1 else _host_name()
+        hosts = [place.host for place in world.places]
+        self._address = address = own_address(hosts[world.rank], hosts)
         # The system picks the port, so jobs on one host cannot collide.
         listener = (
             socket.create_server((address, 0), backlog=world.size) if not world.rank else None
@@ -66,16 +60,23 @@ class TensorGroup:
         return self._stream(subgroups, buffer, self._group.broadcast, dist.BroadcastOptions)
 
     def sum(self, values: list[float]) -> list[float]:
-        tensor = torch.tensor(values, dtype=torch.float64, device=self._device.torch)
+        tensor = torch.tensor(values, dtype=torch.float64, device=self._device.wire)
         self._group.allreduce([tensor]).wait()
         return tensor.tolist()
+
+    def among(self, members: Sequence[int]) -> Any:
+        """A further bare group, which its members make and shut down together."""
+        store, rank = dist.PrefixStore(str(members), self._store), members.index(self._rank)
+        return self._device.process_group(store, rank, len(members), self._address, self._timeout)
 
     def barrier(self) -> None:
         self.sum([0.0])
 
-    def form_default_group(self, team: Team) -> None:
+    def form_default_group(self, team: Team | None) -> None:
         """Make a team torch's default group. vLLM, which made its own, needs none once it runs."""
         _end_default_group()
+        if team is None:
+            return
         # Each call would wrap the hook once more.
         hook = sys.excepthook
         dist.init_process_group(
@@ -105,8 +106,8 @@ class TensorGroup:
                 yield subgroup, tensor
 
         for subgroup in subgroups:
-            tensor, options = tensor_of(subgroup), options_type()
+            tensor, options = tensor_of(subgroup).to(self._device.wire), options_type()
             options.rootRank = subgroup.owner
             moving.append((subgroup, tensor, start([tensor], options)))
-            yield from land(leave=_IN_FLIGHT - 1)
+            yield from land(leave=IN_FLIGHT - 1)
         yield from land(leave=0)

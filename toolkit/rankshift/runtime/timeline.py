@@ -1,5 +1,6 @@
 """What each rank did and when, and the totals and trace that follow from it."""
 
+import json
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -38,7 +39,7 @@ class Usage:
     resizes: int = 0
 
     def plus(self, spans_by_rank: list[list[Span]]) -> "Usage":
-        """These totals with one job's spans added. Its clock carries on from `wall_seconds`."""
+        """These totals with later spans added. Their clock carries on from `wall_seconds`."""
         spans = [span for spans in spans_by_rank for span in spans]
         end_s = max((s.end_s for s in spans if s.name == "update"), default=self.wall_seconds)
         # A job that was stopped has begun work that the next one will do again.
@@ -57,6 +58,11 @@ class Timeline:
     def __init__(self, start_s: float) -> None:
         self._origin = time.perf_counter() - start_s
         self.spans: list[Span] = []
+
+    def hand_over(self) -> list[Span]:
+        """The spans that have ended since the last call."""
+        spans, self.spans = self.spans, []
+        return spans
 
     def now(self) -> float:
         return time.perf_counter() - self._origin
@@ -81,23 +87,34 @@ class Timeline:
             self.spans.append(span)
 
 
-def write_trace(
-    folder: RunFolder, spans_by_rank: list[list[Span]], resumed_at_s: float, facts: dict[str, Any]
-) -> None:
-    """Write the Chrome trace, keeping what earlier jobs did before this one's clock started."""
-    earlier = folder.read_spans() if resumed_at_s else []
-    events: list[dict[str, Any]] = [e for e in earlier if e["ts"] < int(resumed_at_s * 1e6)]
-    events += [
-        {
-            "name": span.name,
-            "ph": "X",
-            "pid": 0,
-            "tid": rank,
-            "ts": int(span.start_s * 1e6),
-            "dur": int(span.end_s * 1e6) - int(span.start_s * 1e6),
-            "args": {"step": span.step} | span.details,
-        }
-        for rank, spans in enumerate(spans_by_rank)
-        for span in spans
-    ]
-    files.write_json(folder.trace, {"traceEvents": events, "otherData": facts}, indent=None)
+class Trace:
+    """The Chrome trace, on rank 0. A span is sent, added up and encoded only once."""
+
+    def __init__(self, folder: RunFolder, usage: Usage, facts: dict[str, Any]) -> None:
+        """It keeps what earlier jobs did before this one's clock started."""
+        self._folder, self.usage, self._facts = folder, usage, facts
+        earlier = folder.read_spans() if usage.wall_seconds else []
+        self._events = [json.dumps(e) for e in earlier if e["ts"] < int(usage.wall_seconds * 1e6)]
+
+    def extend(self, spans_by_rank: list[list[Span]]) -> None:
+        self.usage = self.usage.plus(spans_by_rank)
+        self._events += [
+            json.dumps(_event(rank, span))
+            for rank, spans in enumerate(spans_by_rank)
+            for span in spans
+        ]
+        events, facts = ", ".join(self._events), json.dumps(self._facts)
+        text = f'{{"traceEvents": [{events}], "otherData": {facts}}}\n'
+        files.write_bytes(self._folder.trace, text.encode())
+
+
+def _event(rank: int, span: Span) -> dict[str, Any]:
+    return {
+        "name": span.name,
+        "ph": "X",
+        "pid": 0,
+        "tid": rank,
+        "ts": int(span.start_s * 1e6),
+        "dur": int(span.end_s * 1e6) - int(span.start_s * 1e6),
+        "args": {"step": span.step} | span.details,
+    }

@@ -63,7 +63,7 @@ class Optimizer:
         model = trainer.mirror if trains else None
         mirror = model.device_weights if model else None
         width = weights.flat.itemsize
-        traffic = Traffic("in place", width, 0 if mirror is None else width)
+        traffic = Traffic("in place" if trains else "host", width, 0 if mirror is None else width)
         self.updater.place(list(self.states.values()), traffic, may_stay=trains)
         gradients, norm = self._reduce(trainer, divisor * trainer.gradient_scale, trains)
         if not math.isfinite(norm):
@@ -96,8 +96,8 @@ class Optimizer:
 
         def buffer(subgroup: Subgroup) -> torch.Tensor:
             if subgroup.owner == world.rank:
-                return weights[subgroup.span].to(self._device.torch)
-            return torch.empty(subgroup.size, dtype=weights.dtype, device=self._device.torch)
+                return weights[subgroup.span].to(self._device.wire)
+            return torch.empty(subgroup.size, dtype=weights.dtype, device=self._device.wire)
 
         if world.nodes > 1:
             for subgroup, values in self._tensors.broadcast_from_owners(self.subgroups, buffer):
@@ -110,19 +110,17 @@ class Optimizer:
         self, trainer: Trainer, divisor: float, trains: bool
     ) -> tuple[list[torch.Tensor], float]:
         """The owned subgroups' gradients, each where it will be used, and the norm of all."""
-        pipeline, accelerator = self.updater.pipeline, self.updater.accelerator
-        # A trainer's activations have just left. Beside a rollout engine, there may be no room.
-        kept_bytes = 4 * sum(state.size for state in self.states.values() if state.on_gpu)
-        has_room = trains or not accelerator or accelerator.spare_bytes() >= kept_bytes
+        pipeline = self.updater.pipeline
         squares = torch.zeros(len(self.subgroups), dtype=torch.float64, device=self._device.torch)
         gradients = []
         sums = self._tensors.reduce_to_owners(self.subgroups, lambda s: trainer.gradient(s.span))
         for subgroup, total in sums:
             if subgroup.owner != self._world.rank:
                 continue
-            gradient = total.float().div_(divisor)
+            gradient = total.to(self._device.torch).float().div_(divisor)
             squares[subgroup.index] = _squared_norm(gradient)
-            if pipeline and not (has_room and self.states[subgroup.index].on_gpu):
+            # A trainer's activations have just left. A rollout engine has not made such room.
+            if pipeline and not (trains and self.states[subgroup.index].on_gpu):
                 pipeline.send_to_host(self._host_gradients[subgroup.index], gradient)
                 gradient = self._host_gradients[subgroup.index]
             gradients.append(gradient)

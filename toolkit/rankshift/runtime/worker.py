@@ -15,6 +15,7 @@ from rankshift.runtime.timeline import Timeline
 from rankshift.runtime.update import Optimizer
 from rankshift.runtime.world import RoleCommunicators
 from rankshift.schedule.messages import (
+    Disband,
     Generate,
     Generated,
     Role,
@@ -55,6 +56,7 @@ class Worker:
     _skipped_in_a_row: int = 0
     _has_told: bool = False
     _unreported_s: float = 0.0
+    _disbanding_s: float = 0.0
     _fingerprints: dict[int, int] = field(default_factory=dict)
 
     def serve(self) -> Stop:
@@ -70,6 +72,8 @@ class Worker:
                     self.generate(command, episodes)
                 case Order(Train() as command, segments):
                     self.train(command, segments)
+                case Order(Disband()):
+                    self.disband()
                 case Order(Update() as command):
                     self.update(command)
                 case Order(Stop() as command):
@@ -99,7 +103,10 @@ class Worker:
                         release()
                 with self.timeline.part(span, "load"):
                     load()
-            self.mail.send(Switched(self.rank, span.seconds))
+            if self._disbanding_s:
+                span.details["disband_seconds"] = self._disbanding_s
+            self.mail.send(Switched(self.rank, span.seconds + self._disbanding_s))
+            self._disbanding_s = 0.0
         elif (role, version) != (self._role, self._version):
             with self.timeline.span("generate" if role is Role.ROLLOUT else "train", self.step):
                 # The rollout engine starts awake, from its warm-up.
@@ -107,6 +114,12 @@ class Worker:
                     release()
                 load()
         self._role, self._version, self._team = role, version, team
+
+    def disband(self) -> None:
+        """The first part of each member's next switch."""
+        began = self.timeline.now()
+        self.trainer.disband()
+        self._disbanding_s = self.timeline.now() - began
 
     def generate(self, command: Generate, episodes: tuple[Episode, ...]) -> None:
         self.become(Role.ROLLOUT, command.version)
@@ -117,11 +130,11 @@ class Worker:
 
     def decode(self) -> None:
         with self.timeline.span("generate", self.step) as span:
-            finished, prompt_tokens, rows = self.rollouts.engine.step()
+            finished, prompt_tokens, steps, rows = self.rollouts.engine.step()
             ended = self.rollouts.collect(finished)
             span.details = {
                 "prompt_tokens": prompt_tokens,
-                "decode_steps": min(rows, 1),
+                "decode_steps": steps,
                 "decode_rows": rows,
             }
         self._unreported_s += span.seconds

@@ -5,7 +5,7 @@ begins. It trains in rounds, in which every member gets a unit, if need be an em
 """
 
 from rankshift.schedule.coordinator import Coordinator, Orders
-from rankshift.schedule.messages import Role, Team, Train
+from rankshift.schedule.messages import Disband, Role, Team, Train
 from rankshift.schedule.policies import Policy
 from rankshift.schedule.state import Plan, Rank
 
@@ -21,11 +21,15 @@ class LockstepCoordinator(Coordinator):
         self._team, self._reason = Team(0, ()), ""
 
     def _hand_out(self, reporter: Rank | None) -> Orders:
-        state = self.state
+        state, orders = self.state, Orders()
         if self._settled_step != state.step:
             self._settled_step = state.step
             state.team_size, self._reason = self.policy.team_size(state)
-        return self._feed_samplers(reporter) + self._next_round()
+            # The members have just been sent the update, so none has to wait for another.
+            if len(self._team.members) != state.team_size:
+                orders += [(index, Disband()) for index in self._team.members]
+                self._team = Team(self._team.number, ())
+        return orders + self._feed_samplers(reporter) + self._next_round()
 
     def _step_is_complete(self) -> bool:
         # A member with an empty unit settles no group, and may report last.

@@ -94,6 +94,11 @@ class Train:
 
 
 @dataclass(frozen=True, slots=True)
+class Disband:
+    """End the team's process group. All its members get this at once, also those that stay."""
+
+
+@dataclass(frozen=True, slots=True)
 class Update:
     """Make version `step + 1`. Every rank gets this, and carries it out before later commands."""
 
@@ -111,4 +116,4 @@ class Stop:
 
 
 Event = Switched | Generated | Resumed | Scored | Trained | Tick
-Command = Generate | Train | Update | Stop
+Command = Generate | Train | Disband | Update | Stop

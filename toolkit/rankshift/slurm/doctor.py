@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -11,17 +12,20 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rankshift.config import Config
 from rankshift.config.job import SlurmConfig
 from rankshift.errors import InputError
 from rankshift.host import gib
 from rankshift.processes import clean_environment
 from rankshift.runtime import mpi_library
 from rankshift.runtime.launch import ONE_HOST
-from rankshift.slurm.probe import MARK
+from rankshift.slurm.probe import LINKS_MARK, MARK
 from rankshift.slurm.request import mpi_plugin
 from rankshift.storage.run_folder import RunFolder
 
 _PATIENCE_S = 300
+# NCCL's own sockets, or those of libfabric under its plugin.
+_SOCKETS = re.compile(r"^Socket$|\((tcp|sockets)\b")
 Facts = list[dict[str, Any]]
 
 
@@ -36,26 +40,27 @@ class Finding(NamedTuple):
         return f"{line}\n{'':21}{self.remedy}" if self.remedy else line
 
 
-def examine(slurm: SlurmConfig, output: Path) -> Iterator[Finding]:
-    yield _run_folder(output)
+def examine(config: Config) -> Iterator[Finding]:
+    slurm, per_gpu = config.slurm, config.ranks.per_gpu
+    yield _run_folder(Path(config.output))
     try:
         library = " ".join(mpi_library.library_version().splitlines()[0].strip("\0").split())
         in_allocation = "SLURM_JOB_ID" in os.environ
-        tasks, command = (
-            _srun(slurm) if in_allocation else (1, [*mpi_library.local_launcher(), "-n", "1"])
-        )
+        tasks, command = _srun(slurm, per_gpu) if in_allocation else _mpiexec()
     except InputError as error:
         problem, _, remedy = str(error).rpartition(". ")
         yield Finding("MPI", problem, remedy)
         return
     yield Finding("MPI", library)
     yield _slurm(slurm)
-    facts, output_tail = _probe(
-        command, os.environ.copy() if in_allocation else clean_environment() | ONE_HOST
-    )
+    env = os.environ.copy() if in_allocation else clean_environment() | ONE_HOST
+    facts, links, output_tail = _probe(command, per_gpu, env)
     yield _world(facts, tasks, command[0], output_tail, in_allocation)
     if facts:
-        yield from (_gpus(facts, in_allocation), _pinning(facts), _shared_memory(facts))
+        yield (gpus := _gpus(facts, in_allocation, per_gpu))
+        yield from (_pinning(facts), _shared_memory(facts))
+        if len(facts) == facts[0]["size"] > 1 and not gpus.remedy:
+            yield from _links(links, len(facts), output_tail)
 
 
 def _run_folder(output: Path) -> Finding:
@@ -99,31 +104,39 @@ def _slurm(slurm: SlurmConfig) -> Finding:
     return Finding("Slurm", f"srun offers --mpi={wanted}")
 
 
-def _srun(slurm: SlurmConfig) -> tuple[int, list[str]]:
+def _mpiexec() -> tuple[int, list[str]]:
+    from rankshift.device import visible_gpus  # torch takes seconds to import
+
+    tasks = max(1, visible_gpus())
+    return tasks, [*mpi_library.local_launcher(), "-n", str(tasks)]
+
+
+def _srun(slurm: SlurmConfig, per_gpu: int) -> tuple[int, list[str]]:
     """A task for each GPU, and at least two, since a lone one cannot show that they are joined."""
     nodes = int(os.environ.get("SLURM_JOB_NUM_NODES", 1))
-    for_gpus = nodes * int(os.environ.get("SLURM_GPUS_ON_NODE", 1))
+    for_gpus = nodes * int(os.environ.get("SLURM_GPUS_ON_NODE", 1)) * per_gpu
     tasks = int(os.environ.get("SLURM_NTASKS", 0)) or for_gpus
     tasks = tasks if "SLURM_GPUS_ON_NODE" in os.environ else max(2, tasks)
     options = [f"--mpi={mpi_plugin(slurm)}", f"--ntasks={tasks}", "--overcommit", "--overlap"]
     return tasks, ["srun", *options, "--kill-on-bad-exit=1", *slurm.srun_options, *slurm.wrapper]
 
 
-def _probe(launcher: list[str], env: dict[str, str]) -> tuple[Facts, str]:
-    command = [*launcher, sys.executable, "-P", "-m", "rankshift.slurm.probe"]
+def _probe(launcher: list[str], per_gpu: int, env: dict[str, str]) -> tuple[Facts, Facts, str]:
+    """Each task's facts, each task's timings, and the end of what they said besides."""
+    command = [*launcher, sys.executable, "-P", "-m", "rankshift.slurm.probe", str(per_gpu)]
     try:
         ran = subprocess.run(
-            command,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            env=env,
-            timeout=_PATIENCE_S,
+            command, stdin=subprocess.DEVNULL, capture_output=True, env=env, timeout=_PATIENCE_S
         )
-    except subprocess.TimeoutExpired:
-        return [], f"no answer in {_PATIENCE_S} s"
-    lines = [line for line in ran.stdout.splitlines() if line.startswith(MARK)]
-    return [json.loads(line.removeprefix(MARK)) for line in lines], ran.stderr.strip()[-300:]
+        printed, tail = ran.stdout, ran.stderr.decode(errors="replace").strip()[-300:]
+    except subprocess.TimeoutExpired as late:
+        printed, tail = late.stdout or b"", f"no answer in {_PATIENCE_S} s"
+    lines = printed.decode(errors="replace").splitlines()
+    facts, links = (
+        [json.loads(line.removeprefix(mark)) for line in lines if line.startswith(mark)]
+        for mark in (MARK, LINKS_MARK)
+    )
+    return facts, links, tail
 
 
 def _world(facts: Facts, tasks: int, launcher: str, error: str, in_allocation: bool) -> Finding:
@@ -138,12 +151,13 @@ def _world(facts: Facts, tasks: int, launcher: str, error: str, in_allocation: b
     if not all(each["threads"] for each in facts):
         return Finding("MPI world", "no MPI_THREAD_MULTIPLE", "Load an MPI module that has it.")
     if not in_allocation:
-        return Finding("MPI world", "a rank starts here. To check srun, run this under salloc")
+        started = "a rank starts" if tasks == 1 else f"{tasks} ranks start"
+        return Finding("MPI world", f"{started} here. To check srun, run this under salloc")
     nodes = len({each["node"] for each in facts})
     return Finding("MPI world", f"srun joins {tasks} ranks on {nodes} node{'s' * (nodes > 1)}")
 
 
-def _gpus(facts: Facts, in_allocation: bool) -> Finding:
+def _gpus(facts: Facts, in_allocation: bool, per_gpu: int = 1) -> Finding:
     gpus = [each["gpu"] for each in facts if each["gpu"]]
     if len(gpus) < len(facts) and (gpus or (in_allocation and "SLURM_GPUS_ON_NODE" in os.environ)):
         remedy = "Install a build of torch for these GPUs, and load the CUDA or ROCm module."
@@ -152,12 +166,48 @@ def _gpus(facts: Facts, in_allocation: bool) -> Finding:
             f"Slurm granted GPUs, and torch sees one on {len(gpus)} of {len(facts)} ranks",
             remedy,
         )
-    if len(set(gpus)) < len(gpus):
+    shared = f"{len(gpus)} ranks share {len(set(gpus))} GPUs"
+    if max(map(gpus.count, gpus), default=0) > per_gpu:
         remedy = "Start one task for each GPU: --ntasks-per-node must equal the GPUs of a node."
-        return Finding("GPUs", f"{len(gpus)} ranks share {len(set(gpus))} GPUs", remedy)
+        return Finding("GPUs", shared, remedy)
+    if len(set(gpus)) < len(gpus):
+        return Finding("GPUs", f"{shared}, as ranks.per_gpu allows")
     if not gpus:
         return Finding("GPUs", "none here, so ranks run on the CPU")
     return Finding("GPUs", f"each rank has its own, of {facts[0]['visible_gpus']} that it sees")
+
+
+def _links(links: Facts, tasks: int, error: str) -> Iterator[Finding]:
+    """The slowest rank's rate, within its node and between nodes."""
+    if len(links) < tasks:
+        remedy = "Name the interface in slurm.env: NCCL_SOCKET_IFNAME, or GLOO_SOCKET_IFNAME."
+        yield Finding("tensors", f"the ranks could not exchange any: {error}", remedy)
+        return
+    backend, networks = links[0]["backend"], sorted({_network(each["log"]) for each in links})
+    for where in ("in a node", "between nodes"):
+        if not (rates := [each[where] for each in links if each[where]]):
+            continue
+        text = f"{backend} sums at {min(rates) / 1e9:.1f} GB/s a rank"
+        if where == "in a node" or not any(networks):
+            yield Finding(where, text)
+        elif not any(map(_SOCKETS.search, networks)):
+            yield Finding(where, f"{text}, over {', '.join(filter(None, networks))}")
+        else:
+            remedy = (
+                "Load the site's NCCL network plugin in slurm.modules."
+                if not any(each["has_mpichs_libfabric"] for each in links)
+                else "PyPI's mpich has brought its own libfabric, which NCCL's plugin then gets "
+                "too. Use the site's MPI (env/site-venv.sh), and load the plugin in slurm.modules."
+            )
+            yield Finding(where, f"{text}, and has fallen back to sockets", remedy)
+
+
+def _network(log: str) -> str:
+    """What NCCL's log says that it uses between nodes, with libfabric's provider if it has one."""
+    used = re.search(r"Using network (.+)", log)
+    provider = re.search(r"NET/OFI Selected provider is ([\w;]+)", log, re.IGNORECASE)
+    name = used[1].strip() if used else ""
+    return f"{name} ({provider[1]})" if provider and "Libfabric" in name else name
 
 
 def _pinning(facts: Facts) -> Finding:

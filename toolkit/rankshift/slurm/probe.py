@@ -1,17 +1,18 @@
-"""What `rankshift doctor` runs in each task. It prints one line of facts."""
+"""What `rankshift doctor` runs in each task. It prints a line of facts, and one of timings."""
 
 import json
 import os
 import resource
 import socket
+import sys
 
 from rankshift import host
 from rankshift.runtime import node
 
-MARK = "rankshift-probe "
+MARK, LINKS_MARK = "rankshift-probe ", "rankshift-links "
 
 
-def main() -> None:
+def main(ranks_per_gpu: int) -> None:
     node.prepare()
     import torch
     from mpi4py import MPI
@@ -20,7 +21,7 @@ def main() -> None:
     from rankshift.offload.accelerator import accelerator_for
 
     world, name = MPI.COMM_WORLD, os.environ.get("SLURMD_NODENAME", socket.gethostname())
-    device = Device(world.allgather(name)[: world.rank].count(name))
+    device = Device(world.allgather(name)[: world.rank].count(name), ranks_per_gpu)
     accelerator, block = accelerator_for(device.torch), torch.zeros(2**24)
     facts = {
         "size": world.size,
@@ -33,7 +34,17 @@ def main() -> None:
         "shared_bytes": host.shared_memory_bytes(),
     }
     print(MARK + json.dumps(facts) + "\n", end="", flush=True)
+    # Apart, since a broken network hangs, and the facts must be known even then.
+    gpus = world.allgather(device.identity)
+    if world.size > 1 and facts["threads"] and (not any(gpus) or _can_talk(gpus, ranks_per_gpu)):
+        from rankshift.slurm.links import time_links
+
+        print(LINKS_MARK + json.dumps(time_links(device)) + "\n", end="", flush=True)
+
+
+def _can_talk(gpus: list[str | None], ranks_per_gpu: int) -> bool:
+    return all(gpus) and max(map(gpus.count, gpus)) <= ranks_per_gpu
 
 
 if __name__ == "__main__":
-    main()
+    main(int(sys.argv[1]))

@@ -15,15 +15,17 @@ _CPUS_PER_GPU = 4
 
 
 def slurm_workers(config: Config) -> int:
-    """One rank for each GPU. Without GPUs, `workers` ranks share the nodes."""
+    """`per_gpu` ranks for each GPU. Without GPUs, `workers` ranks share the nodes."""
     slurm, workers = config.slurm, config.ranks.workers
     gpus = slurm.nodes * slurm.gpus_per_node
+    per_gpu = config.ranks.per_gpu
     if workers == "auto":
-        return gpus or slurm.nodes
-    if gpus and workers != gpus:
+        return gpus * per_gpu or slurm.nodes
+    if gpus and workers != gpus * per_gpu:
         raise InputError(
-            f"ranks.workers is {workers}, and the job asks for {gpus} GPUs, each of which gets a "
-            "rank. Set ranks.workers=auto, or slurm.gpus_per_node=0 for CPU ranks."
+            f"ranks.workers is {workers}, and the job asks for {gpus} GPUs, each of which gets "
+            f"{'a rank' if per_gpu == 1 else f'{per_gpu} ranks'}. Set ranks.workers=auto, or "
+            "slurm.gpus_per_node=0 for CPU ranks."
         )
     if workers < slurm.nodes:
         raise InputError(f"ranks.workers is {workers}, too few for slurm.nodes={slurm.nodes}.")
@@ -59,13 +61,10 @@ def request(config: Config) -> dict[str, Any]:
         # Binding a GPU to each task can break NCCL, so ranks choose by their number on the node.
         "gpus_per_node": gpus if gpus and slurm.gpu_request == "gpus-per-node" else None,
         "gres": f"gpu:{gpus}" if gpus and slurm.gpu_request == "gres" else None,
-        "ntasks_per_node": gpus or None,
+        "ntasks_per_node": gpus * config.ranks.per_gpu or None,
         "cpus_per_task": cpus,
         **slurm.model_dump(include={"partition", "account", "qos", "constraint", "mem"}),
-        # A warning as long as the job would come before its first step.
-        "signal_delay_s": min(
-            slurm.warning_seconds, slurm.time_seconds // 4 or slurm.warning_seconds
-        ),
+        "signal_delay_s": slurm.warning_delay,
         "stderr_to_stdout": True,
         "additional_parameters": extra,
         "setup": _setup(slurm),

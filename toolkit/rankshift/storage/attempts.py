@@ -17,13 +17,14 @@ def note(folder: RunFolder, event: str, **facts: Any) -> None:
     files.write_lines(folder.attempts, lines)
 
 
-def note_start(folder: RunFolder, workers: int) -> None:
+def note_start(folder: RunFolder, workers: int, gpus: int = 0) -> None:
     """Call it before this attempt has written anything else."""
     note(
         folder,
         "start",
         pid=os.getpid(),
         workers=workers,
+        gpus=gpus,
         checkpoint=folder.saved_steps(),
         steps=len(folder.read_metrics()),
         earlier_rank_seconds=rank_seconds(folder),
@@ -43,7 +44,7 @@ def has_gained(folder: RunFolder) -> bool:
 
 
 def rank_seconds(folder: RunFolder, is_running: bool = False) -> float:
-    """All attempts' ranks times their time, with loading, saving and work that was lost."""
+    """All attempts' GPUs or CPU ranks times their time, with loading, saving and lost work."""
     if not (start := last_start(folder)):
         summary, manifest = folder.read_summary(), folder.read_manifest()
         return (
@@ -54,4 +55,4 @@ def rank_seconds(folder: RunFolder, is_running: bool = False) -> float:
     written = (folder.log, folder.trace, folder.summary, folder.failure)
     ends = [time.time()] if is_running else [p.stat().st_mtime for p in written if p.exists()]
     seconds = max([start["time"], *ends]) - start["time"]
-    return start["earlier_rank_seconds"] + start["workers"] * seconds
+    return start["earlier_rank_seconds"] + (start.get("gpus") or start["workers"]) * seconds

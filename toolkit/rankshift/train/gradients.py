@@ -22,15 +22,27 @@ class GradientSum:
         self.scale = _FIXED_SCALE if max_terms else 1.0
         self._total: torch.Tensor | None = None
         self._parked: torch.Tensor | None = None
+        self._is_empty = True
+        self._unchecked: list[tuple[str, torch.Tensor]] = []
         self.is_spoiled = False
         """Fixed point has no NaN, so this stands for one."""
 
-    def of(self, name: str) -> torch.Tensor:
-        """One parameter's part of the sum, in its shape."""
+    def begin(self) -> None:
+        """Call it before a micro-batch, so that the sum never has to fit between activations.
+
+        Its memory stays until `park`: a fragmented cache might not have so large a block again.
+        """
         if self._total is None:
-            self._total = torch.zeros(
+            self._total = torch.empty(
                 self._layout.elements, dtype=self.dtype, device=self._device.torch
             )
+        if self._is_empty:
+            self._total.zero_()
+        self._is_empty = False
+
+    def of(self, name: str) -> torch.Tensor:
+        """One parameter's part of the sum, in its shape."""
+        assert self._total is not None
         span, shape = self._layout.places[name]
         return self._total[span].view(shape)
 
@@ -40,35 +52,40 @@ class GradientSum:
             self.of(name).add_(gradient)
             return
         total, values = self.of(name).view(-1), gradient.reshape(-1)
-        # The cast would wrap a large value around, and turn NaN into a number.
         smallest, largest = torch.aminmax(values)
-        if not math.isfinite(magnitude := torch.maximum(-smallest, largest).item()):
-            self.is_spoiled = True
-            return
-        if magnitude >= self._limit:
-            raise JobError(
-                f"the gradient of {name} reaches {magnitude / self.scale:g}, and a reproducible "
-                f"run sums values up to {self._limit / self.scale:g}. Lower train.learning_rate."
-            )
+        self._unchecked.append((name, torch.maximum(-smallest, largest)))
         size = self._device.block_elements
         for part, block in zip(total.split(size), values.split(size), strict=True):
             part.add_(block.long())
 
+    def check(self) -> None:
+        """Call it after a micro-batch. The cast wraps a large value, and makes NaN a number."""
+        if not (self._limit and self._unchecked):
+            return
+        (names, magnitudes), self._unchecked = zip(*self._unchecked, strict=True), []
+        for name, magnitude in zip(names, torch.stack(magnitudes).tolist(), strict=True):
+            if not math.isfinite(magnitude):
+                self.is_spoiled = True
+            elif magnitude >= self._limit:
+                raise JobError(
+                    f"the gradient of {name} reaches {magnitude / self.scale:g}, and a "
+                    f"reproducible run sums values up to {self._limit / self.scale:g}. "
+                    "Lower train.learning_rate."
+                )
+
     def park(self) -> None:
         """Move the sum to host memory. It stays there until the update, whatever the role."""
-        if self._total is not None:
-            self._parked, self._total = self._device.stow(self._total, self._parked), None
+        if self._total is not None and not self._is_empty:
+            self._parked = self._device.stow(self._total, self._parked)
+        self._total, self._is_empty = None, True
 
     def take(self, span: slice) -> torch.Tensor:
         """A slice of the sum on the device, which the caller may overwrite."""
-        device = self._device.torch
-        parts = [
-            whole[span].to(device) for whole in (self._total, self._parked) if whole is not None
-        ]
+        device, wholes = self._device.torch, (None if self._is_empty else self._total, self._parked)
+        parts = [whole[span].to(device) for whole in wholes if whole is not None]
         if not parts:
             return torch.zeros(span.stop - span.start, dtype=self.dtype, device=device)
         return parts[0].add_(parts[1]) if parts[1:] else parts[0]
 
     def clear(self) -> None:
-        self._total = self._parked = None
-        self.is_spoiled = False
+        self._parked, self._is_empty, self.is_spoiled = None, True, False

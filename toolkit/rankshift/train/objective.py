@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rankshift.device import upload
 from rankshift.errors import InputError, JobError
 from rankshift.rollout.frozen import Importer
 from rankshift.rollout.user_code import Function, find, own_traceback
@@ -41,7 +42,8 @@ class Objective:
     ) -> tuple[Tensor, Totals]:
         """Both tensors have a value for each sampled token of the pieces."""
         samples = [pair for p in pieces for pair in zip(p.samples, p.advantages, strict=True)]
-        sampled = logprobs.new_tensor([value for s, _ in samples for value in s.own(s.logprobs)])
+        stored = [value for s, _ in samples for value in s.own(s.logprobs)]
+        sampled = upload(stored, logprobs.dtype, logprobs.device)
         sizes = [sample.sampled_tokens for sample, _ in samples]
         references = [None] * len(sizes) if reference is None else reference.split(sizes)
         tensors = zip(logprobs.split(sizes), sampled.split(sizes), references, strict=True)
@@ -51,8 +53,11 @@ class Objective:
         ]
         sums = {name: torch.stack([terms[name] for terms in each]).sum() for name in each[0]}
         gaps = (logprobs.detach() - sampled).abs()
-        counted = {name: [value.item()] for name, value in (sums | {"gap": gaps.sum()}).items()}
-        return sums["loss"], Totals(counted, gaps.max().item(), len(gaps))
+        sums["gap"] = gaps.sum()
+        # In one piece, since each read waits for the device.
+        *values, largest = torch.stack([t.double() for t in (*sums.values(), gaps.max())]).tolist()
+        counted = {name: [value] for name, value in zip(sums, values, strict=True)}
+        return sums["loss"], Totals(counted, largest, len(gaps))
 
     def _of_sample(
         self, logprobs: Tensor, sampled: Tensor, reference: Tensor | None, advantage: float

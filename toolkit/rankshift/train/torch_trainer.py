@@ -56,7 +56,9 @@ class TorchTrainer:
     def accumulate(self, groups: Sequence[Group]) -> None:
         budget = self._config.train.micro_batch_tokens
         for pieces in micro_batches(groups, self._objective.algorithm, budget):
+            self._sum.begin()
             self._backward(pieces)
+            self._sum.check()
 
     def gradient(self, span: slice) -> torch.Tensor:
         return self._sum.take(span)
@@ -65,6 +67,9 @@ class TorchTrainer:
         self._sum.clear()
         totals, self._totals = self._totals, Totals()
         return totals
+
+    def disband(self) -> None:
+        """It trains alone."""
 
     def sleep(self) -> None:
         self._sum.park()

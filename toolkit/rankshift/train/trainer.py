@@ -83,5 +83,8 @@ class Trainer(Protocol):
     def finish_step(self) -> Totals:
         """Drop the sum, and return what was counted beside it."""
 
+    def disband(self) -> None:
+        """Leave the team, if it has one. All members call it at once."""
+
     def sleep(self) -> None:
         """Give up device memory. A sum in progress waits in host memory."""

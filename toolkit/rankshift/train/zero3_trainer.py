@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import deepspeed
 import torch
@@ -20,17 +21,19 @@ import torch.distributed as dist
 from deepspeed.runtime.zero import parameter_offload
 from deepspeed.runtime.zero.linear import zero3_linear_wrap
 from deepspeed.runtime.zero.partitioned_param_coordinator import PartitionedParameterCoordinator
+from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 from deepspeed.utils import groups as deepspeed_groups
 from deepspeed.utils import safe_get_local_grad
 
 from rankshift.config import Config
 from rankshift.errors import JobError
 from rankshift.models.module import Model
+from rankshift.models.shape import zero3_bucket
 from rankshift.models.weights import Weights, fingerprint
 from rankshift.schedule.messages import Team
 from rankshift.storage.trajectories import Group, Sample
 from rankshift.train.batching import Piece, micro_batches
-from rankshift.train.logprobs import completion_logprobs, pick_in_chunks
+from rankshift.train.logprobs import completion_logprobs
 from rankshift.train.objective import Objective
 from rankshift.train.trainer import Totals
 
@@ -48,13 +51,9 @@ class _Root(torch.nn.Module):
         for layer in self.modules():
             if type(layer) is torch.nn.Linear:
                 layer.forward = partial(_sharded_linear, layer)  # type: ignore[method-assign]
-        if model.shares_prompts:
-            # Ranks have different numbers of chunks, so all of them go into one call of the head.
-            head = model.head
-            head.forward = partial(pick_in_chunks, head.forward, head.out_features, temperature)
 
     def forward(self, pieces: list[Piece]) -> torch.Tensor:
-        return completion_logprobs(self._model, pieces, self._temperature, self._model.head)
+        return completion_logprobs(self._model, pieces, self._temperature)
 
 
 def _sharded_linear(layer: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
@@ -72,7 +71,7 @@ class Zero3Trainer:
         config: Config,
         objective: Objective,
         reference: Weights | None,
-        form_group: Callable[[Team], None],
+        form_group: Callable[[Team | None], None],
     ) -> None:
         """`form_group` makes a team torch's default process group, the only one ZeRO-3 can use."""
         self._template, self._config, self._form_group = model, config, form_group
@@ -152,6 +151,10 @@ class Zero3Trainer:
         totals, self._totals, self._has_gradient = self._totals, Totals(), False
         return totals
 
+    def disband(self) -> None:
+        self.sleep()
+        self._form_group(None)
+
     def sleep(self) -> None:
         # A team stays together until its update, so there is no sum to keep.
         if self._engine is not None:
@@ -181,13 +184,23 @@ class Zero3Trainer:
         deepspeed.zero.Init(module=root, config_dict_or_path=settings)
         for buffer in root.buffers():
             buffer.data = buffer.to(model.device.torch)
-        # ZeRO-3 computes gradients only beside an optimizer, for which it makes fp32 weights.
+        # ZeRO-3 computes gradients only beside an optimizer.
         idle = torch.optim.SGD(model.parameters.values(), lr=0)
-        self._engine, zero, *_ = deepspeed.initialize(model=root, optimizer=idle, config=settings)
-        zero.fp32_partitioned_groups_flat[:] = [
-            whole.new_empty(0) for whole in zero.fp32_partitioned_groups_flat
-        ]
+        with mock.patch.multiple(DeepSpeedZeroOptimizer_Stage3, **_WITHOUT_MASTERS):
+            self._engine, *_ = deepspeed.initialize(model=root, optimizer=idle, config=settings)
         self._parameters, self._team = model.parameters, team
+
+
+def _empty_masters(zero: Any) -> None:
+    zero.fp32_partitioned_groups_flat += [torch.empty(0) for _ in zero.fp16_groups]
+
+
+# For an optimizer that never steps, ZeRO-3 would make fp32 weights and a gradient for them. That
+# would raise the peak from 6 bytes for each parameter of the shard to 10.
+_WITHOUT_MASTERS: dict[str, Any] = {
+    "_create_fp32_partitions": _empty_masters,
+    "initialize_optimizer_states": lambda zero: None,
+}
 
 
 def _let_go_of_engines() -> None:
@@ -209,7 +222,7 @@ def _forget_earlier_teams(device: torch.device) -> None:
 
 
 def _settings(dtype: torch.dtype, parameters: int) -> dict[str, Any]:
-    bucket = min(2**26, parameters // 4)
+    bucket = zero3_bucket(parameters)
     return {
         "train_micro_batch_size_per_gpu": 1,
         # The step's end is ours to decide, so DeepSpeed must never think that it has come.

@@ -1,0 +1,183 @@
+"""Training, decoding, the update and a role switch on one GPU, each beside its baseline.
+
+`gpu_check.py` runs these. The weights are random, so nothing is downloaded.
+"""
+
+import itertools
+import random
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM, Qwen3Config
+
+import rankshift
+from measure import medians
+from rankshift.device import Device
+from rankshift.models.module import Model
+from rankshift.models.weights import Weights
+from rankshift.offload import InterleavedAdamW
+from rankshift.rollout.engine import Request, sample_seeds
+from rankshift.rollout.torch_engine import TorchEngine
+from rankshift.runtime.engines import make_trainer
+from rankshift.storage.trajectories import Group, Sample
+
+# Dense bf16, by the makers' data sheets. The first name that matches counts.
+PEAK_TFLOPS = {"H100 PCIe": 756, "NVL": 835, "H100": 989, "H200": 989, "A100": 312}
+PROMPT, SAMPLES, GROUPS, WINDOWS, REPEATS = 16, 8, 4, 8, 3
+
+
+@dataclass(frozen=True)
+class Size:
+    layers: int
+    hidden: int
+    heads: int
+    head_size: int
+    vocabulary: int
+    tokens: int
+    """In a sample, with its prompt."""
+
+    def save(self, folder: Path) -> Path:
+        config = Qwen3Config(
+            num_hidden_layers=self.layers,
+            hidden_size=self.hidden,
+            intermediate_size=3 * self.hidden,
+            num_attention_heads=self.heads,
+            num_key_value_heads=self.heads // 2,
+            head_dim=self.head_size,
+            vocab_size=self.vocabulary,
+            tie_word_embeddings=True,
+        )
+        with torch.device("cuda" if torch.backends.cuda.is_built() else "cpu"):
+            AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+        return folder
+
+
+SIZES = {"Qwen3-1.7B": Size(28, 2048, 16, 128, 151_936, 4000), "tiny": Size(2, 32, 4, 8, 512, 48)}
+
+
+def versus(seconds: dict[str, float], target: float) -> dict[str, Any]:
+    """The first is ours, and the second the baseline."""
+    ours, baseline = seconds.values()
+    return {"seconds": seconds, "speed_up": baseline / ours, "target": target}
+
+
+class Bench:
+    def __init__(self, size: Size, folder: Path) -> None:
+        self.size, self.folder, self.device = size, folder, Device()
+        self.device.configure(torch.get_num_threads(), reproducible=False)
+        # Samples in a pass, for both sides. With more, transformers' logits would not fit.
+        self.batch = 2 if self.device.memory_bytes > 70e9 else 1
+
+    def ours(self) -> tuple[Model, Any, Weights]:
+        model = Model(self.folder, torch.bfloat16, self.device)
+        flat = torch.zeros(model.layout.elements, dtype=torch.bfloat16, pin_memory=True)
+        model.read_pretrained(slice(0, len(flat)), flat)
+        model.load(weights := Weights(0, flat, model.layout))
+        unused = {"output": "-", "steps": 1, "model": {"name": "-"}, "data": {"path": "-"}}
+        train = {"micro_batch_tokens": self.batch * self.size.tokens}
+        config = rankshift.load_config(unused | {"rewards": "-", "train": train})
+        return model, make_trainer(config, model, None, {}, lambda team: None), weights
+
+    def plain(self) -> Any:
+        return AutoModelForCausalLM.from_pretrained(self.folder, dtype=torch.bfloat16).cuda()
+
+    def ids(self, count: int) -> list[int]:
+        return random.choices(range(self.size.vocabulary), k=count)
+
+    def group(self, samples: int) -> Group:
+        length = self.size.tokens - PROMPT
+        logprobs = [-np.log(self.size.vocabulary)] * length
+        each = [Sample(self.ids(length), logprobs, reward=float(n)) for n in range(samples)]
+        return Group(0, 0, 0, 0, self.ids(PROMPT), each)
+
+    def training(self) -> dict[str, Any]:
+        """Forward and backward. The prompt is too short for sharing it to count."""
+        (model, trainer, _), plain, group = self.ours(), self.plain(), self.group(SAMPLES)
+        rows = model.tensor([group.prompt_ids + sample.ids for sample in group.samples])
+
+        def baseline() -> None:
+            for ids in rows.split(self.batch):
+                plain(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+
+        work = {"rankshift": lambda: trainer.accumulate([group]), "transformers": baseline}
+        seconds, size = medians(work, REPEATS), self.size
+        # Without the logits that are computed twice, and with half of the attention's square.
+        attention = size.layers * size.heads * size.head_size * size.tokens
+        tflops = (
+            6 * (model.layout.elements + attention) * rows.numel() / seconds["rankshift"] / 1e12
+        )
+        peak = next((n for name, n in PEAK_TFLOPS.items() if name in self.device.name), None)
+        return versus(seconds, 1.5) | {
+            "flash": model.has_flash,
+            "tflops": tflops,
+            "share_of_peak": peak and tflops / peak,
+            "share_of_peak_target": 0.4,
+        }
+
+    def decoding(self) -> dict[str, Any]:
+        """`generate` takes minutes, so each side runs once, and is timed in windows of tokens."""
+        prompts, new = [self.ids(PROMPT) for _ in range(GROUPS)], self.size.tokens - PROMPT
+        model, ours, theirs = self.ours()[0], [], []
+        engine = TorchEngine(model, 1.0, frozenset())
+        for number, prompt in enumerate(prompts):
+            engine.add(Request((0, number), prompt, sample_seeds(0, (0, number), SAMPLES), new))
+        while engine.is_busy:
+            steps = engine.step().decode_steps
+            ours += [time.perf_counter()] * (steps or not ours)
+
+        def note_time(ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+            theirs.append(time.perf_counter())
+            return torch.zeros(len(ids), dtype=torch.bool, device=ids.device)
+
+        ids = model.tensor(prompts).repeat(SAMPLES, 1)
+        self.plain().generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            do_sample=True,
+            top_k=0,
+            max_new_tokens=new,
+            stopping_criteria=[note_time],
+        )
+
+        def a_step(times: list[float]) -> float:
+            """The edges lie between two bursts."""
+            burst = self.device.pace.burst
+            window = max(1, (new - 1) // WINDOWS // burst) * burst
+            return median(np.diff(times[::window])) / window
+
+        seconds = {"rankshift": a_step(ours), "generate": a_step(theirs)}
+        return versus(seconds, 3.0) | {"rows": len(ids)}
+
+    def update(self) -> dict[str, Any]:
+        """Without residents, which would leave the host nothing to do at this size."""
+        parameters = list(self.plain().parameters())
+        for parameter in parameters:
+            parameter.grad = torch.randn_like(parameter)
+        optimizers = {
+            name: InterleavedAdamW(parameters, 1e-6, gpu_fraction=fraction, residents=0)
+            for name, fraction in (("interleaved", "auto"), ("all on the CPU", 0))
+        }
+        seconds = medians({name: each.step for name, each in optimizers.items()}, 2 * REPEATS + 1)
+        return versus(seconds, 1.75) | {"gpu_fraction": optimizers["interleaved"].gpu_fraction}
+
+    def switch(self) -> dict[str, Any]:
+        """A trainer becomes a sampler of another version: after an update, and in mid-step."""
+        model, trainer, weights = self.ours()
+        engine, group = TorchEngine(model, 1.0, frozenset()), self.group(2)
+        versions, seconds = itertools.count(1), {}
+        for name in ("seconds", "seconds_with_a_gradient_to_park") * (REPEATS + 1):
+            trainer.accumulate([group])
+            if name == "seconds":
+                trainer.finish_step()
+            torch.cuda.synchronize()
+            began = time.perf_counter()
+            trainer.sleep()
+            engine.load(Weights(next(versions), weights.flat, weights.layout))
+            seconds.setdefault(name, []).append(time.perf_counter() - began)
+            trainer.finish_step()
+        return {name: median(times[1:]) for name, times in seconds.items()} | {"target": 0.5}

@@ -1,0 +1,54 @@
+"""For `rankshift doctor`: times a sum over ranks, on the kind of group that a job would use."""
+
+import os
+import re
+import tempfile
+import time
+from contextlib import closing
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+
+from rankshift.device import Device
+from rankshift.runtime.tensor_group import TensorGroup
+from rankshift.runtime.world import World
+
+_TIMEOUT_S = 120
+_TELLING = re.compile(r"(Using network|NET/OFI Selected provider) .*", re.IGNORECASE)
+
+
+def time_links(device: Device) -> dict[str, Any]:
+    """All ranks call it. They send at once, as they do in an update."""
+    with tempfile.NamedTemporaryFile() as log, closing(World()) as world:
+        # NCCL names its network only in its log.
+        os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="INIT,NET", NCCL_DEBUG_FILE=log.name)
+        device.configure(threads=1, reproducible=False)
+        nodes = [place.node for place in world.places]
+        seats = [nodes[:rank].count(node) for rank, node in enumerate(nodes)]
+        found: dict[str, Any] = {"backend": "NCCL" if device.backend == "nccl" else "gloo"}
+        with closing(TensorGroup(world, device, _TIMEOUT_S)) as tensors:
+            for where, keys in (("in a node", nodes), ("between nodes", seats)):
+                members = [rank for rank, key in enumerate(keys) if key == keys[world.rank]]
+                world.barrier()
+                found[where] = _rate(tensors, members, device) if members[1:] else None
+        lines = Path(log.name).read_text(errors="replace").splitlines()
+        return found | {
+            "log": "\n".join(sorted({m[0] for line in lines if (m := _TELLING.search(line))})),
+            "has_mpichs_libfabric": "/mpich/libfabric.so" in Path("/proc/self/maps").read_text(),
+        }
+
+
+def _rate(tensors: TensorGroup, members: list[int], device: Device) -> float:
+    """Bytes a second that each rank sends, which NCCL's own tests call the bus bandwidth."""
+    group, seconds = tensors.among(members), []
+    values = torch.zeros(4 * device.block_elements, device=device.wire)
+    for _ in range(6):
+        began = time.perf_counter()
+        group.allreduce([values]).wait()
+        values[0].item()
+        seconds.append(time.perf_counter() - began)
+    group.shutdown()
+    # The first one also makes the connections.
+    return 2 * (1 - 1 / len(members)) * values.nbytes / median(seconds[1:])

@@ -1,0 +1,128 @@
+"""A micro-batch as one sequence: each prompt once, followed by its completions.
+
+A completion attends to its prompt and to itself. Both ways of doing that here take memory in
+proportion to the tokens.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from rankshift.device.kernels import flash
+from rankshift.models.module import Attention, Model, attend
+from rankshift.train.batching import Piece
+
+# Past this, a completion's mask would outweigh its activations.
+MOST_MASKED_TOKENS = 1024
+# When the copies of the prompts' keys outnumber the tokens by more, they are not kept.
+MOST_KEYS_A_TOKEN = 2
+
+
+class Lengths(NamedTuple):
+    prompt: int
+    completions: list[int]
+    """Each without its last token, which predicts nothing. None is empty."""
+
+
+class Packing:
+    def __init__(self, model: Model, pieces: Sequence[Piece]) -> None:
+        self.ids: list[int] = []
+        self.positions: list[int] = []
+        self.predictors: list[int] = []
+        """For each sampled token, the place of the token that comes before it."""
+        lengths = [self._add(piece) for piece in pieces]
+        self.attention: Attention = (_Flash if model.has_flash else _InBlocks)(model, lengths)
+
+    def _add(self, piece: Piece) -> Lengths:
+        prompt = len(piece.prompt_ids)
+        self.ids += piece.prompt_ids
+        self.positions += range(prompt)
+        prompt_end = len(self.ids) - 1
+        for sample in piece.samples:
+            inputs = sample.ids[:-1]
+            self.predictors += sample.own(
+                [prompt_end, *range(len(self.ids), len(self.ids) + len(inputs))]
+            )
+            self.ids += inputs
+            self.positions += range(prompt, prompt + len(inputs))
+        return Lengths(prompt, [len(s.ids) - 1 for s in piece.samples if len(s.ids) > 1])
+
+
+class _Flash:
+    """One call for all. Each completion gets a copy of its prompt's keys and values."""
+
+    def __init__(self, model: Model, lengths: list[Lengths]) -> None:
+        queries, keys, end = [], [], 0
+        for prompt, completions in lengths:
+            of_prompt = np.arange(end, end := end + prompt)
+            queries += [prompt, *completions]
+            keys.append(of_prompt)
+            for size in completions:
+                keys.append(np.concatenate([of_prompt, np.arange(end, end := end + size)]))
+        sizes = queries, list(map(len, keys))
+        self._sources = model.tensor(np.concatenate(keys))
+        self._starts = [model.tensor([0, *accumulate(each)], torch.int32) for each in sizes]
+        self._longest = list(map(max, sizes))
+
+    def __call__(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float
+    ) -> Tensor:
+        if torch.is_grad_enabled() and len(self._sources) > MOST_KEYS_A_TOKEN * len(query):
+            return checkpoint(self._attend, query, key, value, scale, use_reentrant=False)
+        return self._attend(query, key, value, scale)
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        keys, values = (tensor.index_select(0, self._sources) for tensor in (key, value))
+        return flash(query, keys, values, *self._starts, *self._longest, scale=scale)
+
+
+class _InBlocks:
+    """For a CPU, and for fp32: a call for each prompt, and for each block of its completions."""
+
+    def __init__(self, model: Model, lengths: list[Lengths]) -> None:
+        self._sizes: list[int] = []
+        self._is_prompt: list[bool] = []
+        self._masks: list[Tensor | None] = []
+        for prompt, completions in lengths:
+            self._add(prompt, is_prompt=True)
+            blocks: list[list[int]] = [[]]
+            for number, size in enumerate(completions):
+                if len(blocks[-1]) + size > model.device.attention_block_tokens:
+                    blocks.append([])
+                blocks[-1] += [number] * size
+            for block in filter(None, blocks):
+                is_short = len(block) <= MOST_MASKED_TOKENS
+                self._add(len(block), mask=_mask(model, prompt, block) if is_short else None)
+
+    def _add(self, size: int, is_prompt: bool = False, mask: Tensor | None = None) -> None:
+        self._sizes.append(size)
+        self._is_prompt.append(is_prompt)
+        self._masks.append(mask)
+
+    def __call__(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float
+    ) -> Tensor:
+        runs = zip(*(tensor.split(self._sizes) for tensor in (query, key, value)), strict=True)
+        outputs = []
+        for is_prompt, mask, own in zip(self._is_prompt, self._masks, runs, strict=True):
+            if is_prompt:
+                prompt = own
+                outputs.append(attend(own[0], own[1], own[2], scale))
+                continue
+            keys, values = torch.cat([prompt[1], own[1]]), torch.cat([prompt[2], own[2]])
+            # A long completion is alone in its block. With the prompt's queries it needs no mask.
+            queries = torch.cat([prompt[0], own[0]]) if mask is None else own[0]
+            outputs.append(attend(queries, keys, values, scale, mask)[-len(own[0]) :])
+        return torch.cat(outputs)
+
+
+def _mask(model: Model, prompt: int, block: list[int]) -> Tensor:
+    owner = model.tensor(block)
+    visible = F.pad((owner[:, None] == owner).tril(), (prompt, 0), value=True)
+    return torch.where(visible, 0, -torch.inf).to(model.module.dtype)
