@@ -70,3 +70,23 @@ def test_a_reward_that_raises_on_every_rank_is_reported_once(config, capsys):
     with pytest.raises(rankshift.JobError, match=r"logs/failure\.txt"):
         rankshift.run(broken)
     assert capsys.readouterr().out.count("ZeroDivisionError") == 1
+
+
+SLOW_START = """
+import sys, time, rankshift
+from rankshift.runtime import job
+
+def slow(make):
+    return lambda *arguments: time.sleep(4) or make(*arguments)
+
+job.Model, job.WeightStore = slow(job.Model), slow(job.WeightStore)
+job.engines.make_engine = slow(job.engines.make_engine)
+rankshift.run(sys.argv[1])
+"""
+
+
+@pytest.mark.long
+def test_a_start_that_is_slow_in_each_part_is_no_stall(make_config):
+    config = make_config("ranks.stall_seconds=9", "steps=1")
+    status, output = jobs.finish(jobs.start_python(1, "-c", SLOW_START, jobs.config_file(config)))
+    assert status == 0, output

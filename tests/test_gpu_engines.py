@@ -5,12 +5,14 @@ import random
 import pytest
 import torch
 from torch.profiler import profile
+from transformers import AutoConfig
 
 import reference
 import standin
 import tiny
 from rankshift import device
 from rankshift.device import Device, Pace, kernels
+from rankshift.models.shape import head_gives_logits
 from rankshift.offload import InterleavedAdamW
 from rankshift.rollout.torch_engine import TorchEngine
 from rankshift.storage.trajectories import Group, Sample
@@ -221,6 +223,30 @@ def test_the_gradient_sum_stays_from_step_to_step_and_goes_with_the_role(make_co
         trainer.sleep()
         assert [*held, gpu.used - weights_alone] == [4 * model.layout.elements] * 2 + [0]
     assert reference.distance(found, expected_gradient(tiny_model(), [group])) < 1e-5
+
+
+@pytest.mark.parametrize("reproducible", [False, True])
+def test_a_sum_that_waits_on_the_host_joins_the_one_on_the_gpu(
+    make_config, tiny_model, reproducible
+):
+    groups = [group_of(prompt, 7, 9) for prompt in (3, 4, 5)]
+    with standin.installed():
+        model = load(tiny_model())
+        trainer = make_trainer(model, make_config(f"reproducible={reproducible}"))
+        for group in groups:
+            trainer.sleep()
+            trainer.accumulate([group])
+        found = gradient_of([trainer], model, tokens=48)
+    assert reference.distance(found, expected_gradient(tiny_model(), groups)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_plain"),
+    [("qwen3_moe", True), ("phi3", True), ("cohere", False), ("granite", False)],
+)
+def test_a_model_that_scales_its_logits_is_told_from_one_that_does_not(tmp_path, kind, is_plain):
+    AutoConfig.for_model(kind, num_hidden_layers=2).save_pretrained(tmp_path)
+    assert head_gives_logits(tmp_path) == is_plain
 
 
 def test_the_update_on_gpu_1_makes_no_context_on_gpu_0():

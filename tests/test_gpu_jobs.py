@@ -138,7 +138,9 @@ def sharded(make_config, full):
     script = "ranks.script=[2, 3, 1, 2]", "steps=4", "checkpoint={every: 1, keep: 9}"
     small = RECOMPUTE, "train.micro_batch_tokens=100"
     configs = [make_config(*RESIZING, *script, ZERO, KL, model="qwen2")]
-    configs += [full("like_llama", ZERO, "ranks.trainers=2", *more) for more in ((), small)]
+    configs += [
+        full("like_llama", ZERO, "ranks.trainers=2", "steps=2", *more) for more in ((), small)
+    ]
     return list(zip(configs, jobs.run_on_gpus(3, configs, standin.environment(3)), strict=True))
 
 

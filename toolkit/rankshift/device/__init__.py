@@ -22,7 +22,9 @@ def visible_gpus() -> int:
 def upload(values: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """A plain copy to a GPU would make the host wait for all the work that is queued there."""
     host = torch.as_tensor(values, dtype=dtype)
-    return host if device.type == "cpu" else host.pin_memory().to(device, non_blocking=True)
+    if device.type == "cpu":
+        return host
+    return host.contiguous().pin_memory().to(device, non_blocking=True)
 
 
 def logits_per_chunk(gpu_bytes: float | None) -> int:

@@ -34,14 +34,19 @@ def head_gives_logits(folder: Path) -> bool:
     module, outputs = _empty_module(folder).eval(), []
     if type(head := module.get_output_embeddings()) is not torch.nn.Linear:
         return False
+    # The layers have no part in the answer, and experts cannot run without values.
+    for layers in list(module.modules()):
+        if isinstance(layers, torch.nn.ModuleList):
+            del layers[:]
     head.register_forward_hook(lambda _, __, output: outputs.append((output, output._version)))
     try:
         ids = torch.zeros(1, 2, dtype=torch.long, device="meta")
         logits = module(input_ids=ids, attention_mask=None, use_cache=True).logits
-    except (RuntimeError, NotImplementedError):
-        # It looks at its values on the way, and this module has none.
+    # A model that looks at its values on the way finds none here, and each fails in its own way.
+    except Exception:
         return False
-    return any(logits is output and logits._version == version for output, version in outputs)
+    is_heads = any(logits is output and logits._version == version for output, version in outputs)
+    return is_heads and logits.shape[:-1] == ids.shape
 
 
 @dataclass(frozen=True)

@@ -152,7 +152,9 @@ class Job:
         self.trainer = engines.make_trainer(
             config, self.model, store.base, inputs.code, tensors.form_default_group
         )
+        # Both go before the engine, which needs its memory back to shut down.
         resources.callback(self.trainer.sleep)
+        resources.callback(updater.swap_out)
         work = world.size, config.steps, config.train.micro_batch_tokens, config.reproducible
         self.plan = Plan.of(
             config.rollout, *work, self.first_step, start.smallest_team, self._evaluation()
