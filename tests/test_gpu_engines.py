@@ -12,9 +12,10 @@ import standin
 import tiny
 from rankshift import device
 from rankshift.device import Device, Pace, kernels
-from rankshift.models.shape import head_gives_logits
+from rankshift.models.shape import Shape, head_gives_logits
 from rankshift.offload import InterleavedAdamW
 from rankshift.rollout.torch_engine import TorchEngine
+from rankshift.runtime.activations import Activations
 from rankshift.storage.trajectories import Group, Sample
 from rankshift.train import packing
 from standin import kernels as standin_kernels
@@ -207,6 +208,29 @@ def test_the_memory_for_a_sample_is_in_proportion_to_its_length(make_config, tmp
     short, long = bytes_a_token(2000), bytes_a_token(20_000)
     print(f"bytes a token: {short:.0f} and {long:.0f}")
     assert 0.8 * short < long < 1.05 * short
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("name", ["like_qwen3", "like_llama"])
+def test_the_plan_has_the_activations_of_a_long_sample_whose_logits_come_in_chunks(
+    make_config, tmp_path, monkeypatch, name, recompute
+):
+    monkeypatch.setattr(Device, "logits_per_chunk", chunk := 2**19)
+    folder = tiny.save_model(name, tmp_path, max_position_embeddings=2048)
+    sizes = "data.max_prompt_tokens=100", "rollout.max_new_tokens=900"
+    config = make_config(
+        *sizes, f"train={{micro_batch_tokens: 500, activation_checkpointing: {recompute}}}"
+    )
+    shape = Shape.read(folder)
+
+    def train():
+        trainer = make_trainer(load(folder, torch.bfloat16), config)
+        return lambda: trainer.accumulate([group_of(100, 900, 1)])
+
+    peak = peak_on_the_gpu(train) - 4 * shape.parameters
+    planned = Activations(config, shape, 2, chunk, on_gpu=True).of_training(groups=1)
+    print(planned / peak)
+    assert 1 <= planned / peak <= 1.15
 
 
 def test_the_gradient_sum_stays_from_step_to_step_and_goes_with_the_role(make_config, tiny_model):

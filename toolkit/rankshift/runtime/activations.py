@@ -67,13 +67,15 @@ class Activations:
         shape, width, rollout = self._shape, self._width, self._config.rollout
         most = rollout.fixed_unit if self._config.reproducible else rollout.max_groups
         groups = min(most, rollout.prompts_per_step)
-        samples = rollout.samples_per_prompt
-        entries = groups * (self._prompt + samples * self._answer + GPU_PACE.alignment)
+        rows, seats = groups * rollout.samples_per_prompt, rollout.samples_per_prompt
+        longest_input = self._prompt
+        if self._config.tools.functions:
+            # After its first turn each sample has a lane of its own, and is read again.
+            seats, longest_input = 1, self._prompt + self._answer
+        entries = rows // seats * (self._prompt + seats * self._answer + GPU_PACE.alignment)
         cache = width * entries * shape.cache_values
         repacking = cache / shape.layers + 8 * entries
-        masks = entries * samples * (3 + width * (1 + shape.queries // shape.keys))
-        logits = groups * samples * shape.vocabulary * (2 * width + 4)
+        masks = entries * seats * (3 + width * (1 + shape.queries // shape.keys))
         layer = width * (4 * shape.hidden + 3 * shape.mlp)
-        return cache + max(
-            repacking, masks + logits + groups * samples * layer, self._prompt * layer
-        )
+        a_step = masks + rows * (layer + shape.vocabulary * (2 * width + 4))
+        return cache + max(repacking, a_step, longest_input * layer)

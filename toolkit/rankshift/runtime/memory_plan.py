@@ -46,7 +46,7 @@ def _check(place: str, parts: Parts, limit: float | None, remedy: str, lower: st
     exact = sum(size for name, size in parts.items() if not name.endswith("~"))
     if limit and exact > limit:
         raise InputError(f"{place} needs at least {gib(exact)}, and has {gib(limit)}. {remedy}.")
-    if limit and (total := sum(parts.values())) > limit * (1 + 1e-9):
+    if limit and (total := sum(parts.values())) > limit:
         log.warning(
             f"{place} may need {gib(total)}, and has {gib(limit)}. If it runs out, lower "
             f"{lower or 'train.micro_batch_tokens or rollout.max_sequences'}."
@@ -150,13 +150,11 @@ class MemoryPlan:
             parts = {name: size / team for name, size in parts.items()}
             # A bucket of fp32 gradients, and two of weights, unless one layer is larger.
             bucket = zero3_bucket(shape.parameters)
-            parts["gathered layers~"] = 4 * bucket + width * max(
-                2 * bucket, shape.largest_parameter
-            )
+            gathered = max(2 * bucket, shape.largest_parameter)
+            parts["gathered layers~"] = 4 * bucket + width * gathered
         units = team if self._is_sharded else 4 * machine.workers
-        activations = self._activations.of_training(
-            max(1, config.rollout.prompts_per_step // units)
-        )
+        groups = max(1, config.rollout.prompts_per_step // units)
+        activations = self._activations.of_training(groups)
         parts["activations~"] = activations
         if not machine.has_gpus:
             return parts
@@ -175,9 +173,8 @@ class MemoryPlan:
     def _beside_vllm(self) -> Parts:
         # A version arrives a parameter at a time, and an adapter is merged in fp32.
         width = self._width + 12 * bool(self._shape.adapter)
-        return {"loading~": width * self._shape.largest_parameter} | self._on_any_gpu(
-            self._in_flight_bytes
-        )
+        loading: Parts = {"loading~": width * self._shape.largest_parameter}
+        return loading | self._on_any_gpu(self._in_flight_bytes)
 
     def _sampler(self) -> Parts:
         rollout, shape = self._config.rollout, self._shape
