@@ -21,6 +21,10 @@ from rankshift.device import Device
 from rankshift.models.module import Model
 from rankshift.models.weights import Weights
 from rankshift.offload import InterleavedAdamW
+from rankshift.offload.accelerator import accelerator_for
+from rankshift.offload.performance import Traffic
+from rankshift.offload.subgroups import auto_size, states_of
+from rankshift.offload.updater import Updater
 from rankshift.rollout.engine import Request, sample_seeds
 from rankshift.rollout.torch_engine import TorchEngine
 from rankshift.runtime.engines import make_trainer
@@ -101,8 +105,11 @@ class Bench:
         rows = model.tensor([group.prompt_ids + sample.ids for sample in group.samples])
 
         def baseline() -> None:
+            # Its shapes repeat, so it gains from the cuDNN attention that rankshift turns off.
+            torch.backends.cuda.enable_cudnn_sdp(True)
             for ids in rows.split(self.batch):
                 plain(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+            torch.backends.cuda.enable_cudnn_sdp(False)
 
         work = {"rankshift": lambda: trainer.accumulate([group]), "transformers": baseline}
         seconds, size = medians(work, REPEATS), self.size
@@ -166,16 +173,24 @@ class Bench:
         return versus(seconds, 1.75) | {"gpu_fraction": optimizers["interleaved"].gpu_fraction}
 
     def switch(self) -> dict[str, Any]:
-        """A trainer becomes a sampler of another version: after an update, and in mid-step."""
+        """A trainer becomes a sampler of another version: after an update, and in mid-step.
+
+        Its whole share of the optimizer, as one of 8 ranks, is resident and must leave.
+        """
         model, trainer, weights = self.ours()
         engine, group = TorchEngine(model, 1.0, frozenset()), self.group(2)
         versions, seconds = itertools.count(1), {}
+        size = auto_size(elements := model.layout.elements)
+        updater = Updater(accelerator_for(self.device.torch), size, 1, residents=elements)
+        states = states_of(updater.memory.arena([elements // 8] * 3), size, 0)
         for name in ("seconds", "seconds_with_a_gradient_to_park") * (REPEATS + 1):
             trainer.accumulate([group])
             if name == "seconds":
                 trainer.finish_step()
+            updater.place(states, Traffic("in place"))
             torch.cuda.synchronize()
             began = time.perf_counter()
+            updater.swap_out()
             trainer.sleep()
             engine.load(Weights(next(versions), weights.flat, weights.layout))
             seconds.setdefault(name, []).append(time.perf_counter() - began)

@@ -36,6 +36,13 @@ def runs(make_config, gpus):
             *exact, kl, *tiny.WITH_TOOLS, "lora={rank: 4, alpha: 8}", model="tools"
         ),
         "flash": make_config(*half, "steps=1", "rollout.max_new_tokens=40", model="qwen3"),
+        "long": make_config(
+            *exact,
+            "steps=1",
+            "rollout={prompts_per_step: 1, samples_per_prompt: 24}",
+            "rollout={max_new_tokens: 48, ignore_eos: true}",
+            "data.shuffle=false",
+        ),
         "resizing": make_config(*half, "reproducible=true"),
     }
     runs["output"] = jobs.run_together(3, runs.values())
@@ -44,7 +51,7 @@ def runs(make_config, gpus):
     return runs
 
 
-@pytest.mark.parametrize("name", ["float32", "KL", "tools, LoRA"])
+@pytest.mark.parametrize("name", ["float32", "KL", "tools, LoRA", "long"])
 def test_a_gpu_job_has_the_gradient_of_one_cpu_process(runs, name):
     config = runs[name]
     assert jobs.read(config, "manifest.json")["hardware"]["device"] != "cpu"
@@ -53,9 +60,13 @@ def test_a_gpu_job_has_the_gradient_of_one_cpu_process(runs, name):
         assert reference.distance(applied, expected.clipped_gradient) < 1e-4
 
 
+def test_a_graph_over_keys_in_parts_gives_the_trainers_log_probabilities(runs):
+    assert jobs.metrics(runs["long"])[0]["sampling/sampling_logp_difference/max"] < 1e-4
+
+
 def test_the_flash_kernel_gives_that_gradient_within_the_rounding_of_bfloat16(runs):
     config = runs["flash"]
-    assert "without the flash kernel" not in runs["output"]
+    assert "will be slower" not in runs["output"]
     (expected,), _ = reference.replay(config, jobs.samples(config))
     assert reference.distance(jobs.applied_gradient(config, 0), expected.clipped_gradient) < 0.05
     assert jobs.metrics(config)[0]["sampling/sampling_logp_difference/mean"] < 0.02

@@ -33,8 +33,9 @@ from test_engines import (
 
 
 @pytest.fixture(autouse=True)
-def forget_the_trial_of_flash():
+def forget_the_trials():
     kernels.flash_works.cache_clear()
+    kernels.parts_work.cache_clear()
 
 
 def group_of(prompt, *lengths):
@@ -55,6 +56,7 @@ def ids_of(groups):
 def test_fixed_shapes_and_graphs_give_the_cpus_samples(tiny_model, monkeypatch, name):
     """Rows end and groups join within a stretch, and one group runs to the end of the context."""
     monkeypatch.setattr(device, "GPU_PACE", Pace(burst=4, stretch=12, alignment=16))
+    monkeypatch.setattr(device, "_LEAST_KEYS_A_PART", 64)
     folder, ends = tiny_model(name), frozenset(range(200, 208))
     requests = [request(0, 7), request(1, 1, samples=1), request(2, 30, limit=1)]
     requests += [request(3, 509, limit=3), request(4, 12, limit=30)]
@@ -62,7 +64,7 @@ def test_fixed_shapes_and_graphs_give_the_cpus_samples(tiny_model, monkeypatch, 
     with standin.installed() as gpu:
         groups = generate(TorchEngine(load(folder), 0.8, ends), requests, steps_apart=2)
     assert ids_of(groups) == ids_of(on_cpu)
-    assert bool(gpu.replays) == (name in tiny.SHARING)
+    assert bool(gpu.replays) == bool(kernels.parts_work.cache_info().hits) == (name in tiny.SHARING)
     original = reference.load_model(folder)
     for sample in (sample for group in groups for sample in plain(group)):
         expected = reference.logprobs(original, sample, 0.8)
@@ -136,18 +138,26 @@ def test_the_flash_kernel_gives_the_plain_gradient_and_reads_a_prompt_once(
 
 @pytest.mark.parametrize(
     ("head_size", "is_misaligned", "message"),
-    [(12, False, "heads of 8"), (16, True, "aligns its causal mask")],
+    [(12, False, "heads of 8"), (16, True, "its result is wrong")],
 )
 def test_a_flash_kernel_that_is_missing_or_wrong_is_left_with_a_warning(
     monkeypatch, head_size, is_misaligned, message
 ):
     warnings = []
-    monkeypatch.setattr(kernels.log, "warning", lambda *words: warnings.append(words[1]))
+    monkeypatch.setattr(kernels.log, "warning", warnings.append)
     if is_misaligned:
         monkeypatch.setattr(kernels, "varlen_attn", lambda q, k, v, *_, **__: v[:2].cumsum(0) / 2)
     with standin.installed():
         assert not Device().has_flash(torch.bfloat16, head_size)
     assert message in warnings[0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_few_long_lanes_are_cut_into_parts_and_many_or_short_ones_are_not(dtype):
+    with standin.installed():
+        keys = torch.empty(1, 2, 8, 128, dtype=dtype)
+        shapes = (4, 32_000), (1, 2048), (64, 32_000), (4, 600)
+        assert [Device().key_parts(rows, keys, length) for rows, length in shapes] == [13, 4, 1, 1]
 
 
 def test_a_long_completion_needs_no_mask_on_a_cpu(make_config, tiny_model, monkeypatch):

@@ -310,6 +310,8 @@ def test_doctor_finds_whether_srun_forms_one_world(tmp_path):
         True,
     ), printed
     assert re.search(r"ok +between nodes +gloo sums at [\d.]+ GB/s", printed)
+    code, printed = doctor("slurm.env={GLOO_SOCKET_IFNAME: no-such}")
+    assert (code, "the ranks could not exchange any" in printed) == (1, True), printed
     code, printed = doctor("slurm.mpi=none")
     assert code == 1
     assert re.search(

@@ -77,10 +77,21 @@ def _flash_backward(gradient, query, key, value, _, __, *rest, scale=None, **___
     return tuple(results)
 
 
+def _with_log_sums(query, key, value, mask, wants_log_sums, *_, scale=None):
+    """CUDA's kernel pads each head's sums to a multiple of 32."""
+    assert mask.shape == (*query.shape[:3], key.shape[2])
+    assert mask.stride(3) == 1 and not any(stride % 8 for stride in mask.stride()[:3])
+    scores = query.float() @ key.float().mT * scale + mask
+    log_sums = F.pad(scores.logsumexp(-1), (0, -query.shape[2] % 32), value=torch.inf)
+    output = (scores.softmax(-1) @ value.float()).to(query.dtype)
+    return output, log_sums, torch.empty(0), torch.empty(0)
+
+
 @cache
 def register():
-    """Below `varlen_attn`, whose own code runs as it does on a GPU."""
+    """They lie below `varlen_attn`, whose own code runs as it does on a GPU."""
     library = torch.library.Library("aten", "IMPL")
     library.impl("_flash_attention_forward", _flash, "CPU")
     library.impl("_flash_attention_backward", _flash_backward, "CPU")
+    library.impl("_scaled_dot_product_efficient_attention", _with_log_sums, "CPU")
     return library

@@ -1,5 +1,6 @@
 """Everything that differs between a GPU and a CPU."""
 
+import math
 import os
 from datetime import timedelta
 from functools import cached_property
@@ -13,6 +14,8 @@ from rankshift.device.graphs import Graphed, Step
 from rankshift.processes import libc
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+# Three for each of an H100's 132 multiprocessors.
+_BUSY_BLOCKS, _LEAST_KEYS_A_PART = 396, 512
 
 
 def visible_gpus() -> int:
@@ -44,7 +47,7 @@ class Pace(NamedTuple):
 
 
 # A CPU pays for every row and key, and nothing for a wait or a launch.
-CPU_PACE, GPU_PACE = Pace(1, 1, 1), Pace(16, 256, 64)
+CPU_PACE, GPU_PACE = Pace(1, 1, 1), Pace(16, 256, 16)
 
 
 class Device:
@@ -125,9 +128,16 @@ class Device:
         is_half = dtype.itemsize == 2
         return self.is_gpu and is_half and kernels.flash_works(self.torch, dtype, head_size)
 
+    def key_parts(self, rows: int, keys: torch.Tensor, length: int) -> int:
+        """Into how many parts decoding cuts each row of keys, so that a GPU has enough blocks."""
+        heads, size = keys.shape[-2:]
+        parts = min(math.ceil(_BUSY_BLOCKS / (rows * heads)), length // _LEAST_KEYS_A_PART)
+        is_cut = self.is_gpu and parts > 1 and kernels.parts_work(self.torch, keys.dtype, size)
+        return parts if is_cut else 1
+
     def repeated(self, step: Step, times: int) -> Step:
         """The fastest form of a step that will be called so often. See `Graphed` for its rules."""
-        # Recording costs about as much as two steps.
+        # Recording costs about as much as a few steps without a graph.
         return Graphed(step, self._graph_stream) if self.is_gpu and times >= 8 else step
 
     @cached_property

@@ -1,6 +1,7 @@
 """The kernels that suit one device and not the other."""
 
 import logging
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -14,6 +15,8 @@ log = logging.getLogger("rankshift")
 
 # transformers spells these out in seven kernels, which keep fp32 copies for the backward pass.
 _PLAIN_RMS_NORMS = {"LlamaRMSNorm", "MistralRMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm"}
+HIDDEN = -1e9
+"""A mask's value where infinity will not do."""
 
 
 def tune_for_cpu(layer: Any) -> None:
@@ -53,20 +56,67 @@ def flash(query: torch.Tensor, key: torch.Tensor, *rest: Any, scale: float) -> A
     return varlen_attn(query, key, *rest, scale=scale, window_size=(-1, 0), enable_gqa=shares_keys)
 
 
+def attend_in_parts(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor,
+    scale: float,
+    parts: int,
+) -> torch.Tensor:
+    """SDPA, where each query's keys come as so many rows of the batch, which run side by side.
+
+    One block of a GPU would otherwise walk all of them. With several parts the mask must be finite,
+    since it can hide the whole of one.
+    """
+    if parts == 1:
+        return F.scaled_dot_product_attention(query, key, value, mask, scale=scale)
+    query = query[:, None].expand(-1, parts, -1, -1, -1).flatten(0, 1)
+    # This is SDPA's own kernel for a mask. Only under this name does it give each part's weight.
+    outputs, log_sums, *_ = torch.ops.aten._scaled_dot_product_efficient_attention(
+        query, key, value, mask.expand(*query.shape[:3], -1), True, scale=scale
+    )
+    weights = log_sums[..., : query.shape[2], None].unflatten(0, (-1, parts)).softmax(dim=1)
+    return (outputs.unflatten(0, (-1, parts)) * weights).sum(dim=1).to(query.dtype)
+
+
+# Some GPUs and head sizes lack these kernels, and torch promises little about them. So each is
+# tried once, with equal scores: a query's result is then the mean of the values that it sees.
+
+
 @cache
 def flash_works(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
-    """Try it, since some GPUs and head sizes lack it, and torch does not promise the alignment."""
-    # All scores are equal, so a query's result is the mean of the values that it sees.
-    query, key, value = (
-        torch.tensor(rows, dtype=dtype, device=device).view(-1, 1, 1).repeat(1, heads, head_size)
-        for rows, heads in (([0, 0], 2), ([0, 0, 0], 1), ([0, 2, 4], 1))
-    )
-    starts = (torch.tensor([0, n], dtype=torch.int32, device=device) for n in (2, 3))
+    def column(heads: int, *rows: int) -> torch.Tensor:
+        values = torch.tensor(rows, dtype=dtype, device=device)
+        return values.view(-1, 1, 1).repeat(1, heads, head_size).requires_grad_()
+
+    @torch.enable_grad()
+    def means() -> torch.Tensor:
+        starts = (torch.tensor([0, n], dtype=torch.int32, device=device) for n in (2, 3))
+        tensors = column(2, 0, 0), column(1, 0, 0, 0), column(1, 0, 2, 4)
+        (output := flash(*tensors, *starts, 2, 3, scale=1.0)).sum().backward()
+        return output[:, -1, 0]
+
+    return _gives(means, [1, 2], "training goes without the flash kernel")
+
+
+@cache
+def parts_work(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
+    def mean() -> torch.Tensor:
+        """It sees a 0, three 8s, and nothing of the last part."""
+        seen, values = torch.tensor([[1, 3, 0], [0, 8, 99]], device=device).view(2, 3, 1, 1, 1)
+        mask = (HIDDEN * (torch.arange(16, device=device) >= seen)).to(dtype)
+        value = values.to(dtype).repeat(1, 1, 16, head_size)
+        return attend_in_parts(0 * value[:1, :, :1], 0 * value, value, mask, 1.0, 3)[0, 0, :, 0]
+
+    return _gives(mean, [6], "decoding cannot cut long rows of keys into parts")
+
+
+def _gives(trial: Callable[[], torch.Tensor], expected: list[int], otherwise: str) -> bool:
     try:
-        means = flash(query, key, value, *starts, 2, 3, scale=1.0)[:, -1, 0].round().tolist()
-        problem = None if means == [1, 2] else "it aligns its causal mask in another way"
+        problem = None if trial().round().tolist() == expected else "its result is wrong"
     except RuntimeError as error:
         problem = first_line(error)
     if problem:
-        log.warning("training goes without the flash kernel, and will be slower: %s", problem)
+        log.warning(f"{otherwise}, and will be slower: {problem}")
     return not problem

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
 from rankshift.device.graphs import Step
+from rankshift.device.kernels import HIDDEN, attend_in_parts
 from rankshift.models.module import Model, attend
 from rankshift.rollout.engine import Key
 
@@ -57,6 +57,7 @@ class SharedDecoder:
         # For each layer: (lanes x capacity, key or value, heads, head size).
         self._cache: dict[int, torch.Tensor] = {}
         self._lanes: list[Key] = []
+        self._parts = 1
         self._owners = np.empty((0, 0), np.int32)
         self._used = np.empty(0, np.int64)
         self._joined: dict[Key, dict[int, torch.Tensor]] = defaultdict(dict)
@@ -82,8 +83,9 @@ class SharedDecoder:
             coming = self._owners[lane, self._used[lane] :]
             coming[:] = _EMPTY
             coming[: len(rows) * steps] = [row.sample for row in rows] * steps
-        owners = self._owners[:, : self._needed(counts * steps)]
-        step = _SharedStep(self._model, self._cache, batch, owners, self._used)
+        # Parts must lie evenly in memory, and so cover their whole lanes.
+        owners = self._owners[:, : self._needed(counts * steps) if self._parts == 1 else None]
+        step = _SharedStep(self._model, self._cache, batch, owners, self._used, self._parts)
         repeated = self._model.device.repeated(step, steps)
 
         def advance(tokens: torch.Tensor) -> torch.Tensor:
@@ -113,7 +115,11 @@ class SharedDecoder:
                 sources.append(np.flatnonzero(live) + lane * self._owners.shape[1])
                 owners.append(written[live])
         self._lanes, self._used = list(batch), np.array([len(source) for source in sources])
-        capacity = self._needed(growth)
+        # An entry that nobody owns is masked, and only has to be finite.
+        self._cache = self._cache or {n: t[:1] for n, t in next(iter(joined.values())).items()}
+        device, capacity = self._model.device, self._needed(growth)
+        self._parts = device.key_parts(len(batch), self._cache[0], capacity)
+        capacity += -capacity % (self._parts * device.pace.alignment)
         self._owners = np.full((len(batch), capacity), _EMPTY, np.int32)
         in_use = np.arange(capacity) < self._used[:, None]
         self._owners[in_use] = np.concatenate(owners)
@@ -121,8 +127,6 @@ class SharedDecoder:
         source[in_use] = np.concatenate(sources)
         index = self._model.tensor(source.ravel())
         starts = {group: self._lanes.index(group) * capacity for group in joined}
-        # An entry that nobody owns is masked, and only has to be finite.
-        self._cache = self._cache or {n: t[:1] for n, t in next(iter(joined.values())).items()}
         for layer in self._cache:
             cache = self._cache[layer] = self._cache[layer].index_select(0, index)
             for group, prompts in joined.items():
@@ -140,9 +144,10 @@ class _SharedStep:
         batch: Mapping[Key, list[Row]],
         owners: np.ndarray,
         used: np.ndarray,
+        parts: int,
     ) -> None:
         """`owners` covers the entries that the steps will write, and `used` those before them."""
-        self._model, self._cache, to_device = model, cache, model.tensor
+        self._model, self._cache, self._parts, to_device = model, cache, parts, model.tensor
         counts = np.array([len(rows) for rows in batch.values()])
         samples, positions, last = np.array([row for rows in batch.values() for row in rows]).T
         lanes, seats = len(counts), int(counts.max())
@@ -167,7 +172,7 @@ class _SharedStep:
         self._lane_strides = to_device(counts[:, None, None])
 
     def __call__(self, tokens: torch.Tensor) -> torch.Tensor:
-        lanes, seats, length = self._sees.shape
+        (lanes, seats, length), parts = self._sees.shape, self._parts
         visible = self._sees & (torch.arange(length, device=tokens.device) < self._ends)
         mask = None
 
@@ -177,17 +182,16 @@ class _SharedStep:
             nonlocal mask
             cache = self._cache[layer]
             cache.index_copy_(0, self._write, torch.stack([key, value], dim=1))
-            keys, values = cache.unflatten(0, (lanes, -1))[:, :length].permute(2, 0, 3, 1, 4)
+            keys, values = cache.unflatten(0, (lanes * parts, -1))[:, :length].permute(
+                2, 0, 3, 1, 4
+            )
             # Query heads that share a key head become more queries of that head.
             heads, size = key.shape[1:]
             grid = query.index_select(0, self._to_seats).view(lanes, seats, heads, -1, size)
             if mask is None:
-                mask = torch.full_like(visible, -torch.inf, dtype=query.dtype)
-                mask = mask.masked_fill_(visible, 0)[:, :, None].expand(-1, -1, grid.shape[3], -1)
-                mask = mask.reshape(lanes, 1, -1, length)
-            output = F.scaled_dot_product_attention(
-                grid.transpose(1, 2).flatten(2, 3), keys, values, mask, scale=scale
-            )
+                mask = _mask(visible, parts, grid.shape[3], query.dtype)
+            queries = grid.transpose(1, 2).flatten(2, 3)
+            output = attend_in_parts(queries, keys, values, mask, scale, parts)
             output = output.unflatten(2, (seats, -1)).transpose(1, 2)
             return output.reshape(lanes * seats, -1, size).index_select(0, self._from_seats)
 
@@ -196,6 +200,13 @@ class _SharedStep:
         self._write.add_(self._row_strides)
         self._ends.add_(self._lane_strides)
         return self._model.head(hidden)
+
+
+def _mask(visible: torch.Tensor, parts: int, copies: int, dtype: torch.dtype) -> torch.Tensor:
+    """From (lanes, seats, keys) to (lanes x parts, 1, seats x copies, keys of a part)."""
+    mask = torch.full_like(visible, HIDDEN, dtype=dtype).masked_fill_(visible, 0)
+    mask = mask.unflatten(2, (parts, 1, -1)).transpose(1, 2).expand(-1, -1, -1, copies, -1)
+    return mask.reshape(len(visible) * parts, 1, -1, mask.shape[-1])
 
 
 @dataclass

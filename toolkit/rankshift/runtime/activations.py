@@ -73,6 +73,8 @@ class Activations:
             # After its first turn each sample has a lane of its own, and is read again.
             seats, longest_input = 1, self._prompt + self._answer
         entries = rows // seats * (self._prompt + seats * self._answer + GPU_PACE.alignment)
+        # A GPU cuts a long lane into parts, and rounds each up.
+        entries += entries // 32
         cache = width * entries * shape.cache_values
         repacking = cache / shape.layers + 8 * entries
         masks = entries * seats * (3 + width * (1 + shape.queries // shape.keys))

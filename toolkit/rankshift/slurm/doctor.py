@@ -20,7 +20,7 @@ from rankshift.processes import clean_environment
 from rankshift.runtime import mpi_library
 from rankshift.runtime.launch import ONE_HOST
 from rankshift.slurm.probe import LINKS_MARK, MARK
-from rankshift.slurm.request import mpi_plugin
+from rankshift.slurm.request import mpi_plugin, setup_lines
 from rankshift.storage.run_folder import RunFolder
 
 _PATIENCE_S = 300
@@ -54,7 +54,9 @@ def examine(config: Config) -> Iterator[Finding]:
     yield Finding("MPI", library)
     yield _slurm(slurm)
     env = os.environ.copy() if in_allocation else clean_environment() | ONE_HOST
-    facts, links, output_tail = _probe(command, per_gpu, env)
+    # With the job's modules and variables, on which NCCL's choice of a network depends.
+    shell = ["bash", "-c", "\n".join([*setup_lines(slurm), 'exec "$@"']), "bash"]
+    facts, links, output_tail = _probe(shell * in_allocation + command, per_gpu, env)
     yield _world(facts, tasks, command[0], output_tail, in_allocation)
     if facts:
         yield (gpus := _gpus(facts, in_allocation, per_gpu))

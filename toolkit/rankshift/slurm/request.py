@@ -67,7 +67,7 @@ def request(config: Config) -> dict[str, Any]:
         "signal_delay_s": slurm.warning_delay,
         "stderr_to_stdout": True,
         "additional_parameters": extra,
-        "setup": _setup(slurm),
+        "setup": setup_lines(slurm) + ([] if gpus else ["export CUDA_VISIBLE_DEVICES=''"]),
         # Slurm 22.05's srun does not inherit the CPU count, and outlives a killed rank unasked.
         "srun_args": [
             f"--mpi={mpi_plugin(slurm)}",
@@ -80,9 +80,9 @@ def request(config: Config) -> dict[str, Any]:
     return {key: value for key, value in parameters.items() if value is not None} | {"wckey": None}
 
 
-def _setup(slurm: SlurmConfig) -> list[str]:
-    env = slurm.env | ({} if slurm.gpus_per_node else {"CUDA_VISIBLE_DEVICES": ""})
+def setup_lines(slurm: SlurmConfig) -> list[str]:
+    """What the shell does before `srun`."""
     return [
         *(f"module load {shlex.quote(name)} || exit" for name in slurm.modules),
-        *(f"export {name}={shlex.quote(value)}" for name, value in env.items()),
+        *(f"export {name}={shlex.quote(value)}" for name, value in slurm.env.items()),
     ]
