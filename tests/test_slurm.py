@@ -87,12 +87,12 @@ def test_a_job_on_two_nodes_learns_the_bits_of_a_local_one(
     """It is submitted from inside another job, with a model from the hub, in a site's wrapping."""
     snapshot = tmp_path / "hub/models--some--model/snapshots" / (revision := "0" * 40)
 
-    def download(name, **_):
+    def download(name, with_weights):
         (snapshot.parents[1] / "refs").mkdir(parents=True)
         (snapshot.parents[1] / "refs/main").write_text(revision)
         return shutil.copytree(tiny_model(), snapshot)
 
-    monkeypatch.setattr("rankshift.models.files.snapshot_download", download)
+    monkeypatch.setattr("rankshift.models.files._fetch", download)
     for name, value in {
         "SLURM_CPU_BIND": "mask_cpu:0x0",
         "SLURM_ARRAY_JOB_ID": "1",
