@@ -7,11 +7,11 @@ from multiprocessing import Pool
 from statistics import mean
 
 import shapes
-from rankshift.report import forecast
 from rankshift.schedule.elastic import Elastic
 from rankshift.schedule.policies import Colocated
-from rankshift.schedule.scenario import Scenario, Steps, draw_steps
-from rankshift.schedule.simulator import Simulation
+from rankshift.simulate import forecast
+from rankshift.simulate.scenario import Scenario, Steps, draw_steps
+from rankshift.simulate.simulator import Simulation
 
 SWITCHES_S = (0.1, 3.0, 10.0)
 # Only the proportions count. These were measured with pythia-14m on a CPU.

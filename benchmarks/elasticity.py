@@ -19,10 +19,10 @@ from statistics import median
 import cpu_quota
 import rankshift
 import shapes
-from rankshift.report import forecast
+from rankshift.launch.local import ONE_HOST
+from rankshift.launch.mpi_library import local_launcher
 from rankshift.report.activity import Activity
-from rankshift.runtime.launch import ONE_HOST
-from rankshift.runtime.mpi_library import local_launcher
+from rankshift.simulate import forecast
 from rankshift.storage.run_folder import RunFolder
 
 CORES = 2

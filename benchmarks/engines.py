@@ -5,6 +5,7 @@ One process on one core or GPU. Run it with .venv-engines/bin/python.
 
 import argparse
 import os
+import pkgutil
 import random
 from collections.abc import Callable
 from itertools import count
@@ -18,9 +19,8 @@ from rankshift.models.files import locate
 from rankshift.models.module import Model
 from rankshift.models.weights import Weights
 from rankshift.rollout.engine import Request, RolloutEngine, sample_seeds
-from rankshift.runtime import engines
+from rankshift.samples import Group
 from rankshift.schedule.messages import GroupId, Team
-from rankshift.storage.trajectories import Group
 
 GROUPS, SAMPLES, PROMPT, NEW = 2, 8, 96, 24
 
@@ -30,7 +30,7 @@ def requests() -> list[Request]:
     groups = [GroupId(0, position) for position in range(GROUPS)]
     prompts = [random.choices(range(300, 9000), k=PROMPT) for _ in groups]
     return [
-        Request(group, prompt, sample_seeds(0, group, SAMPLES), NEW)
+        Request(group, prompt, sample_seeds(0, group[:2], SAMPLES), NEW)
         for group, prompt in zip(groups, prompts, strict=True)
     ]
 
@@ -88,10 +88,14 @@ def main() -> None:
         )
 
     def sampler(config: rankshift.Config, model: Model) -> object:
-        return engines.make_engine(config, folder, model, frozenset(), gpu_share=0.4)
+        return pkgutil.resolve_name(config.rollout.traits.adapter)(
+            model, config.rollout, frozenset(), 0.4
+        )
 
     def trainer(config: rankshift.Config, model: Model) -> object:
-        return engines.make_trainer(config, model, None, {}, form_group)
+        return pkgutil.resolve_name(config.train.traits.adapter)(
+            model, config, {}, None, form_group
+        )
 
     model, plain = build(sampler, "rollout.engine=torch")
     flat = torch.zeros(model.layout.elements, dtype=model.module.dtype)

@@ -17,7 +17,9 @@ from transformers import AutoModelForCausalLM, Qwen3Config
 
 import rankshift
 from measure import medians
+from rankshift.config import RolloutConfig
 from rankshift.device import Device
+from rankshift.models.files import ModelFiles
 from rankshift.models.module import Model
 from rankshift.models.weights import Weights
 from rankshift.offload import InterleavedAdamW
@@ -27,8 +29,8 @@ from rankshift.offload.subgroups import auto_size, states_of
 from rankshift.offload.updater import Updater
 from rankshift.rollout.engine import Request, sample_seeds
 from rankshift.rollout.torch_engine import TorchEngine
-from rankshift.runtime.engines import make_trainer
-from rankshift.storage.trajectories import Group, Sample
+from rankshift.samples import Group, Sample
+from rankshift.train.torch_trainer import TorchTrainer
 
 # Dense bf16, by the makers' data sheets. The first name that matches counts.
 PEAK_TFLOPS = {"H100 PCIe": 756, "NVL": 835, "H100": 989, "H200": 989, "A100": 312}
@@ -78,14 +80,14 @@ class Bench:
         self.batch = 2 if self.device.memory_bytes > 70e9 else 1
 
     def ours(self) -> tuple[Model, Any, Weights]:
-        model = Model(self.folder, torch.bfloat16, self.device)
+        model = Model(ModelFiles(self.folder), torch.bfloat16, self.device)
         flat = torch.zeros(model.layout.elements, dtype=torch.bfloat16, pin_memory=True)
         model.read_pretrained(slice(0, len(flat)), flat)
         model.load(weights := Weights(0, flat, model.layout))
         unused = {"output": "-", "steps": 1, "model": {"name": "-"}, "data": {"path": "-"}}
         train = {"micro_batch_tokens": self.batch * self.size.tokens}
         config = rankshift.load_config(unused | {"rewards": "-", "train": train})
-        return model, make_trainer(config, model, None, {}, lambda team: None), weights
+        return model, TorchTrainer(model, config, {}), weights
 
     def plain(self) -> Any:
         return AutoModelForCausalLM.from_pretrained(self.folder, dtype=torch.bfloat16).cuda()
@@ -130,7 +132,7 @@ class Bench:
         """`generate` takes minutes, so each side runs once, and is timed in windows of tokens."""
         prompts, new = [self.ids(PROMPT) for _ in range(GROUPS)], self.size.tokens - PROMPT
         model, ours, theirs = self.ours()[0], [], []
-        engine = TorchEngine(model, 1.0, frozenset())
+        engine = TorchEngine(model, RolloutConfig(), frozenset())
         for number, prompt in enumerate(prompts):
             engine.add(Request((0, number), prompt, sample_seeds(0, (0, number), SAMPLES), new))
         while engine.is_busy:
@@ -178,7 +180,7 @@ class Bench:
         Its whole share of the optimizer, as one of 8 ranks, is resident and must leave.
         """
         model, trainer, weights = self.ours()
-        engine, group = TorchEngine(model, 1.0, frozenset()), self.group(2)
+        engine, group = TorchEngine(model, RolloutConfig(), frozenset()), self.group(2)
         versions, seconds = itertools.count(1), {}
         size = auto_size(elements := model.layout.elements)
         updater = Updater(accelerator_for(self.device.torch), size, 1, residents=elements)

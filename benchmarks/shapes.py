@@ -32,7 +32,7 @@ def write(name: str, folder: Path) -> dict[str, Any]:
     """Write a shape's prompts, and return the config that trains pythia-14m on them."""
     # Not at the top, because reward helpers import this file.
     from rankshift.config import RolloutConfig
-    from rankshift.schedule.scenario import Phase, draw_steps
+    from rankshift.simulate.scenario import Phase, draw_steps
 
     rollout = {"prompts_per_step": 8, "samples_per_prompt": 8, "ignore_eos": True, "lag": 1}
     phases = [Phase(**phase) for phase in (SIX | OTHER_SHIFTS)[name]]

@@ -3,8 +3,7 @@
 import re
 from pathlib import Path
 
-from rankshift import yaml_file
-from rankshift.config import Config, dotted_keys, sections
+from rankshift.config import Config, dotted_keys, sections, yaml_file
 
 PAGE = Path(__file__).with_name("configuration.md")
 

@@ -72,3 +72,15 @@ def make_config(tiny_model, tmp_path_factory):
         return rankshift.load_config(base, overrides)
 
     return make
+
+
+@pytest.fixture
+def warnings(monkeypatch):
+    """The warnings that rankshift logs in this process."""
+    from rankshift.printing import log
+
+    seen = []
+    monkeypatch.setattr(
+        log, "warning", lambda text, *values: seen.append(text % values if values else text)
+    )
+    return seen

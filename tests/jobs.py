@@ -12,7 +12,7 @@ import psutil
 import torch
 from safetensors.torch import load_file
 
-from rankshift.runtime.mpi_library import local_launcher
+from rankshift.launch.mpi_library import local_launcher
 from rankshift.storage.run_folder import RunFolder
 from rankshift.storage.trajectories import read_samples
 
@@ -57,6 +57,15 @@ def cli(*arguments, **options):
 
 def start_python(workers, *arguments, env=None):
     return start(*local_launcher(), "-n", workers, sys.executable, *arguments, env=env)
+
+
+def start_commands(workers, commands):
+    """Runs `rankshift` commands one after another on the same ranks."""
+    code = (
+        "import json, sys; from rankshift.cli import app\n"
+        "for words in json.loads(sys.argv[1]): app(words, standalone_mode=False)"
+    )
+    return start_python(workers, "-c", code, json.dumps(commands, default=str))
 
 
 def start_ranks(workers, configs, fault="none"):

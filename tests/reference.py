@@ -42,6 +42,8 @@ def logprobs(model, sample, temperature=1.0):
 
 
 def advantages(name, rewards):
+    if name.endswith(":above_median"):
+        return rewards - rewards.quantile(0.5)
     if name == "rloo":
         return rewards - (rewards.sum() - rewards) / (len(rewards) - 1)
     return (rewards - rewards.mean()) / (1 if name == "dr_grpo" else rewards.std() + 1e-4)
@@ -70,9 +72,10 @@ def backward(model, groups, temperature=1.0, config=None, start=None):
     """Leave one step's gradient on the model, and return its loss. `start` is the KL reference."""
     train = config and config.train
     name, terms = train.loss if train else "dapo", []
+    kind = train.advantage if train and train.advantage != "auto" else name
     for group in groups:
         rewards = torch.tensor([sample["reward"] for sample in group], dtype=torch.float64)
-        for sample, advantage in zip(group, advantages(name, rewards).tolist(), strict=True):
+        for sample, advantage in zip(group, advantages(kind, rewards).tolist(), strict=True):
             if (
                 train
                 and train.mask_truncated

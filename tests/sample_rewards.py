@@ -40,6 +40,14 @@ def fails_while_told_to(completion_ids, flat):
 
 def chatty(completion_ids, flat):
     print("答案", "\ud83d", file=random.choice([sys.stdout, sys.stderr]))
+    os.write(1, b"\nrefused: by a reward\n")
+    return checksum(completion_ids, flat)
+
+
+def stops_the_job(completion_ids, flat, trainer_state):
+    """`checksum`, which signals its rank in the step that the variable names."""
+    if os.environ.get("RANKSHIFT_TEST_STOP") == str(trainer_state.global_step):
+        os.kill(os.getppid(), signal.SIGTERM)
     return checksum(completion_ids, flat)
 
 

@@ -6,9 +6,8 @@ from types import SimpleNamespace as Namespace
 import pytest
 import torch
 
-from rankshift.rollout.frozen import Importer
-from rankshift.storage.trajectories import Group, Sample
-from rankshift.train.algorithm import Algorithm
+from rankshift.algorithm.presets import Algorithm
+from rankshift.samples import Group, Sample
 from rankshift.train.batching import micro_batches
 from rankshift.train.objective import Objective
 
@@ -102,7 +101,7 @@ def our_loss(config, with_tools, budget):
         )
     ]
     for row, sample in enumerate(samples if with_tools else ()):
-        sample.tool_mask = is_models[row, : len(sample.ids)].long().tolist()
+        sample.columns["tool_mask"] = is_models[row, : len(sample.ids)].long().tolist()
     groups = [Group(0, 0, 0, 0, [0], samples[at : at + 4]) for at in (0, 4, 8)]
     algorithm, loss = Algorithm.of(config), 0
     for pieces in micro_batches(groups, algorithm, budget):
@@ -111,7 +110,7 @@ def our_loss(config, with_tools, budget):
         ]
         index = tuple(torch.tensor(places).t())
         given = logprobs[index], reference[index] if algorithm.kl_coef else None
-        loss = loss + Objective(algorithm, Importer({}))(pieces, *given)[0]
+        loss = loss + Objective(algorithm, {})(pieces, *given)[0]
     (loss := loss / sum(map(algorithm.divisor, groups))).backward()
     return loss.item(), logprobs.grad
 

@@ -12,13 +12,16 @@ import pytest
 import jobs
 import rankshift
 import tiny
-from rankshift.runtime import launch
 from rankshift.storage.run_folder import RunFolder
+
+OWN = tiny.TOOLS.with_name("ideas.py")
 
 
 @pytest.fixture
 def refused(make_config, monkeypatch):
-    monkeypatch.setattr(launch, "launch", lambda *_: pytest.fail("ranks were started"))
+    monkeypatch.setattr(
+        "rankshift.launch.local.launch", lambda *_: pytest.fail("ranks were started")
+    )
 
     def check(message, *overrides):
         config = make_config(*overrides)
@@ -57,6 +60,9 @@ def refused(make_config, monkeypatch):
         (["lora={rank: 2, targets: lm_head}"], "lm_head is not a linear layer inside the model"),
         ([f"tools.functions={tiny.TOOLS}:add"], "does not show the model its tools"),
         ([f"train.loss={tiny.TOOLS.parent}/losses.py:needs_the_batch"], "one sample at a time"),
+        ([f"train.advantage={OWN}:one_too_few"], "must return a finite number for each reward"),
+        ([f"ranks.policy={OWN}:one_too_few"], "is not a subclass of rankshift.Policy"),
+        ([f"ranks.policy={OWN}:Missing"], "ideas.py has no function Missing"),
         (["ranks={policy: static, workers: 3, trainers: 3}"], "3 workers needs 1 to 2 trainers"),
         (["ranks={policy: static, workers: 3, trainers: 0}"], "ranks.trainers is 0"),
         (["ranks={policy: static, workers: 3}"], "ranks.trainers is not set"),
@@ -103,6 +109,15 @@ def test_a_model_that_cannot_serve(refused, tiny_model, tmp_path, name, content,
     refused(message, f"model.name={folder}")
 
 
+def test_a_token_without_an_embedding_is_named_by_its_row(refused, tiny_model, tmp_path):
+    folder, tokenizer = shutil.copytree(tiny_model(), tmp_path / "model"), tiny.make_tokenizer()
+    tokenizer.add_tokens(["<new>"])
+    tokenizer.save_pretrained(folder)
+    (tmp_path / "rows.csv").write_text("prompt,flat\n" + "a,\n" * 5 + "a <new>,\n")
+    settings = f"model.name={folder}", f"data.path={tmp_path}/rows.csv"
+    refused("line 7: the token '<new>' has the id 260, and the model has only 260", *settings)
+
+
 @pytest.mark.parametrize("setting", ["rollout.engine=vllm", "train.backend=deepspeed"])
 def test_an_engine_that_is_missing_or_cannot_give_the_same_bits(
     refused, make_config, monkeypatch, setting
@@ -132,6 +147,7 @@ def test_a_second_job_in_a_folder(refused, tmp_path):
         (["run", "no-such.yaml"], "cannot read no-such.yaml"),
         (["submit", "CONFIG", "ranks.workers=3"], "the job asks for 4 GPUs"),
         (["submit", "--dry-run", "CONFIG", "data.path=gone"], "No such file"),
+        (["demo", "rollout.prompts_per_step=100000000"], "over the limit of 16,777,216 samples"),
         (["demo", "steps=-1"], "steps is -1"),
         (["samples", "."], "is not a run folder"),
     ],

@@ -4,8 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from rankshift import InputError, api, load_config, sites
-from rankshift.runtime.mpi_library import srun_plugin
+from rankshift import InputError, api, load_config
+from rankshift.config import sites
+from rankshift.launch.mpi_library import srun_plugin
 from rankshift.slurm.submit import Submission
 
 

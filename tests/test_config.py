@@ -8,7 +8,7 @@ import pytest
 import jobs
 from rankshift import InputError, load_config
 from rankshift.config import dotted_keys
-from rankshift.config_file import dump_config
+from rankshift.config.loading import dump_config
 
 SMALLEST = "output: out\nsteps: 3\nmodel: {name: a/b}\ndata: {path: d.jsonl}\nrewards: [gsm8k]\n"
 BOMB = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(40))
@@ -64,7 +64,7 @@ def test_a_saved_config_reads_back_the_same(load):
         (SMALLEST, ["steps=0"], "steps is 0. It should be greater than or equal to 1."),
         (SMALLEST, ["steps=true"], "steps is True. It should be a valid integer."),
         (SMALLEST, ["ranks.workers=many"], "It should be a valid integer or 'auto'."),
-        (SMALLEST, ["ranks.policy=fast"], "'elastic', 'static', 'colocated' or 'scripted'"),
+        (SMALLEST, ["ranks.policy=fast"], "not built in (elastic, static, colocated, scripted)"),
         (SMALLEST, ["train.loss=bnpo"], "its result would depend on how a step is split"),
         (SMALLEST, ["train.loss=gspoo"], "Did you mean gspo?"),
         (SMALLEST, ["rewards=[a, {function: b, wieght: 1}]"], "unknown key rewards.1.wieght"),

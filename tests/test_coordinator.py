@@ -10,12 +10,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rankshift.config.job import RanksConfig
-from rankshift.schedule.choice import make_policy
 from rankshift.schedule.lockstep import make_coordinator
 from rankshift.schedule.messages import (
     Disband,
     Generate,
     Generated,
+    GroupId,
+    Kind,
     Resumed,
     Scored,
     Stop,
@@ -26,6 +27,7 @@ from rankshift.schedule.messages import (
     Update,
 )
 from rankshift.schedule.state import Evaluation, Plan
+from rankshift.usercode.policy import make_policy
 
 
 class FakeRank:
@@ -43,7 +45,7 @@ class FakeJob:
 
     def __init__(self, plan, ranks_config, rng):
         self.plan, self.config, self.rng = plan, ranks_config, rng
-        self.coordinator = make_coordinator(plan, make_policy(ranks_config))
+        self.coordinator = make_coordinator(plan, make_policy(ranks_config, {}))
         self.ranks = [FakeRank() for _ in range(plan.workers)]
         self.version, self.now = plan.first_step, 0.0
         self.started, self.trained, self.scored = Counter(), Counter(), {}
@@ -114,7 +116,7 @@ class FakeJob:
         if was_paused and self.rng.random() < 0.9:
             self.pauses[group] += 1
             return rank.outbox.append(Resumed(group))
-        trains = group.position < self.plan.groups_per_step
+        trains = group.kind is Kind.TRAINING
         cost = self.rng.randint(1, 60) * (self.rng.random() < self.informative_share)
         self.scored[group] = Scored(group, trains * self.rng.randint(1, 99), trains * cost)
         rank.outbox.append(self.scored[group])
@@ -153,9 +155,9 @@ class FakeJob:
                     assert len(groups) == 1 or not self.plan.fixed_unit
                 else:
                     self.units.append(groups)
-            case Train(groups, step):
+            case Train(groups, version):
                 assert not rank.batch
-                assert {step, *(group.step for group in groups)} == {self.version}
+                assert {version, *(group.step for group in groups)} == {self.version}
                 assert groups or command.team
                 rank.team = rank.group = command.team
                 assert all(self.scored[group].train_tokens for group in groups)
@@ -185,8 +187,8 @@ class FakeJob:
 
     def update(self, command):
         step = self.version
-        groups = [self.scored[step, at] for at in range(self.plan.groups_per_step)]
-        assert command.step == step
+        groups = [self.scored[GroupId(step, at)] for at in range(self.plan.groups_per_step)]
+        assert (command.step, command.number, command.version) == (step, step, step + 1)
         assert command.divisor == sum(group.divisor for group in groups)
         # This update overwrites the step's version, which nothing may need any more.
         assert all(group in self.scored for group in self.started if group.step <= step)
@@ -232,7 +234,7 @@ def test_no_order_of_events_breaks_an_invariant_or_deadlocks(job):
     job.run()
     plan = job.plan
     steps, size = range(plan.first_step, plan.steps), plan.groups_per_step
-    expected = [(step, 0, size, plan.fixed_unit) for step in steps]
+    expected = [(step, Kind.TRAINING, size, plan.fixed_unit) for step in steps]
     if held_out := plan.evaluation:
         versions = {*range(0, plan.steps, held_out.every), plan.steps}
         due = [
@@ -240,15 +242,15 @@ def test_no_order_of_events_breaks_an_invariant_or_deadlocks(job):
             for version in versions
             if version >= held_out.first_version
         ]
-        sizes = size, size + held_out.groups, held_out.max_groups
+        sizes = Kind.EVALUATION, held_out.groups, held_out.max_groups
         expected += [(step, *sizes) for step in due if step >= plan.first_step]
     turns = job.started - job.pauses
-    assert turns == {(step, at): 1 for step, *span, _ in expected for at in range(*span)}
+    assert turns == {(step, at, kind): 1 for step, kind, n, _ in expected for at in range(n)}
     if plan.fixed_unit:
         assert sorted(job.units) == sorted(
-            tuple((step, at) for at in range(start, min(start + unit, stop)))
-            for step, first, stop, unit in expected
-            for start in range(first, stop, unit)
+            tuple((step, at, kind) for at in range(start, min(start + unit, stop)))
+            for step, kind, stop, unit in expected
+            for start in range(0, stop, unit)
         )
 
 

@@ -24,6 +24,7 @@ from rankshift.config.inputs import DataConfig
 from rankshift.data import json_rows
 from rankshift.data.dataset import Reader
 from rankshift.data.store import Order
+from rankshift.models.files import ModelFiles
 from rankshift.models.tokenizer import Tokenizer
 
 RUSSIAN = "Сколько будет два плюс два?"
@@ -97,6 +98,7 @@ def test_a_file_gives_its_values_as_they_were_written(tmp_path, monkeypatch, nam
     [
         ('prompt,"notes, misc"\n    return x,1\n', ["    return x"]),
         ("prompt\nA, prompt, b\nHi\nHo\n", ["A, prompt, b", "Hi", "Ho"]),
+        ("prompt\nSum up:\nTotal\n", ["Sum up:", "Total"]),
         (" PROMPT ,Answer\nhi,1\n", ["hi"]),
         ('prompt\nOne, two; three\n"a\nb"\n', ["One, two; three", "a\nb"]),
         ('prompt\tanswer\n"Hi" she said\t1\n5" nail\t2\n', ['"Hi" she said', '5" nail']),
@@ -112,13 +114,28 @@ def test_a_table_gives_its_prompts(tmp_path, content, prompts):
     assert [entry.prompt for entry in entries(save(tmp_path / "a.csv", content))] == prompts
 
 
-def test_a_guessed_encoding_is_shown_and_can_be_set(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("logging.Logger.callHandlers", lambda _, r: caplog.handler.emit(r))
-    path = save(tmp_path / "a.csv", "prompt\nsay café\n".encode("mac_roman"))
-    assert rows(path, encoding="mac_roman") == [{"prompt": "say café"}]
-    assert not caplog.text
-    rows(path)
-    assert "read as cp1252, so that line 2 has 'cafŽ'" in caplog.text
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Πόσο κάνει δύο συν δύο;", "cp1253"),
+        ("Γεια", "cp1253"),
+        ("שלום", "cp1255"),
+        ("Да", "cp1251"),
+        ("Ile to jest sześć razy pięć? Odpowiedź podaj słownie.", "cp1250"),
+        ("say café", "cp1252"),
+    ],
+)
+def test_a_code_page_gives_the_right_text_or_a_refusal_and_can_be_set(
+    tmp_path, warnings, text, encoding
+):
+    path = save(tmp_path / "a.csv", f"prompt\n{text}\n".encode(encoding))
+    assert (rows(path, encoding=encoding), warnings) == ([{"prompt": text}], [])
+    try:
+        assert rows(path) == [{"prompt": text}]
+        assert "If that is wrong, set data.encoding" in warnings[0]
+    except InputError as refusal:
+        assert "Set data.encoding" in str(refusal)
+        assert len(text) < 8
 
 
 def test_values_keep_their_types_and_a_missing_one_is_none(tmp_path):
@@ -146,10 +163,17 @@ REFUSED = {
     "sums.csv": ("prompt,n\na,1\nTotal,1\n", "line 3: the last row looks like a spreadsheet's"),
     "twice.csv": ("prompt,a,a\n1,2,3\n", 'line 1: the header has two columns "a"'),
     "other.csv": ("question;answer\n1;2\n", 'line 2: no column "prompt" (found: question, answer)'),
-    "mixed.csv": (
-        "prompt\né\n".encode() + b"\xe9\n",
-        "line 3: not UTF-8, although other lines are",
+    "mixed.csv": ("prompt\né\n".encode() + b"\xe9\n", "is not all UTF-8"),
+    "lookalike.csv": (
+        "My words\nquestion,answer\nA cue?,hint\nprompt,cue\nA sign?,mark\n",
+        'line 4: a cell reads "prompt", but line 2 could be the header (found: question, answer)',
     ),
+    "first.jsonl": (
+        '{"promt": "a"}\n{"prompt": "b"}',
+        'line 1: no column "prompt" (found: promt). Other rows have it.',
+    ),
+    "blank.jsonl.gz": (gzip.compress(b" " * 2**26, 1), "line 1: the row is over 16 MiB"),
+    "one line.csv.gz": (gzip.compress(b"x" * 2**26, 1), "line 1: the row is over 16 MiB"),
     "header.csv": ("prompt,answer\n", "has no rows"),
     "nothing.jsonl": ("", "has no rows"),
     "cut.json": ('[{"prompt": "a"},\n', "line 2: the file ends before its array does"),
@@ -227,10 +251,11 @@ def test_a_dataset_of_the_hub_is_fetched_once_and_then_needs_no_network(tmp_path
 
 @pytest.fixture
 def tokenizer(make_config, tiny_model):
-    return lambda *overrides: Tokenizer(tiny_model(), make_config(*overrides))
+    return lambda *overrides: Tokenizer(ModelFiles(tiny_model()), make_config(*overrides))
 
 
 SYSTEM = {"system_prompt": "Be brief."}
+PARTS = [{"type": "text", "text": "Name a "}, {"type": "text", "text": "fruit."}]
 
 
 @pytest.mark.parametrize(
@@ -240,6 +265,8 @@ SYSTEM = {"system_prompt": "Be brief."}
         ("<s>hi", {}, "<s>hi"),
         ("hi", {"chat": True}, "<s>[user]hi[assistant]"),
         (CHAT, {}, "<s>[user]hi[assistant]"),
+        ([{"role": "user", "content": PARTS}], {}, "<s>[user]Name a fruit.[assistant]"),
+        ([*CHAT, {"role": "assistant", "tool_calls": []}], {}, "<s>[user]hi[assistant][assistant]"),
         ("hi", SYSTEM, "<s>Be brief.\n\nhi"),
         ("hi", SYSTEM | {"chat": True}, "<s>[system]Be brief.[user]hi[assistant]"),
         (CHAT, SYSTEM, "<s>[system]Be brief.[user]hi[assistant]"),
@@ -272,6 +299,12 @@ def test_a_template_takes_columns_that_only_some_rows_have(tmp_path):
         entries(path, prompt_template="{{ q }} {{ hints }}")
 
 
+def test_an_empty_cell_that_the_template_uses_gets_a_warning_with_its_row(tmp_path, warnings):
+    path = save(tmp_path / "a.csv", "q,unit\n5,kg\n7,\n")
+    assert len(entries(path, prompt_template="{{ q }} in {{ unit }}")) == 2
+    assert warnings == [f'{path}, line 3: "unit" is empty.']
+
+
 def test_chats_from_pandas_parquet_give_the_ids_of_jsonl(tokenizer, tmp_path):
     template = "{% for m in messages %}{{ m.content }}{{ '!' if 'name' in m }}{% endfor %}"
     encode = tokenizer(f"model.chat_template={save(tmp_path / 'own.jinja', template)}").encode
@@ -290,7 +323,7 @@ def test_unfit_prompts_are_reported_by_row_and_dropped_only_on_request(
     model = shutil.copytree(tiny_model(), tmp_path / "model")
     settings = json.loads((model / "config.json").read_text()) | {"max_position_embeddings": 64}
     save(model / "config.json", json.dumps(settings))
-    check = Tokenizer(model, make_config("data.chat=true")).check
+    check = Tokenizer(ModelFiles(model), make_config("data.chat=true")).check
     prompts = ["fits", "x" * 500, "x" * 60, "", "ab" * 45, None, " "]
     path = save(tmp_path / "a.jsonl", "\n".join(json.dumps({"prompt": p}) for p in prompts))
     with pytest.raises(InputError) as caught:

@@ -1,35 +1,36 @@
 """The two `torch` engines in this process, on each architecture, against plain transformers."""
 
 import random
+import shutil
 
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import reference
 import tiny
-from rankshift import JobError
+from rankshift import InputError, JobError
+from rankshift.config import RolloutConfig
 from rankshift.device import Device
+from rankshift.models.files import ModelFiles, locate
 from rankshift.models.module import Model
 from rankshift.models.tokenizer import Tokenizer
 from rankshift.models.weights import Layout, Weights
 from rankshift.rollout import torch_engine
 from rankshift.rollout.engine import Request, sample_seeds
-from rankshift.rollout.frozen import Importer
 from rankshift.rollout.sampling import draw
 from rankshift.rollout.torch_engine import TorchEngine
+from rankshift.samples import Group, Sample
 from rankshift.schedule.messages import GroupId
-from rankshift.storage.trajectories import Group, Sample
-from rankshift.train.algorithm import Algorithm
 from rankshift.train.gradients import GradientSum
-from rankshift.train.objective import Objective
 from rankshift.train.torch_trainer import TorchTrainer
 
 ARCHITECTURES = [*tiny.SHARING, *tiny.PLAIN]
 
 
 def load(folder, dtype=torch.float32):
-    model = Model(folder, dtype, Device())
+    model = Model(locate(str(folder)), dtype, Device())
     flat = torch.zeros(model.layout.elements, dtype=dtype)
     model.read_pretrained(slice(0, len(flat)), flat)
     model.load(Weights(0, flat, model.layout))
@@ -37,13 +38,17 @@ def load(folder, dtype=torch.float32):
 
 
 def make_trainer(model, config):
-    return TorchTrainer(model, config, Objective(Algorithm.of(config), Importer({})))
+    return TorchTrainer(model, config, {})
+
+
+def make_engine(model, temperature=1.0, ends=tiny.EOS_IDS):
+    return TorchEngine(model, RolloutConfig(temperature=temperature), frozenset(ends))
 
 
 def request(position, prompt_length, samples=4, limit=45):
     rng, group = random.Random(position), GroupId(0, position)
     prompt = [rng.randrange(3, 200) for _ in range(prompt_length)]
-    return Request(group, prompt, sample_seeds(0, group, samples), limit)
+    return Request(group, prompt, sample_seeds(0, group[:2], samples), limit)
 
 
 def generate(engine, requests, steps_apart=0):
@@ -110,7 +115,7 @@ def uneven_groups(tiny_model):
 def test_sampler_and_trainer_agree_with_transformers(make_config, tiny_model, name, temperature):
     model = load(tiny_model(name))
     assert model.shares_prompts == (name in tiny.SHARING)
-    engine = TorchEngine(model, temperature, frozenset(range(200, 208)))
+    engine = make_engine(model, temperature, range(200, 208))
     requests = [request(0, 7), request(1, 1), request(2, 30, limit=1), request(3, 12, limit=70)]
     groups = generate(engine, requests, steps_apart=5)
     original = reference.load_model(tiny_model(name))
@@ -167,6 +172,39 @@ def test_training_reads_a_prompt_once_and_makes_logits_in_bounded_chunks(
     assert reference.distance(found, expected_gradient(tiny_model(), [group])) < 1e-5
 
 
+def test_no_pass_on_the_plain_path_is_over_the_budget(make_config, tiny_model):
+    samples = [Sample([5] * (3 + n), [-5.5] * (3 + n), reward=float(n % 2)) for n in range(8)]
+    model, group = load(tiny_model("windowed")), Group(0, 0, 0, 0, [7] * 200, samples)
+    read = count_rows(model.module.get_input_embeddings())
+    (trainer := make_trainer(model, make_config("train.micro_batch_tokens=450"))).accumulate(
+        [group]
+    )
+    assert (len(read), max(read) <= 450) == (4, True)
+    found = gradient_of([trainer], model, tokens=52)
+    assert reference.distance(found, expected_gradient(tiny_model("windowed"), [group])) < 1e-5
+
+
+def test_an_adapters_folder_is_merged_into_its_base(tiny_model, tmp_path):
+    import peft
+
+    settings = peft.LoraConfig(r=2, init_lora_weights=False, target_modules="all-linear")
+    adapted = peft.get_peft_model(reference.load_model(tiny_model()), settings)
+    adapted.save_pretrained(tmp_path)
+    (group,) = generate(make_engine(load(tmp_path)), [request(0, 6)])
+    for sample in plain(group):
+        expected = reference.logprobs(adapted, sample).tolist()
+        assert sample["logprobs"] == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_model_with_a_missing_tensor_is_refused(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model(), tmp_path / "model")
+    tensors = load_file(folder / "model.safetensors")
+    del tensors["model.norm.weight"]
+    save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(InputError, match=r"has no model\.norm\.weight"):
+        load(folder)
+
+
 def test_activation_checkpointing_keeps_less(make_config, tiny_model, uneven_groups):
     def kept_bytes(setting):
         config, sizes = make_config(f"train.activation_checkpointing={setting}"), []
@@ -182,7 +220,7 @@ def test_activation_checkpointing_keeps_less(make_config, tiny_model, uneven_gro
 def test_rollout_reads_a_prompt_once_and_computes_no_ended_row(tiny_model):
     model = load(tiny_model())
     read = count_rows(model.module.get_input_embeddings())
-    engine = TorchEngine(model, 1.0, frozenset(tiny.EOS_IDS))
+    engine = make_engine(model)
     groups = generate(engine, [request(0, 20), request(1, 9)], steps_apart=2)
     lengths = [len(sample.ids) for group in groups for sample in group.samples]
     assert len(set(lengths)) > 3
@@ -193,7 +231,7 @@ def test_rollout_reads_a_prompt_once_and_computes_no_ended_row(tiny_model):
 
 
 def test_a_sample_does_not_depend_on_its_batch(tiny_model):
-    engine = TorchEngine(load(tiny_model()), 1.0, frozenset(tiny.EOS_IDS))
+    engine = make_engine(load(tiny_model()))
     requests = [request(position, 5 + position) for position in range(4)]
     together = generate(engine, requests)
     alone = [generate(engine, [each])[0] for each in requests]
@@ -214,7 +252,7 @@ def scripted_group(config, folder, monkeypatch, outputs, limit):
         return torch.tensor(tokens), logits.log_softmax(dim=1)[range(len(tokens)), tokens]
 
     monkeypatch.setattr(torch_engine, "draw", follow_script)
-    engine = TorchEngine(load(folder), 1.0, Tokenizer(folder, config).eos_ids)
+    engine = make_engine(load(folder), 1.0, Tokenizer(ModelFiles(folder), config).eos_ids)
     (group,) = generate(engine, [request(0, 4, len(outputs), limit)])
     for number, sample in enumerate(group.samples):
         sample.reward = float(number**2)

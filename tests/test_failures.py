@@ -72,6 +72,15 @@ def test_a_reward_that_raises_on_every_rank_is_reported_once(config, capsys):
     assert capsys.readouterr().out.count("ZeroDivisionError") == 1
 
 
+def test_a_policy_that_starves_a_real_job_ends_it_and_is_named_by_its_file(config):
+    policy = f"ranks.policy={tiny.TOOLS.parent}/ideas.py:NeverTrains"
+    output = ends_badly(rankshift.load_config(config, [policy]), "none")
+    assert (output.count("ideas.py:NeverTrains starves the job"), "Traceback" in output) == (
+        1,
+        False,
+    )
+
+
 SLOW_START = """
 import sys, time, rankshift
 from rankshift.runtime import job
@@ -80,7 +89,7 @@ def slow(make):
     return lambda *arguments: time.sleep(4) or make(*arguments)
 
 job.Model, job.WeightStore = slow(job.Model), slow(job.WeightStore)
-job.engines.make_engine = slow(job.engines.make_engine)
+job.Rollouts = slow(job.Rollouts)
 rankshift.run(sys.argv[1])
 """
 

@@ -14,9 +14,8 @@ from rankshift import device
 from rankshift.device import Device, Pace, kernels
 from rankshift.models.shape import Shape, head_gives_logits
 from rankshift.offload import InterleavedAdamW
-from rankshift.rollout.torch_engine import TorchEngine
-from rankshift.runtime.activations import Activations
-from rankshift.storage.trajectories import Group, Sample
+from rankshift.preflight.activations import Activations
+from rankshift.samples import Group, Sample
 from rankshift.train import packing
 from standin import kernels as standin_kernels
 from test_engines import (
@@ -26,6 +25,7 @@ from test_engines import (
     generate,
     gradient_of,
     load,
+    make_engine,
     make_trainer,
     plain,
     request,
@@ -60,9 +60,9 @@ def test_fixed_shapes_and_graphs_give_the_cpus_samples(tiny_model, monkeypatch, 
     folder, ends = tiny_model(name), frozenset(range(200, 208))
     requests = [request(0, 7), request(1, 1, samples=1), request(2, 30, limit=1)]
     requests += [request(3, 509, limit=3), request(4, 12, limit=30)]
-    on_cpu = generate(TorchEngine(load(folder), 0.8, ends), requests)
+    on_cpu = generate(make_engine(load(folder), 0.8, ends), requests)
     with standin.installed() as gpu:
-        groups = generate(TorchEngine(load(folder), 0.8, ends), requests, steps_apart=2)
+        groups = generate(make_engine(load(folder), 0.8, ends), requests, steps_apart=2)
     assert ids_of(groups) == ids_of(on_cpu)
     assert bool(gpu.replays) == bool(kernels.parts_work.cache_info().hits) == (name in tiny.SHARING)
     original = reference.load_model(folder)
@@ -72,7 +72,7 @@ def test_fixed_shapes_and_graphs_give_the_cpus_samples(tiny_model, monkeypatch, 
 
 
 def test_a_group_that_comes_back_for_a_turn_does_not_get_its_old_lane(tiny_model):
-    engine = TorchEngine(load(tiny_model()), 1.0, frozenset())
+    engine = make_engine(load(tiny_model()), 1.0, frozenset())
     first, again = request(1, 5, limit=3), request(1, 9, limit=3)
     (alone,) = generate(engine, [again])
     engine.add(request(0, 4, limit=20))
@@ -86,7 +86,7 @@ def test_a_group_that_comes_back_for_a_turn_does_not_get_its_old_lane(tiny_model
 @pytest.mark.parametrize("name", ["qwen3", "gpt2", "windowed"])
 def test_the_host_waits_at_most_once_in_8_decode_steps(tiny_model, name):
     with standin.installed() as gpu:
-        engine = TorchEngine(load(tiny_model(name), torch.bfloat16), 1.0, frozenset({200}))
+        engine = make_engine(load(tiny_model(name), torch.bfloat16), 1.0, frozenset({200}))
         for position in range(2):
             engine.add(request(position, 5, limit=100))
             engine.step()

@@ -14,7 +14,7 @@ import standin
 import tiny
 from rankshift.models.files import locate
 from rankshift.models.shape import Shape
-from rankshift.runtime.memory_plan import ALLOWANCE, Machine, MemoryPlan
+from rankshift.preflight.memory_plan import ALLOWANCE, Machine, MemoryPlan
 
 pytestmark = pytest.mark.standin
 RESIZING = ("ranks={policy: scripted, script: [1, 3, 2]}", "model.dtype=float32", "steps=3")
@@ -187,7 +187,7 @@ def test_doctor_times_nccl_and_says_when_it_has_fallen_back_to_sockets():
     """Its tasks are started here as two nodes of two ranks. The stand-in's network is sockets."""
     code = """
 import os, sys
-from rankshift.runtime.mpi_library import local_launcher
+from rankshift.launch.mpi_library import local_launcher
 from rankshift.slurm import doctor
 
 on_a_node = ["sh", "-c", 'SLURMD_NODENAME=n$((PMI_RANK / 2)) exec "$@"', "-"]

@@ -16,12 +16,14 @@ import tiny
 
 EVERY_STEP = ("checkpoint.every=1", "checkpoint.keep=9")
 RESIZING = ("ranks.policy=scripted", "ranks.script=[1,3,2]", "steps=6", *EVERY_STEP)
+ADVANTAGE = f"{jobs.ROOT}/examples/advantage.py:above_median"
 CASES = {
     "lag 0": ("llama", *RESIZING, "rollout.lag=0", "train.weight_decay=0.1"),
     "lag 1": ("llama", *RESIZING, "rollout.lag=1", "train.max_grad_norm=0.1"),
     "lag 2": ("qwen2", *RESIZING, "rollout.lag=2", "train.micro_batch_tokens=1"),
     "fixed point": ("gpt_neox", *RESIZING, "reproducible=true", "rollout.temperature=0.7"),
     "high rate": ("llama", *RESIZING, "train.learning_rate=5e-3"),
+    "own advantage": ("llama", *EVERY_STEP, f"train.advantage={ADVANTAGE}"),
     "emulated GPU": ("llama", *RESIZING, "offload.residents=1"),
     "plain path": ("windowed", *RESIZING, "train.activation_checkpointing=true"),
     "elastic": ("gpt2", *EVERY_STEP, "rollout.prompts_per_step=16", "rollout.max_sequences=6"),

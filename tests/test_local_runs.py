@@ -19,7 +19,9 @@ import hub
 import jobs
 import rankshift
 import tiny
-from rankshift.report import progress
+from rankshift import console
+
+ODD_SETTINGS = {"temperature": 0.6, "eos_token_id": tiny.EOS_IDS}
 
 
 @pytest.fixture(scope="module")
@@ -29,6 +31,8 @@ def pair(make_config, tiny_model, tmp_path_factory):
     The second may use only one core, can print only ASCII, and loses its reader as `head` does.
     """
     model = shutil.copytree(tiny_model(), tmp_path_factory.mktemp("models") / "é")
+    # transformers loads these settings, and refuses to save them.
+    (model / "generation_config.json").write_text(json.dumps(ODD_SETTINGS))
     common = f"model.name={model}", f"rewards={tiny.REWARDS}:chatty"
     configs = [make_config(*common, "ranks.workers=2"), make_config(*common)]
     cramped = ("env", "PYTHONIOENCODING=ascii", "taskset", "-c", min(os.sched_getaffinity(0)))
@@ -56,6 +60,15 @@ def test_letters_outside_ascii_reach_the_user(pair):
     assert f"training {config.model.name} on" in output
     assert (output.count("答案"), output.count("\\ud83d")) == (4 * 5, 4 * 5)
     assert "/\\xe9 on" in in_ascii
+
+
+def test_a_rewards_output_is_never_read_as_ours(pair):
+    status, output = pair[1][0]
+    assert (status, output.count("refused: by a reward")) == (0, 4 * 5)
+
+
+def test_the_export_keeps_the_generation_settings_that_came_in(pair):
+    assert jobs.read(pair[0][0], "model/generation_config.json").items() >= ODD_SETTINGS.items()
 
 
 def test_a_run_whose_reader_goes_away_ends_well(pair):
@@ -124,7 +137,7 @@ def test_a_terminal_gets_one_live_line(monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     with open(writer, "w") as terminal, monkeypatch.context() as patch:
         patch.setattr("sys.stdout", terminal)
-        with progress.display() as show:
+        with console.display() as show:
             for line in ("step 1/2  reward 0.1", "[bold] a note", "step 2/2  reward 0.9"):
                 show(line)
     shown = ""
@@ -139,7 +152,7 @@ def test_a_terminal_gets_one_live_line(monkeypatch):
 
 def test_a_model_comes_from_a_hub_that_lists_no_tree(tiny_model, tmp_path):
     files = {path.name: path.read_bytes() for path in tiny_model().iterdir()}
-    code = "from rankshift.models.files import locate; print(locate('someone/words'))"
+    code = "from rankshift.models.files import locate; print(locate('someone/words').folder)"
     with hub.serving(files | {"pytorch_model.bin": b"", "onnx/config.json": b""}) as (url, asked):
         env = {"HF_ENDPOINT": url, "HF_HUB_CACHE": str(tmp_path)}
         status, output = jobs.finish(jobs.start(sys.executable, "-c", code, env=env))

@@ -10,8 +10,10 @@ import jobs
 import rankshift
 import tiny
 from rankshift import api, host
+from rankshift.models.files import ModelFiles
 from rankshift.models.shape import Shape
-from rankshift.runtime.memory_plan import Machine, MemoryPlan
+from rankshift.preflight.memory_plan import Machine, MemoryPlan
+from rankshift.slurm.submit import plan_memory
 
 # Billions of parameters; then hidden size, MLP size, layers, heads, key heads and vocabulary.
 QWEN = {
@@ -36,7 +38,7 @@ def models(tmp_path_factory):
 
 def planned(models, name, *overrides):
     config = rankshift.load_config(jobs.ROOT / f"examples/qwen_{name}.yaml", overrides)
-    return "\n".join(api.plan_memory(config, SimpleNamespace(model=models[name])))
+    return "\n".join(plan_memory(config, SimpleNamespace(model=ModelFiles(models[name]))))
 
 
 @pytest.mark.parametrize("name", QWEN)
@@ -91,9 +93,7 @@ def test_elastic_keeps_enough_trainers_to_hold_the_model(models):
     assert "trainer GPU, one of 4:" in planned(models, "32b")
 
 
-def test_vllm_gets_what_the_update_and_nccl_leave(models, monkeypatch):
-    warnings = []
-    monkeypatch.setattr(api.log, "warning", warnings.append)
+def test_vllm_gets_what_the_update_and_nccl_leave(models, warnings):
     total = re.search(r"rollout GPU: ([\d.]+)", planned(models, "32b"))[1]
     assert 78 < float(total) <= 79
     assert not warnings
@@ -106,9 +106,7 @@ def test_ranks_that_share_a_gpu_share_its_memory(models):
         planned(models, "1.5b", "ranks.per_gpu=5")
 
 
-def test_a_checkpoint_that_may_not_fit_the_warning_is_named(models, monkeypatch):
-    warnings = []
-    monkeypatch.setattr(api.log, "warning", warnings.append)
+def test_a_checkpoint_that_may_not_fit_the_warning_is_named(models, warnings):
     planned(models, "32b", "slurm.warning_seconds=300")
     assert re.match(r"a checkpoint has 459 GB, .* 300 s .* raise slurm.warning_seconds", *warnings)
 

@@ -17,7 +17,8 @@ import jobs
 import rankshift
 import standin
 from rankshift.device import Device
-from rankshift.runtime import claim, launch, node
+from rankshift.launch import claim, local, node
+from rankshift.runtime.tensor_group import own_address
 from rankshift.slurm import doctor
 
 
@@ -72,9 +73,9 @@ def test_ranks_that_would_share_a_gpu_are_refused(make_config):
 
 def test_ranks_per_gpu_sets_how_many_ranks_start_and_how_they_talk(make_config):
     with standin.installed(count=2):
-        assert launch.local_workers(make_config("ranks.per_gpu=3")) == 6
+        assert local.local_workers(make_config("ranks.per_gpu=3")) == 6
         with pytest.raises(rankshift.InputError, match=r"set ranks\.per_gpu=2"):
-            launch.local_workers(make_config("ranks.workers=3"))
+            local.local_workers(make_config("ranks.workers=3"))
         devices = [Device(rank, ranks_per_gpu=2) for rank in range(4)]
         assert [device.torch.index for device in devices] == [0, 1, 0, 1]
         assert (devices[0].backend, Device(0).backend) == ("gloo", "nccl")
@@ -95,9 +96,9 @@ def test_other_hosts_are_never_given_a_loopback_address(monkeypatch):
     with mock.patch("socket.socket") as made:
         route = made().__enter__()
         route.getsockname.return_value = "10.1.0.7", 40000
-        assert [node.own_address(name, names) for name in names] == ["10.1.0.5", "10.1.0.7"]
+        assert [own_address(name, names) for name in names] == ["10.1.0.5", "10.1.0.7"]
     route.connect.assert_called_once_with(("10.1.0.5", 9))
-    assert node.own_address("debian", ["debian"] * 2) == "127.0.0.1"
+    assert own_address("debian", ["debian"] * 2) == "127.0.0.1"
 
 
 @pytest.mark.parametrize("is_taken", [False, True])

@@ -9,13 +9,13 @@ from html.parser import HTMLParser
 import pytest
 
 import jobs
-from rankshift.config_file import dump_config
-from rankshift.report import forecast
+from rankshift.config.loading import dump_config
 from rankshift.report.activity import Activity
 from rankshift.report.page import write_report
+from rankshift.samples import Group, Sample
+from rankshift.simulate import forecast
 from rankshift.storage import trajectories
 from rankshift.storage.run_folder import RunFolder
-from rankshift.storage.trajectories import Group, Sample
 
 HOSTILE = '</pre><script>document.title="ran"</script><img src=x onerror=alert(1)> & {{ 7*7 }}'
 
@@ -60,7 +60,7 @@ def make_run(make_config, tmp_path):
             folder.metrics.write_text(
                 '{"step": 0, "reward": null, "loss": 1, "completions/mean_length": 2}\n'
             )
-            small = {"small_decode": {"seconds": 0.12, "rows": 2}}
+            small = {"decode_probes": [{"seconds": 0.3, "rows": 20}, {"seconds": 0.12, "rows": 2}]}
             folder.trace.write_text(json.dumps({"traceEvents": SPANS, "otherData": small}))
             folder.summary.write_text(
                 '{"steps": 1, "wall_seconds": 10, "busy_fraction": 0.5, "resizes": 0}'
@@ -107,6 +107,13 @@ def test_the_page_is_self_contained_and_text_stays_text(make_run, tmp_path):
     folders = [make_run("<b1>&").root, make_run("young", finished=False).root]
     assert jobs.cli("report", *folders, cwd=tmp_path) == (0, "wrote report.html\n")
     check_page((tmp_path / "report.html").read_text())
+
+
+def test_a_run_that_was_stopped_during_step_0_gets_a_page(make_run, tmp_path):
+    folder = make_run("young", finished=False)
+    folder.trace.write_text(json.dumps({"traceEvents": SPANS[:2]}))
+    write_report([folder], tmp_path / "report.html")
+    assert "Not finished: 0 of 1 steps" in (tmp_path / "report.html").read_text()
 
 
 @pytest.mark.long

@@ -1,20 +1,22 @@
 """Reward functions, in real helper processes."""
 
 import json
+import re
 from contextlib import closing
 
 import pytest
 
 import tiny
 from rankshift import JobError
+from rankshift.algorithm.advantages import Advantage
 from rankshift.data.store import Entry
-from rankshift.rollout.builtin_rewards import gsm8k
-from rankshift.rollout.frozen import Source
-from rankshift.rollout.helper import Helper
-from rankshift.rollout.scoring import Scorer, reward_arguments, reward_service
+from rankshift.preflight.inputs import check_inputs
+from rankshift.rewards.builtin import gsm8k
+from rankshift.rewards.scoring import Scorer, reward_arguments, reward_service
+from rankshift.samples import Sample
 from rankshift.storage import code
-from rankshift.storage.trajectories import Sample
-from rankshift.train.advantages import advantages
+from rankshift.storage.code import Source
+from rankshift.usercode.helper import Helper
 
 
 @pytest.fixture
@@ -22,7 +24,7 @@ def score(make_config):
     def score(functions, *overrides, **arguments):
         names = ", ".join(f"{tiny.REWARDS}:{function}" for function in functions.split())
         count = len(next(iter(arguments.values())))
-        with closing(Scorer(make_config(f"rewards=[{names}]", *overrides), {})) as scorer:
+        with closing(Scorer(make_config(f"rewards=[{names}]", *overrides), {}, list)) as scorer:
             return scorer.score({"completions": [""] * count} | arguments, list(range(count)), {})
 
     return score
@@ -46,6 +48,15 @@ def score(make_config):
         ("72 or 73", "#### 72", 0),
         ("1/0", "#### 1", 0),
         ("9" * 5000, "#### 9", 0),
+        ("#### Step 2\nSo the answer is 42.", 42, 1),
+        ("#### Step 2\nSo the answer is 42.", 2, 0),
+        ("It is 2^10", 10, 0),
+        ("#### 6 * 7 = 42", 6, 0),
+        ("0.00001", 0.00001, 1),
+        ("5", 0.00001, 0),
+        ("4092", "4 092", 1),
+        ("92", "4\u202f092", 0),
+        ("5", "1,5", None),
         ("no number", "#### 0", 0),
         ([{"role": "assistant", "content": "7"}], "#### 7", 1),
         ("7", None, None),
@@ -53,6 +64,12 @@ def score(make_config):
 )
 def test_gsm8k_compares_numbers_by_value(completion, answer, reward):
     assert gsm8k(completions=[completion], answer=[answer]) == [reward]
+
+
+def test_references_that_gsm8k_cannot_read_are_named_before_step_0(make_config, tmp_path, warnings):
+    (tmp_path / "a.csv").write_text('prompt,answer\na,4 092\nb,"1,5"\nc,many\n')
+    check_inputs(make_config("rewards=gsm8k", f"data.path={tmp_path}/a.csv"))
+    assert re.findall(r"line (\d): gsm8k cannot score it", *warnings) == ["3", "4"]
 
 
 def test_a_reward_gets_trls_keywords_and_no_gpu_or_launcher(score, tmp_path, monkeypatch):
@@ -83,6 +100,7 @@ def test_rewards_are_summed_and_none_is_skipped(score):
 
 
 def test_an_unscored_sample_has_no_advantage_and_leaves_the_baseline_alone():
+    advantages = Advantage("normalized", {}).of
     std = (1 / 3) ** 0.5 + 1e-4
     assert advantages([1, None, 0, 1]) == pytest.approx([1 / 3 / std, 0, -2 / 3 / std, 1 / 3 / std])
     assert advantages([None, None]) == advantages([None, 5]) == advantages([0.1, 0.1]) == [0, 0]
@@ -107,8 +125,11 @@ def test_a_broken_reward_is_named(score, function, values, message):
 def test_only_the_samples_that_time_out_are_unscored_and_the_next_group_is_whole(make_config):
     config = make_config(f"rewards={tiny.REWARDS}:hangs", "scoring.timeout_seconds=0.5")
     texts = ["a", "hang", "b", "hang in C", "c", "d", "hang in a child", "e"]
-    with closing(Scorer(config, {})) as scorer:
+    signs_of_life = []
+    with closing(Scorer(config, {}, lambda: signs_of_life.append(1))) as scorer:
         scores = scorer.score({"completions": texts}, list(range(8)), {})
+        # Each time-out resets the stall watchdog, so that the retries can never outlast it.
+        assert len(signs_of_life) == 1 + 3
         assert (scores.rewards, scores.timeouts) == ([1, None, 1, None, 1, 1, None, 1], 3)
         assert scorer.score({"completions": ["a"] * 8}, [0] * 8, {}).rewards == [1] * 8
 
@@ -122,7 +143,7 @@ def scores_of(make_config, rewards, row, texts):
         make_config(f"rewards={json.dumps(rewards)}"),
         [Sample([0] * len(t), [], text=t) for t in texts],
     )
-    with closing(Scorer(config, {})) as scorer:
+    with closing(Scorer(config, {}, list)) as scorer:
         arguments = reward_arguments(Entry(0, row, "?", None), "prompt", samples)
         return scorer.score(arguments, [0] * len(texts), {})
 

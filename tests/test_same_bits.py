@@ -17,6 +17,11 @@ SETTINGS = (
     f"rewards=[{tiny.REWARDS}:checksum, {tiny.REWARDS}:noise]",
 )
 
+LESS_MEMORY = [
+    "train={micro_batch_tokens: 9, activation_checkpointing: true}",
+    "rollout.max_sequences=3",
+]
+
 
 def policies(workers):
     yield ["ranks.policy=elastic"]
@@ -41,11 +46,14 @@ def runs(make_config):
         "small chunks": make("offload.subgroup_size=1024"),
         "one chunk": make("offload.subgroup_size=auto"),
         "resumed": make(),
+        "own policy": make(f"ranks.policy={jobs.ROOT}/examples/policy.py:StayWhileBusy"),
+        "short of memory": make("reproducible=false"),
         "emulated": make("offload={gpu_fraction: 0.6, residents: 1}"),
         "emulated, alone": make("offload={gpu_fraction: 0.6, residents: 2}"),
         "damaged": make("checkpoint.every=2"),
     }
-    jobs.run_together(2, [*runs[2], until(2, runs["resumed"]), until(5, runs["damaged"])])
+    halves = until(5, runs["damaged"]), until(2, runs["short of memory"])
+    jobs.run_together(2, [*runs[2], until(2, runs["resumed"]), *halves])
     newest = Path(runs["damaged"].output, "checkpoints/step-000005/rank-00001.safetensors")
     newest.write_bytes(newest.read_bytes()[:-1] + b"?")
     shutil.rmtree(Path(runs["damaged"].output, "model"))
@@ -53,6 +61,8 @@ def runs(make_config):
         until(3, runs["resumed"]),
         runs["small chunks"],
         runs["damaged"],
+        runs["own policy"],
+        rankshift.load_config(runs["short of memory"], LESS_MEMORY),
         until(4, runs["emulated"]),
     ]
     runs["output"] = jobs.run_together(3, [*runs[3], *three])
@@ -69,6 +79,20 @@ def test_every_policy_and_worker_count_learns_the_same_bits(runs, make_config, w
     for config in runs[workers]:
         assert jobs.read(config, "manifest.json")["hardware"]["workers"] == workers
         assert jobs.learned(config) == jobs.learned(runs[1][0]), config.ranks
+
+
+def test_a_policy_of_ones_own_moves_ranks_and_changes_no_bit(runs):
+    config = runs["own policy"]
+    assert jobs.learned(config) == jobs.learned(runs[1][0])
+    assert "has no work" in Path(config.output, "logs/schedule.jsonl").read_text()
+    status, table = jobs.cli("simulate", config.output)
+    assert (status, "policy.py:StayWhileBusy" in table) == (0, True), table
+
+
+def test_a_run_resumes_with_settings_that_need_less_memory(runs):
+    assert runs["output"].count("resuming after 2 steps") == 2
+    found, expected = (jobs.metrics(run)[-1] for run in (runs["short of memory"], runs[1][0]))
+    assert found["grad_norm"] == pytest.approx(expected["grad_norm"], rel=1e-3)
 
 
 def test_another_seed_learns_other_bits(runs):
@@ -128,7 +152,8 @@ def test_a_finished_run_is_left_untouched(runs):
         (["train.learning_rate=0.5"], "holds a run with train.learning_rate=0.001"),
         (["steps=9", "seed=3"], "holds a run with seed=0"),
         (["steps=2"], "already holds 6"),
-        (["steps=9", "ranks.threads=2"], "Another count would change its bits"),
+        (["steps=9", "ranks.threads=2"], "That would change its bits"),
+        (["steps=9", "train.micro_batch_tokens=9"], "That would change its bits"),
     ],
 )
 def test_a_resume_that_would_change_the_run_is_refused(runs, changes, message):

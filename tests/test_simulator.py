@@ -6,12 +6,13 @@ import re
 import pytest
 
 import jobs
-from rankshift import InputError
-from rankshift.report import forecast
+import tiny
+from rankshift import InputError, JobError
 from rankshift.schedule.elastic import Elastic
 from rankshift.schedule.policies import Colocated, Static
-from rankshift.schedule.scenario import Scenario, draw_steps
-from rankshift.schedule.simulator import Simulation
+from rankshift.simulate import forecast
+from rankshift.simulate.scenario import Scenario, draw_steps
+from rankshift.simulate.simulator import Simulation
 
 EXAMPLE = jobs.ROOT / "examples/scenarios/growing_answers.yaml"
 COSTS = {
@@ -84,7 +85,8 @@ def test_elastic_is_asked_about_few_ranks_however_many_there_are():
 
     scenario, steps = job([GENERATING], steps=3, prompts=1024, switch=3, jitter=0.15)
     Simulation(scenario.plan(256), policy := Counted(), scenario.costs, steps).run()
-    assert policy.questions < 10 * 3 * 1024
+    # Each rank is recruited at least once for each step.
+    assert 3 * 256 <= policy.questions < 10 * 3 * 1024
 
 
 def test_the_search_finds_a_static_split_as_good_as_trying_all():
@@ -92,6 +94,22 @@ def test_the_search_finds_a_static_split_as_good_as_trying_all():
     (found,) = forecast.static_splits(scenario, steps, 20).values()
     every = [forecast.simulate(scenario, steps, 20, Static(n)).wall_seconds for n in range(1, 20)]
     assert found.wall_seconds < 1.02 * min(every)
+
+
+@pytest.mark.parametrize("lockstep", [False, True])
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("Raises", "(?s)the policy .*ideas.py:Raises failed.*ideas.py.*ZeroDivisionError"),
+        ("NeverTrains", r"ideas.py:NeverTrains(: team_size| starves the job.* none for training)"),
+        ("AlwaysLater", r"ideas.py:AlwaysLater( starves the job|: team_size must)"),
+        ("TakesTheBusy", r"ideas.py:TakesTheBusy: (recruit|team_size) must return"),
+    ],
+)
+def test_a_policy_that_raises_or_starves_the_job_is_named_by_its_file(name, message, lockstep):
+    settings = [f"ranks.policy={tiny.TOOLS.parent}/ideas.py:{name}", f"lockstep={lockstep}"]
+    with pytest.raises(JobError, match=message):
+        forecast.compare_policies(*forecast.load(EXAMPLE, ["steps=2", *settings]), 2)
 
 
 def test_the_command_answers_for_each_worker_count():

@@ -20,7 +20,7 @@ import jobs
 import rankshift
 import slurm_cluster
 import tiny
-from rankshift import sweep
+from rankshift import api, sweep
 from rankshift.reproduce import reproduce
 from rankshift.slurm import submit
 from rankshift.storage import attempts
@@ -267,18 +267,18 @@ def test_a_sweep_reruns_only_its_failed_cell_and_its_runs_can_be_reproduced(
     (tmp_path / "gate").write_text(str(failing))
 
     with pytest.raises(rankshift.JobError, match="1 of 4 runs did not finish"):
-        sweep.run(file, [], local=False, wait=True)
+        sweep.run(file, [], wait=True, run_here=None)
     (script,) = root.glob("logs/slurm/*_submission.sh")
     assert "#SBATCH --array=0-3%3" in script.read_text()
     assert "told to fail" in status(failing)["cause"]
     assert f"missing: {failing.name}" in jobs.cli("report", root)[1]
     done = {cell: jobs.snapshot(cell) for cell in root.glob("seed=*") if cell != failing}
     (tmp_path / "gate").unlink()
-    sweep.run(file, [], local=False, wait=True)
+    sweep.run(file, [], wait=True, run_here=None)
     assert done == {cell: jobs.snapshot(cell) for cell in done}
     assert jobs.cli("report", root)[1].count("2 of 2") == 2
 
-    reproduce(failing, ["ranks.workers=2", "slurm.nodes=2"], submit=True)
+    reproduce(failing, ["ranks.workers=2", "slurm.nodes=2"], True, api.submit_with)
     assert RunFolder(f"{failing}-reproduced").read_manifest()["hardware"]["workers"] == 2
     # A row that the first step does not use.
     row = next(s["row"] for s in read_samples([RunFolder(failing).archive(1)]))
@@ -288,7 +288,7 @@ def test_a_sweep_reruns_only_its_failed_cell_and_its_runs_can_be_reproduced(
     with pytest.raises(
         rankshift.JobError, match=r"(?s)step 1 is the first .* prompt_ids.*sha256.data: \w+ -> \w+$"
     ):
-        reproduce(failing, ["ranks.workers=1"], submit=False)
+        reproduce(failing, ["ranks.workers=1"], False, api.run_with)
 
 
 def test_doctor_finds_whether_srun_forms_one_world(tmp_path):

@@ -18,8 +18,8 @@ from transformers import get_scheduler
 import jobs
 import rankshift
 import reference
+from rankshift.algorithm.learning_rate import learning_rate
 from rankshift.storage.run_folder import RunFolder
-from rankshift.train.learning_rate import learning_rate
 
 pytestmark = pytest.mark.slurm
 DECAYING = "train={warmup_steps: 3, decay: cosine, decay_until: 12}"

@@ -24,7 +24,7 @@ def call(make_config, tmp_path):
             "grid": grid,
         }
         (tmp_path / "sweep.yaml").write_text(json.dumps(values | more))
-        sweep.run(tmp_path / "sweep.yaml", [], local, wait=False)
+        sweep.run(tmp_path / "sweep.yaml", [], False, api.run_with if local else None)
 
     return call
 
@@ -57,7 +57,7 @@ def test_a_bad_sweep_is_refused_before_anything_is_written(call, tmp_path, grid,
 def test_each_shape_of_allocation_is_one_array_and_they_share_the_limit(call, monkeypatch):
     sent = []
 
-    def send(self, run, codes):
+    def send(self, codes):
         nodes = {config.slurm.nodes for config in self._configs}
         sent.append((nodes, len(codes), self._executor.parameters["array_parallelism"]))
         return ["1_0"]
@@ -69,7 +69,7 @@ def test_each_shape_of_allocation_is_one_array_and_they_share_the_limit(call, mo
 
 
 def test_a_local_sweep_goes_on_past_a_failure_and_says_so(call, monkeypatch):
-    def run(config, code):
+    def run(config, *_):
         if config.seed == 0:
             raise JobError("planted")
         finish(RunFolder(config.output), 1.0)

@@ -9,11 +9,12 @@ import pytest
 
 import tiny
 from rankshift import InputError, JobError
+from rankshift.models.files import ModelFiles
 from rankshift.models.tokenizer import Tokenizer
 from rankshift.rollout.episode import Episode
 from rankshift.rollout.tool_format import ToolFormat
 from rankshift.rollout.tool_turns import ToolTurns
-from rankshift.storage.trajectories import Sample
+from rankshift.samples import Sample
 
 SCHEMA = {"type": "function", "function": {"name": "add", "description": "Adds.", "parameters": {}}}
 RESULT = {"role": "tool", "name": "add", "content": "3"}
@@ -32,13 +33,11 @@ def answer(make_config, tiny_model):
     def answer(texts, *overrides, room=400, turns=1):
         tools = ", ".join(f"{tiny.TOOLS}:{name}" for name in ("add", "slow", "crash", "later"))
         config = make_config(f"tools.functions=[{tools}]", *overrides, model="tools")
-        tokenizer = Tokenizer(tiny_model("tools"), config, [SCHEMA])
+        tokenizer = Tokenizer(ModelFiles(tiny_model("tools")), config, [SCHEMA])
         ids = [tokenizer.encode_rendered(text) for text in texts]
         samples = [Sample(each, [-1.0] * len(each), each[-1] == tiny.EOS) for each in ids]
-        episode = Episode(
-            (0, 0), None, [7] * len(ids), False, {}, 0, [1], room, samples, turns=turns
-        )
-        with closing(ToolTurns(config, tokenizer, {})) as runner:
+        episode = Episode((0, 0), None, [7] * len(ids), {}, 0, [1], room, samples, turns=turns)
+        with closing(ToolTurns(config, tokenizer, {}, list)) as runner:
             runner.read(episode, dict(enumerate(ids)))
             runner.answer(episode)
         assert all(s.ids[: len(own)] == own for s, own in zip(samples, ids, strict=True))
@@ -90,7 +89,7 @@ def test_a_time_out_stops_a_reproducible_run(answer):
 
 def tool_format(make_config, tiny_model, template, end):
     config = make_config(f"model.chat_template={TEMPLATES / template}.jinja")
-    tokenizer = Tokenizer(tiny_model(), config, [SCHEMA])
+    tokenizer = Tokenizer(ModelFiles(tiny_model()), config, [SCHEMA])
     tokenizer.backend.add_special_tokens({"eos_token": end})
     tokenizer.eos_ids = frozenset([tokenizer.backend.eos_token_id])
     return tokenizer, ToolFormat(tokenizer)
@@ -111,6 +110,13 @@ def test_appended_ids_spell_what_a_real_template_would(make_config, tiny_model, 
     turn, _, rest = whole.removeprefix(prompt).partition(end)
     assert tools.read(tokenizer.encode_rendered(turn + end), []) == chat[1]
     assert tokenizer.decode(tools.results([RESULT]), False) == rest
+
+
+def test_a_message_in_parts_reads_as_its_text_under_llamas_template(make_config, tiny_model):
+    tokenizer, _ = tool_format(make_config, tiny_model, "llama3_1", "<|eot_id|>")
+    parts = [{"type": "text", "text": "Name a fruit."}]
+    ids = [tokenizer.encode([{"role": "user", "content": c}]) for c in (parts, "Name a fruit.")]
+    assert ids[0] == ids[1]
 
 
 def test_another_form_of_call_needs_the_tokenizers_response_template(make_config, tiny_model):

@@ -12,6 +12,7 @@ import tiny
 from rankshift import JobError
 from rankshift.config.learning import RolloutConfig
 from rankshift.device import Device
+from rankshift.models.files import locate
 from rankshift.models.module import Model
 from rankshift.models.weights import PRETRAINED, Weights
 from test_engines import generate, load, plain, request
@@ -27,7 +28,7 @@ def served(tiny_model):
 
     folder, config = tiny_model("wide_tied"), RolloutConfig(engine="vllm", temperature=1.3)
     model = load(folder)
-    engine = VllmEngine(folder, model, config, frozenset(tiny.EOS_IDS), gpu_share=0.8)
+    engine = VllmEngine(model, config, frozenset(tiny.EOS_IDS), gpu_share=0.8)
     yield engine, model
     engine.close()
 
@@ -90,7 +91,7 @@ def test_samples_follow_their_seeds_and_end_at_any_listed_eos(served, version):
 
 def with_adapter(config):
     """A model under LoRA, an adapter that is not zero, and peft's own model with that adapter."""
-    model = Model(config.model.name, torch.float32, Device(), lora=config)
+    model = Model(locate(config.model.name), torch.float32, Device(), lora=config)
     model.read_pretrained(
         slice(0, len(base := torch.zeros(model.base_layout.elements))), base, True
     )
@@ -158,8 +159,8 @@ def test_what_only_a_gpus_vllm_needs_at_its_start_and_end(served, tiny_model, mo
     for rank in range(2):
         os.environ["PMI_RANK"] = str(rank)
         device = SimpleNamespace(is_gpu=True, torch=torch.device("cuda", rank))
-        model = SimpleNamespace(module=served[1].module, device=device)
-        engine = vllm_engine.VllmEngine(tiny_model(), model, RolloutConfig(), frozenset(), 0.87)
+        model = SimpleNamespace(module=served[1].module, device=device, folder=tiny_model())
+        engine = vllm_engine.VllmEngine(model, RolloutConfig(), frozenset(), 0.87)
     assert threads[-1] == 8
     assert len(set(roots)) == 2
     assert len(set(map(os.path.dirname, roots))) == 1

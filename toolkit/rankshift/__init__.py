@@ -7,12 +7,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from rankshift.errors import InputError, JobError
+from rankshift.schedule.messages import Role
+from rankshift.schedule.policies import Policy, Recruit
+from rankshift.schedule.state import Plan, Rank, State
 
 if TYPE_CHECKING:
     from rankshift.api import Config, load_config, run, submit
 
 __version__ = "0.1.0"
 __all__ = ["Config", "InputError", "JobError", "load_config", "run", "submit"]
+__all__ += ["Plan", "Policy", "Rank", "Recruit", "Role", "State"]
 
 
 def __getattr__(name: str) -> Any:

@@ -9,12 +9,14 @@ from typing import Annotated
 import typer
 
 from rankshift import __version__, api, sweep
-from rankshift.config_file import load_config
+from rankshift.config.loading import load_config
 from rankshift.demo import demo_config
-from rankshift.report import forecast, progress
+from rankshift.launch.task import errors_as_exit_status
+from rankshift.printing import print_log
 from rankshift.report.page import write_report
 from rankshift.report.sweep_table import Table
 from rankshift.reproduce import reproduce
+from rankshift.simulate import forecast
 from rankshift.slurm import status
 from rankshift.slurm.doctor import examine
 from rankshift.storage import sweep_folder
@@ -84,7 +86,7 @@ def sweep_command(
     wait: Annotated[bool, typer.Option("--wait", help="Return when all have ended.")] = False,
 ) -> None:
     """Queue a run for each cell of a grid. A second call starts only what is missing or failed."""
-    sweep.run(file, overrides or [], local, wait)
+    sweep.run(file, overrides or [], wait, api.run_with if local else None)
 
 
 @app.command("reproduce")
@@ -94,7 +96,7 @@ def reproduce_command(
     submit: Annotated[bool, typer.Option("--submit", help="Run on Slurm, and wait.")] = False,
 ) -> None:
     """Run a finished run again in a new folder. Exits 0 when the weights are the same bits."""
-    reproduce(folder, overrides or [], submit)
+    reproduce(folder, overrides or [], submit, api.submit_with if submit else api.run_with)
 
 
 @app.command("status")
@@ -176,12 +178,13 @@ def simulate(
 ) -> None:
     """Predict how long a run takes on N GPUs under each policy, without using any."""
     scenario, steps = forecast.load(source, overrides or ())
+    code = forecast.code_of(source, overrides or ())
     for count in workers or [scenario.workers]:
-        outcomes = forecast.compare_policies(scenario, steps, count)
+        outcomes = forecast.compare_policies(scenario, steps, count, code)
         print((forecast.as_json if as_json else forecast.as_table)(count, outcomes), flush=True)
 
 
 def main() -> None:
-    progress.print_log()
-    with api.errors_as_exit_status():
+    print_log()
+    with errors_as_exit_status():
         app(prog_name="rankshift")

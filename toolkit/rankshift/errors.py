@@ -28,6 +28,10 @@ class StoppedError(JobError):
         return f"by {self.by.name}, with {self.steps} steps saved. The same config again resumes."
 
 
+class GaveUpError(TimeoutError):
+    """A built-in reward has reached a time limit of its own."""
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence that names the nearest choice, or nothing when none is near."""
     nearest = get_close_matches(word, list(choices), n=1)

@@ -1,10 +1,26 @@
-"""No failure to print stops training: not a letter that the stream lacks, nor a lost reader."""
+"""The log. No failure to print stops training: not an unknown letter, nor a lost reader."""
 
+import logging
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import Any, TextIO
+
+log = logging.getLogger("rankshift")
+
+
+class _Lines(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print("warning: " * (record.levelno >= logging.WARNING) + record.getMessage(), flush=True)
+
+
+def print_log() -> None:
+    """Send rankshift's log to standard output, unless the caller has set it up another way."""
+    if not log.handlers:
+        log.addHandler(_Lines())
+        log.setLevel(logging.INFO)
+        log.propagate = False
 
 
 class _Forgiving:

@@ -1,53 +1,39 @@
 """`rankshift reproduce`: run again from a manifest and its frozen code, and compare the bits."""
 
 import itertools
-import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from rankshift import api
 from rankshift.config import Config
-from rankshift.config_file import load_config
+from rankshift.config.loading import load_config
 from rankshift.errors import InputError, JobError
-from rankshift.rollout.frozen import Source
+from rankshift.printing import log
 from rankshift.storage import code
 from rankshift.storage.run_folder import RunFolder
 from rankshift.storage.trajectories import read_samples
-
-log = logging.getLogger("rankshift")
 
 # What the schedule decides, and so what may differ between runs that have learned the same.
 _SCHEDULE_METRICS = ("trainers", "step_time")
 _SCHEDULE_FACTS = (
     *("config.output", "config.ranks", "config.slurm", "config.checkpoint", "config.scoring"),
-    *(
-        "config.offload.gpu_fraction",
-        "config.offload.residents",
-        "hardware.workers",
-        "hardware.nodes",
-    ),
+    *("config.offload.gpu_fraction", "config.offload.residents"),
+    *("hardware.workers", "hardware.nodes"),
 )
 
 
-def reproduce(root: Path, overrides: list[str], submit: bool) -> None:
-    """Raises JobError, with what differs, unless the new weights are the same bits."""
+def reproduce(root: Path, overrides: list[str], submit: bool, run: Callable[..., object]) -> None:
+    """`run` takes a config and its code. Raises JobError unless it gives the same weights."""
     original = RunFolder.existing(root)
     if not (summary := original.read_summary()):
         raise InputError(f"{root} has not finished, so there are no weights to compare with.")
     config = _config_to_repeat(original, overrides, submit)
     if not config.reproducible:
         log.warning("the run was made without reproducible: true, so its bits may not repeat.")
-    frozen = {path: Source(*source) for path, source in code.read(original.code).items()}
-    if submit:
-        api.submit_with(config, frozen, wait=True)
-    else:
-        api.run_with(config, frozen)
+    run(config, code.read(original.code))
     again = RunFolder(config.output)
     if (again.read_summary() or {})["weights_sha256"] == summary["weights_sha256"]:
-        log.info(
-            "reproduced: the weights are the same bits (SHA-256 %s)", summary["weights_sha256"]
-        )
+        log.info(f"reproduced: the weights are the same bits (SHA-256 {summary['weights_sha256']})")
         return
     changes = list(_differences(original.read_manifest(), again.read_manifest()))
     reason = "Inputs, settings, library versions and hardware are the same."

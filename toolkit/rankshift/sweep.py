@@ -1,34 +1,39 @@
 """`rankshift sweep`: a run for each cell of a grid, as job arrays or one after another here."""
 
 import json
-import logging
 import math
 import time
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import Field, JsonValue
 
-from rankshift import api, printing, yaml_file
-from rankshift.config import Config
+from rankshift import printing
+from rankshift.config import Config, yaml_file
 from rankshift.config.base import AbsolutePath, Count, Section
-from rankshift.config_file import check_key, load_config, set_key, validate
+from rankshift.config.loading import check_key, load_config, set_key, validate
 from rankshift.errors import InputError, JobError, StoppedError
-from rankshift.rollout.frozen import Code
-from rankshift.runtime import preflight
+from rankshift.preflight.inputs import check_inputs
+from rankshift.preflight.resume import Resume
+from rankshift.printing import log
+from rankshift.runtime.start import Inputs
 from rankshift.slurm import queue, status
 from rankshift.slurm.request import request, task_python
-from rankshift.slurm.submit import Submission
+from rankshift.slurm.submit import Submission, plan_memory
 from rankshift.storage import sweep_folder
 from rankshift.storage.run_folder import RunFolder
 from rankshift.storage.sweep_folder import Cell
 
-log = logging.getLogger("rankshift")
-
 _MAX_RUNS = 10_000
 # Slurm's default MaxArraySize is 1,001.
 _MAX_ARRAY = 1000
+_READ_BY_PREFLIGHT = (
+    *("model", "data", "rewards", "tools.functions", "lora", "eval", "tracking", "ranks.policy"),
+    *("train.backend", "train.loss", "train.kl_coef", "train.advantage", "rollout.engine"),
+    *("rollout.engine_args", "rollout.max_new_tokens"),
+)
 
 
 class Sweep(Section):
@@ -39,8 +44,10 @@ class Sweep(Section):
 
 
 @printing.forgiving()
-def run(path: Path, overrides: list[str], local: bool, wait: bool) -> None:
-    """Run or queue every cell that is neither finished nor under way."""
+def run(
+    path: Path, overrides: list[str], wait: bool, run_here: Callable[..., object] | None
+) -> None:
+    """Queue every cell that is neither finished nor under way, or give it to `run_here`."""
     sweep = validate(Sweep, yaml_file.read(path), overrides)
     _check_grid(sweep)
     root, base = Path(sweep.output), yaml_file.read(Path(sweep.base))
@@ -49,27 +56,24 @@ def run(path: Path, overrides: list[str], local: bool, wait: bool) -> None:
     cells = sweep_folder.cells(root, sweep.grid)
     configs = [_config_of(cell, base) for cell in cells]
     live = [state in ("queued", "running") for state in _states(cells)]
-    due = [
-        c
-        for c, is_live in zip(configs, live, strict=True)
-        if not is_live and not preflight.is_finished(c)
-    ]
-    arrays = [] if local else _arrays(due, sweep)
-    codes = _check_inputs(due, on_slurm=not local)
+    idle = (config for config, is_live in zip(configs, live, strict=True) if not is_live)
+    due = [config for config in idle if not Resume(config).is_finished()]
+    arrays = [] if run_here else _arrays(due, sweep)
+    inputs = _check_inputs(due, on_slurm=not run_here)
     sweep_folder.write(root, sweep.grid)
     done = len(cells) - len(due) - sum(live)
     log.info(f"{len(cells)} runs: {done} finished, {sum(live)} under way, {len(due)} to start")
     for members, submission in arrays:
-        jobs = submission.send(api.run_as_task, [codes[config.output] for config in members])
+        jobs = submission.send([inputs[config.output].code for config in members])
         log.info(f"submitted job {jobs[0].partition('_')[0]}, with {len(jobs)} of them")
-    for config in due if local else ():
+    while run_here and due:
         try:
-            api.run_with(config, codes[config.output])
+            run_here(config := due.pop(0), {}, inputs[config.output])
         except StoppedError:
             raise
         except (InputError, JobError) as error:
             log.warning("%s: %s", Path(config.output).name, error)
-    if local or wait:
+    if run_here or wait:
         _conclude(root, cells)
 
 
@@ -123,29 +127,18 @@ def _arrays(configs: list[Config], sweep: Sweep) -> list[tuple[list[Config], Sub
     return arrays
 
 
-def _check_inputs(configs: list[Config], on_slurm: bool) -> dict[str, Code]:
-    """Check each distinct set of inputs once. Returns each run's reward code, by its output."""
-    checked: dict[str, preflight.Inputs] = {}
-    codes = {}
+def _check_inputs(configs: list[Config], on_slurm: bool) -> dict[str, Inputs]:
+    """Each run's inputs, by its output. Runs that have the same ones share one reading."""
+    checked: dict[str, Inputs] = {}
+    inputs = {}
     for config in configs:
-        parts = {
-            "model": True,
-            "data": True,
-            "rewards": True,
-            "tools": {"functions"},
-            "lora": True,
-            "eval": True,
-            "tracking": True,
-            "train": {"backend", "loss", "kl_coef"},
-            "rollout": {"engine", "engine_args", "max_new_tokens"},
-        }
-        if (key := config.model_dump_json(include=parts)) not in checked:  # type: ignore[arg-type]
-            checked[key] = preflight.check_inputs(config, keep_rows=False)
-        preflight.check_unchanged(config, checked[key])
+        if (key := repr(list(map(config.get, _READ_BY_PREFLIGHT)))) not in checked:
+            checked[key] = check_inputs(config, keep_rows=not on_slurm)
+        inputs[config.output] = checked[key]
+        Resume(config).check_unchanged(checked[key].hashes)
         if on_slurm:
-            api.plan_memory(config, checked[key])
-        codes[config.output] = checked[key].code
-    return codes
+            plan_memory(config, checked[key])
+    return inputs
 
 
 def _conclude(root: Path, cells: list[Cell]) -> None:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from rankshift.config.base import AbsolutePath, Count, Function, Section, in_a_list
+from rankshift.config.engines import Engine
 from rankshift.config.inputs import (
     DataConfig,
     EvalConfig,
@@ -80,6 +81,11 @@ class Config(Section):
             named[name if seen[name] == 1 else f"{name}_{seen[name]}"] = reward
         return named
 
+    @property
+    def engines(self) -> dict[str, Engine]:
+        """By the key that chooses each."""
+        return {"rollout.engine": self.rollout.traits, "train.backend": self.train.traits}
+
     def get(self, dotted_key: str) -> Any:
         return operator.attrgetter(dotted_key)(self)
 
@@ -99,20 +105,12 @@ class Config(Section):
             raise ValueError(f"eval.pass_reward is {judge}, and the rewards are {', '.join(names)}")
         if self.tools.functions and self.rollout.ignore_eos:
             raise ValueError("under rollout.ignore_eos no turn ends, so no tool would be called")
-        return self
-
-    @model_validator(mode="after")
-    def _unit_fits_batch(self) -> Self:
         if self.rollout.fixed_unit > self.rollout.max_groups:
             raise ValueError(
                 "rollout.prompts_per_unit holds more samples than rollout.max_sequences allows"
             )
-        return self
-
-    @model_validator(mode="after")
-    def _engines_can_serve(self) -> Self:
-        for key in ("rollout.engine", "train.backend"):
-            if self.reproducible and self.get(key) != "torch":
+        for key, engine in self.engines.items():
+            if self.reproducible and engine.extra:
                 raise ValueError(
                     f"{self.get(key)} cannot promise the same bits. Set reproducible=false, "
                     f"or {key}=torch"

@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
+from rankshift.errors import did_you_mean
+
 
 def as_text(value: Any) -> Any:
     """YAML reads `output: 2027` as a number, and Python callers pass paths."""
@@ -24,6 +26,20 @@ def _one_line(text: str) -> str:
 def _in_a_fixed_place(name: str) -> str:
     source, _, function = name.rpartition(":")
     return f"{absolute(source)}:{function}" if source.endswith(".py") else name
+
+
+def built_in_or_own(form: str, *names: str) -> AfterValidator:
+    """For a `Function` that is one of these names, or a `form` of the user's."""
+
+    def check(name: str) -> str:
+        if name not in names and ":" not in name:
+            raise ValueError(
+                f"{name} is not built in ({', '.join(names)}).{did_you_mean(name, names)} "
+                f"Name your own as file.py:{form} or module:{form}"
+            )
+        return name
+
+    return AfterValidator(check)
 
 
 def in_a_list(value: Any) -> Any:

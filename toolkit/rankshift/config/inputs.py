@@ -56,7 +56,7 @@ class DataConfig(Section):
     split: Text = "train"
     """Of a Hugging Face dataset or a folder."""
     encoding: Text | None = None
-    """Of the text files that are not Unicode. By default it is guessed."""
+    """Of the text files that are not Unicode. By default it is detected, with a warning."""
     prompt_column: Text = "prompt"
     """The column that holds the prompt."""
     prompt_template: Text | None = None
@@ -109,7 +109,7 @@ class EvalConfig(Section):
     """Steps between evaluations. The first and the last version always get one."""
     max_prompts: Count | None = None
     """Use only this many, from the start."""
-    samples_per_prompt: Count = 1
+    samples_per_prompt: Annotated[int, Field(ge=1, le=2**16)] = 1
     """The largest `k` of pass@k."""
     pass_reward: Text | None = None
     """The name of the reward that decides whether a sample passes. By default it is the sum."""

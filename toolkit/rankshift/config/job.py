@@ -6,12 +6,15 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from rankshift import sites
+from rankshift.config import base, sites
 from rankshift.config.base import Auto, Count, Line, Positive, Section, Text, as_text, in_a_list
 from rankshift.errors import InputError
 
 # Fused AdamW keeps its bits only when tensors are cut at multiples of this many elements.
 SUBGROUP_ALIGNMENT = 1024
+PolicyName = Annotated[
+    base.Function, base.built_in_or_own("Class", "elastic", "static", "colocated", "scripted")
+]
 
 
 class OffloadConfig(Section):
@@ -37,8 +40,8 @@ class RanksConfig(Section):
     threads: Count | Auto = "auto"
     """CPU threads of each rank. `auto` is its share of the allowed cores; in a reproducible run, 1
     on a CPU and 4 beside a GPU."""
-    policy: Literal["elastic", "static", "colocated", "scripted"] = "elastic"
-    """`elastic`, `static`, `colocated` or `scripted`. See [policies](architecture.md#policies)."""
+    policy: PolicyName = "elastic"
+    """`elastic`, `static`, `colocated`, `scripted`, or a [class of your own](policies.md)."""
     trainers: int | None = None
     """For `static`: from 1 to `workers - 1`."""
     script: list[int] | None = None
@@ -90,7 +93,7 @@ class TrackingConfig(Section):
 
 class SlurmConfig(Section):
     site: Line | None = None
-    """A [site profile](slurm.md#sites), by name or as a file. It fills the keys of this section
+    """A [site profile](cluster.md#sites), by name or as a file. It fills the keys of this section
     that you leave out."""
     nodes: Count = 1
     """Nodes to ask for."""
@@ -116,7 +119,7 @@ class SlurmConfig(Section):
     gpu_request: Literal["gpus-per-node", "gres", "none"] = "gpus-per-node"
     """How `sbatch` is asked for GPUs: `gpus-per-node`, `gres`, or `none` where nodes come whole."""
     mpi: Line = "auto"
-    """The value of `srun --mpi`. See [MPI](slurm.md#mpi)."""
+    """The value of `srun --mpi`. See [MPI](cluster.md#mpi)."""
     warning_seconds: Annotated[int, Field(ge=1, le=65535)] = 300
     """How long before its time limit a job saves and requeues. At most a quarter of `slurm.time` is
     used."""

@@ -1,22 +1,17 @@
 """The sections that say how samples are drawn and what is learned from them."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, JsonValue, field_validator
+from pydantic import BeforeValidator, Field, JsonValue, field_validator, model_validator
 
-from rankshift.config.base import (
-    Auto,
-    Count,
-    Function,
-    NotNegative,
-    Positive,
-    Section,
-    Text,
-    in_a_list,
-)
-from rankshift.errors import did_you_mean
+from rankshift.config import base
+from rankshift.config.base import Auto, Count, Function, NotNegative, Positive, Section, Text
+from rankshift.config.engines import SAMPLERS, TRAINERS, Engine
 
 PRESETS = ("dapo", "grpo", "dr_grpo", "gspo", "cispo", "rloo")
+_ADVANTAGES = ("auto", "normalized", "centered", "leave_one_out")
+# Rank 0 holds `lag + 1` steps in memory.
+_MOST_SAMPLES_IN_FLIGHT = 2**24
 
 
 class RolloutConfig(Section):
@@ -43,6 +38,22 @@ class RolloutConfig(Section):
     """Reproducible runs only: groups that are always decoded together. `auto` is the largest power
     of two up to the square root of `prompts_per_step`."""
 
+    @model_validator(mode="after")
+    def _fits_in_memory(self) -> Self:
+        if (
+            self.prompts_per_step * self.samples_per_prompt * (self.lag + 1)
+            > _MOST_SAMPLES_IN_FLIGHT
+        ):
+            raise ValueError(
+                f"prompts_per_step x samples_per_prompt x (lag + 1) is over the limit of "
+                f"{_MOST_SAMPLES_IN_FLIGHT:,} samples"
+            )
+        return self
+
+    @property
+    def traits(self) -> Engine:
+        return SAMPLERS[self.engine]
+
     @property
     def max_groups(self) -> int:
         """How many groups one rank decodes at once."""
@@ -51,14 +62,8 @@ class RolloutConfig(Section):
     @property
     def max_model_len(self) -> int | None:
         """The context that vLLM has been told to keep to."""
-        longest = self.engine_args.get("max_model_len") if self.engine == "vllm" else None
+        longest = self.engine_args.get("max_model_len") if self.traits.reserves_memory else None
         return longest if isinstance(longest, int) and longest > 0 else None
-
-    @property
-    def gpu_share(self) -> float:
-        """The share of a GPU that `engine_args` gives vLLM. By default the memory plan decides."""
-        share = self.engine_args.get("gpu_memory_utilization")
-        return share if isinstance(share, int | float) else 0.8
 
     @property
     def fixed_unit(self) -> int:
@@ -72,15 +77,15 @@ class RolloutConfig(Section):
 class TrainConfig(Section):
     backend: Literal["torch", "deepspeed"] = "torch"
     """`torch`, or [`deepspeed`](engines.md) for ZeRO-3."""
-    loss: Function = "dapo"
+    loss: Annotated[Function, base.built_in_or_own("function", *PRESETS)] = "dapo"
     """`dapo`, `grpo`, `dr_grpo`, `gspo`, `cispo`, `rloo`, or a function of your own. See
     [Algorithms](algorithms.md)."""
     clip_low: Annotated[float, Field(ge=0, le=1)] | Auto = "auto"
     """The ratio is clipped at 1 minus this. `auto` is the preset's, here and in the next three."""
     clip_high: NotNegative | Auto = "auto"
     """The ratio is clipped at 1 plus this."""
-    advantage: Literal["auto", "normalized", "centered", "leave_one_out"] = "auto"
-    """`normalized`, `centered` or `leave_one_out`."""
+    advantage: Annotated[Function, base.built_in_or_own("function", *_ADVANTAGES)] = "auto"
+    """`normalized`, `centered`, `leave_one_out`, or a [function of your own](advantages.md)."""
     average: Literal["auto", "tokens", "sample_means", "samples", "max_tokens"] = "auto"
     """How the step's loss is averaged: `tokens`, `sample_means`, `samples` or `max_tokens`."""
     kl_coef: NotNegative = 0.0
@@ -108,28 +113,27 @@ class TrainConfig(Section):
     activation_checkpointing: bool = False
     """Compute each layer again in the backward pass, to save memory."""
 
-    @field_validator("loss")
+    @property
+    def traits(self) -> Engine:
+        return TRAINERS[self.backend]
+
+    @field_validator("loss", mode="before")
     @classmethod
-    def _known_loss(cls, loss: str) -> str:
+    def _not_bnpo(cls, loss: Any) -> Any:
         if loss == "bnpo":
             raise ValueError(
                 "bnpo divides by each micro-batch's tokens, so its result would depend on how a "
                 "step is split. dapo is the same loss, divided by the whole step's tokens"
-            )
-        if loss not in PRESETS and ":" not in loss:
-            raise ValueError(
-                f"{loss} is not a preset ({', '.join(PRESETS)}).{did_you_mean(loss, PRESETS)} "
-                "Name your own as file.py:function or module:function"
             )
         return loss
 
 
 class LoraConfig(Section):
     rank: Count | None = None
-    """Setting it trains a [LoRA adapter](lora.md), and leaves the model's own weights alone."""
+    """Setting it trains a [LoRA adapter](algorithms.md#lora), and leaves the model's own weights alone."""
     alpha: Positive | Auto = "auto"
     """The adapter is scaled by `alpha / rank`. `auto` is the rank."""
-    targets: Annotated[list[Text], Field(min_length=1), BeforeValidator(in_a_list)] = Field(
+    targets: Annotated[list[Text], Field(min_length=1), BeforeValidator(base.in_a_list)] = Field(
         default_factory=lambda: ["all-linear"]
     )
     """The layers to adapt, as in `[q_proj, v_proj]`."""

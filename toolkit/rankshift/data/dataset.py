@@ -1,7 +1,6 @@
 """Reads and checks every row once, before step 0."""
 
 import hashlib
-import logging
 import pickle
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -9,13 +8,20 @@ from itertools import islice
 
 from rankshift.config.inputs import DataConfig
 from rankshift.data import rows
-from rankshift.data.prompts import Prompt, PromptMaker, UnfitError, is_blank, token_limit
+from rankshift.data.prompts import (
+    NoColumnError,
+    Prompt,
+    PromptMaker,
+    UnfitError,
+    is_blank,
+    token_limit,
+)
 from rankshift.data.rows import Row, RowError, find_column
 from rankshift.data.sources import Source, find_sources
 from rankshift.data.store import Entry, Store
 from rankshift.errors import InputError
+from rankshift.printing import log
 
-log = logging.getLogger("rankshift")
 _BLANK = "the prompt has nothing but white space"
 _ROWS_SHOWN = 10
 
@@ -63,34 +69,36 @@ class Reader:
         self._sources = find_sources(config)
         self._columns: dict[str, None] = {}
         self._first: Entry | None = None
-        self._unfit, self._blank = _Findings(), _Findings()
+        self._unfit, self._blank, self._doubts = _Findings(), _Findings(), _Findings()
 
     def read(
         self,
         check: Callable[[Prompt], None] = lambda _: None,
+        doubt: Callable[[Entry], str | None] = lambda _: None,
         most: int | None = None,
         keep: bool = True,
     ) -> Dataset:
-        """`check` refuses a prompt that the model cannot take. Without `keep`, it only checks."""
-        store = Store(islice(self._entries(check), most), keep)
+        """`check` may refuse a prompt, and `doubt` warn of a row. `keep` stores the rows."""
+        store = Store(islice(self._entries(check, doubt), most), keep)
         self._report()
         if not self._first:
             raise InputError(f"{self._config.path} has no rows to use.")
         try:
             self._maker.check_columns(self._columns)
-        except InputError as error:
-            raise InputError(f"data.prompt_template: {error}") from None
+        except NoColumnError as error:
+            raise InputError(f"data.prompt_template: {error}{error.hint}") from None
         hashes = [source.sha256() for source in self._sources]
         joined = hashlib.sha256("".join(hashes).encode()).hexdigest()
         example = self._first._replace(row=self._columns | self._first.row)
         return Dataset(store, tuple(self._columns), joined if hashes[1:] else hashes[0], example)
 
-    def _entries(self, check: Callable[[Prompt], None]) -> Iterator[bytes]:
-        for place, (source, number, row) in enumerate(self._rows()):
+    def _entries(
+        self, check: Callable[[Prompt], None], doubt: Callable[[Entry], str | None]
+    ) -> Iterator[bytes]:
+        for place, (source, number, row) in enumerate(rest := self._rows()):
             try:
-                prompt = self._maker.make(row)
-                entry = pickle.dumps((place, row, prompt, token_limit(row)))
-                rows.check_limits(row, entry)
+                entry = Entry(place, row, prompt := self._maker.make(row), token_limit(row))
+                rows.check_limits(row, pickled := pickle.dumps(tuple(entry)))
                 if is_blank(prompt):
                     if self._config.drop_unfit:
                         raise UnfitError(_BLANK)
@@ -101,12 +109,18 @@ class Reader:
             except UnfitError as error:
                 self._unfit.add(source.place(number), error)
                 continue
+            except NoColumnError as error:
+                others = (find_column(error.name, other) for *_, other in islice(rest, 1000))
+                hint = " Other rows have it." if self._first or any(others) else error.hint
+                raise InputError(f"{source.place(number)}: {error}{hint}") from None
             except InputError as error:
                 raise InputError(f"{source.place(number)}: {error}") from None
+            if cause := self._maker.gap(row) or doubt(entry):
+                self._doubts.add(source.place(number), cause)
             if not row.keys() <= self._columns.keys():
                 self._columns |= dict.fromkeys(row)
-            self._first = self._first or Entry(place, row, prompt, None)
-            yield entry
+            self._first = self._first or entry
+            yield pickled
 
     def _rows(self) -> Iterator[tuple[Source, int, Row]]:
         for source in self._sources:
@@ -129,6 +143,8 @@ class Reader:
             log.warning(f"dropped {count:,} row{'s' * (count > 1)}: {self._unfit}.")
         if self._blank.count:
             log.warning(f"{self._blank}. {advice}")
+        if self._doubts.count:
+            log.warning(f"{self._doubts}.")
 
 
 def _spelt_as(columns: Row, row: Row) -> Row:

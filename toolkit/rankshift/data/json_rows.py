@@ -22,15 +22,13 @@ def read_json(file: IO[str], key_column: str) -> Rows:
         if isinstance(value, dict):
             yield number, value
         elif value is not None:
-            raise RowError(
-                number, "not a JSON object. Each row is one, with a key for each column."
-            )
+            raise RowError(number, "not a JSON object, with a key for each column.")
 
 
 def _values(file: IO[str]) -> Iterator[tuple[int, Any]]:
     decode = json.JSONDecoder().raw_decode
     text, at, line, counted = "", 0, 1, 0
-    is_first, in_array = True, False
+    is_first, in_array, blank = True, False, 0
 
     def read_on() -> bool:
         nonlocal text, at, counted
@@ -43,6 +41,8 @@ def _values(file: IO[str]) -> Iterator[tuple[int, Any]]:
         at = _BETWEEN.match(text, at).end()  # type: ignore[union-attr]
         line, counted = line + text.count("\n", counted, at), at
         if at == len(text):
+            if (blank := blank + at) > MAX_BYTES:
+                raise RowError(line, TOO_LARGE)
             if read_on():
                 continue
             if in_array:
@@ -63,7 +63,7 @@ def _values(file: IO[str]) -> Iterator[tuple[int, Any]]:
             if may_go_on and read_on():
                 continue
             raise RowError(line, f"not JSON ({reason}).") from None
-        is_first = False
+        is_first, blank = False, 0
         yield line, value
 
 

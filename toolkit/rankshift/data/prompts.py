@@ -18,9 +18,16 @@ class UnfitError(InputError):
     """A prompt is empty or too long, so that `data.drop_unfit` may leave it out."""
 
 
+class NoColumnError(InputError):
+    def __init__(self, name: str, row: Row, hint: str) -> None:
+        super().__init__(f'no column "{name}" (found: {", ".join(row):.200}).')
+        self.name, self.hint = name, hint
+
+
 class PromptMaker:
     def __init__(self, config: DataConfig) -> None:
         self._config, self.key_column = config, config.prompt_column
+        self._names: list[str] = []
         self._template: jinja2.Template | None = None
         if (source := config.prompt_template) is None:
             return
@@ -65,16 +72,19 @@ class PromptMaker:
 
     def check_columns(self, columns: Row) -> None:
         """Single rows may lack some of the template's columns, but not all rows one of them."""
-        for name in self._names if self._template else ():
+        for name in self._names:
             self._column(name, columns)
+
+    def gap(self, row: Row) -> str | None:
+        """Says so if the template uses a cell that is empty."""
+        empty = (name for name in self._names if _is_empty(row.get(find_column(name, row) or "")))
+        return next((f'"{name}" is empty' for name in empty), None)
 
     def _column(self, name: str, row: Row) -> str:
         if column := find_column(name, row):
             return column
         advice = "" if self._template else f" Set data.prompt_column={next(iter(row))}."
-        raise InputError(
-            f'no column "{name}" (found: {", ".join(row):.200}).{did_you_mean(name, row) or advice}'
-        )
+        raise NoColumnError(name, row, did_you_mean(name, row) or advice)
 
     def _fill(self, row: Row) -> Prompt | None:
         """In a chat, the template rewrites the last message."""
@@ -83,11 +93,11 @@ class PromptMaker:
         if not any(columns.values()):
             self.check_columns(row)
         values: Row = {name: column and row[column] for name, column in columns.items()}
-        if all(value is None or is_blank(value) for value in values.values()):
+        if all(map(_is_empty, values.values())):
             return None
         column = self._config.prompt_column
         if chat := values[column] if is_chat(values.get(column)) else None:
-            values[column] = chat[-1]["content"]
+            values[column] = text_of(chat[-1])
         try:
             text = self._template.render({k: "" if v is None else v for k, v in values.items()})
         except Exception as error:
@@ -97,15 +107,36 @@ class PromptMaker:
 
 def is_chat(prompt: Any) -> bool:
     return isinstance(prompt, list) and all(
-        isinstance(message, dict) and "role" in message and "content" in message
+        isinstance(message, dict)
+        and "role" in message
+        and message.keys() & {"content", "tool_calls"}
         for message in prompt
     )
 
 
+def has_parts(message: Message) -> bool:
+    """Whether its content has the form `[{"type": "text", "text": ...}]`."""
+    content = message.get("content")
+    return isinstance(content, list) and all(isinstance(p, dict) and "type" in p for p in content)
+
+
+def text_of(message: Message) -> Any:
+    if not has_parts(message):
+        return message.get("content")
+    for part in message["content"]:
+        if not isinstance(part.get("text"), str):
+            raise InputError(f"a message has a part of type {part['type']!r}. Only text is read.")
+    return "".join(part["text"] for part in message["content"])
+
+
 def is_blank(prompt: Any) -> bool:
-    if isinstance(prompt, list):
-        return all(isinstance(m, dict) and is_blank(m.get("content") or "") for m in prompt)
+    if is_chat(prompt):
+        return all(is_blank(text_of(message) or "") for message in prompt)
     return isinstance(prompt, str) and not prompt.strip()
+
+
+def _is_empty(cell: Any) -> bool:
+    return cell is None or is_blank(cell)
 
 
 def token_limit(row: Row) -> int | None:

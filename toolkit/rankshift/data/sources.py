@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from rankshift.config.inputs import DataConfig
 from rankshift.data import hugging_face
@@ -25,17 +25,7 @@ _BATCH_ROWS = 256
 _DAMAGE = (OSError, EOFError, ValueError, LookupError, lzma.LZMAError, zlib.error, zipfile.error)
 
 
-class Source(Protocol):
-    def rows(self, key_column: str) -> Rows: ...
-
-    def place(self, number: int) -> str:
-        """Where a row is, for a message."""
-
-    def sha256(self) -> str:
-        """Call it after the rows have been read."""
-
-
-def find_sources(config: DataConfig) -> list[Source]:
+def find_sources(config: DataConfig) -> list["Source"]:
     sources: list[Source] = []
     for name in [config.path] if isinstance(config.path, str) else config.path:
         if not os.path.isabs(name) or hugging_face.is_saved_dataset(Path(name)):
@@ -140,4 +130,8 @@ class _Dataset:
         return f"{self._name}, row {number}"
 
     def sha256(self) -> str:
+        """Call it after the rows have been read."""
         return self._digest.hexdigest()
+
+
+Source = _File | _Dataset

@@ -34,7 +34,7 @@ def read_table(file: IO[str], key_column: str) -> Rows:
     """The header is the first line that names `key_column`."""
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_BYTES))
     lines = iter(partial(file.readline, MAX_BYTES + 1), "")
-    top: list[str] = []
+    top = []
     for line in islice(lines, _TITLE_LINES):
         top.append(line)
         if len(line) > MAX_BYTES:
@@ -56,22 +56,17 @@ def read_table(file: IO[str], key_column: str) -> Rows:
                 f"Put quotes around a cell that holds {header.separator!r} or a line end.",
             )
         # Where files were joined, the header comes again, perhaps in another order.
-        if (
-            _folded(cells[0]) in spellings
-            and set(map(_folded, cells[: len(names)])) == spellings.keys()
-        ):
+        if _folded(cells[0]) in spellings and {*map(_folded, cells[: len(names)])} == {*spellings}:
             names = [spellings[_folded(cell)] for cell in cells[: len(names)]]
             continue
         # A column without a name is pandas' index.
         row: Row = {name: cell for name, cell in zip(names, cells, strict=False) if name}
         if key:
-            total_at = number if row[key] in _TOTALS else None
+            total_at = number if len(row) > 1 and row[key] in _TOTALS else None
             row[key] = _chat_or_text(row[key])
         yield number, row
     if total_at:
-        raise RowError(
-            total_at, "the last row looks like a spreadsheet's totals. Delete or move it."
-        )
+        raise RowError(total_at, "the last row looks like a spreadsheet's totals. Delete it.")
 
 
 def _folded(name: str) -> str:
@@ -108,9 +103,29 @@ def _find_header(top: list[str], key_column: str) -> _Header | None:
     if named := [header for header in readings if find_column(key_column, header.names)]:
         # A title can name the column too, and so can a prompt in a table of one column.
         near = [header for header in named if header.line <= named[0].line + 4]
-        return next(filter(heads_the_rest, near), max(named, key=lambda h: (-h.line, len(h.names))))
+        first = max(named, key=lambda header: (-header.line, len(header.names)))
+        _check_starts_a_table(header := next(filter(heads_the_rest, near), first), top, key_column)
+        return header
     start = (header for header in readings if header.line == readings[0].line)
     return max(start, key=lambda header: len(header.names), default=None)
+
+
+def _check_starts_a_table(header: _Header, top: list[str], key_column: str) -> None:
+    """Below a line as full as itself, it may be a row in which a cell reads like the name."""
+    width, rival = len([*filter(None, header.names)]), None
+    for number, line in enumerate(top[: header.line - 1], start=1):
+        cells = max(([*filter(None, _as_header(0, line, s).names)] for s in _SEPARATORS), key=len)
+        is_title = number == 1 and (width == 1 or " " in line)
+        if not cells:
+            rival = None
+        elif len(cells) >= width and not (is_title or rival):
+            rival = f"line {number} could be the header (found: {', '.join(cells):.200})"
+    if rival:
+        raise RowError(
+            header.line,
+            f'a cell reads "{key_column}", but {rival}. Set data.prompt_column, or leave an empty '
+            "line below the titles.",
+        )
 
 
 def _as_header(number: int, line: str, separator: str) -> _Header:

@@ -3,21 +3,25 @@
 import bz2
 import gzip
 import io
-import json
-import logging
 import lzma
+import re
 import zipfile
-from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from rankshift.data.rows import MAX_BYTES, RowError
+from rankshift.data.rows import MAX_BYTES
 from rankshift.errors import InputError
+from rankshift.printing import log
 
-log = logging.getLogger("rankshift")
-
-# What Excel and Notepad save in, by region. A short text fits too many of the rarer ones.
-_LEGACY = ("cp1252", "cp1250", "cp1251", "cp932", "gb18030", "cp949", "big5")
+# Unicode, and what Excel and Notepad save in. A short text fits too many of the rarer ones.
+_ENCODINGS = [
+    f"utf-{form}" for form in ("8", "8-sig", "16", "16-le", "16-be", "32", "32-le", "32-be")
+]
+_ENCODINGS += [*(f"cp{page}" for page in (*range(1250, 1257), 932, 949)), "gb18030", "big5"]
+# What Western text does not have: a word without an ASCII letter, or a letter in UTF-8.
+_NOT_WESTERN = re.compile(
+    rb"(?<![A-Za-z\x80-\xff])[\xc0-\xff]{2,}(?![A-Za-z])|[\xc2\xc3][\x80-\xbf]"
+)
 
 
 def _zstandard(path: Path) -> Any:
@@ -55,51 +59,36 @@ def open_bytes(path: Path) -> IO[bytes]:
 
 def open_text(path: Path, legacy: str | None) -> IO[str]:
     """`legacy` is the encoding of a file that is not Unicode. Every line end reads as a newline."""
-    return _decoded(path, _unicode_of(path) or legacy or _legacy_encoding_of(path))
+    import chardet
 
-
-def _decoded(path: Path, encoding: str) -> IO[str]:
+    sample = _sample(path)
+    guess = chardet.detect(sample, include_encodings=_ENCODINGS, max_bytes=len(sample) + 1)
+    if not (encoding := guess["encoding"] or "utf-8").lower().startswith("utf"):
+        encoding = legacy or _announced(path, sample, encoding if guess["confidence"] > 0.1 else "")
     return io.TextIOWrapper(open_bytes(path), encoding)
 
 
-def _unicode_of(path: Path) -> str | None:
+def _sample(path: Path) -> bytes:
+    """The first lines that are not plain ASCII, since only those tell of an encoding."""
+    sample = b""
     with open_bytes(path) as file:
-        # JSON's rule knows UTF-16 and UTF-32, with a byte-order mark and without.
-        if not (unicode := json.detect_encoding(file.read(4))).startswith("utf-8"):
-            return unicode
-    try:
-        with _decoded(path, "utf-8") as text:
-            while text.read(2**22):
-                pass
-    except UnicodeDecodeError:
-        return None
-    return "utf-8-sig"
-
-
-def _legacy_encoding_of(path: Path) -> str:
-    import chardet
-
-    foreign: list[tuple[int, bytes]] = []
-    in_utf8 = 0
-    with _decoded(path, "latin-1") as file:
-        lines = enumerate(iter(partial(file.readline, MAX_BYTES), ""), start=1)
-        for number, line in ((n, line) for n, line in lines if not line.isascii()):
-            try:
-                line.encode("latin-1").decode()
-                in_utf8 += 1
-            except UnicodeDecodeError:
-                foreign.append((number, line.encode("latin-1")))
-            if len(foreign) == 1000:
+        while len(sample) < 2**17 and (line := file.readline(MAX_BYTES)):
+            sample += b"" if line.isascii() and b"\0" not in line else line
+            if len(line) == MAX_BYTES:
                 break
-    number, first = foreign[0]
-    if in_utf8 >= len(foreign):
-        raise RowError(number, "not UTF-8, although other lines are. Save the file as UTF-8.")
-    sample = b"".join(line for _, line in foreign)
-    guess = chardet.detect(sample, include_encodings=_LEGACY)
-    encoding = guess["encoding"] if guess["encoding"] and guess["confidence"] > 0.1 else "cp1252"
-    words = [word for word in first.decode(encoding, "replace").split() if not word.isascii()]
+    return sample
+
+
+def _announced(path: Path, sample: bytes, likely: str) -> str:
+    """A few accents make no code page likely, and are then taken for Western."""
+    if not likely and _NOT_WESTERN.search(sample):
+        raise InputError(
+            f"{path} is not all UTF-8, and its code page is unclear. Set data.encoding."
+        )
+    encoding = likely or "cp1252"
+    words = [word for word in sample.decode(encoding, "replace").split() if not word.isascii()]
     log.warning(
-        f"{path} is not UTF-8, and is read as {encoding}, so that line {number} has "
-        f"{' '.join(words)!r:.60}. If that is wrong, set data.encoding."
+        f"{path} is not UTF-8, and is read as {encoding}, so that it has {' '.join(words)!r:.60}. "
+        "If that is wrong, set data.encoding."
     )
     return encoding

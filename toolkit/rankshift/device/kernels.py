@@ -1,6 +1,5 @@
 """The kernels that suit one device and not the other."""
 
-import logging
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -10,8 +9,7 @@ import torch.nn.functional as F
 from torch.nn.attention.varlen import varlen_attn
 
 from rankshift.errors import first_line
-
-log = logging.getLogger("rankshift")
+from rankshift.printing import log
 
 # transformers spells these out in seven kernels, which keep fp32 copies for the backward pass.
 _PLAIN_RMS_NORMS = {"LlamaRMSNorm", "MistralRMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm"}

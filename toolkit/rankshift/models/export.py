@@ -2,10 +2,13 @@
 
 import hashlib
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import safe_open
+from transformers import GenerationConfig
 
 from rankshift.models.module import Model
 from rankshift.models.tokenizer import Tokenizer
@@ -27,8 +30,15 @@ def export(model: Model, tokenizer: Tokenizer, folder: RunFolder, merged: bool) 
     if model.adapter and merged:
         model.adapter.merge()
     if merged or not model.adapter:
-        write(folder.model, model.module.save_pretrained)
+        write(folder.model, partial(_save, model.module))
     return _sha256(folder.model)
+
+
+def _save(module: Any, folder: Path) -> None:
+    # transformers loads generation settings that it then refuses to save. They stay as they came.
+    settings, module.generation_config = module.generation_config, GenerationConfig()
+    module.save_pretrained(folder)
+    settings.to_json_file(folder / "generation_config.json")
 
 
 def _sha256(folder: Path) -> str:

@@ -1,71 +1,98 @@
 """Finds a model's files, fetching them once, so that no rank ever asks the hub."""
 
-import json
+import os
 from concurrent.futures import ThreadPoolExecutor
 from fnmatch import filter as matching
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from huggingface_hub import hf_hub_download, model_info, try_to_load_from_cache
 from safetensors import SafetensorError, safe_open
 
 from rankshift.errors import InputError, first_line
+from rankshift.storage import files
 
-_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
+_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin", "adapter_model.*")
 _SMALL_FILES = ("*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt")
+_CONFIG, _ADAPTER = "config.json", "adapter_config.json"
 
 
-def locate(name: str, with_weights: bool = True) -> Path:
-    """The folder that holds the model `name`: itself, or a snapshot in the hub's cache."""
-    folder = Path(name) if Path(name).is_absolute() else _fetch(name, with_weights)
-    if not folder.is_dir():
+class ModelFiles(NamedTuple):
+    folder: Path
+    adapters: tuple[Path, ...] = ()
+    """To be merged into it, in this order."""
+
+    @property
+    def tokenizer(self) -> Path:
+        return next(filter(_has_tokenizer, reversed(self.adapters)), self.folder)
+
+    def sha256(self) -> dict[str, str]:
+        """Of the files that decide what the model computes."""
+        return {
+            "adapter/" * depth + path.name: files.sha256(path)
+            for depth, folder in enumerate([self.folder, *self.adapters])
+            for path in sorted(p for pattern in _SMALL_FILES for p in folder.glob(pattern))
+            + _weight_files(folder)
+        }
+
+
+def locate(name: str, with_weights: bool = True, adapters: tuple[Path, ...] = ()) -> ModelFiles:
+    """`name` is a folder, or has a snapshot in the hub's cache. An adapter leads on to its base."""
+    folder = Path(name).absolute() if os.path.isdir(name) or name[0] == "/" else None
+    if not (folder := folder or _fetch(name, with_weights)).is_dir():
         raise InputError(f"model.name: there is no folder {folder}.")
     if lack := _what_is_missing(folder, with_weights):
         raise InputError(f"model.name: {name} has no {lack}.")
-    for path in folder.glob(_WEIGHTS[0]):
+    for path in (path for path in _weight_files(folder) if path.suffix == ".safetensors"):
         try:
             safe_open(path, "numpy")
         except SafetensorError as error:
             raise InputError(f"model.name: {path} is damaged: {error}.") from None
-    return folder
+    if not _is_adapter(folder):
+        return ModelFiles(folder, adapters)
+    base = files.read_json(folder / _ADAPTER).get("base_model_name_or_path")
+    if not base or folder in adapters:
+        raise InputError(f"model.name: {folder / _ADAPTER} does not name a base model.")
+    return locate(base, with_weights, (folder, *adapters))
 
 
-def model_files(folder: Path) -> list[Path]:
-    """The files that decide what the model computes."""
-    small = {path for pattern in _SMALL_FILES for path in folder.glob(pattern)}
-    return sorted(small) + _weight_files(folder)
+def _is_adapter(folder: Path) -> bool:
+    return (folder / _ADAPTER).exists() and not any(folder.glob(_WEIGHTS[0]))
+
+
+def _has_tokenizer(folder: Path) -> bool:
+    return any(folder.glob("tokenizer*")) or any(folder.glob("vocab*"))
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    return sorted(folder.glob(_WEIGHTS[0])) or sorted(folder.glob(_WEIGHTS[1]))
+    return next(filter(None, (sorted(folder.glob(pattern)) for pattern in _WEIGHTS)), [])
 
 
 def _what_is_missing(folder: Path, with_weights: bool) -> str | None:
-    if not (folder / "config.json").exists():
-        return "config.json"
+    if not ((folder / _CONFIG).exists() or _is_adapter(folder)):
+        return _CONFIG
     if not (weights := _weight_files(folder)) and with_weights:
         return "weights (model.safetensors)"
     for index in folder.glob(f"*{weights[0].suffix}.index.json") if with_weights else ():
-        for shard in json.loads(index.read_bytes())["weight_map"].values():
+        for shard in files.read_json(index)["weight_map"].values():
             if not (folder / shard).exists():
                 return shard
-    if not any(folder.glob("tokenizer*")) and not any(folder.glob("vocab*")):
-        return "tokenizer (tokenizer.json)"
-    return None
+    return None if _has_tokenizer(folder) or _is_adapter(folder) else "tokenizer (tokenizer.json)"
 
 
 def _fetch(name: str, with_weights: bool) -> Path:
     try:
-        cached = try_to_load_from_cache(name, "config.json")
-        if isinstance(cached, str) and not _what_is_missing(Path(cached).parent, with_weights):
-            return Path(cached).parent
+        for cached in (try_to_load_from_cache(name, file) for file in (_CONFIG, _ADAPTER)):
+            if isinstance(cached, str) and not _what_is_missing(Path(cached).parent, with_weights):
+                return Path(cached).parent
         # snapshot_download asks for the repository's tree, which not every mirror of the hub has.
         names = [f.rfilename for f in model_info(name).siblings or () if "/" not in f.rfilename]
         small = [file for pattern in _SMALL_FILES for file in matching(names, pattern)]
-        weights = matching(names, _WEIGHTS[0]) or matching(names, _WEIGHTS[1])
+        weights = next(filter(None, (matching(names, pattern) for pattern in _WEIGHTS)), [])
         with ThreadPoolExecutor(8) as threads:
-            list(threads.map(partial(hf_hub_download, name), small + weights * with_weights))
-        return Path(hf_hub_download(name, "config.json")).parent
+            paths = threads.map(partial(hf_hub_download, name), small + weights * with_weights)
+            return Path(max(paths)).parent
     # The hub's client raises its own errors, its HTTP library's and the system's.
     except Exception as error:
         raise InputError(

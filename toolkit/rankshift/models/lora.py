@@ -76,6 +76,15 @@ class Adapter:
         self._peft.merge_and_unload()
 
 
+def merged_with(module: Any, adapter: Path) -> Any:
+    import peft
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Found missing adapter keys")
+        adapted = peft.PeftModel.from_pretrained(module, str(adapter), torch_device="cpu")
+    return adapted.merge_and_unload().requires_grad_()
+
+
 def plain_name(name: str) -> str:
     """What a parameter of the model was called before LoRA wrapped its layer."""
     return name.replace(".base_layer.", ".")

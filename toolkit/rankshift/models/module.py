@@ -3,18 +3,19 @@
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
-from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
+from transformers import AttentionInterface, AutoConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rankshift.config import Config
 from rankshift.device import Device, upload
 from rankshift.errors import JobError
+from rankshift.models.files import ModelFiles
+from rankshift.models.loading import load_module
 from rankshift.models.lora import Adapter, plain_name
 from rankshift.models.shape import head_gives_logits
 from rankshift.models.weights import Layout, Weights, fingerprint
@@ -85,7 +86,7 @@ class Model:
 
     def __init__(
         self,
-        folder: Path,
+        files: ModelFiles,
         dtype: torch.dtype,
         device: Device,
         serves_both_roles: bool = True,
@@ -93,14 +94,11 @@ class Model:
     ) -> None:
         """`lora` is the config of a run that trains an adapter."""
         self.device, self._serves_both_roles = device, serves_both_roles
+        self.folder = folder = files.folder
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         self.shares_prompts = can_share_prompts(config)
-        self.module: Any = AutoModelForCausalLM.from_pretrained(
-            folder,
-            dtype=dtype,
-            attn_implementation="rankshift" if self.shares_prompts else None,
-            trust_remote_code=False,
-        ).eval()
+        attention = "rankshift" if self.shares_prompts else None
+        self.module = load_module(files, dtype=dtype, attn_implementation=attention)
         if self.shares_prompts:
             device.tune(self.module)
             # GPT-2 would wait for the device to look for padding, of which there is none.

@@ -2,14 +2,16 @@
 
 import unicodedata
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer, GenerationConfig
 
 from rankshift.config import Config
-from rankshift.data.prompts import Message, Prompt, PromptMaker, UnfitError
+from rankshift.data.prompts import Message, Prompt, PromptMaker, UnfitError, has_parts, text_of
 from rankshift.errors import InputError, first_line
+from rankshift.models.files import ModelFiles
 
 _MARK = "RANKSHIFTMARK"
 # Where a text meets its template, both may be cut into tokens in another way.
@@ -27,11 +29,18 @@ def _most_tokens(text: str) -> int:
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, config: Config, tools: Sequence[dict[str, Any]] = ()) -> None:
+    def __init__(
+        self, files: ModelFiles, config: Config, tools: Sequence[dict[str, Any]] = ()
+    ) -> None:
         """`tools` are the JSON schemas that the chat template shows the model."""
+        folder = files.folder
         try:
             shape = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-            self.backend: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self.backend: Any = AutoTokenizer.from_pretrained(
+                files.tokenizer, trust_remote_code=False
+            )
+            has_own = (folder / "generation_config.json").exists()
+            generation = GenerationConfig.from_pretrained(folder) if has_own else None
         except Exception as error:
             raise InputError(f"model.name: cannot load {folder}: {first_line(error)}") from None
         if type(shape) not in MODEL_FOR_CAUSAL_LM_MAPPING:
@@ -50,25 +59,37 @@ class Tokenizer:
         )
         self._longest = min(self.context - 1, config.data.max_prompt_tokens or 2**31)
         self._overheads: dict[tuple[str, ...], tuple[int, int]] = {}
-        has_own = (folder / "generation_config.json").exists()
-        generation = GenerationConfig.from_pretrained(folder) if has_own else shape
-        listed = getattr(generation, "eos_token_id", None)
-        candidates = [
-            *(listed if isinstance(listed, list) else [listed]),
-            self.backend.eos_token_id,
-        ]
-        self.eos_ids = frozenset(token for token in candidates if token is not None)
+        self._embeddings = getattr(shape, "vocab_size", None) or 2**31
+        self._knows_all = max(self.backend.get_vocab().values()) < self._embeddings
+        listed = getattr(generation or shape, "eos_token_id", None)
+        ends = [*(listed if isinstance(listed, list) else [listed]), self.backend.eos_token_id]
+        self.eos_ids = frozenset(token for token in ends if token is not None)
 
     def encode(self, prompt: Prompt) -> list[int]:
         prompt = self._maker.for_model(prompt, needs_chat=bool(self.tools))
         if isinstance(prompt, str):
             has_bos = self.backend.bos_token and prompt.startswith(self.backend.bos_token)
-            return self.backend.encode(prompt, add_special_tokens=not has_bos, verbose=False)
+            return self.encode_rendered(prompt, add_special=not has_bos)
+        if any(map(has_parts, prompt)):
+            prompt = self._without_parts(prompt)
         return self.encode_rendered(self.render(prompt))
 
-    def encode_rendered(self, text: str) -> list[int]:
-        # The template writes its own special tokens.
-        return self.backend.encode(text, add_special_tokens=False, verbose=False)
+    def _without_parts(self, chat: list[Message]) -> list[Message]:
+        """Most templates would print a list of parts as Python does. A few take nothing else."""
+        with suppress(InputError):
+            if _MARK in self.render([{"role": "user", "content": _MARK}]):
+                return [m | {"content": text_of(m)} if has_parts(m) else m for m in chat]
+        return chat
+
+    def encode_rendered(self, text: str, add_special: bool = False) -> list[int]:
+        """A template writes its own special tokens."""
+        ids = self.backend.encode(text, add_special_tokens=add_special, verbose=False)
+        if (last := max(ids, default=0)) >= self._embeddings:
+            raise InputError(
+                f"the token {self.decode([last], False)!r} has the id {last}, and the model has "
+                f"only {self._embeddings} embeddings. Save it after resize_token_embeddings."
+            )
+        return ids
 
     def decode(self, ids: list[int], skip_special: bool = True) -> str:
         return self.backend.decode(
@@ -103,7 +124,7 @@ class Tokenizer:
     def _upper_bound(self, prompt: Prompt) -> int | None:
         """From the texts' lengths, and one tokenised sample of each sequence of roles."""
         roles: tuple[str, ...] = ()
-        if isinstance(prompt, str) and prompt.isspace():
+        if not self._knows_all or (isinstance(prompt, str) and prompt.isspace()):
             return None
         if isinstance(prompt, str):
             size = _most_tokens(prompt)
@@ -124,4 +145,6 @@ class Tokenizer:
 def _is_plain(message: Message) -> bool:
     """Whether it is a role and a text, and nothing else."""
     others = len(message) > 2 and sum(value is not None for value in message.values()) > 2
-    return isinstance(message["content"], str) and isinstance(message["role"], str) and not others
+    return (
+        isinstance(message.get("content"), str) and isinstance(message["role"], str) and not others
+    )

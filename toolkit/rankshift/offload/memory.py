@@ -1,7 +1,6 @@
 """Pinned host memory of exact size. torch's own pinned allocator rounds up to a power of two."""
 
 import ctypes
-import logging
 import mmap
 import platform
 import weakref
@@ -13,9 +12,8 @@ import torch
 from rankshift.errors import InputError
 from rankshift.host import available_bytes, gib
 from rankshift.offload.accelerator import Accelerator
+from rankshift.printing import log
 from rankshift.processes import libc
-
-log = logging.getLogger("rankshift")
 
 _CACHE_LINE_ELEMENTS = 16
 _SYS_MBIND = {"x86_64": 237, "aarch64": 235, "ppc64le": 259}

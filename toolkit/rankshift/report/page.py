@@ -58,7 +58,7 @@ def _describe(folder: RunFolder) -> dict[str, Any]:
         "summary": folder.read_summary(),
         "metrics": folder.read_metrics(),
         "evaluations": folder.read_evaluations(),
-        "activity": Activity(spans) if spans else None,
+        "activity": Activity(spans) if any(span["name"] == "update" for span in spans) else None,
         "moves": [move | {"step": line["step"]} for line in schedule for move in line["moves"]],
         "samples": {"best": samples[-1], "worst": samples[0]} if samples else {},
         "config": folder.config.read_text() if folder.config.exists() else "",

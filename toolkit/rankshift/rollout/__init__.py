@@ -1,1 +1,1 @@
-"""Generating samples and scoring them."""
+"""From prompts to samples: engines, decoding, and turns with tools."""

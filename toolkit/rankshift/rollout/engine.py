@@ -1,15 +1,15 @@
 """What a worker asks of a rollout engine."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from rankshift.models.weights import Weights
-from rankshift.storage.trajectories import Sample
+from rankshift.samples import Sample
 
-Key = tuple[int, ...]
-"""Names a request: a GroupId, followed by a sample's number in the turns after the first."""
+Key = tuple[Any, ...]
+"""Names a request: its GroupId, and in the turns after the first a sample's number."""
 
 
 @dataclass(frozen=True)
@@ -22,9 +22,9 @@ class Request:
     max_new_tokens: int
 
 
-def sample_seeds(run_seed: int, group: Key, samples: int) -> list[int]:
+def sample_seeds(run_seed: int, place: tuple[int, ...], samples: int) -> list[int]:
     """Each sample's seed. It follows from the sample's place in the run, never from a rank."""
-    state = np.random.SeedSequence(run_seed, spawn_key=group).generate_state(samples, np.uint64)
+    state = np.random.SeedSequence(run_seed, spawn_key=place).generate_state(samples, np.uint64)
     return (state >> np.uint64(1)).tolist()
 
 

@@ -6,8 +6,8 @@ from typing import Any
 from rankshift.data.prompts import Message
 from rankshift.data.store import Entry
 from rankshift.rollout.engine import Key, Request, sample_seeds
+from rankshift.samples import TOOL_MASK, Sample
 from rankshift.schedule.messages import GroupId
-from rankshift.storage.trajectories import Sample
 
 
 @dataclass
@@ -22,7 +22,6 @@ class Episode:
     group: GroupId
     entry: Entry
     seeds: list[int]
-    is_eval: bool
     progress: dict[str, Any]
     """The attributes of TRL's `trainer_state`."""
     version: int = 0
@@ -40,10 +39,10 @@ class Episode:
     def requests(self) -> list[Request]:
         """The next turn. After the first, each sample goes on from its own ids."""
         if not self.turns:
-            return [Request(self.group, self.prompt_ids, self.seeds, self.max_new_tokens)]
+            return [Request((self.group,), self.prompt_ids, self.seeds, self.max_new_tokens)]
         return [
             Request(
-                (*self.group, number),
+                (self.group, number),
                 self.prompt_ids + self.samples[number].ids,
                 [self.seed_of(number)],
                 self.room(number),
@@ -64,5 +63,5 @@ class Episode:
             return {number: sample.ids for number, sample in enumerate(samples)}
         whole, (turn,) = self.samples[key[-1]], samples
         whole.ended = turn.ended
-        whole.extend(turn.ids, turn.logprobs)
+        whole.extend(turn.ids, turn.logprobs, {TOOL_MASK: 1})
         return {key[-1]: turn.ids}

@@ -1,6 +1,7 @@
 """What happens between two turns: the calls are read and run, and their results appended."""
 
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -8,16 +9,19 @@ from rankshift.config import Config
 from rankshift.errors import JobError
 from rankshift.models.tokenizer import Tokenizer
 from rankshift.rollout.episode import Episode
-from rankshift.rollout.frozen import Code
-from rankshift.rollout.helper import HelperPool
 from rankshift.rollout.tool_format import ToolFormat
 from rankshift.rollout.tools import Result, failure, tool_service
+from rankshift.samples import TOOL_MASK
+from rankshift.storage.code import Code
+from rankshift.usercode.helper import HelperPool
 
 
 class ToolTurns:
-    def __init__(self, config: Config, tokenizer: Tokenizer, code: Code) -> None:
+    def __init__(
+        self, config: Config, tokenizer: Tokenizer, code: Code, on_failure: Callable[[], object]
+    ) -> None:
         self._config, self._format = config, ToolFormat(tokenizer)
-        self._helpers = HelperPool(tool_service(config.tools.functions), code)
+        self._helpers = HelperPool(tool_service(config.tools.functions), code, on_failure)
         self._threads = ThreadPoolExecutor(config.tools.processes)
 
     def read(self, episode: Episode, turns: dict[int, list[int]]) -> None:
@@ -26,7 +30,7 @@ class ToolTurns:
         episode.going_on = []
         for number, ids in sorted(turns.items()):
             sample = episode.samples[number]
-            sample.tool_mask = sample.tool_mask or [1] * len(ids)
+            sample.columns.setdefault(TOOL_MASK, [1] * len(ids))
             message = self._format.read(ids, episode.prompt_ids + sample.ids[: -len(ids)])
             episode.chats[number].append(message)
             may_go_on = sample.ended and episode.turns < self._config.tools.max_turns
@@ -42,7 +46,7 @@ class ToolTurns:
             episode.tools.failures += sum(result.has_failed for _, result in results)
             messages = [{"role": "tool", "name": name, "content": r.text} for name, r in results]
             if len(ids := self._format.results(messages)) < episode.room(number):
-                episode.samples[number].extend(ids, None)
+                episode.samples[number].extend(ids, [0.0] * len(ids), {TOOL_MASK: 0})
                 episode.chats[number] += messages
                 episode.going_on.append(number)
             else:

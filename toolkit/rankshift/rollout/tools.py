@@ -3,9 +3,9 @@
 from typing import Any, NamedTuple
 
 from rankshift.errors import InputError, first_line
-from rankshift.rollout.frozen import Importer
-from rankshift.rollout.helper import Service
-from rankshift.rollout.user_code import find, settle
+from rankshift.storage.code import Code
+from rankshift.usercode.functions import find, settle
+from rankshift.usercode.helper import Service
 
 
 class Result(NamedTuple):
@@ -25,12 +25,12 @@ def tool_service(paths: list[str]) -> Service:
 class Tools:
     """What a helper serves."""
 
-    def __init__(self, paths: list[str], importer: Importer) -> None:
+    def __init__(self, paths: list[str], code: Code) -> None:
         self._functions: dict[str, Any] = {}
         for path in paths:
             if (name := path.rpartition(":")[2]) in self._functions:
                 raise InputError(f"tools.functions: two tools are called {name}.")
-            self._functions[name] = find(path, importer, "tools.functions").call
+            self._functions[name] = find(path, code, "tools.functions").call
 
     def schemas(self) -> list[dict[str, Any]]:
         from transformers.utils.chat_template_utils import get_json_schema

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from rankshift.config.learning import RolloutConfig
 from rankshift.device.graphs import Step
 from rankshift.errors import JobError
 from rankshift.models.module import Model
@@ -18,7 +19,7 @@ from rankshift.models.weights import Weights
 from rankshift.rollout.decoding import Decoder, PlainDecoder, Row, SharedDecoder
 from rankshift.rollout.engine import Key, Progress, Request
 from rankshift.rollout.sampling import draw
-from rankshift.storage.trajectories import Sample
+from rankshift.samples import Sample
 
 
 @dataclass
@@ -52,8 +53,10 @@ class _Stretch:
 
 
 class TorchEngine:
-    def __init__(self, model: Model, temperature: float, eos_ids: frozenset[int]) -> None:
-        self._model, self._temperature, self._eos_ids = model, temperature, eos_ids
+    def __init__(
+        self, model: Model, config: RolloutConfig, eos_ids: frozenset[int], *_: float
+    ) -> None:
+        self._model, self._temperature, self._eos_ids = model, config.temperature, eos_ids
         self._decoder: Decoder = (SharedDecoder if model.shares_prompts else PlainDecoder)(model)
         self._queue: deque[Request] = deque()
         self._running: dict[Key, list[_Running]] = {}

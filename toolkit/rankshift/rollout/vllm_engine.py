@@ -34,7 +34,7 @@ from rankshift.models.weights import Weights
 from rankshift.processes import launched_rank
 from rankshift.rollout.engine import Key, Progress, Request
 from rankshift.rollout.vllm_check import check_weights, stored_columns
-from rankshift.storage.trajectories import Sample
+from rankshift.samples import Sample
 
 # What is learned depends on these, or the rank's one GPU does. The config cannot change them.
 _FIXED = {
@@ -70,9 +70,7 @@ def check(folder: Path, config: RolloutConfig) -> None:
         raise InputError(f"vLLM does not support {kind.__name__}. Use rollout.engine=torch.")
 
 
-def engine_arguments(
-    folder: Path, model: Model, config: RolloutConfig, gpu_share: float
-) -> dict[str, Any]:
+def engine_arguments(model: Model, config: RolloutConfig, gpu_share: float) -> dict[str, Any]:
     dtype, is_gpu = model.module.dtype, model.device.is_gpu
     defaults: dict[str, Any] = {
         "max_num_seqs": max(config.max_sequences, config.samples_per_prompt),
@@ -84,24 +82,19 @@ def engine_arguments(
         defaults |= {"gpu_memory_utilization": gpu_share}
     else:
         # A CPU would compile for minutes, and take nearly all of the node's memory for its cache.
-        cache_bytes = Shape.read(folder).cpu_cache_bytes(dtype.itemsize, config)
+        cache_bytes = Shape.read(model.folder).cpu_cache_bytes(dtype.itemsize, config)
         defaults |= {"enforce_eager": True, "kv_cache_memory_bytes": cache_bytes}
-    ours = {"model": str(folder), "dtype": dtype, "enable_sleep_mode": is_gpu}
+    ours = {"model": str(model.folder), "dtype": dtype, "enable_sleep_mode": is_gpu}
     return defaults | config.engine_args | _FIXED | ours
 
 
 class VllmEngine:
     def __init__(
-        self,
-        folder: Path,
-        model: Model,
-        config: RolloutConfig,
-        eos_ids: frozenset[int],
-        gpu_share: float,
+        self, model: Model, config: RolloutConfig, eos_ids: frozenset[int], gpu_share: float
     ) -> None:
         self._model, self._temperature, self._eos_ids = model, config.temperature, eos_ids
         warnings.filterwarnings("ignore", "`torch.distributed.reduce_op`", FutureWarning)
-        arguments = engine_arguments(folder, model, config, gpu_share)
+        arguments = engine_arguments(model, config, gpu_share)
         # Each rank is rank 0 of its own vLLM, and a compiled graph holds its device's number.
         own = f"rank-{launched_rank()}-{model.device.torch}".replace(":", "")
         os.environ["VLLM_CACHE_ROOT"] = str(_CACHE_ROOT / own)
@@ -179,7 +172,7 @@ class VllmEngine:
         self._groups[request.group] = [None] * len(request.seeds)
         self._unread_tokens += len(request.prompt_ids)
         for number, seed in enumerate(request.seeds):
-            name = ".".join(map(str, (*request.group, number)))
+            name = repr((*request.group, number))
             self._places[name] = request.group, number
             settings = SamplingParams(
                 temperature=self._temperature,

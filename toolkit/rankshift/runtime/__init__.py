@@ -1,1 +1,1 @@
-"""A job in motion: starting ranks, their loop, their messages, and the update."""
+"""One rank's life: its worker, its messages, the update and its checkpoints."""

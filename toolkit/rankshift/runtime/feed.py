@@ -4,8 +4,8 @@ from rankshift.config import Config
 from rankshift.data.store import Order
 from rankshift.rollout.engine import sample_seeds
 from rankshift.rollout.episode import Episode
-from rankshift.runtime.preflight import Inputs
-from rankshift.schedule.messages import GroupId
+from rankshift.runtime.start import Inputs
+from rankshift.schedule.messages import GroupId, Kind
 
 
 class Feed:
@@ -22,14 +22,16 @@ class Feed:
             return self._between_turns.pop(group)
         config, data, held_out = self._config, self._inputs.data, self._inputs.eval_data
         per_step = config.rollout.prompts_per_step
-        if is_eval := group.position >= per_step:
+        if group.kind is Kind.EVALUATION:
             assert held_out
             # Every version meets the same seeds, so that a change in its score is not luck.
-            step, entry = version, held_out[index := group.position - per_step]
-            seeds = sample_seeds(config.seed, (index,), config.eval.samples_per_prompt)
+            step, entry = version, held_out[group.position]
+            seeds = sample_seeds(config.seed, (group.position,), config.eval.samples_per_prompt)
         else:
             step, entry = group.step, data[self._order[group.step * per_step + group.position]]
-            seeds = sample_seeds(config.seed, group, config.rollout.samples_per_prompt)
+            seeds = sample_seeds(
+                config.seed, (step, group.position), config.rollout.samples_per_prompt
+            )
         epoch = step * per_step / len(data)
         progress = {"global_step": step, "max_steps": config.steps, "epoch": epoch}
-        return Episode(group, entry, seeds, is_eval, progress)
+        return Episode(group, entry, seeds, progress)

@@ -5,38 +5,55 @@ import time
 from collections import defaultdict
 
 from rankshift.config import Config
+from rankshift.record.recorder import Recorder, StepRecord
 from rankshift.rollout.episode import Episode
 from rankshift.runtime.failure import Failures, Watchdog
 from rankshift.runtime.feed import Feed
 from rankshift.runtime.mail import Delivery, HubMail, Interrupted, Left, Order, Report, StepReport
-from rankshift.runtime.preflight import Inputs
-from rankshift.runtime.recorder import Recorder, StepRecord
+from rankshift.runtime.start import Start
 from rankshift.runtime.world import World
-from rankshift.schedule.choice import make_policy
 from rankshift.schedule.coordinator import Orders
 from rankshift.schedule.lockstep import make_coordinator
 from rankshift.schedule.messages import Command, Generate, Resumed, Stop, Train
-from rankshift.schedule.state import Plan
-from rankshift.storage.trajectories import TrajectoryBuffer
+from rankshift.schedule.state import Evaluation, Plan
+from rankshift.storage.run_folder import RunFolder
+from rankshift.usercode.policy import make_policy
+
+
+def _plan(config: Config, start: Start, first_step: int, workers: int) -> Plan:
+    rollout, evaluation = config.rollout, None
+    unit = rollout.fixed_unit if config.reproducible else None
+    if held_out := start.inputs.eval_data:
+        sequences = unit * rollout.samples_per_prompt if unit else rollout.max_sequences
+        most = max(1, sequences // config.eval.samples_per_prompt)
+        last = max(
+            (line["step"] for line in RunFolder(config.output).read_evaluations()), default=-1
+        )
+        evaluation = Evaluation(len(held_out), config.eval.every, most, last + 1)
+    sizes = workers, config.steps, rollout.prompts_per_step, rollout.lag, rollout.max_groups
+    tokens = config.train.micro_batch_tokens
+    return Plan(*sizes, tokens, unit, first_step, start.smallest_team, evaluation)
 
 
 class Hub(threading.Thread):
     def __init__(
         self,
         config: Config,
-        plan: Plan,
-        inputs: Inputs,
+        start: Start,
+        first_step: int,
         world: World,
         failures: Failures,
         watchdog: Watchdog,
     ) -> None:
+        """Build it after the run folder has been rewound to `first_step`."""
         super().__init__(daemon=True)
-        self._plan, self._coordinator = plan, make_coordinator(plan, make_policy(config.ranks))
+        inputs, self._plan = start.inputs, _plan(config, start, first_step, world.size)
+        self._coordinator = make_coordinator(self._plan, make_policy(config.ranks, inputs.code))
         self._mail, self._failures, self._watchdog = HubMail(world.comm), failures, watchdog
-        self._feed, self._buffer = Feed(config, inputs), TrajectoryBuffer()
+        self._feed = Feed(config, inputs)
         self._records: defaultdict[int, StepRecord] = defaultdict(StepRecord)
         self._ranks_left, self._is_stopping = 0, False
-        self.recorder = Recorder(config, plan, len(inputs.data), failures)
+        self.recorder = Recorder(config, self._plan, len(inputs.data), failures.end_the_job)
 
     def run(self) -> None:
         with self._failures.end_the_job():
@@ -47,7 +64,7 @@ class Hub(threading.Thread):
                 self._handle(self._mail.receive(self._is_tick_due))
                 # Steps can be reported by different ranks, and so out of order.
                 while self._is_whole(step):
-                    self.recorder.record(step, self._buffer.pop(step), self._records.pop(step))
+                    self.recorder.record(step, self._records.pop(step))
                     step += 1
             self._mail.flush()
             self.recorder.wait_for(step)
@@ -57,7 +74,7 @@ class Hub(threading.Thread):
         record, plan = self._records[step], self._plan
         if step < plan.steps:
             return bool(record.metrics)
-        return step < plan.end and len(record.facts) == len(plan.positions(step))
+        return step < plan.end and len(record.groups) == plan.size(step)
 
     def _now(self) -> float:
         return time.perf_counter() - self._origin
@@ -81,8 +98,7 @@ class Hub(threading.Thread):
                 self._feed.put_back(report)
                 self._send(self._coordinator.handle(Resumed(report.group), self._now()))
             case Delivery(event, segment, facts):
-                self._buffer.put(*event.group, segment)
-                self._records[event.group.step].facts[event.group.position] = facts
+                self._records[event.group.step].groups[event.group] = segment, facts
                 self._send(self._coordinator.handle(event, self._now()))
             case _:
                 self._send(self._coordinator.handle(report, self._now()))
@@ -92,7 +108,7 @@ class Hub(threading.Thread):
             case Generate(groups, version):
                 return tuple(self._feed.take(group, version) for group in groups)
             case Train(groups):
-                return tuple(self._buffer.get(*group) for group in groups)
+                return tuple(self._records[group.step].groups[group][0] for group in groups)
         return ()
 
     def _send(self, orders: Orders) -> None:

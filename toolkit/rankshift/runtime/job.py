@@ -1,17 +1,13 @@
 """One rank's part in a job, from joining the others to the exported model."""
 
 import gc
-import logging
+import pkgutil
 import signal
-from collections.abc import Callable
 from contextlib import ExitStack, closing
-from typing import Any
-
-import transformers
 
 from rankshift.config import Config
 from rankshift.device import Device
-from rankshift.errors import InputError, StoppedError
+from rankshift.errors import StoppedError
 from rankshift.models.export import export
 from rankshift.models.module import Model
 from rankshift.models.tokenizer import Tokenizer
@@ -19,66 +15,23 @@ from rankshift.models.weights import Weights
 from rankshift.offload import subgroups
 from rankshift.offload.accelerator import accelerator_for
 from rankshift.offload.updater import Updater
-from rankshift.runtime import engines, preflight, signals
-from rankshift.runtime.claim import Start, claim
+from rankshift.printing import log
+from rankshift.record.timeline import Timeline, Trace, Usage
+from rankshift.rollout.engine import RolloutEngine
+from rankshift.runtime.checkpointer import Checkpointer
 from rankshift.runtime.failure import Failures, Watchdog
 from rankshift.runtime.hub import Hub
 from rankshift.runtime.mail import WorkerMail
 from rankshift.runtime.rollouts import Rollouts
-from rankshift.runtime.saving import Checkpointer
+from rankshift.runtime.start import Start
 from rankshift.runtime.tensor_group import TensorGroup
-from rankshift.runtime.timeline import Timeline, Trace, Usage
 from rankshift.runtime.update import Optimizer
 from rankshift.runtime.weight_store import WeightStore
 from rankshift.runtime.worker import Worker
 from rankshift.runtime.world import RoleCommunicators, World
-from rankshift.schedule.state import Evaluation, Plan
-from rankshift.storage import attempts, files
+from rankshift.storage import files
 from rankshift.storage.run_folder import RunFolder
-from rankshift.train.algorithm import Algorithm
-
-log = logging.getLogger("rankshift")
-
-
-def join(
-    config: Config,
-    check_inputs: Callable[[], preflight.Inputs],
-    after_stop: Callable[[StoppedError], None],
-) -> dict[str, Any]:
-    """Run the job as one of a launcher's ranks. All return its summary, or raise the same error.
-
-    Rank 0 alone makes the two calls.
-    """
-    transformers.logging.disable_progress_bar()
-    with closing(World()) as world, ExitStack() as resources:
-        device = Device(world.node.rank, config.ranks.per_gpu)
-        folder = RunFolder(config.output)
-        # The folder is not ours yet, so a failure here leaves no record in it.
-        with Failures(None, world.rank).end_the_job():
-            gpus = list(filter(None, world.gather(device.identity)))
-            verdict: Start | InputError | None = None
-            try:
-                if world.rank == 0:
-                    verdict = claim(config, check_inputs, world, device, gpus, resources)
-            except InputError as error:
-                verdict = error
-            # Rank 0 keeps its own, which holds the file of rows open.
-            copy = world.broadcast(verdict)
-            verdict = copy if world.rank else verdict
-        if isinstance(verdict, InputError):
-            raise verdict
-        stop = None
-        if verdict:
-            with (failures := Failures(folder.failure, world.rank)).end_the_job():
-                stop = Job(config, world, device, failures, verdict, resources).run()
-                if stop and world.rank == 0:
-                    attempts.note(folder, "stopped", signal=stop.by.name, steps=stop.steps)
-                    after_stop(stop)
-        summary = world.broadcast(None if world.rank else folder.read_summary())
-    signals.received.clear()
-    if stop:
-        raise stop
-    return summary
+from rankshift.train.trainer import Trainer
 
 
 class Job:
@@ -94,7 +47,7 @@ class Job:
         resources: ExitStack,
     ) -> None:
         self.config, self.world, self.failures = config, world, failures
-        self.inputs = inputs = start.inputs
+        self.start, inputs = start, start.inputs
         self.folder, self.mail = RunFolder(config.output), WorkerMail(world.comm)
         keep = resources.enter_context
         stall_s = config.ranks.stall_seconds
@@ -105,7 +58,7 @@ class Job:
         self.communicators = keep(closing(RoleCommunicators(world)))
 
         dtype = device.dtype(config.model.dtype)
-        is_all_torch = config.rollout.engine == config.train.backend == "torch"
+        is_all_torch = not any(engine.extra for engine in config.engines.values())
         self.model = Model(
             inputs.model, dtype, device, is_all_torch, config if config.lora.rank else None
         )
@@ -143,22 +96,22 @@ class Job:
         # A parameter's hooks keep it alive, and a program may go on to another run.
         resources.callback(self.model.view, store[self.first_step])
         eos_ids = frozenset() if config.rollout.ignore_eos else self.tokenizer.eos_ids
-        engine = engines.make_engine(config, inputs.model, self.model, eos_ids, start.gpu_share)
+        make_engine = pkgutil.resolve_name(config.rollout.traits.adapter)
+        engine: RolloutEngine = make_engine(self.model, config.rollout, eos_ids, start.gpu_share)
         keep(closing(engine)).load(store[self.first_step])
         self._note_progress()
         rollouts = Rollouts(config, inputs.code, self.tokenizer, engine, self.mail.send, failures)
         self.rollouts = keep(closing(rollouts))
         self.decode_probes = self.rollouts.warm_up(device.pace.burst)
-        self.trainer = engines.make_trainer(
-            config, self.model, store.base, inputs.code, tensors.form_default_group
+        reference = (
+            self.model.reference(store.base) if store.base and config.train.kl_coef else None
+        )
+        self.trainer: Trainer = pkgutil.resolve_name(config.train.traits.adapter)(
+            self.model, config, inputs.code, reference, tensors.form_default_group
         )
         # Both go before the engine, which needs its memory back to shut down.
         resources.callback(self.trainer.sleep)
         resources.callback(updater.swap_out)
-        work = world.size, config.steps, config.train.micro_batch_tokens, config.reproducible
-        self.plan = Plan.of(
-            config.rollout, *work, self.first_step, start.smallest_team, self._evaluation()
-        )
         self.hub: Hub | None = None
         # A collection that walks all of torch and transformers would hold up every rank.
         gc.freeze()
@@ -177,25 +130,14 @@ class Job:
         self.world.barrier()
         self.model.rest_on(base)
 
-    def _evaluation(self) -> Evaluation | None:
-        if not (held_out := self.inputs.eval_data):
-            return None
-        rollout, settings = self.config.rollout, self.config.eval
-        fixed = rollout.fixed_unit * rollout.samples_per_prompt
-        sequences = fixed if self.config.reproducible else rollout.max_sequences
-        most = max(1, sequences // settings.samples_per_prompt)
-        done = self.folder.read_evaluations() if self.first_step and not self.world.rank else []
-        last = max((line["step"] for line in done if line["step"] <= self.first_step), default=-1)
-        return Evaluation(len(held_out), settings.every, most, last + 1)
-
-    def run(self) -> StoppedError | None:
-        """Returns the stop, if a signal has ended the job before its last step."""
+    def run(self, signals: set[signal.Signals]) -> StoppedError | None:
+        """`signals` fills as they arrive. Returns the stop, if one has ended the job early."""
         config, world = self.config, self.world
         if self.watchdog:
             self.folder.rewind(self.first_step)
             self._announce()
             self.trace = Trace(self.folder, self.earlier, {"decode_probes": self.decode_probes})
-            self.hub = Hub(config, self.plan, self.inputs, world, self.failures, self.watchdog)
+            self.hub = Hub(config, self.start, self.first_step, world, self.failures, self.watchdog)
         world.barrier()
         self._note_progress()
         self.timeline = Timeline(self.earlier.wall_seconds)
@@ -204,7 +146,7 @@ class Job:
         worker = Worker(
             world.rank,
             config,
-            Algorithm.of(config),
+            signals,
             self.mail,
             self.communicators,
             self.rollouts,
@@ -222,7 +164,7 @@ class Job:
         if self.hub:
             self.hub.join()
         if stop.is_early:
-            received = set().union(*world.allgather(set(signals.received)))
+            received = set().union(*world.allgather(set(signals)))
             # A warning of the time limit counts only if nobody has asked to stop for good.
             by = signal.SIGTERM if signal.SIGTERM in received else signal.SIGUSR2
             return StoppedError(by, worker.step)

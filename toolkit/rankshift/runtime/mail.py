@@ -6,8 +6,8 @@ from typing import Any
 
 from mpi4py import MPI
 
+from rankshift.record.metrics import GroupFacts
 from rankshift.rollout.episode import Episode
-from rankshift.runtime.metrics import GroupFacts
 from rankshift.runtime.world import sleep_until
 from rankshift.schedule.messages import Command, Event, Scored, Tick
 

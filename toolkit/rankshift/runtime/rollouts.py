@@ -4,24 +4,25 @@ import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from statistics import median_low
 
+from rankshift.algorithm.presets import Algorithm
 from rankshift.config import Config
 from rankshift.errors import JobError
 from rankshift.models.tokenizer import Tokenizer
 from rankshift.processes import allowed_cores
+from rankshift.record.metrics import GroupFacts
+from rankshift.rewards.scoring import Scorer, reward_arguments
 from rankshift.rollout.engine import Key, Request, RolloutEngine
 from rankshift.rollout.episode import Episode
-from rankshift.rollout.frozen import Code
-from rankshift.rollout.scoring import Scorer, reward_arguments
 from rankshift.rollout.tool_turns import ToolTurns
 from rankshift.runtime.failure import Failures
 from rankshift.runtime.mail import Delivery, Report
-from rankshift.runtime.metrics import GroupFacts
-from rankshift.schedule.messages import GroupId, Scored
+from rankshift.samples import Group, Sample
+from rankshift.schedule.messages import GroupId, Kind, Scored, Tick
 from rankshift.storage import trajectories
-from rankshift.storage.trajectories import Group, Sample
-from rankshift.train.algorithm import Algorithm
+from rankshift.storage.code import Code
 from rankshift.train.batching import train_tokens
 
 
@@ -43,12 +44,13 @@ class Rollouts:
         send: Callable[[Report], None],
         failures: Failures,
     ) -> None:
-        self.engine, self._algorithm = engine, Algorithm.of(config)
+        self.engine, self.algorithm = engine, Algorithm.of(config, code)
         self._config, self._tokenizer = config, tokenizer
         self._send, self._failures = send, failures
-        self._turns: dict[Key, _Turn] = {}
-        self._scorer = Scorer(config, code)
-        self._tools = ToolTurns(config, tokenizer, code) if config.tools.functions else None
+        self._turns: dict[GroupId, _Turn] = {}
+        is_alive = partial(send, Tick())
+        self._scorer, has_tools = Scorer(config, code, is_alive), config.tools.functions
+        self._tools = ToolTurns(config, tokenizer, code, is_alive) if has_tools else None
         processes = config.scoring.processes
         # Rewards often wait rather than compute, so a core can serve two.
         self._scoring = ThreadPoolExecutor(
@@ -97,11 +99,11 @@ class Rollouts:
         """Take what the engine has finished, and return the episodes whose turn has ended."""
         ended = []
         for key, samples in finished.items():
-            turn = self._turns[key[:2]]
+            turn = self._turns[key[0]]
             turn.new_ids |= turn.episode.take(key, samples)
             turn.unfinished -= 1
             if not turn.unfinished:
-                ended.append(episode := self._turns.pop(key[:2]).episode)
+                ended.append(episode := self._turns.pop(key[0]).episode)
                 episode.turns += 1
                 if self._tools:
                     self._tools.read(episode, turn.new_ids)
@@ -148,8 +150,13 @@ class Rollouts:
         scores = self._scorer.score(arguments, episode.seeds, episode.progress)
         for sample, reward in zip(samples, scores.rewards, strict=True):
             sample.reward = reward
-        group = Group(*episode.group, entry.number, episode.version, episode.prompt_ids, samples)
-        work = self._algorithm.divisor(group), train_tokens(group, self._algorithm)
-        event = Scored(episode.group, *((0, 0) if episode.is_eval else work))
+        step, position, kind = episode.group
+        # An evaluation is filed under the version that it measures.
+        step = step if kind is Kind.TRAINING else episode.version
+        group = Group(step, position, entry.number, episode.version, episode.prompt_ids, samples)
+        event = Scored(episode.group, 0, 0)
+        if kind is Kind.TRAINING:
+            work = self.algorithm.divisor(group), train_tokens(group, self.algorithm)
+            event = Scored(episode.group, *work)
         facts = GroupFacts(scores, episode.tools, time.perf_counter() - began)
         self._send(Delivery(event, trajectories.encode([group]), facts))

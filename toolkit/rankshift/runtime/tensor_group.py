@@ -1,5 +1,6 @@
 """The one job-wide NCCL or gloo group on which tensors travel. Resizes never touch it."""
 
+import ipaddress
 import os
 import socket
 import sys
@@ -13,12 +14,30 @@ import torch.distributed as dist
 
 from rankshift.device import Device
 from rankshift.offload.subgroups import IN_FLIGHT, Subgroup
-from rankshift.runtime.node import own_address
 from rankshift.runtime.world import World
 from rankshift.schedule.messages import Team
 
 Tensors = Callable[[Subgroup], torch.Tensor]
 Arrivals = Iterator[tuple[Subgroup, torch.Tensor]]
+
+
+def _fast_name(host: str) -> str:
+    """Some sites reach a node's fast interface under its name with a suffix."""
+    name, dot, domain = host.partition(".")
+    return name + os.environ.get("RANKSHIFT_HOST_SUFFIX", "") + dot + domain
+
+
+def own_address(here: str, hosts: Iterable[str]) -> str:
+    """The address at which the other hosts reach this one."""
+    if not (other := next((host for host in hosts if host != here), None)):
+        return "127.0.0.1"
+    address = socket.gethostbyname(_fast_name(here))
+    if not ipaddress.ip_address(address).is_loopback:
+        return address
+    # Debian and Ubuntu give a host's own name 127.0.1.1. Ask for the route; nothing is sent.
+    with socket.socket(type=socket.SOCK_DGRAM) as route:
+        route.connect((socket.gethostbyname(_fast_name(other)), 9))
+        return route.getsockname()[0]
 
 
 def _end_default_group() -> None:

@@ -18,6 +18,7 @@ from rankshift.offload.updater import Updater
 from rankshift.runtime.tensor_group import TensorGroup
 from rankshift.runtime.weight_store import WeightStore
 from rankshift.runtime.world import World
+from rankshift.schedule.messages import Update
 from rankshift.train.trainer import Trainer
 
 
@@ -53,42 +54,44 @@ class Optimizer:
             if updater.accelerator:
                 self._host_gradients[index] = next(blocks)
 
-    def update(self, step: int, rate: float, trainer: Trainer, divisor: int, trains: bool) -> float:
-        """Make version `step + 1`, and return the gradient's norm before clipping.
+    def update(self, command: Update, rate: float, trainer: Trainer, trains: bool) -> float:
+        """Publish the command's version, and return the gradient's norm before clipping.
 
         If that is not finite, the new version is a copy of the one before.
         A rank that `trains` may keep residents, and gets its new weights as they become ready.
         """
-        config, weights = self._config, self.store[step + 1]
+        config, weights = self._config, self.store[command.version]
         model = trainer.mirror if trains else None
         mirror = model.device_weights if model else None
         width = weights.flat.itemsize
         traffic = Traffic("in place" if trains else "host", width, 0 if mirror is None else width)
         self.updater.place(list(self.states.values()), traffic, may_stay=trains)
-        gradients, norm = self._reduce(trainer, divisor * trainer.gradient_scale, trains)
+        gradients, norm = self._reduce(trainer, command.divisor * trainer.gradient_scale, trains)
         if not math.isfinite(norm):
-            self._skip(step)
+            self._skip(command.version)
             return norm
         shrink = max(1.0, (norm + 1e-6) / config.max_grad_norm) if config.max_grad_norm else 1.0
-        settings = Settings(step + 1 - self.skipped, rate, config.weight_decay, shrink=shrink)
+        settings = Settings(
+            command.number + 1 - self.skipped, rate, config.weight_decay, shrink=shrink
+        )
         tasks = []
         for subgroup, gradient in zip(self.owned, gradients, strict=True):
             on_device = gradient is not self._host_gradients.get(subgroup.index, gradient)
             places = weights.flat[subgroup.span], None if mirror is None else mirror[subgroup.span]
             tasks.append(Task(self.states[subgroup.index], settings, gradient, on_device, *places))
         self.updater.run(tasks)
-        self.publish(step + 1)
+        self.publish(command.version)
         if model:
             others = [s.span for s in self.subgroups if s.owner != self._world.rank]
             model.prefetch(weights, others)
         return norm
 
-    def _skip(self, step: int) -> None:
+    def _skip(self, version: int) -> None:
         self.skipped += 1
-        before, after = self.store[step].flat, self.store[step + 1].flat
+        before, after = self.store[version - 1].flat, self.store[version].flat
         for subgroup in self.owned:
             after[subgroup.span] = before[subgroup.span]
-        self.publish(step + 1)
+        self.publish(version)
 
     def publish(self, version: int) -> None:
         """Complete a version on every node, once each owner has written its part on its own."""

@@ -1,35 +1,24 @@
 """A rank's life: carry out the coordinator's commands, and decode in between."""
 
 import math
+import signal
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
+from rankshift.algorithm.learning_rate import learning_rate
 from rankshift.config import Config
 from rankshift.errors import JobError
+from rankshift.record.timeline import Timeline
 from rankshift.rollout.episode import Episode
-from rankshift.runtime import signals
 from rankshift.runtime.mail import Interrupted, Left, Order, StepReport, WorkerMail
 from rankshift.runtime.rollouts import Rollouts
-from rankshift.runtime.timeline import Timeline
 from rankshift.runtime.update import Optimizer
 from rankshift.runtime.world import RoleCommunicators
-from rankshift.schedule.messages import (
-    Disband,
-    Generate,
-    Generated,
-    Role,
-    Stop,
-    Switched,
-    Team,
-    Train,
-    Trained,
-    Update,
-)
+from rankshift.schedule import messages
+from rankshift.schedule.messages import Disband, Generate, Role, Stop, Team, Train, Update
 from rankshift.storage import trajectories
-from rankshift.train.algorithm import Algorithm
 from rankshift.train.batching import train_tokens
-from rankshift.train.learning_rate import learning_rate
 from rankshift.train.trainer import Totals, Trainer
 
 # Far above rounding error, by the bytes of a weight.
@@ -41,7 +30,7 @@ _MOST_SKIPS_IN_A_ROW = 5
 class Worker:
     rank: int
     config: Config
-    algorithm: Algorithm
+    signals: set[signal.Signals]
     mail: WorkerMail
     communicators: RoleCommunicators
     rollouts: Rollouts
@@ -83,7 +72,7 @@ class Worker:
 
     @property
     def _has_news(self) -> bool:
-        return bool(signals.received) and not self._has_told
+        return bool(self.signals) and not self._has_told
 
     def become(self, role: Role, version: int, team: Team | None = None) -> None:
         """Take up a role with a version's weights. No rank is involved but the rest of a team."""
@@ -105,7 +94,7 @@ class Worker:
                     load()
             if self._disbanding_s:
                 span.details["disband_seconds"] = self._disbanding_s
-            self.mail.send(Switched(self.rank, span.seconds + self._disbanding_s))
+            self.mail.send(messages.Switched(self.rank, span.seconds + self._disbanding_s))
             self._disbanding_s = 0.0
         elif (role, version) != (self._role, self._version):
             with self.timeline.span("generate" if role is Role.ROLLOUT else "train", self.step):
@@ -141,31 +130,31 @@ class Worker:
         if ended:
             groups = tuple(episode.group for episode in ended)
             paused = tuple(episode.group for episode in ended if episode.going_on)
-            self.mail.send(Generated(self.rank, groups, self._unreported_s, paused))
+            self.mail.send(messages.Generated(self.rank, groups, self._unreported_s, paused))
             self._unreported_s = 0.0
             for episode in ended:
                 self.rollouts.pass_on(episode)
 
     def train(self, command: Train, segments: tuple[bytes, ...]) -> None:
-        self.become(Role.TRAINING, command.step, command.team)
+        self.become(Role.TRAINING, command.version, command.team)
         with self.timeline.span("train", self.step) as span:
             self.optimizer.updater.relieve()
             groups = [group for image in segments for group in trajectories.decode(image)]
             self.trainer.accumulate(groups)
-            prompt_tokens = sum(len(group.prompt_ids) for group in groups)
+            prompts = sum(len(group.prompt_ids) for group in groups)
+            tokens = sum(train_tokens(group, self.rollouts.algorithm) for group in groups)
             span.details = {
                 "groups": len(groups),
-                "prompt_tokens": prompt_tokens,
-                "completion_tokens": sum(train_tokens(g, self.algorithm) for g in groups)
-                - prompt_tokens,
+                "prompt_tokens": prompts,
+                "completion_tokens": tokens - prompts,
             }
-        self.mail.send(Trained(self.rank, command.groups, span.seconds))
+        self.mail.send(messages.Trained(self.rank, command.groups, span.seconds))
 
     def update(self, command: Update) -> None:
         with self.timeline.span("update", self.step) as span:
             trains = self._role is Role.TRAINING
             rate = learning_rate(self.config, command.step)
-            norm = self.optimizer.update(command.step, rate, self.trainer, command.divisor, trains)
+            norm = self.optimizer.update(command, rate, self.trainer, trains)
             self._check_recovers(norm, command.step)
             updater = self.optimizer.updater
             span.details = {
@@ -203,7 +192,7 @@ class Worker:
     def _check_gap(self, totals: Totals, step: int) -> None:
         """Where a step was sampled by the version that trained on it, the two must agree."""
         rollout = self.config.rollout
-        if rollout.engine == "torch" or (rollout.lag and step) or not totals.tokens:
+        if not rollout.traits.extra or (rollout.lag and step) or not totals.tokens:
             return
         limit = _GAP_LIMITS_NATS[self.optimizer.store.memory.itemsize]
         if (gap := totals.total("gap") / totals.tokens) > limit:

@@ -12,25 +12,15 @@ from bisect import bisect_left
 from collections import Counter
 from itertools import islice, takewhile
 
-from rankshift.schedule.messages import (
-    Command,
-    Event,
-    Generate,
-    Generated,
-    GroupId,
-    Resumed,
-    Role,
-    Scored,
-    Stop,
-    Switched,
-    Train,
-    Trained,
-    Update,
-)
+from rankshift.errors import JobError
+from rankshift.schedule import messages
+from rankshift.schedule.messages import Command, Event, Generate, GroupId, Kind, Role, Train, Update
 from rankshift.schedule.policies import Policy
 from rankshift.schedule.state import Plan, Rank, State
 
 Orders = list[tuple[int, Command]]
+# How often in a row a policy may put off all work while none is under way.
+_MOST_DELAYS = 100
 
 
 class Coordinator:
@@ -42,6 +32,7 @@ class Coordinator:
         self._settled: Counter[int] = Counter()
         self._divisors: Counter[int] = Counter()
         self._samplers: set[int] = set()
+        self._with_helpers = self._delays = 0
 
     def start(self) -> Orders:
         for step in range(self.plan.first_step, self.plan.first_step + self.plan.lag + 1):
@@ -53,23 +44,26 @@ class Coordinator:
         state, rates = self.state, self.state.rates
         state.now = now
         match event:
-            case Generated(index, groups, _, paused):
+            case messages.Generated(index, groups, _, paused):
                 state.ranks[index].generating -= len(groups)
+                self._with_helpers += len(groups)
                 state.paused.update(paused)
                 state.generated.update(group.step for group in groups if group not in paused)
                 rates.note_generated(event, now, state.ranks[index].is_free)
                 return self._advance(state.ranks[index])
-            case Trained(index, groups):
+            case messages.Trained(index, groups):
                 state.ranks[index].training -= 1
                 self._settled[state.step] += len(groups)
                 rates.note_trained(event)
                 return self._advance(state.ranks[index])
-            case Resumed(group):
+            case messages.Resumed(group):
+                self._with_helpers -= 1
                 # It goes before its step's new groups, and an older step before both.
                 place = bisect_left(state.waiting, group.step, key=lambda other: other.step)
                 state.waiting.insert(place, group)
                 rates.note_wait(group, now)
-            case Scored(group, divisor, train_tokens):
+            case messages.Scored(group, divisor, train_tokens):
+                self._with_helpers -= 1
                 if group in state.paused:
                     state.paused.remove(group)
                     state.generated[group.step] += 1
@@ -79,14 +73,16 @@ class Coordinator:
                 else:
                     self._settled[group.step] += 1
                 rates.note_wait(group, now)
-                if not self.plan.is_held_out(group):
+                if group.kind is Kind.TRAINING:
                     rates.note_scored(event, now)
-            case Switched(_, seconds):
+            case messages.Switched(_, seconds):
                 rates.switch_s.add(seconds)
         return self._advance()
 
     def _open(self, step: int) -> None:
-        self.state.waiting.extend(GroupId(step, at) for at in self.plan.positions(step))
+        for kind in Kind:
+            positions = range(self.plan.count(step, kind))
+            self.state.waiting.extend(GroupId(step, at, kind) for at in positions)
 
     def _advance(self, reporter: Rank | None = None) -> Orders:
         """Close the steps that are complete, and hand out what can be started."""
@@ -96,14 +92,27 @@ class Coordinator:
             state.free[reporter.role][reporter.index] = reporter
         orders: Orders = []
         while state.step < self.plan.end and self._step_is_complete():
-            update = self._close_step()
-            orders += self._to_all(update) if update.step < self.plan.steps else []
+            orders += self._to_all(self._next_update()) if state.step < self.plan.steps else []
+            self._close_step()
         if state.step == self.plan.end:
-            return orders + self._to_all(Stop())
-        return orders + self._hand_out(reporter)
+            return orders + self._to_all(messages.Stop())
+        orders += self._hand_out(reporter)
+        self._check_not_starved()
+        return orders
+
+    def _check_not_starved(self) -> None:
+        state = self.state
+        is_idle = sum(map(len, state.free.values())) == self.plan.workers and not self._with_helpers
+        self._delays = self._delays + 1 if is_idle else 0
+        if is_idle and (self.wake_at == math.inf or self._delays > _MOST_DELAYS):
+            roles = " and ".join(role for role in Role if state.backlog(role))
+            raise JobError(
+                f"the policy {self.policy} starves the job: in step {state.step} every rank is "
+                f"free, and it recruits none for {roles}."
+            )
 
     def _step_is_complete(self) -> bool:
-        return self._settled[self.state.step] == len(self.plan.positions(self.state.step))
+        return self._settled[self.state.step] == self.plan.size(self.state.step)
 
     def _hand_out(self, reporter: Rank | None) -> Orders:
         state, orders = self.state, Orders()
@@ -120,20 +129,20 @@ class Coordinator:
     def _to_all(self, command: Command) -> Orders:
         return [(index, command) for index in range(self.plan.workers)]
 
-    def _close_step(self) -> Update:
+    def _next_update(self) -> Update:
+        state, divisor = self.state, max(1, self._divisors[self.state.step])
+        state.updates += 1
+        state.version += 1
+        ranks = tuple(sorted(state.trainers)), tuple(sorted(self._samplers))
+        return Update(state.step, state.updates - 1, state.version, divisor, *ranks)
+
+    def _close_step(self) -> None:
         state, step = self.state, self.state.step
-        update = Update(
-            step,
-            max(1, self._divisors.pop(step, 0)),
-            trainers=tuple(sorted(state.trainers)),
-            samplers=tuple(sorted(self._samplers)),
-        )
-        del self._settled[step], state.generated[step]
+        del self._settled[step], self._divisors[step], state.generated[step]
         state.ready.pop(step, None)
         state.trainers, self._samplers = set(), set()
         state.step += 1
         self._open(state.step + self.plan.lag)
-        return update
 
     def _recruit(self, role: Role) -> tuple[int, Command] | None:
         state = self.state
@@ -170,7 +179,7 @@ class Coordinator:
     def _share(self) -> int:
         """How many groups like the next one a rank decodes at once."""
         plan, samplers = self.plan, self._samplers_per_step()
-        if plan.evaluation and plan.is_held_out(self.state.waiting[0]):
+        if plan.evaluation and self.state.waiting[0].kind is Kind.EVALUATION:
             return min(math.ceil(plan.evaluation.groups / samplers), plan.evaluation.max_groups)
         return min(math.ceil(plan.groups_per_step / samplers), plan.max_groups)
 
@@ -186,16 +195,13 @@ class Coordinator:
         plan, state = self.plan, self.state
         room = self._fixed_unit() if plan.fixed_unit else self._share() - rank.generating
         first = state.waiting[0]
-
-        def is_alike(group: GroupId) -> bool:
-            return group.step == first.step and plan.is_held_out(group) == plan.is_held_out(first)
-
-        unit = tuple(takewhile(is_alike, islice(state.waiting, room)))
+        alike = (first.step, first.kind)
+        unit = tuple(takewhile(lambda g: (g.step, g.kind) == alike, islice(state.waiting, room)))
         for _ in unit:
             state.paused.discard(state.waiting.popleft())
         rank.version = plan.version_for(first.step)
         rank.generating += len(unit)
-        if not plan.is_held_out(first):
+        if first.kind is Kind.TRAINING:
             state.rates.note_started(first.step, state.now)
         self._samplers.add(rank.index)
         return Generate(unit, rank.version, reason)
@@ -206,17 +212,15 @@ class Coordinator:
         assert plan.fixed_unit
         if first in self.state.paused:
             return 1
-        return (
-            plan.evaluation.max_groups
-            if plan.evaluation and plan.is_held_out(first)
-            else plan.fixed_unit
-        )
+        if plan.evaluation and first.kind is Kind.EVALUATION:
+            return plan.evaluation.max_groups
+        return plan.fixed_unit
 
     def _train(self, rank: Rank, reason: str) -> Train:
         plan, ready = self.plan, self.state.ready[self.state.step]
         # Units shrink as the step runs out, so that the trainers finish together.
         limit = 1 if plan.fixed_unit else len(ready) // (4 * plan.workers)
-        return Train(self._take_unit(rank, max(1, limit)), self.state.step, reason)
+        return Train(self._take_unit(rank, max(1, limit)), self.state.version, reason)
 
     def _take_unit(self, rank: Rank, limit: int) -> tuple[GroupId, ...]:
         """Up to `limit` ready groups that fit one micro-batch, or one that is larger."""

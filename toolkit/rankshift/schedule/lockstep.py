@@ -62,7 +62,7 @@ class LockstepCoordinator(Coordinator):
     def _next_round(self) -> Orders:
         state, size = self.state, self.state.team_size
         ready, members = state.ready[state.step], state.ranks[-size:]
-        is_last = self._settled[state.step] + len(ready) == len(self.plan.positions(state.step))
+        is_last = self._settled[state.step] + len(ready) == self.plan.size(state.step)
         # A member that had to generate a later turn would lose its shard of the gradient.
         if size == self.plan.workers and not state.step_is_generated:
             return []
@@ -76,5 +76,5 @@ class LockstepCoordinator(Coordinator):
         for rank in members:
             reason = self._reason if self._employ(rank, Role.TRAINING) else ""
             unit = self._take_unit(rank, limit)
-            orders.append((rank.index, Train(unit, state.step, reason, self._team)))
+            orders.append((rank.index, Train(unit, state.version, reason, self._team)))
         return orders

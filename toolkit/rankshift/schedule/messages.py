@@ -1,4 +1,8 @@
-"""The coordinator's vocabulary: events come in from ranks, and commands go out to them."""
+"""The coordinator's vocabulary: events come in from ranks, and commands go out to them.
+
+A step is a batch of samples, an update is a step of the optimizer, and a version is a published
+set of weights. Each has its own count, and no rank works out one from another.
+"""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -14,11 +18,17 @@ class Role(StrEnum):
         return Role.TRAINING if self is Role.ROLLOUT else Role.ROLLOUT
 
 
+class Kind(StrEnum):
+    TRAINING = "training"
+    EVALUATION = "evaluation"
+
+
 class GroupId(NamedTuple):
-    """The samples of one prompt, named by its place in its step. Held-out prompts come last."""
+    """The samples of one prompt, named by its place among its step's groups of that kind."""
 
     step: int
     position: int
+    kind: Kind = Kind.TRAINING
 
 
 class Team(NamedTuple):
@@ -85,10 +95,10 @@ class Generate:
 
 @dataclass(frozen=True, slots=True)
 class Train:
-    """Add these groups' gradient to the step's sum."""
+    """Add these groups' gradient, at this version, to the next update's sum."""
 
     groups: tuple[GroupId, ...]
-    step: int
+    version: int
     reason: str = ""
     team: Team | None = None
 
@@ -100,9 +110,13 @@ class Disband:
 
 @dataclass(frozen=True, slots=True)
 class Update:
-    """Make version `step + 1`. Every rank gets this, and carries it out before later commands."""
+    """Every rank gets this, and carries it out before later commands."""
 
     step: int
+    number: int
+    """The updates that came before it."""
+    version: int
+    """The one that it publishes."""
     divisor: int
     """What the summed loss is divided by: the total of the groups' own."""
     trainers: tuple[int, ...]

@@ -18,6 +18,8 @@ class Recruit(NamedTuple):
 
 
 class Policy(ABC):
+    """docs/policies.md shows how to write one."""
+
     def first_role(self, index: int, plan: Plan) -> Role:
         return Role.ROLLOUT
 
@@ -33,9 +35,9 @@ class Policy(ABC):
         """How many ranks share one step's generation."""
         return state.plan.workers
 
-    @abstractmethod
     def team_size(self, state: State) -> tuple[int, str]:
         """Where trainers move in lockstep, all that is asked: how many train this step, and why."""
+        return state.plan.workers, f"all ranks generate step {state.step}, and then all train it"
 
 
 @dataclass(frozen=True)
@@ -68,9 +70,6 @@ class Colocated(Policy):
 
     def keeps(self, rank: Rank, state: State) -> bool:
         return rank.role is self._phase(state)
-
-    def team_size(self, state: State) -> tuple[int, str]:
-        return state.plan.workers, f"all ranks generate step {state.step}, and then all train it"
 
     def _phase(self, state: State) -> Role | None:
         if state.step_is_waiting:

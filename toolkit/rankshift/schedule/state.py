@@ -3,8 +3,7 @@
 from collections import Counter, OrderedDict, defaultdict, deque
 from dataclasses import dataclass
 
-from rankshift.config.learning import RolloutConfig
-from rankshift.schedule.messages import GroupId, Role, Scored
+from rankshift.schedule.messages import GroupId, Kind, Role, Scored
 from rankshift.schedule.rates import Rates
 
 
@@ -38,22 +37,6 @@ class Plan:
     """Set where trainers move in lockstep: the fewest that can hold the model between them."""
     evaluation: Evaluation | None = None
 
-    @classmethod
-    def of(
-        cls,
-        rollout: RolloutConfig,
-        workers: int,
-        steps: int,
-        micro_batch_tokens: int,
-        reproducible: bool,
-        first_step: int = 0,
-        smallest_team: int | None = None,
-        evaluation: Evaluation | None = None,
-    ) -> "Plan":
-        unit = rollout.fixed_unit if reproducible else None
-        sizes = (rollout.prompts_per_step, rollout.lag, rollout.max_groups, micro_batch_tokens)
-        return cls(workers, steps, *sizes, unit, first_step, smallest_team, evaluation)
-
     def version_for(self, step: int) -> int:
         return max(0, step - self.lag)
 
@@ -62,19 +45,19 @@ class Plan:
         """The last versions are evaluated in steps from `steps` to here, which make no update."""
         return self.steps + self.lag + 1 if self.evaluation else self.steps
 
-    def positions(self, step: int) -> range:
-        """Of the step's groups."""
-        version, size = self.version_for(step), self.groups_per_step
-        if evaluation := self.evaluation:
-            is_due = version % evaluation.every == 0 or version == self.steps
-            if evaluation.first_version <= version <= self.steps and (
-                is_due if version else not step
-            ):
-                size += evaluation.groups
-        return range(0 if step < self.steps else self.groups_per_step, size)
+    def count(self, step: int, kind: Kind) -> int:
+        """The step's groups of a kind."""
+        if kind is Kind.TRAINING:
+            return self.groups_per_step if step < self.steps else 0
+        version, held_out = self.version_for(step), self.evaluation
+        # The first `lag + 1` steps all sample from version 0.
+        is_repeat = step > 0 and version == 0
+        if not held_out or is_repeat or not held_out.first_version <= version <= self.steps:
+            return 0
+        return held_out.groups if version % held_out.every == 0 or version == self.steps else 0
 
-    def is_held_out(self, group: GroupId) -> bool:
-        return group.position >= self.groups_per_step
+    def size(self, step: int) -> int:
+        return sum(self.count(step, kind) for kind in Kind)
 
 
 @dataclass(slots=True)
@@ -99,7 +82,9 @@ class State:
         self.plan, self.rates = plan, Rates(plan.workers, plan.groups_per_step)
         self.now = 0.0
         self.step = plan.first_step
-        """The step being trained, which is also the newest version."""
+        """The step being trained."""
+        self.updates = self.version = plan.first_step
+        """The updates that have been ordered, and the newest version that they publish."""
         self.ranks = [Rank(index, role) for index, role in enumerate(roles)]
         self.members = Counter(roles)
         self.free = {
@@ -127,7 +112,7 @@ class State:
 
     @property
     def step_is_generated(self) -> bool:
-        return self.generated[self.step] == len(self.plan.positions(self.step))
+        return self.generated[self.step] == self.plan.size(self.step)
 
     def backlog(self, role: Role) -> int:
         """Groups that a rank in this role could start now."""

@@ -16,9 +16,9 @@ from rankshift.config import Config
 from rankshift.config.job import SlurmConfig
 from rankshift.errors import InputError
 from rankshift.host import gib
+from rankshift.launch import mpi_library
+from rankshift.launch.local import ONE_HOST
 from rankshift.processes import clean_environment
-from rankshift.runtime import mpi_library
-from rankshift.runtime.launch import ONE_HOST
 from rankshift.slurm.probe import LINKS_MARK, MARK
 from rankshift.slurm.request import mpi_plugin, setup_lines
 from rankshift.storage.run_folder import RunFolder

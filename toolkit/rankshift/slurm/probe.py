@@ -7,7 +7,7 @@ import socket
 import sys
 
 from rankshift import host
-from rankshift.runtime import node
+from rankshift.launch import node
 
 MARK, LINKS_MARK = "rankshift-probe ", "rankshift-links "
 

@@ -79,7 +79,9 @@ def follow(job_id: str, log: Path, show: Callable[[str], None]) -> str:
                 lines = file.read().split(b"\n")[:-1]
             for line in lines:
                 shown_bytes += len(line) + 1
-                if not line.startswith(b"submitit "):
+                if not line.startswith(
+                    (b"submitit INFO (", b"submitit WARNING (", b"submitit ERROR (")
+                ):
                     show(line.decode(errors="replace"))
         if known in _ENDED:
             return known

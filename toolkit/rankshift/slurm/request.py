@@ -8,7 +8,7 @@ from typing import Any
 from rankshift.config import Config
 from rankshift.config.job import SlurmConfig
 from rankshift.errors import InputError
-from rankshift.runtime import mpi_library
+from rankshift.launch import mpi_library
 
 # Enough for the worker, the CPU's part of the update, and reward helpers.
 _CPUS_PER_GPU = 4

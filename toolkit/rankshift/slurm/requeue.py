@@ -3,20 +3,18 @@
 A crash leaves no rank to do that, so the batch script runs this module when srun has failed.
 """
 
-import logging
 import os
+import signal
 import subprocess
 import sys
 
 from submitit.core.utils import DelayedSubmission, JobPaths
 
-from rankshift.errors import first_line
-from rankshift.report import progress
+from rankshift.errors import StoppedError, first_line
+from rankshift.printing import log, print_log
 from rankshift.slurm import queue
 from rankshift.storage import attempts
 from rankshift.storage.run_folder import RunFolder
-
-log = logging.getLogger("rankshift")
 
 
 def own_job_id() -> str | None:
@@ -24,6 +22,11 @@ def own_job_id() -> str | None:
     if task := os.environ.get("SLURM_ARRAY_TASK_ID"):
         return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{task}"
     return os.environ.get("SLURM_JOB_ID")
+
+
+def after_stop(output: str, stop: StoppedError) -> None:
+    if stop.by == signal.SIGUSR2:
+        after_warning(RunFolder(output))
 
 
 def after_warning(folder: RunFolder) -> None:
@@ -66,7 +69,7 @@ def _requeue(folder: RunFolder, job_id: str, event: str) -> None:
 
 
 if __name__ == "__main__":
-    progress.print_log()
+    print_log()
     if job := own_job_id():
         values = DelayedSubmission.load(JobPaths(sys.argv[1], job).submitted_pickle).args[1]
         after_crash(RunFolder(values["output"]), job, values["slurm"]["retries"])

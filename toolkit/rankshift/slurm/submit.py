@@ -7,23 +7,26 @@ import signal
 import subprocess
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import submitit
 from submitit.core.utils import FailedJobError
 
+from rankshift import printing
 from rankshift.config import Config
+from rankshift.config.loading import load_config
 from rankshift.errors import InputError, JobError
-from rankshift.processes import clean_environment
-from rankshift.rollout.frozen import Code
-from rankshift.runtime import signals
-from rankshift.slurm import queue
+from rankshift.launch import signals
+from rankshift.launch.task import errors_as_exit_status, run_task
+from rankshift.processes import clean_environment, launched_rank
+from rankshift.runtime.start import Inputs
+from rankshift.slurm import queue, requeue
 from rankshift.slurm.request import request, slurm_workers, task_python
 from rankshift.storage import files
+from rankshift.storage.code import Code
 from rankshift.storage.run_folder import RunFolder
-
-Run = Callable[[dict[str, Any], Code], None]
 
 
 class _Executor(submitit.SlurmExecutor):
@@ -75,17 +78,18 @@ class Submission:
         if trial.returncode:
             raise _refusal(trial.stderr)
 
-    def send(self, run: Run, codes: Sequence[Code]) -> list[str]:
-        """Queue jobs whose tasks call `run` with a config and its code as they are now."""
+    def send(self, codes: Sequence[Code]) -> list[str]:
+        """Queue a job for each config, with its code as it is now."""
         folders = [RunFolder(config.output) for config in self._configs]
         for folder in folders:
             folder.logs.mkdir(parents=True, exist_ok=True)
             files.remove(folder.failure)
         self._logs.mkdir(parents=True, exist_ok=True)
         values = [config.model_dump() for config in self._configs]
+        runs = [partial(run_as_task, hashes=files.known_hashes)] * len(values)
         with _outside_any_job():
             try:
-                jobs = self._executor.map_array(_task, [run] * len(values), values, codes)
+                jobs = self._executor.map_array(_task, runs, values, codes)
             except FailedJobError as error:
                 raise _refusal(str(error)) from None
         for folder, job in zip(folders, jobs, strict=True):
@@ -93,6 +97,21 @@ class Submission:
             files.remove(folder.job_log)
             folder.job_log.symlink_to(os.path.relpath(job.paths.stdout, folder.logs))
         return [job.job_id for job in jobs]
+
+
+def plan_memory(config: Config, inputs: Inputs) -> list[str]:
+    """Refuse a job that cannot fit on the nodes that it asks for, as far as they are known."""
+    from rankshift.models.shape import Shape  # torch takes seconds to import
+    from rankshift.preflight.memory_plan import Machine, MemoryPlan
+
+    asked = config.slurm
+    has_gpus = asked.gpus_per_node > 0
+    gpu_bytes = asked.gpu_memory_gib * 2**30 if has_gpus and asked.gpu_memory_gib else None
+    machine = Machine(slurm_workers(config), asked.nodes, has_gpus, gpu_bytes, asked.mem_bytes)
+    plan = MemoryPlan(config, Shape.of(inputs.model.folder, config), machine)
+    plan.check()
+    plan.check_warning(asked.warning_delay)
+    return plan.lines()
 
 
 def check_not_queued(folder: RunFolder) -> None:
@@ -109,12 +128,11 @@ def wait(config: Config, job_id: str, show: Callable[[str], None]) -> None:
     ending, summary = queue.follow(job_id, folder.job_log, show), folder.read_summary()
     if summary and summary["steps"] == config.steps:
         return
-    if not folder.failure.exists():
-        cause = f"Its log is {folder.job_log}. Submit the same config again to resume."
-    elif (cause := folder.failure.read_text().rstrip()) in folder.job_log.read_text(
-        errors="replace"
-    ):
-        cause = f"Its first cause is above, and in {folder.failure}."
+    cause = f"Its log is {folder.job_log}. Submit the same config again to resume."
+    if folder.failure.exists():
+        cause = folder.failure.read_text().rstrip()
+        if cause in folder.job_log.read_text(errors="replace"):
+            cause = f"Its first cause is above, and in {folder.failure}."
     raise JobError(f"job {job_id} ended as {ending}. {cause}")
 
 
@@ -135,10 +153,24 @@ def _outside_any_job() -> Iterator[None]:
         os.environ.update(hidden)
 
 
-def _task(run: Run, values: dict[str, Any], code: Code) -> None:
-    """What each task of the job runs."""
+def _task(run: Callable[..., None], values: dict[str, Any], code: Code) -> None:
+    """What each task runs. Queued jobs hold this name and these arguments, so both must stay."""
     # submitit ignores scancel's SIGTERM, and on SIGUSR2 ends rank 0 behind the others' backs.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.signal(signal.SIGCONT, signal.SIG_DFL)
     signal.signal(signal.SIGUSR2, lambda *_: signals.received.add(signal.SIGUSR2))
     run(values, code)
+
+
+@printing.forgiving()
+def run_as_task(values: dict[str, Any], code: Code, hashes: dict[str, str] | None = None) -> None:
+    printing.print_log()
+    files.known_hashes.update(hashes or {})
+    with errors_as_exit_status():
+        try:
+            run_task(load_config(values), code, partial(requeue.after_stop, values["output"]))
+        except InputError as error:
+            # `status` looks for the cause here. A folder in use is some other job's.
+            if not launched_rank() and not (folder := RunFolder(values["output"])).is_in_use():
+                folder.failure.write_text(f"{error}\n")
+            raise

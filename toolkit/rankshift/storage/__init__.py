@@ -1,1 +1,1 @@
-"""What a run reads and leaves behind: prompts, trajectories, checkpoints, the run folder."""
+"""What a run leaves behind: its folder, trajectories, checkpoints and frozen code."""

@@ -1,7 +1,7 @@
 """reward-code/ in the run folder: the modules that the run used. See docs/run-folder.md."""
 
-from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from rankshift.errors import InputError
 from rankshift.storage import files
@@ -9,8 +9,16 @@ from rankshift.storage import files
 FORMAT = 1
 
 
-def write(folder: Path, code: Mapping[str, tuple[str, bytes]]) -> None:
-    """`code` has each file's path, with its module's name and its content."""
+class Source(NamedTuple):
+    module: str
+    content: bytes
+
+
+Code = dict[str, Source]
+"""By each file's path."""
+
+
+def write(folder: Path, code: Code) -> None:
     partial, index = files.partial_path(folder), {}
     with files.writing(folder):
         files.remove(partial)
@@ -22,7 +30,7 @@ def write(folder: Path, code: Mapping[str, tuple[str, bytes]]) -> None:
         files.commit(folder)
 
 
-def read(folder: Path) -> dict[str, tuple[str, bytes]]:
+def read(folder: Path) -> Code:
     """Nothing for a run that has kept no code."""
     if not folder.exists():
         return {}
@@ -30,7 +38,7 @@ def read(folder: Path) -> dict[str, tuple[str, bytes]]:
     files.check_format(folder, index["format"], FORMAT)
     try:
         return {
-            path: (entry["module"], (folder / entry["file"]).read_bytes())
+            path: Source(entry["module"], (folder / entry["file"]).read_bytes())
             for path, entry in index["files"].items()
         }
     except OSError as error:

@@ -11,6 +11,9 @@ from typing import Any
 
 from rankshift.errors import InputError, JobError
 
+known_hashes: dict[str, str] = {}
+"""A model takes minutes to hash. So a sweep's runs share these, and a job gets its submitter's."""
+
 
 def partial_path(path: Path) -> Path:
     """Where `path` is built. No reader looks at such a name."""
@@ -101,5 +104,9 @@ def check_format(path: Path, found: int, known: int) -> None:
 
 
 def sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    facts = path.stat()
+    stamp = f"{path} {facts.st_size} {facts.st_mtime_ns} {facts.st_ctime_ns}"
+    if stamp not in known_hashes:
+        with path.open("rb") as file:
+            known_hashes[stamp] = hashlib.file_digest(file, "sha256").hexdigest()
+    return known_hashes[stamp]

@@ -1,7 +1,6 @@
 """The run folder: where each file lives, who may write there, and what a resume keeps."""
 
 import fcntl
-import logging
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -9,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from rankshift.errors import InputError
+from rankshift.printing import log
 from rankshift.storage import files
 
 FORMAT = 1
-log = logging.getLogger("rankshift")
 
 
 def step_of(path: Path) -> int:
@@ -173,9 +172,8 @@ class RunFolder:
             (self.evaluations, version),
         ):
             if path.exists() or path != self.evaluations:
-                files.write_lines(
-                    path, [line for line in files.read_lines(path) if line["step"] < first]
-                )
+                kept = (line for line in files.read_lines(path) if line["step"] < first)
+                files.write_lines(path, kept)
 
     def prune_checkpoints(self, keep: int) -> None:
         for path in self.checkpoints()[:-keep]:

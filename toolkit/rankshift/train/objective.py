@@ -1,21 +1,20 @@
 """One micro-batch's loss, whichever backend has computed its log-probabilities."""
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from rankshift.algorithm import losses
+from rankshift.algorithm.presets import Algorithm
 from rankshift.device import upload
 from rankshift.errors import InputError, JobError
-from rankshift.rollout.frozen import Importer
-from rankshift.rollout.user_code import Function, find, own_traceback
-from rankshift.storage.trajectories import Sample
-from rankshift.train import losses
-from rankshift.train.algorithm import Algorithm
+from rankshift.samples import Sample
+from rankshift.storage.code import Code
 from rankshift.train.batching import Piece
 from rankshift.train.trainer import Totals
+from rankshift.usercode.functions import Function, blamed_on, find
 
 _KEYWORDS = (
     *("logprobs", "old_logprobs", "ref_logprobs", "ratio", "advantage"),
@@ -26,16 +25,10 @@ _KEYWORDS = (
 class Objective:
     """The loss sees one sample at a time, and so cannot depend on what shares its micro-batch."""
 
-    def __init__(self, algorithm: Algorithm, importer: Importer) -> None:
-        self.algorithm = algorithm
-        if not algorithm.is_users:
-            self._loss = Function(getattr(losses, algorithm.loss))
-            return
-        sys.meta_path.insert(0, importer)
-        try:
-            self._loss = find(algorithm.loss, importer, "train.loss")
-        finally:
-            sys.meta_path.remove(importer)
+    def __init__(self, algorithm: Algorithm, code: Code) -> None:
+        self.algorithm, name = algorithm, algorithm.loss
+        is_users = algorithm.is_users
+        self._loss = find(name, code, "train.loss") if is_users else Function(getattr(losses, name))
 
     def __call__(
         self, pieces: Sequence[Piece], logprobs: Tensor, reference: Tensor | None = None
@@ -89,10 +82,8 @@ class Objective:
 
     def _call(self, keywords: dict[str, Any]) -> Tensor:
         name, shape = self.algorithm.loss, keywords["logprobs"].shape
-        try:
+        with blamed_on(f"the loss {name}"):
             loss = self._loss.call(**self._loss.accepted(keywords))
-        except Exception as error:
-            raise JobError(f"the loss {name} failed:\n{own_traceback(error)}") from None
         if not isinstance(loss, Tensor) or loss.shape not in (shape, ()) or not loss.requires_grad:
             raise JobError(
                 f"the loss {name} must return a tensor that depends on logprobs, with a value for "

@@ -2,14 +2,17 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 
+from rankshift.algorithm.presets import Algorithm
 from rankshift.config import Config
 from rankshift.models.module import Model
 from rankshift.models.weights import Weights
+from rankshift.samples import Group
 from rankshift.schedule.messages import Team
-from rankshift.storage.trajectories import Group
+from rankshift.storage.code import Code
 from rankshift.train.batching import Piece, micro_batches
 from rankshift.train.gradients import GradientSum
 from rankshift.train.in_place import skip_dense_gradients
@@ -20,9 +23,10 @@ from rankshift.train.trainer import Totals
 
 class TorchTrainer:
     def __init__(
-        self, model: Model, config: Config, objective: Objective, reference: Weights | None = None
+        self, model: Model, config: Config, code: Code, reference: Weights | None = None, *_: Any
     ) -> None:
-        self._model, self._config, self._objective = model, config, objective
+        self._model, self._config = model, config
+        self._objective = Objective(Algorithm.of(config, code), code)
         self._totals, self._reference = Totals(), reference
         self._weights: Weights | None = None
         # An adapter is small enough to be swapped for the reference's at each micro-batch.
@@ -54,8 +58,8 @@ class TorchTrainer:
         self._weights = weights
 
     def accumulate(self, groups: Sequence[Group]) -> None:
-        budget = self._config.train.micro_batch_tokens
-        for pieces in micro_batches(groups, self._objective.algorithm, budget):
+        budget, shares = self._config.train.micro_batch_tokens, self._model.shares_prompts
+        for pieces in micro_batches(groups, self._objective.algorithm, budget, shares):
             self._sum.begin()
             self._backward(pieces)
             self._sum.check()

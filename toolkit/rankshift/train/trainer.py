@@ -3,16 +3,14 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 import torch
 
+from rankshift.models.module import Model
 from rankshift.models.weights import Weights
+from rankshift.samples import Group
 from rankshift.schedule.messages import Team
-from rankshift.storage.trajectories import Group
-
-if TYPE_CHECKING:
-    from rankshift.models.module import Model
 
 
 @dataclass
@@ -68,7 +66,7 @@ class Trainer(Protocol):
         """Whether it has met a gradient that is not finite, and that `gradient` cannot show."""
 
     @property
-    def mirror(self) -> "Model | None":
+    def mirror(self) -> Model | None:
         """The model with its own flat weights on the device, if an update can write there."""
 
     def load(self, weights: Weights, team: Team | None = None) -> None:

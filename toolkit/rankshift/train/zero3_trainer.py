@@ -25,13 +25,15 @@ from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 from deepspeed.utils import groups as deepspeed_groups
 from deepspeed.utils import safe_get_local_grad
 
+from rankshift.algorithm.presets import Algorithm
 from rankshift.config import Config
 from rankshift.errors import JobError
 from rankshift.models.module import Model
 from rankshift.models.shape import zero3_bucket
 from rankshift.models.weights import Weights, fingerprint
+from rankshift.samples import Group, Sample
 from rankshift.schedule.messages import Team
-from rankshift.storage.trajectories import Group, Sample
+from rankshift.storage.code import Code
 from rankshift.train.batching import Piece, micro_batches
 from rankshift.train.logprobs import completion_logprobs
 from rankshift.train.objective import Objective
@@ -69,13 +71,13 @@ class Zero3Trainer:
         self,
         model: Model,
         config: Config,
-        objective: Objective,
+        code: Code,
         reference: Weights | None,
         form_group: Callable[[Team | None], None],
     ) -> None:
         """`form_group` makes a team torch's default process group, the only one ZeRO-3 can use."""
         self._template, self._config, self._form_group = model, config, form_group
-        self._objective, self._reference = objective, reference
+        self._objective, self._reference = Objective(Algorithm.of(config, code), code), reference
         self._engine: Any = None
         self._parameters: dict[str, Any] = {}
         self._team: Team | None = None
@@ -102,10 +104,9 @@ class Zero3Trainer:
             raise JobError(f"DeepSpeed's shard is not that of version {weights.version}.")
 
     def accumulate(self, groups: Sequence[Group]) -> None:
-        batches = micro_batches(
-            groups, self._objective.algorithm, self._config.train.micro_batch_tokens
-        )
-        if not self._template.shares_prompts:
+        budget, shares = self._config.train.micro_batch_tokens, self._template.shares_prompts
+        batches = micro_batches(groups, self._objective.algorithm, budget, shares)
+        if not shares:
             batches = [[piece] for batch in batches for piece in batch]
         most = self._template.tensor([len(batches)])
         dist.all_reduce(most, dist.ReduceOp.MAX)

@@ -1,0 +1,34 @@
+"""Policies and advantages with the mistakes that people make."""
+
+from rankshift import Policy, Recruit, Role
+
+
+class Raises(Policy):
+    def recruit(self, role, state):
+        return 1 / 0
+
+    def team_size(self, state):
+        return 1 / 0
+
+
+class NeverTrains(Policy):
+    def recruit(self, role, state):
+        rank = state.longest_idle(Role.ROLLOUT)
+        return Recruit(rank) if rank and role is Role.ROLLOUT else None
+
+    def team_size(self, state):
+        return 0, "none"
+
+
+class AlwaysLater(NeverTrains):
+    def recruit(self, role, state):
+        return Recruit(state.ranks[0], not_before=state.now + 1)
+
+
+class TakesTheBusy(NeverTrains):
+    def recruit(self, role, state):
+        return Recruit(state.ranks[0])
+
+
+def one_too_few(rewards):
+    return rewards[1:]

@@ -1,0 +1,1 @@
+"""What is learned: advantages, losses and the rate, as plain functions."""

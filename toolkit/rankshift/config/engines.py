@@ -1,0 +1,44 @@
+"""What each engine can do. Other files ask this table, and never look at an engine's name."""
+
+from typing import NamedTuple
+
+
+class Engine(NamedTuple):
+    adapter: str
+    """The class that is a `RolloutEngine` or a `Trainer`."""
+    extra: str | None = None
+    """Its library. With one, it has weights and kernels of its own, and cannot repeat its bits."""
+    tested_version: str = ""
+    check: str | None = None
+    """A function of the model's folder and the `rollout` section, which refuses what cannot run."""
+    is_sharded: bool = False
+    """Whether a team of trainers holds the model between them, and moves in lockstep."""
+    reserves_memory: bool = False
+    """Whether it takes its share of a GPU at once, and sizes its own cache, by `engine_args`."""
+    host_gib: float = 0.0
+    gpu_gib: float = 0.0
+    """Estimates of its library on the host, and of what it keeps on a GPU even while it sleeps."""
+
+
+SAMPLERS = {
+    "torch": Engine("rankshift.rollout.torch_engine:TorchEngine"),
+    "vllm": Engine(
+        "rankshift.rollout.vllm_engine:VllmEngine",
+        extra="vllm",
+        tested_version="0.32.0",
+        check="rankshift.rollout.vllm_engine:check",
+        reserves_memory=True,
+        host_gib=0.5,
+        gpu_gib=2.0,
+    ),
+}
+TRAINERS = {
+    "torch": Engine("rankshift.train.torch_trainer:TorchTrainer"),
+    "deepspeed": Engine(
+        "rankshift.train.zero3_trainer:Zero3Trainer",
+        extra="deepspeed",
+        tested_version="0.19.9",
+        is_sharded=True,
+        host_gib=0.1,
+    ),
+}

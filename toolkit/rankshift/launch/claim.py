@@ -1,0 +1,149 @@
+"""Ranks join, and rank 0 checks everything before it takes the run folder. Importing starts MPI."""
+
+import logging
+import platform
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import transformers
+from mpi4py import MPI
+
+from rankshift import host
+from rankshift.config import Config
+from rankshift.config.loading import dump_config
+from rankshift.device import Device
+from rankshift.errors import InputError, StoppedError
+from rankshift.launch import signals
+from rankshift.models.shape import Shape
+from rankshift.preflight import libraries
+from rankshift.preflight.memory_plan import Machine, MemoryPlan
+from rankshift.preflight.resume import Resume
+from rankshift.printing import log
+from rankshift.runtime.failure import Failures
+from rankshift.runtime.job import Job
+from rankshift.runtime.start import Inputs, Start
+from rankshift.runtime.world import World
+from rankshift.storage import attempts, code, files, run_folder
+from rankshift.storage.run_folder import RunFolder
+
+
+def join(
+    config: Config,
+    check_inputs: Callable[[], Inputs],
+    after_stop: Callable[[StoppedError], None],
+) -> dict[str, Any]:
+    """Run the job as one of a launcher's ranks. All return its summary, or raise the same error.
+
+    Rank 0 alone makes the two calls.
+    """
+    transformers.logging.disable_progress_bar()
+    with closing(World()) as world, ExitStack() as resources:
+        device = Device(world.node.rank, config.ranks.per_gpu)
+        folder = RunFolder(config.output)
+        # The folder is not ours yet, so a failure here leaves no record in it.
+        with Failures(None, world.rank).end_the_job():
+            gpus = list(filter(None, world.gather(device.identity)))
+            verdict: Start | InputError | None = None
+            try:
+                if world.rank == 0:
+                    verdict = claim(config, check_inputs, world, device, gpus, resources)
+            except InputError as error:
+                verdict = error
+            # Rank 0 keeps its own, which holds the file of rows open.
+            copy = world.broadcast(verdict)
+            verdict = copy if world.rank else verdict
+        if isinstance(verdict, InputError):
+            raise verdict
+        stop = None
+        if verdict:
+            with (failures := Failures(folder.failure, world.rank)).end_the_job():
+                stop = Job(config, world, device, failures, verdict, resources).run(
+                    signals.received
+                )
+                if stop and world.rank == 0:
+                    attempts.note(folder, "stopped", signal=stop.by.name, steps=stop.steps)
+                    after_stop(stop)
+        summary = world.broadcast(None if world.rank else folder.read_summary())
+    signals.received.clear()
+    if stop:
+        raise stop
+    return summary
+
+
+def claim(
+    config: Config,
+    check_inputs: Callable[[], Inputs],
+    world: World,
+    device: Device,
+    gpus: list[str],
+    resources: ExitStack,
+) -> Start | None:
+    """None when the run is finished. `gpus` names the GPU of each rank that has one."""
+    if (resume := Resume(config)).is_finished():
+        return None
+    if config.ranks.workers not in ("auto", world.size):
+        raise InputError(
+            f"ranks.workers is {config.ranks.workers}, and the launcher started {world.size} ranks."
+        )
+    config.ranks.check_split(world.size)
+    if gpus and (len(gpus) < world.size or max(Counter(gpus).values()) > config.ranks.per_gpu):
+        raise InputError(
+            f"the launcher started {world.size} ranks, and they see {len(set(gpus))} GPUs. "
+            "Start one task for each GPU, or let them share with ranks.per_gpu."
+        )
+    inputs = check_inputs()
+    sizes = device.memory_bytes, host.total_bytes(), host.shared_memory_bytes()
+    machine = Machine(world.size, world.nodes, device.is_gpu, *sizes)
+    memory = MemoryPlan(config, Shape.of(inputs.model.folder, config), machine)
+    memory.check()
+    threads = None if config.ranks.threads == "auto" else config.ranks.threads
+    fraction = config.offload.gpu_fraction
+    if config.reproducible:
+        threads = resume.frozen.get("threads", threads or device.reproducible_threads)
+        fraction = device.reproducible_gpu_fraction if fraction == "auto" else fraction
+        fraction = resume.frozen.get("fraction", fraction)
+    folder = RunFolder(config.output)
+    resources.enter_context(folder.lock())
+    attempts.note_start(folder, world.size, len(set(gpus)))
+    files.remove(folder.failure)
+    resources.enter_context(_logging_to(folder.log))
+    for line in memory.lines():
+        log.info(line)
+    manifest = {
+        "format": run_folder.FORMAT,
+        "versions": libraries.versions(config),
+        "hardware": _hardware(world, device),
+        "threads": threads or world.cores_per_rank,
+        "gpu_fraction": fraction,
+        "sha256": inputs.hashes,
+        "config": config.model_dump(),
+    }
+    files.write_json(folder.manifest, manifest)
+    code.write(folder.code, inputs.code)
+    files.write_bytes(folder.config, dump_config(config).encode())
+    team = memory.team if config.train.traits.is_sharded else None
+    return Start(inputs, threads, fraction, team, memory.gpu_share)
+
+
+def _hardware(world: World, device: Device) -> dict[str, Any]:
+    cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return {
+        "nodes": world.nodes,
+        "workers": world.size,
+        "device": device.name,
+        "cpu": cpu[1] if cpu else platform.machine(),
+        "mpi": " ".join(MPI.Get_library_version().splitlines()[0].strip("\0").split()),
+    }
+
+
+@contextmanager
+def _logging_to(path: Path) -> Iterator[None]:
+    with closing(logging.FileHandler(path)) as handler:
+        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+        log.addHandler(handler)
+        yield
+        log.removeHandler(handler)

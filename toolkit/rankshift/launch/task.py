@@ -1,0 +1,75 @@
+"""One task of a job, from its first line to its exit status, whichever launcher started it."""
+
+import os
+import pickle
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from rankshift.config import Config
+from rankshift.errors import InputError, JobError, StoppedError
+from rankshift.launch import node, signals
+from rankshift.preflight.inputs import check_inputs
+from rankshift.printing import log
+from rankshift.processes import die_with_parent, launched_rank, launched_tasks
+from rankshift.runtime.start import Inputs
+from rankshift.storage.code import Code
+from rankshift.storage.run_folder import RunFolder
+
+OWN_LAUNCH = "RANKSHIFT_OWN_LAUNCH"
+"""Under our launcher, the folder through which it speaks with its ranks. Their output is theirs."""
+
+
+def run_task(
+    config: Config, code: Code, after_stop: Callable[[StoppedError], None]
+) -> dict[str, Any]:
+    def inputs() -> Inputs:
+        if private:
+            return pickle.loads(Path(private, "inputs").read_bytes())
+        return check_inputs(config, code)
+
+    if private := os.environ.get(OWN_LAUNCH):
+        die_with_parent()
+    node.prepare()
+    with signals.handled(signals.received.add):
+        from rankshift.launch.claim import join
+
+        summary = join(config, inputs, after_stop)
+    return summary if private or launched_rank() else conclude(config)
+
+
+@contextmanager
+def errors_as_exit_status() -> Iterator[None]:
+    """End the process with one message for the whole job, and no traceback."""
+    try:
+        yield
+    except (InputError, JobError) as error:
+        private, is_stop = os.environ.get(OWN_LAUNCH), isinstance(error, StoppedError)
+        if private and is_stop:
+            # Our launcher finds the stop in the run folder.
+            return
+        if launched_tasks() and launched_rank():
+            # Rank 0 has the same error. A launcher would kill it unheard if this rank left first.
+            time.sleep(3)
+        elif private:
+            Path(private, "refusal").write_bytes(pickle.dumps(error))
+        else:
+            print(f"{'stopped' if is_stop else 'error'}: {error}", file=sys.stderr, flush=True)
+        sys.exit(error.exit_status)
+
+
+def conclude(config: Config) -> dict[str, Any]:
+    folder = RunFolder(config.output)
+    summary, metrics = folder.read_summary(), folder.read_metrics()
+    assert summary is not None
+    rewards = [line["reward"] for line in metrics if line["reward"] is not None]
+    log.info(
+        f"finished {summary['steps']} steps in {summary['wall_seconds']:.0f} s: "
+        + (f"reward {rewards[0]:.2f} -> {rewards[-1]:.2f}, " if rewards else "")
+        + f"{summary['resizes']} role changes, ranks {summary['busy_fraction']:.0%} busy"
+    )
+    log.info("results are in %s", folder.root)
+    return summary

@@ -1,0 +1,1 @@
+"""All that is checked before a GPU is held. Nothing here writes to the run folder."""

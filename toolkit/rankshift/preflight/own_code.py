@@ -1,0 +1,76 @@
+"""Checks the user's own functions, each kind in a helper process, and freezes their code."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from rankshift.algorithm.presets import Algorithm
+from rankshift.config import Config
+from rankshift.data.dataset import Dataset
+from rankshift.errors import InputError, JobError
+from rankshift.rewards.scoring import reward_arguments, reward_service
+from rankshift.rollout.tools import tool_service
+from rankshift.samples import Sample
+from rankshift.storage import files
+from rankshift.storage.code import Code
+from rankshift.usercode.helper import Helper, Service
+
+
+@contextmanager
+def _as_bad_input(key: str) -> Iterator[None]:
+    try:
+        yield
+    except (JobError, TimeoutError) as error:
+        first, *traceback = str(error).splitlines()
+        raise InputError(f"{key}: {' '.join([first, *traceback[-1:]])}") from None
+
+
+class OwnCode:
+    def __init__(self, config: Config, frozen: Code) -> None:
+        """`frozen` stands in for the files that it was read from."""
+        self._config, self._frozen = config, frozen
+        self.tool_schemas: list[dict[str, Any]] = []
+        with _as_bad_input("rewards"):
+            self._rewards = Helper(reward_service(config), frozen)
+        self.code = self._rewards.code
+
+    def check(self) -> dict[str, Any]:
+        """Returns the hashes of each reward's file, and of all that shapes what is learned."""
+        config, algorithm = self._config, Algorithm.of(self._config)
+        if functions := config.tools.functions:
+            self.tool_schemas = self._ask("tools.functions", tool_service(functions), "schemas")
+        if algorithm.is_users:
+            loss = Service("rankshift.train.objective:Objective", algorithm, algorithm.loss)
+            self._ask("train.loss", loss, "try_out")
+        if ":" in (name := algorithm.advantage):
+            advantage = Service("rankshift.algorithm.advantages:Advantage", name, name)
+            rewards = [float(at % 2) for at in range(config.rollout.samples_per_prompt)]
+            self._ask("train.advantage", advantage, "of", rewards)
+        hashes = self._hashes()
+        if ":" in (name := config.ranks.policy):
+            policy = Service("rankshift.usercode.policy:OwnPolicy", name, name)
+            self._ask("ranks.policy", policy, "__str__")
+        return hashes
+
+    def check_columns(self, data: Dataset) -> None:
+        given = reward_arguments(data.example, self._config.data.prompt_column, [Sample([], [])])
+        with _as_bad_input("rewards"):
+            self._rewards.ask("check", given)
+
+    def _hashes(self) -> dict[str, Any]:
+        own = {path: hashlib.sha256(each.content).hexdigest() for path, each in self.code.items()}
+        rewards = {
+            name: path and (own.get(path) or files.sha256(Path(path)))
+            for name, path in self._rewards.ask("sources").items()
+        }
+        return {"rewards": rewards, "code": {self.code[path].module: own[path] for path in own}}
+
+    def close(self) -> None:
+        self._rewards.close()
+
+    def _ask(self, key: str, service: Service, method: str, *arguments: Any) -> Any:
+        with _as_bad_input(key), closing(Helper(service, self._frozen | self.code)) as helper:
+            self.code = self.code | helper.code
+            return helper.ask(method, *arguments)

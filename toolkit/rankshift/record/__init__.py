@@ -1,0 +1,1 @@
+"""What a run says about itself: metrics, warnings, the timeline and trackers."""

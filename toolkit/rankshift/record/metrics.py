@@ -1,0 +1,72 @@
+"""What the samples and their scores say about a step or an evaluation, under TRL's names."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from rankshift.algorithm.advantages import has_variance, mean_and_std
+from rankshift.config import Config
+from rankshift.rewards.scoring import Scores
+from rankshift.rollout.episode import ToolUse
+from rankshift.samples import Group
+
+Line = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class GroupFacts:
+    """What is known about a group and is not stored with its samples."""
+
+    scores: Scores
+    tools: ToolUse
+    score_seconds: float
+
+
+def _spread(values: Sequence[float | None]) -> tuple[float | None, float | None]:
+    known = [value for value in values if value is not None]
+    return mean_and_std(known) if known else (None, None)
+
+
+def sample_metrics(config: Config, groups: list[Group], facts: list[GroupFacts]) -> Line:
+    samples, scores = [sample for group in groups for sample in group.samples], Scores()
+    for each in facts:
+        scores.extend(each.scores)
+    reward, reward_std = _spread(scores.rewards)
+    line: Line = {
+        "reward": reward,
+        "reward_std": reward_std,
+        "frac_reward_zero_std": fmean(not has_variance(each.scores.rewards) for each in facts),
+    }
+    for name, values in scores.by_name.items():
+        line[f"rewards/{name}/mean"], line[f"rewards/{name}/std"] = _spread(values)
+    lengths = [sample.sampled_tokens for sample in samples]
+    ended = [sample.sampled_tokens for sample in samples if sample.ended] or [0]
+    for name, summary in (("mean", fmean), ("min", min), ("max", max)):
+        line[f"completions/{name}_length"] = summary(lengths)
+        line[f"completions/{name}_terminated_length"] = summary(ended)
+    line["completions/clipped_ratio"] = fmean(not sample.ended for sample in samples)
+    line["entropy"] = -fmean(value for sample in samples for value in sample.own(sample.logprobs))
+    if config.tools.functions:
+        calls = sum(each.tools.calls for each in facts)
+        line["tools/call_frequency"] = calls / len(samples)
+        line["tools/failure_frequency"] = sum(each.tools.failures for each in facts) / max(1, calls)
+    line["reward_timeouts"] = scores.timeouts
+    logged = {name: sum(values) / len(values) for name, values in scores.logged.items()}
+    return line | {name: value for name, value in logged.items() if name not in line}
+
+
+def pass_at(k: int, samples: int, passed: int) -> float:
+    """The chance that `k` of these samples, drawn without replacement, hold one that passed."""
+    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
+
+
+def eval_metrics(config: Config, groups: list[Group], facts: list[GroupFacts]) -> Line:
+    line, settings = sample_metrics(config, groups, facts), config.eval
+    judge, count = settings.pass_reward, settings.samples_per_prompt
+    judged = [each.scores.by_name[judge] if judge else each.scores.rewards for each in facts]
+    passed = [sum(s is not None and s >= settings.pass_threshold for s in each) for each in judged]
+    for k in sorted({count, *(2**power for power in range(count.bit_length()))}):
+        line[f"pass@{k}"] = fmean(pass_at(k, count, each) for each in passed)
+    return {f"eval_{name}": value for name, value in line.items()}

@@ -1,0 +1,115 @@
+"""Writes each step's archive, metrics and progress line, off the coordinator's thread."""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
+
+from rankshift.config import Config
+from rankshift.printing import log
+from rankshift.record.alarms import Alarms
+from rankshift.record.metrics import GroupFacts, Line, eval_metrics, sample_metrics
+from rankshift.record.trackers import Trackers
+from rankshift.samples import Group
+from rankshift.schedule.messages import GroupId, Kind
+from rankshift.schedule.state import Plan
+from rankshift.storage import files, trajectories
+from rankshift.storage.run_folder import RunFolder
+
+
+@dataclass
+class StepRecord:
+    """What the coordinator's thread has heard about a step."""
+
+    metrics: Line = field(default_factory=dict)
+    groups: dict[GroupId, tuple[bytes, GroupFacts]] = field(default_factory=dict)
+    """The trajectory buffer: each scored group's segment."""
+    moves: list[dict[str, Any]] = field(default_factory=list)
+
+    def of(self, kind: Kind) -> tuple[list[Group], list[GroupFacts]]:
+        held = [self.groups[group] for group in sorted(self.groups) if group.kind is kind]
+        return [trajectories.decode(segment)[0] for segment, _ in held], [f for _, f in held]
+
+
+def _shown(value: float | None, digits: int) -> str:
+    return "none" if value is None else f"{value:.{digits}f}"
+
+
+class Recorder:
+    def __init__(self, config: Config, plan: Plan, rows: int, guard: Callable[[], Any]) -> None:
+        """`rows` is how many the data has. `guard` is a context around the thread's work."""
+        self._config, self._plan, self._rows, self._guard = config, plan, rows, guard
+        self._folder = RunFolder(config.output)
+        self._alarms, self.trackers = Alarms(config), Trackers(config)
+        self._tokens = [{}, *self._folder.read_metrics()][-1].get("num_tokens", 0)
+        self._queue: SimpleQueue[tuple[int, StepRecord, float]] = SimpleQueue()
+        self._recorded, self._changed = plan.first_step, threading.Condition()
+
+    def start(self) -> None:
+        self._last_end = time.perf_counter()
+        threading.Thread(target=self._serve, daemon=True).start()
+
+    def record(self, step: int, record: StepRecord) -> None:
+        """Call it for each step in order, as the step ends."""
+        began, self._last_end = self._last_end, time.perf_counter()
+        self._queue.put((step, record, self._last_end - began))
+
+    def wait_for(self, steps: int) -> None:
+        """Return once that many steps are on disk."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._recorded >= steps)
+
+    def _serve(self) -> None:
+        with self._guard():
+            while self._recorded < self._plan.end:
+                step, record, seconds = self._queue.get()
+                if self._plan.count(step, Kind.EVALUATION):
+                    self._write_evaluation(*record.of(Kind.EVALUATION))
+                if self._plan.count(step, Kind.TRAINING):
+                    self._write_step(step, record, seconds)
+                with self._changed:
+                    self._recorded += 1
+                    self._changed.notify_all()
+
+    def _write_step(self, step: int, record: StepRecord, seconds: float) -> None:
+        groups, facts = record.of(Kind.TRAINING)
+        files.write_bytes(self._folder.archive(step), trajectories.encode(groups))
+        self._tokens += sum(len(g.prompt_ids) + s.sampled_tokens for g in groups for s in g.samples)
+        ours = record.metrics | {
+            "step": step,
+            "policy_version": groups[0].version,
+            "epoch": (step + 1) * len(groups) / self._rows,
+            "num_tokens": self._tokens,
+            "step_time": seconds,
+        }
+        waits = [round(each.score_seconds + each.tools.seconds, 4) for each in facts]
+        schedule = {"step": step, "moves": record.moves, "score_seconds": waits}
+        files.append_line(self._folder.schedule, schedule)
+        line = {"step": step} | sample_metrics(self._config, groups, facts) | ours
+        line = self._append(self._folder.metrics, line)
+        log.info(
+            f"step {step + 1}/{self._config.steps}  reward {_shown(line['reward'], 3)}  "
+            f"loss {_shown(line['loss'], 4)}  length {line['completions/mean_length']:.1f}  "
+            f"trainers {line['trainers']}  {line['step_time']:.1f} s"
+        )
+        self._alarms.check(line)
+
+    def _write_evaluation(self, groups: list[Group], facts: list[GroupFacts]) -> None:
+        version = groups[0].version
+        files.write_bytes(self._folder.eval_archive(version), trajectories.encode(groups))
+        line = {"step": version} | eval_metrics(self._config, groups, facts)
+        line = self._append(self._folder.evaluations, line)
+        passes = (f"{name[5:]} {value:.3f}" for name, value in line.items() if "pass@" in name)
+        reward = _shown(line["eval_reward"], 3)
+        log.info(f"evaluation after {version} steps  reward {reward}  {'  '.join(passes)}")
+
+    def _append(self, path: Path, line: Line) -> Line:
+        # JSON has no NaN.
+        line = {k: v if v is None or math.isfinite(v) else None for k, v in line.items()}
+        files.append_line(path, line)
+        self.trackers.write(line)
+        return line

@@ -1,0 +1,104 @@
+"""Copies the metrics to TensorBoard and to Weights & Biases. Neither can end a run."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rankshift.config import Config
+from rankshift.errors import first_line
+from rankshift.printing import log
+from rankshift.storage import files
+from rankshift.storage.run_folder import RunFolder
+
+
+def _scalars(line: dict[str, Any]) -> dict[str, float]:
+    """Named as transformers' Trainer names them, so that TRL's dashboards fit."""
+    return {
+        f"eval/{name[5:]}" if name.startswith("eval_") else f"train/{name}": value
+        for name, value in line.items()
+        if name != "step" and value is not None
+    }
+
+
+class _TensorBoard:
+    def __init__(self, config: Config, folder: RunFolder) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        # Written anew from the metrics, so that it never shows a step that a resume has discarded.
+        files.remove(folder.tensorboard)
+        self._writer = SummaryWriter(str(folder.tensorboard))
+        for line in folder.read_metrics() + folder.read_evaluations():
+            self._add(line)
+
+    def _add(self, line: dict[str, Any]) -> None:
+        for name, value in _scalars(line).items():
+            self._writer.add_scalar(name, value, line["step"])
+
+    def write(self, line: dict[str, Any]) -> None:
+        self._add(line)
+        self._writer.flush()
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class _WeightsAndBiases:
+    def __init__(self, config: Config, folder: RunFolder) -> None:
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        os.environ.setdefault("WANDB_SILENT", "true")
+        import wandb
+
+        # Every attempt at a run has the same id, and a new run in the same place has another.
+        first = files.read_lines(folder.attempts)[0]["time"]
+        is_online = config.tracking.wandb_mode == "online"
+        self._run = wandb.init(
+            project=config.tracking.wandb_project,
+            id=hashlib.sha256(f"{config.output} {first}".encode()).hexdigest()[:16],
+            name=folder.root.name,
+            dir=folder.root,
+            # A job's variables can hold secrets.
+            config=config.model_dump(exclude={"slurm": {"env"}}),
+            mode=config.tracking.wandb_mode,
+            resume="allow" if is_online else None,
+            settings=wandb.Settings(console="off"),
+        )
+        # Its own step only counts up, and a resume goes back.
+        self._run.define_metric("*", step_metric="train/global_step")
+
+    def write(self, line: dict[str, Any]) -> None:
+        self._run.log(_scalars(line) | {"train/global_step": line["step"]})
+
+    def close(self) -> None:
+        import wandb
+
+        self._run.finish()
+        wandb.teardown()
+
+
+class Trackers:
+    def __init__(self, config: Config) -> None:
+        self._trackers: dict[str, _TensorBoard | _WeightsAndBiases] = {}
+        for name in dict.fromkeys(config.tracking.report_to):
+            kind = _TensorBoard if name == "tensorboard" else _WeightsAndBiases
+            with self._given_up_on_failure(name):
+                self._trackers[name] = kind(config, RunFolder(config.output))
+
+    def write(self, line: dict[str, Any]) -> None:
+        for name, tracker in list(self._trackers.items()):
+            with self._given_up_on_failure(name):
+                tracker.write(line)
+
+    def close(self) -> None:
+        for name, tracker in list(self._trackers.items()):
+            with self._given_up_on_failure(name):
+                tracker.close()
+
+    @contextmanager
+    def _given_up_on_failure(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._trackers.pop(name, None)
+            log.warning(f"{name} failed, and the run goes on without it: {first_line(error)}")

@@ -1,0 +1,109 @@
+"""The rewards that a config can name without a file."""
+
+import importlib
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import product
+from typing import Any
+
+from rankshift.errors import GaveUpError, InputError
+from rankshift.rewards.numbers import GROUPING, final_number, reference, written
+
+
+def text_of(completion: str | list[dict[str, str]]) -> str:
+    return completion if isinstance(completion, str) else completion[-1].get("content") or ""
+
+
+def gsm8k(completions: list[Any], answer: list[Any]) -> list[float | None]:
+    """1 when the final number has the value of the `answer` column's, and otherwise 0."""
+    return [
+        None if value is None else float(final_number(text_of(completion)) == value)
+        for completion, value in zip(completions, map(reference, answer), strict=True)
+    ]
+
+
+def exact_match(
+    completions: list[Any], answer: list[Any], pattern: str | None = None, ignore_case: bool = False
+) -> list[float | None]:
+    """1 when the completion, or the last match of `pattern` in it, is the answer or one of them."""
+
+    def tidy(text: Any) -> str:
+        return written(text).strip().casefold() if ignore_case else written(text).strip()
+
+    def accepted(right: Any) -> list[str]:
+        return [tidy(each) for each in (right if isinstance(right, list) else [right])]
+
+    def given(text: str) -> str | None:
+        if pattern is None:
+            return tidy(text)
+        found = list(re.finditer(pattern, text, re.DOTALL))
+        return tidy(found[-1][min(1, found[-1].re.groups)] or "") if found else None
+
+    return [
+        None if right in (None, "") else float(given(text_of(text)) in accepted(right))
+        for text, right in zip(completions, answer, strict=True)
+    ]
+
+
+def has_format(completions: list[Any], pattern: str) -> list[float]:
+    """1 when `pattern` is found in the completion."""
+    return [float(bool(re.search(pattern, text_of(text), re.DOTALL))) for text in completions]
+
+
+def length(completion_ids: list[list[int]], limit: int, free: int = 0) -> list[float]:
+    """0 up to `free` tokens, and from there down to -1 at `limit`."""
+    return [-min(1, max(0, len(ids) - free) / (limit - free)) for ids in completion_ids]
+
+
+def math_equal(completions: list[Any], answer: list[Any], seconds: int = 5) -> list[float | None]:
+    """1 when math-verify finds the completion's result equivalent to the answer."""
+    from math_verify import parse, verify
+    from math_verify.errors import TimeoutException
+
+    def attempt(function: Callable[..., Any], *arguments: Any, **limit: int) -> Any:
+        # Its time-out is no Exception, and so gets through.
+        with suppress(Exception):
+            return function(*arguments, **limit, raise_on_error=True)
+
+    def score(completion: str, right: str) -> float | None:
+        right = GROUPING.sub("", right.rpartition("####")[2].strip())
+        if not re.search(r"(?<!\\)\$.*\$|\\boxed|\\[(\[]", right, re.DOTALL):
+            right = f"${right}$"
+        try:
+            if not (gold := attempt(parse, right, parsing_timeout=seconds)):
+                return None
+            pairs = product(gold, attempt(parse, completion, parsing_timeout=seconds) or [])
+            return float(any(attempt(verify, *pair, timeout_seconds=seconds) for pair in pairs))
+        except TimeoutException:
+            # Left to math-verify, this would score 0, and so make a score depend on the clock.
+            raise GaveUpError(f"math gave up after its args.seconds, {seconds}") from None
+
+    return [
+        None if right in (None, "") else score(text_of(completion), written(right))
+        for completion, right in zip(completions, answer, strict=True)
+    ]
+
+
+BUILT_IN: dict[str, Callable[..., Any]] = {
+    "gsm8k": gsm8k,
+    "exact_match": exact_match,
+    "format": has_format,
+    "length": length,
+    "math": math_equal,
+}
+
+
+def prepare(name: str, args: dict[str, Any]) -> None:
+    """Refuse arguments that could only fail, and import what would count against a time limit."""
+    try:
+        re.compile(args.get("pattern") or "")
+    except (re.error, TypeError) as error:
+        raise InputError(f"rewards: the pattern of {name} is not valid: {error}.") from None
+    for key in args.keys() & {"free", "limit", "seconds"}:
+        if type(args[key]) is not int or args[key] < (key != "free"):
+            raise InputError(f"rewards: {key} of {name} is {args[key]!r}. Give a count.")
+    if name == "length" and args.get("free", 0) >= args["limit"]:
+        raise InputError(f"rewards: free of length must be under its limit, {args['limit']}.")
+    if name == "math":
+        importlib.import_module("math_verify")

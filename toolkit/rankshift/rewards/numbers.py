@@ -1,0 +1,65 @@
+"""Finds the number that a text gives as its answer."""
+
+import re
+from decimal import Decimal
+from fractions import Fraction
+from typing import Any
+
+# Spreadsheets also set thousands apart with spaces of three kinds, or with apostrophes.
+_SPACE = "[ \u00a0\u202f'\u2019]"
+GROUPING = re.compile(rf"(?<=\d){_SPACE}(?=\d{{3}}(?!\d))")
+_NUMBER = re.compile(
+    # A dash after a digit or a word is a subtraction or a hyphen, not a sign.
+    r"(?P<sign>(?<![\w)])[-\u2212])?\\?\$?"
+    rf"(?P<digits>((\d{{1,3}}((,|{_SPACE})\d{{3}})+(?!\d)|\d+)(\.\d+)?|(?<![\w.])\.\d+)"
+    r"([eE][-+]?\d{1,3}\b)?)(/(?P<divisor>0*[1-9]\d*))?",
+    re.ASCII,
+)
+_MARKER = re.compile(r"####|\\boxed\{")
+# Markdown's `####` opens a numbered step, or words with more text below them.
+_HEADING = re.compile(
+    r"^#+[ *]*(step \d.*|(?!.*answer)(\d+[.)][ *]+)?[a-z].*(?=\n\s*\S))", re.I | re.MULTILINE
+)
+_OPERATOR = r" *([-+*/^\u00d7\u00f7\u2212]|x(?= )|\\times|\\cdot|\\div) *[({]*\\?\$?"
+_JOINED_BEFORE = re.compile(rf"(\d[)}}]*{_OPERATOR}|(\^|sqrt|\u221a)[({{]?)$")
+_JOINED_AFTER = re.compile(rf"{_OPERATOR}\d|\^| *(\\pi|\\sqrt|\u03c0|\u221a)")
+
+
+def written(value: Any) -> str:
+    """As a person writes it. Python prints 0.00001 as 1e-05."""
+    return f"{Decimal(str(value)):f}" if isinstance(value, float) else str(value)
+
+
+def final_number(text: str) -> Fraction | None:
+    """The first number after the last `####` or `\\boxed{`, or else the last number of all."""
+    return _value(_find(text))
+
+
+def reference(answer: Any) -> Fraction | None:
+    """None also where it reads two ways, as `1,5` and `1.234,5` do."""
+    if not (found := _find(written(answer))):
+        return None
+    before, after = found.string[: found.start()], found.string[found.end() :]
+    return None if re.search(r"\d[.,]$", before) or re.match(r"[.,]\d", after) else _value(found)
+
+
+def _find(text: str) -> re.Match[str] | None:
+    """A part of a heading, or of a larger expression, is no answer."""
+    text = _HEADING.sub("", text.replace("{,}", ","))
+    text = re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", text)
+    *before, after = _MARKER.split(text)
+    # From the marker to the end of its box, or of the line that has a number.
+    marked = re.match(r"\D*\d([^{}\n]|\{[^{}\n]*\})*", after) if before else None
+    candidates = _NUMBER.finditer(marked[0]) if marked else list(_NUMBER.finditer(text))[-1:]
+    for found in candidates:
+        lead, rest = found.string[: found.start()][-16:], found.string[found.end() :]
+        if not (_JOINED_BEFORE.search(lead) or _JOINED_AFTER.match(rest)):
+            return found
+    return None
+
+
+def _value(found: re.Match[str] | None) -> Fraction | None:
+    if found is None or len(found[0]) > 1000:
+        return None
+    value = Fraction(re.sub(f",|{_SPACE}", "", found["digits"])) / int(found["divisor"] or 1)
+    return -value if found["sign"] else value

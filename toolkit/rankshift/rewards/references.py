@@ -1,0 +1,29 @@
+"""Finds, before step 0, the rows that the built-in `gsm8k` could never score."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from rankshift.config import Config
+from rankshift.data.store import Entry
+from rankshift.errors import InputError
+from rankshift.rewards.functions import Reward
+from rankshift.rewards.numbers import reference
+from rankshift.rewards.scoring import reward_arguments
+from rankshift.samples import Sample
+
+
+def doubter(config: Config) -> Callable[[Entry], str | None]:
+    named = config.named_rewards.items()
+    rewards = [Reward(name, r.model_dump(), {}) for name, r in named if r.function == "gsm8k"]
+
+    def doubt(entry: Entry) -> str | None:
+        for reward in rewards:
+            # A row may lack the column, and leave its score to another reward.
+            with suppress(InputError, KeyError):
+                given = reward_arguments(entry, config.data.prompt_column, [Sample([], [])])
+                (answer,) = reward.keywords.calls(given)[0]["answer"]
+                if answer is not None and reference(answer) is None:
+                    return f"gsm8k cannot score it, since {str(answer)[-40:]!r} is not one number"
+        return None
+
+    return doubt

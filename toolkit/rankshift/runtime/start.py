@@ -1,0 +1,31 @@
+"""What a job is given: its checked inputs, and what rank 0 has settled for everyone."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from rankshift.data.dataset import Dataset
+from rankshift.models.files import ModelFiles
+from rankshift.storage.code import Code
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The things that a config names, found and checked."""
+
+    model: ModelFiles
+    data: Dataset
+    eval_data: Dataset | None
+    tool_schemas: list[dict[str, Any]]
+    code: Code
+    hashes: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Start:
+    inputs: Inputs
+    threads: int | None
+    """None lets each rank use its share of the cores."""
+    gpu_fraction: float | Literal["auto"]
+    smallest_team: int | None
+    gpu_share: float
+    """What the memory plan leaves to an engine that takes its memory at once."""

@@ -1,0 +1,47 @@
+"""A sample and its group: what rollout makes, and training reads."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import compress
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+TOOL_MASK = "tool_mask"
+"""The column with 1 for each token that was sampled, and 0 for each of a tool's output."""
+
+
+@dataclass
+class Sample:
+    ids: list[int]
+    logprobs: list[float]
+    ended: bool = False
+    """Whether it closed with an EOS token. Otherwise it was cut off."""
+    text: str = ""
+    reward: float | None = None
+    columns: dict[str, list[Any]] = field(default_factory=dict)
+    """Further values for each token, by name. storage/trajectories.py gives each its type."""
+
+    @property
+    def sampled_tokens(self) -> int:
+        return sum(self.columns[TOOL_MASK]) if TOOL_MASK in self.columns else len(self.ids)
+
+    def extend(self, ids: list[int], logprobs: list[float], values: dict[str, Any]) -> None:
+        """Add tokens that share one value in each column."""
+        self.ids, self.logprobs = self.ids + ids, self.logprobs + logprobs
+        for name, column in self.columns.items():
+            column += [values[name]] * len(ids)
+
+    def own(self, values: Iterable[T]) -> list[T]:
+        """Of a value for each token, those of the sampled tokens."""
+        mask = self.columns.get(TOOL_MASK)
+        return list(values if mask is None else compress(values, mask))
+
+
+@dataclass
+class Group:
+    step: int
+    position: int
+    row: int
+    version: int
+    prompt_ids: list[int]
+    samples: list[Sample]

@@ -1,0 +1,1 @@
+"""The virtual cluster, on which the real coordinator runs without a GPU."""

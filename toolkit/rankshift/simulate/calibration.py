@@ -1,0 +1,112 @@
+"""Learns a simulator's costs and load from a finished run."""
+
+from itertools import combinations
+from statistics import mean, median
+from typing import Any
+
+import numpy as np
+
+from rankshift.algorithm.presets import Algorithm
+from rankshift.config.loading import load_config
+from rankshift.errors import InputError
+from rankshift.simulate.scenario import GroupShape, Steps
+from rankshift.storage import code, files
+from rankshift.storage.run_folder import RunFolder
+from rankshift.storage.trajectories import read_archive
+
+Spans = list[tuple[dict[str, float], float]]
+
+# Each cost, and the amount of work in a span that it multiplies.
+_GENERATE = {
+    "prompt_token": "prompt_tokens",
+    "decode_step": "decode_steps",
+    "decode_row": "decode_rows",
+}
+_TRAIN = {
+    "train_group": "groups",
+    "train_prompt_token": "prompt_tokens",
+    "train_completion_token": "completion_tokens",
+}
+
+
+def scenario_of(folder: RunFolder) -> dict[str, Any]:
+    """The run as a scenario's values. Its load comes from `steps_of`."""
+    manifest = folder.read_manifest()
+    if manifest is None or folder.read_summary() is None:
+        raise InputError(f"{folder.root} has not finished, so its costs are not known.")
+    config = load_config(manifest["config"])
+    return {
+        "workers": manifest["hardware"]["workers"],
+        "steps": config.steps,
+        "reproducible": config.reproducible,
+        "lockstep": config.train.traits.is_sharded,
+        "micro_batch_tokens": config.train.micro_batch_tokens,
+        "rollout": config.rollout.model_dump(),
+        "ranks": {"policy": config.ranks.policy},
+        "costs": _costs(files.read_json(folder.trace)),
+    }
+
+
+def steps_of(folder: RunFolder) -> Steps:
+    config = load_config((folder.read_manifest() or {})["config"])
+    algorithm = Algorithm.of(config, code.read(folder.code))
+    scoring = {line["step"]: line["score_seconds"] for line in files.read_lines(folder.schedule)}
+    return [
+        [
+            GroupShape(
+                len(group.prompt_ids),
+                [len(sample.ids) for sample in group.samples],
+                bool(algorithm.to_train(group)),
+                scoring[group.step][group.position] if group.step in scoring else 0.0,
+            )
+            for group in read_archive(path)
+        ]
+        for path in folder.archives()
+    ]
+
+
+def _costs(trace: dict[str, Any]) -> dict[str, float]:
+    def spans(name: str) -> Spans:
+        return [(e["args"], e["dur"] / 1e6) for e in trace["traceEvents"] if e["name"] == name]
+
+    generating, facts = spans("generate"), trace["otherData"]
+    # Two short measurements must hold their own against the whole run's.
+    steps = sum(work.get("decode_steps", 0) for work, _ in generating) / 4 or 1
+    probes = [
+        ({"decode_steps": steps, "decode_rows": steps * probe["rows"]}, steps * probe["seconds"])
+        for probe in facts["decode_probes"]
+    ]
+    updates: dict[float, list[float]] = {}
+    for work, seconds in spans("update"):
+        updates.setdefault(work["step"], []).append(seconds)
+    switches = [seconds + work.get("disband_seconds", 0) for work, seconds in spans("switch")]
+    return {
+        **_match_total(_fit(generating + probes, _GENERATE), generating, _GENERATE),
+        **_match_total(_fit(spans("train"), _TRAIN), spans("train"), _TRAIN),
+        "update": mean(map(mean, updates.values())),
+        "switch": median(switches) if switches else 0.0,
+    }
+
+
+def _fit(spans: Spans, terms: dict[str, str]) -> dict[str, float]:
+    """The costs, none of them negative, that best explain the spans' seconds by their work."""
+    rows = [[*(work.get(key, 0) for key in terms.values()), seconds] for work, seconds in spans]
+    table = np.array([row for row in rows if any(row[:-1]) and row[-1]]).reshape(-1, len(terms) + 1)
+    # Longer spans vary more, so they weigh less.
+    table = table / np.sqrt(table[:, -1:])
+    work, seconds = table[:, :-1], table[:, -1]
+    best, best_error = np.zeros(len(terms)), np.inf
+    for count in range(1, len(terms) + 1 if len(table) else 0):
+        for used in map(list, combinations(range(len(terms)), count)):
+            costs = np.zeros(len(terms))
+            costs[used] = np.linalg.lstsq(work[:, used], seconds)[0]
+            if costs.min() >= 0 and (error := np.square(work @ costs - seconds).sum()) < best_error:
+                best, best_error = costs, error
+    return dict(zip(terms, best.tolist(), strict=True))
+
+
+def _match_total(costs: dict[str, float], spans: Spans, terms: dict[str, str]) -> dict[str, float]:
+    """Whatever a fit misses in single spans, it must give the measured total."""
+    fitted = sum(costs[cost] * work.get(terms[cost], 0) for work, _ in spans for cost in costs)
+    factor = sum(seconds for _, seconds in spans) / fitted if fitted else 1.0
+    return {name: factor * cost for name, cost in costs.items()}

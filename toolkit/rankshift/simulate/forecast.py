@@ -1,0 +1,108 @@
+"""Answers "how long on N GPUs, under each policy?" with the simulator."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict, replace
+from functools import cache
+from itertools import cycle, islice
+from pathlib import Path
+
+from rankshift.config import yaml_file
+from rankshift.config.loading import validate
+from rankshift.errors import InputError
+from rankshift.schedule.elastic import Elastic
+from rankshift.schedule.policies import Colocated, Policy, Static
+from rankshift.simulate import calibration
+from rankshift.simulate.scenario import Scenario, Steps, draw_steps
+from rankshift.simulate.simulator import Outcome, Simulation
+from rankshift.storage.code import Code, read
+from rankshift.storage.run_folder import RunFolder
+from rankshift.usercode.policy import OwnPolicy
+
+_EVERY_SPLIT_UP_TO = 16
+_MOST_GROUPS = 2**24
+
+
+def load(source: Path, overrides: Iterable[str]) -> tuple[Scenario, Steps]:
+    """A scenario and its groups, from a finished run's folder or from a YAML file."""
+    folder = RunFolder.existing(source) if source.is_dir() else None
+    values = calibration.scenario_of(folder) if folder else yaml_file.read(source)
+    scenario = validate(Scenario, values, overrides)
+    if scenario.steps * scenario.rollout.prompts_per_step > _MOST_GROUPS:
+        raise InputError(f"steps x rollout.prompts_per_step is over the limit of {_MOST_GROUPS:,}.")
+    if scenario.phases:
+        return scenario, draw_steps(scenario.phases, scenario.steps, scenario.rollout)
+    if not (measured := folder and calibration.steps_of(folder)):
+        raise InputError(f"{source} describes no load: it has neither phases nor trajectories.")
+    return scenario, _stretch(measured, scenario)
+
+
+def code_of(source: Path, overrides: Iterable[str]) -> Code:
+    """A run's policy is simulated as it ran, unless it is named anew."""
+    is_named = any(override.startswith("ranks") for override in overrides)
+    return {} if is_named else read(RunFolder(source).code)
+
+
+def _stretch(measured: Steps, scenario: Scenario) -> Steps:
+    """The measured groups, repeated or thinned to the scenario's sizes."""
+    rollout, steps = scenario.rollout, []
+    for step in range(scenario.steps):
+        groups = [
+            replace(group, lengths=list(islice(cycle(group.lengths), rollout.samples_per_prompt)))
+            for group in measured[step * len(measured) // scenario.steps]
+        ]
+        steps.append(list(islice(cycle(groups), rollout.prompts_per_step)))
+    return steps
+
+
+def simulate(scenario: Scenario, steps: Steps, workers: int, policy: Policy) -> Outcome:
+    return Simulation(scenario.plan(workers), policy, scenario.costs, steps).run()
+
+
+def static_splits(scenario: Scenario, steps: Steps, workers: int) -> dict[int, Outcome]:
+    """By trainers: every split of a small job, and the best that a search finds for a large one."""
+
+    @cache
+    def outcome(trainers: int) -> Outcome:
+        return simulate(scenario, steps, workers, Static(trainers))
+
+    if workers <= _EVERY_SPLIT_UP_TO:
+        return {trainers: outcome(trainers) for trainers in range(1, workers)}
+    # More trainers help up to a point and then hurt, so look ever closer around the best so far.
+    best, stride = workers // 2, workers // 4
+    while stride >= max(1, workers // 128):
+        near = [n for n in (best, best - stride, best + stride) if 0 < n < workers]
+        better = min(near, key=lambda trainers: outcome(trainers).wall_seconds)
+        best, stride = better, stride // 2 if better == best else stride
+    return {best: outcome(best)}
+
+
+def compare_policies(
+    scenario: Scenario, steps: Steps, workers: int, code: Code | None = None
+) -> dict[str, Outcome]:
+    own = {}
+    if ":" in (name := scenario.ranks.policy):
+        own[Path(name).name] = simulate(scenario, steps, workers, OwnPolicy(name, code or {}))
+    splits = static_splits(scenario, steps, workers)
+    return own | {
+        "elastic": simulate(scenario, steps, workers, Elastic()),
+        "colocated": simulate(scenario, steps, workers, Colocated()),
+        **{f"static, trainers={trainers}": outcome for trainers, outcome in splits.items()},
+    }
+
+
+def as_json(workers: int, outcomes: dict[str, Outcome]) -> str:
+    rows = ({"workers": workers, "policy": name} | asdict(o) for name, o in outcomes.items())
+    return "\n".join(map(json.dumps, rows))
+
+
+def as_table(workers: int, outcomes: dict[str, Outcome]) -> str:
+    fastest = min(outcome.wall_seconds for outcome in outcomes.values())
+    title = f"simulated, {workers} workers"
+    lines = [f"{title:26}{'wall s':>10}{'x fastest':>11}{'GPU-hours':>11}{'busy':>6}{'moves':>8}"]
+    lines += [
+        f"{name:26}{o.wall_seconds:10.1f}{o.wall_seconds / fastest:11.2f}"
+        f"{o.wall_seconds * workers / 3600:11.2f}{o.busy_fraction:6.0%}{o.resizes:8}"
+        for name, o in outcomes.items()
+    ]
+    return "\n".join(lines) + "\n"

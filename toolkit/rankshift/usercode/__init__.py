@@ -1,0 +1,1 @@
+"""Loads, freezes and runs the user's Python."""

@@ -1,0 +1,129 @@
+"""Finds and calls the user's functions: rewards, tools, losses, advantages and policies."""
+
+import functools
+import importlib
+import importlib.util
+import inspect
+import os
+import re
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from rankshift.errors import GaveUpError, InputError, JobError, did_you_mean
+from rankshift.storage.code import Code
+from rankshift.usercode.frozen import Importer
+
+_importing = threading.RLock()
+
+
+class Function:
+    """A function, and the keywords that it takes."""
+
+    def __init__(self, call: Callable[..., Any], module: ModuleType | None = None) -> None:
+        self.call, self._module = call, module
+        self.source: str | None = getattr(module, "__file__", None)
+        parameters = inspect.signature(call).parameters.values()
+        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        self.named = [p.name for p in named]
+        self.required = [p.name for p in named if p.default is p.empty]
+        self.takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+
+    def accepted(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        return {k: v for k, v in arguments.items() if self.takes_any or k in self.named}
+
+    @functools.cached_property
+    def asked_for(self) -> list[str]:
+        """Its parameters, and the names in quotes that it could look up in its `**kwargs`."""
+        quoted = []
+        for code in (self._module, self.call) if self.takes_any else ():
+            with suppress(OSError, TypeError):
+                quoted += re.findall(r"""["'](\w+)["']""", inspect.getsource(code))  # type: ignore[arg-type]
+        return list(dict.fromkeys(self.named + quoted))
+
+
+def find(name: str, code: Code, key: str) -> Function:
+    """`name` is `file.py:function` or `module:function`, and `key` the setting that holds it."""
+    source, _, attribute = name.rpartition(":")
+    if not source:
+        raise InputError(f"{key}: write {name} as file.py:function or module:function.")
+    if source.endswith(".py") and not (source in code or os.path.isfile(source)):
+        raise InputError(f"{key}: there is no file {source}.")
+    try:
+        module = _import(source, code)
+    except (Exception, SystemExit) as error:
+        raise InputError(f"{key}: importing {source} raised {error!r}.") from None
+    function = getattr(module, attribute, None)
+    if not callable(function):
+        others = [other for other, value in vars(module).items() if callable(value)]
+        raise InputError(
+            f"{key}: {source} has no function {attribute}.{did_you_mean(attribute, others)}"
+        )
+    return Function(function, module)
+
+
+def _import(source: str, code: Code) -> ModuleType:
+    with _importing:
+        sys.meta_path.insert(0, importer := Importer(code))
+        try:
+            is_file = source.endswith(".py")
+            return _import_file(source, importer) if is_file else importlib.import_module(source)
+        finally:
+            sys.meta_path.remove(importer)
+
+
+def _import_file(source: str, importer: Importer) -> ModuleType:
+    path = Path(source)
+    for module in list(sys.modules.values()):
+        if getattr(module, "__dict__", {}).get("__file__") == source:
+            return module
+    name = path.stem if path.stem not in sys.modules else f"{path.stem}_{len(sys.modules)}"
+    spec = importer.spec(name, source)
+    assert spec and spec.loader
+    # As when Python runs the file, it can import the files beside it.
+    sys.path.append(str(path.parent))
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@functools.cache
+def _loop() -> Any:
+    import asyncio  # it would double a helper's start-up time
+
+    # One for the process's life, because a client keeps the loop that it first ran on.
+    return asyncio.new_event_loop()
+
+
+def settle(results: list[Any]) -> list[Any]:
+    """Wait for those that are awaitable, all at once."""
+
+    async def together() -> list[Any]:
+        from asyncio import gather
+
+        return await gather(*(results[at] for at in waiting))
+
+    if not (waiting := [at for at, result in enumerate(results) if inspect.isawaitable(result)]):
+        return results
+    settled = dict(zip(waiting, _loop().run_until_complete(together()), strict=True))
+    return [settled.get(at, result) for at, result in enumerate(results)]
+
+
+@contextmanager
+def blamed_on(what: str) -> Iterator[None]:
+    """Turns any failure into a JobError, with the traceback from the user's first frame on."""
+    try:
+        yield
+    except GaveUpError:
+        raise
+    except (Exception, SystemExit) as error:
+        frames, ours = error.__traceback__, str(Path(__file__).parents[1])
+        while frames and frames.tb_frame.f_code.co_filename.startswith(ours):
+            frames = frames.tb_next
+        lines = traceback.format_exception(type(error), error, frames)
+        raise JobError(f"{what} failed:\n{''.join(lines).rstrip()}") from None

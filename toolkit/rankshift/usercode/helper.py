@@ -1,0 +1,173 @@
+"""A fresh process in which the user's functions run: no GPU, no MPI, and it can be killed."""
+
+import os
+import pkgutil
+import random
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection, Pipe
+from queue import Empty, LifoQueue
+from typing import Any, NamedTuple
+
+from rankshift import printing
+from rankshift.errors import InputError, JobError
+from rankshift.processes import clean_environment, die_with_parent
+from rankshift.storage.code import Code
+from rankshift.usercode.frozen import Importer
+
+_IMPORT_SECONDS = 600.0
+_FOR_THE_RANK = (signal.SIGUSR2, signal.SIGTERM)
+_SETTINGS = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "HIP_VISIBLE_DEVICES": "",
+    "OMP_NUM_THREADS": "1",
+    "PYTHONHASHSEED": "0",
+}
+
+
+@contextmanager
+def _signals_held() -> Iterator[None]:
+    """A child inherits this, and so is safe until it has its handlers."""
+    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, _FOR_THE_RANK)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
+
+
+class Service(NamedTuple):
+    """The object whose methods a helper serves. It is built from `settings` and the Code."""
+
+    kind: str
+    settings: Any
+    label: str
+    """What it runs, for messages."""
+
+
+class Helper:
+    """The rank's end of one helper process. Start it from a thread that outlives it."""
+
+    def __init__(self, service: Service, code: Code) -> None:
+        self._label = service.label
+        self._pipe, theirs = Pipe()
+        with theirs, _signals_held():
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-m", __name__, str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                env=clean_environment() | _SETTINGS,
+                start_new_session=True,
+            )
+        try:
+            self.code: Code = self._ask((service.kind, service.settings, code), _IMPORT_SECONDS)
+        except BaseException:
+            self.close()
+            raise
+
+    def ask(
+        self, method: str, *arguments: Any, seed: int = 0, timeout_s: float = _IMPORT_SECONDS
+    ) -> Any:
+        """After any error, the helper must be closed."""
+        return self._ask((method, arguments, seed), timeout_s)
+
+    def kill(self) -> None:
+        """End the helper, and whatever a function has started. Safe from any thread."""
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+
+    def close(self) -> None:
+        self.kill()
+        self._process.wait()
+        self._pipe.close()
+
+    def _ask(self, question: Any, timeout_s: float) -> Any:
+        try:
+            self._pipe.send(question)
+            if not self._pipe.poll(timeout_s):
+                raise TimeoutError(f"{self._label} gave no answer in {timeout_s:g} s")
+            answer = self._pipe.recv()
+        except (EOFError, ConnectionError):
+            status = self._process.wait()
+            raise JobError(
+                f"the process that ran {self._label} ended with status {status}."
+            ) from None
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+
+class HelperPool:
+    """Safe to call from several threads. It keeps as many helpers as have been needed at once."""
+
+    def __init__(self, service: Service, code: Code, on_failure: Callable[[], object]) -> None:
+        """Time-outs can follow one another for long. `on_failure` shows that this is no stall."""
+        self._service, self._code, self._on_failure = service, code, on_failure
+        self._busy: set[Helper] = set()
+        self.is_closed = False
+        self._idle: LifoQueue[Helper] = LifoQueue()
+        self._idle.put(Helper(service, code))
+
+    def ask(self, method: str, *arguments: Any, seed: int, timeout_s: float) -> Any:
+        """A helper that runs out of time is killed."""
+        self._check_open()
+        try:
+            helper = self._idle.get_nowait()
+        except Empty:
+            helper = Helper(self._service, self._code)
+        self._busy.add(helper)
+        try:
+            self._check_open()
+            answer = helper.ask(method, *arguments, seed=seed, timeout_s=timeout_s)
+        except BaseException:
+            helper.close()
+            self._on_failure()
+            raise
+        finally:
+            self._busy.discard(helper)
+        self._idle.put(helper)
+        return answer
+
+    def _check_open(self) -> None:
+        if self.is_closed:
+            raise JobError("the job is ending.")
+
+    def close(self) -> None:
+        """Calls that are under way fail."""
+        self.is_closed = True
+        for helper in list(self._busy):
+            helper.kill()
+        while not self._idle.empty():
+            self._idle.get().close()
+
+
+@printing.forgiving()
+def _serve(pipe: Connection) -> None:
+    try:
+        kind, settings, code = pipe.recv()
+        sys.meta_path.insert(0, importer := Importer(code))
+        service = pkgutil.resolve_name(kind)(settings, code)
+        pipe.send(importer.imported())
+        while True:
+            method, arguments, seed = pipe.recv()
+            # A function that draws random numbers gets the same ones in whichever helper it runs.
+            random.seed(seed)
+            if "numpy" in sys.modules:
+                sys.modules["numpy"].random.seed(seed % 2**32)
+            pipe.send(getattr(service, method)(*arguments))
+    except (InputError, JobError, TimeoutError) as error:
+        pipe.send(error)
+    except (EOFError, ConnectionError):
+        return
+
+
+if __name__ == "__main__":
+    die_with_parent()
+    # Slurm signals every process of a job. The rank decides when its helpers end.
+    for number in _FOR_THE_RANK:
+        signal.signal(number, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _FOR_THE_RANK)
+    sys.path.append(os.getcwd())
+    _serve(Connection(int(sys.argv[1])))
