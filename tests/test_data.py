@@ -117,7 +117,7 @@ def test_a_table_gives_its_prompts(tmp_path, content, prompts):
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
-        ("Πόσο κάνει δύο συν δύο;", "cp1253"),
+        ("Πόσο κάνει δύο και δύο;", "cp1253"),
         ("Γεια", "cp1253"),
         ("שלום", "cp1255"),
         ("Да", "cp1251"),

@@ -89,7 +89,7 @@ def test_a_time_out_stops_a_reproducible_run(answer):
 
 def tool_format(make_config, tiny_model, template, end):
     config = make_config(f"model.chat_template={TEMPLATES / template}.jinja")
-    tokenizer = Tokenizer(ModelFiles(tiny_model()), config, [SCHEMA])
+    tokenizer = Tokenizer(ModelFiles(tiny_model("like_llama")), config, [SCHEMA])
     tokenizer.backend.add_special_tokens({"eos_token": end})
     tokenizer.eos_ids = frozenset([tokenizer.backend.eos_token_id])
     return tokenizer, ToolFormat(tokenizer)

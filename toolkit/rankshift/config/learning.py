@@ -130,7 +130,7 @@ class TrainConfig(Section):
 
 class LoraConfig(Section):
     rank: Count | None = None
-    """Setting it trains a [LoRA adapter](algorithms.md#lora), and leaves the model's own weights alone."""
+    """Setting it trains a [LoRA adapter](algorithms.md#lora), and leaves the model itself alone."""
     alpha: Positive | Auto = "auto"
     """The adapter is scaled by `alpha / rank`. `auto` is the rank."""
     targets: Annotated[list[Text], Field(min_length=1), BeforeValidator(base.in_a_list)] = Field(
