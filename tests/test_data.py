@@ -163,7 +163,7 @@ REFUSED = {
     "sums.csv": ("prompt,n\na,1\nTotal,1\n", "line 3: the last row looks like a spreadsheet's"),
     "twice.csv": ("prompt,a,a\n1,2,3\n", 'line 1: the header has two columns "a"'),
     "other.csv": ("question;answer\n1;2\n", 'line 2: no column "prompt" (found: question, answer)'),
-    "mixed.csv": ("prompt\né\n".encode() + b"\xe9\n", "is not all UTF-8"),
+    "mixed.csv": ("prompt\né\n".encode() + b"\xe9\n", "is not text in utf-8. Set data.encoding"),
     "lookalike.csv": (
         "My words\nquestion,answer\nA cue?,hint\nprompt,cue\nA sign?,mark\n",
         'line 4: a cell reads "prompt", but line 2 could be the header (found: question, answer)',

@@ -115,8 +115,8 @@ def _check_starts_a_table(header: _Header, top: list[str], key_column: str) -> N
     width, rival = len([*filter(None, header.names)]), None
     for number, line in enumerate(top[: header.line - 1], start=1):
         cells = max(([*filter(None, _as_header(0, line, s).names)] for s in _SEPARATORS), key=len)
-        is_title = number == 1 and (width == 1 or " " in line)
-        if not cells:
+        is_title = line.startswith("#") or (number == 1 and (width == 1 or " " in line))
+        if not line.strip(f'{_SEPARATORS} "\n'):
             rival = None
         elif len(cells) >= width and not (is_title or rival):
             rival = f"line {number} could be the header (found: {', '.join(cells):.200})"

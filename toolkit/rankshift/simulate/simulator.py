@@ -68,13 +68,13 @@ class Simulation:
 
     def _tell(self, event: Event) -> None:
         self._obey(self.coordinator.handle(event, self._now))
+
+    def _obey(self, orders: Orders) -> None:
         if self._now >= self._tick_at:
             self._tick_at = math.inf
         if self.coordinator.wake_at < self._tick_at:
             self._tick_at = self.coordinator.wake_at
             self._at(self._tick_at, self._tell, messages.Tick())
-
-    def _obey(self, orders: Orders) -> None:
         for index, command in orders:
             if isinstance(command, Generate):
                 self._generate(self._ranks[index], command.groups)
