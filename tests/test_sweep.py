@@ -124,6 +124,17 @@ def test_retries_are_bounded_and_need_a_gain(tmp_path, monkeypatch, reached, ret
     assert sum(line["event"] == "retried" for line in attempts.read(folder)) == retried
 
 
+@pytest.mark.parametrize(("state", "events"), [("RUNNING", 3), ("COMPLETING", 2)])
+def test_term_requeues_a_job_that_nobody_has_cancelled(tmp_path, monkeypatch, state, events):
+    (folder := RunFolder(tmp_path)).logs.mkdir()
+    monkeypatch.setattr(requeue.queue, "state", lambda _: state)
+    monkeypatch.setattr(requeue.subprocess, "run", lambda *_, **__: None)
+    attempts.note_start(folder, workers=1)
+    attempts.note(folder, "stopped", signal="SIGTERM", steps=0)
+    requeue.after_crash(folder, "7", retries=3)
+    assert len(attempts.read(folder)) == events
+
+
 def test_a_requeued_job_that_fails_before_its_start_is_tried_once_more(tmp_path, monkeypatch):
     folder = RunFolder(tmp_path)
     folder.logs.mkdir()

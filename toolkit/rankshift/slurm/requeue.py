@@ -41,12 +41,14 @@ def after_warning(folder: RunFolder) -> None:
 def after_crash(folder: RunFolder, job_id: str, retries: int) -> None:
     lines = attempts.read(folder)
     last = lines[-1]["event"] if lines else None
+    # A preemption's grace time, or a node that comes back, sends TERM to a job that stays RUNNING.
+    was_pushed_out = last == "stopped" and lines[-1]["signal"] == "SIGTERM"
     # After any other event, this attempt has stopped in good order, or none has ever begun.
-    if last not in ("start", "requeued") or folder.summary.exists():
+    if not (last in ("start", "requeued") or was_pushed_out) or folder.summary.exists():
         return
     used = sum(line["event"] == "retried" and line["job"] == job_id for line in lines)
     # An attempt that fails before its start has the gain of the one before it, once.
-    if not attempts.has_gained(folder):
+    if not (attempts.has_gained(folder) or was_pushed_out):
         log.info("the job failed without gaining a step, so it is not tried again")
     elif used >= retries:
         log.info("the job has used its %d retries (slurm.retries)", retries)
