@@ -72,7 +72,7 @@ def compare(shape: str, workers: int, costs: str) -> str:
 
 def coordinator_cost(workers: int) -> str:
     scenario, steps = build("steady", workers, "measured", 0.1)
-    simulation = Simulation(scenario.plan(workers), Elastic(), scenario.costs, steps)
+    simulation = Simulation(scenario, steps, workers, Elastic())
     handle, seconds = simulation.coordinator.handle, []
 
     def timed(*arguments: object) -> object:

@@ -41,7 +41,10 @@ def generate(engine: RolloutEngine, batch: list[Request]) -> list[Group]:
         engine.add(request)
     while engine.is_busy:
         finished |= engine.step().finished
-    return [Group(0, 0, 0, 0, request.prompt_ids, finished[request.group]) for request in batch]
+    return [
+        Group(0, 0, 0, 0, each.prompt_ids, [finished[each.group, n] for n in range(SAMPLES)])
+        for each in batch
+    ]
 
 
 def bare_vllm(llm: object, batch: list[Request]) -> None:

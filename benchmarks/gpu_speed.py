@@ -136,7 +136,7 @@ class Bench:
         for number, prompt in enumerate(prompts):
             engine.add(Request((0, number), prompt, sample_seeds(0, (0, number), SAMPLES), new))
         while engine.is_busy:
-            steps = engine.step().decode_steps
+            steps = engine.step().work.decode_steps
             ours += [time.perf_counter()] * (steps or not ours)
 
         def note_time(ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:

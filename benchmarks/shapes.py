@@ -21,7 +21,12 @@ SIX: dict[str, list[dict[str, Any]]] = {
     "slow_reward": [_MIDDLING | {"score_seconds": 2.0, "slow_share": 0.125}],
     "drift": [_TRAINING, _GENERATING],
 }
-OTHER_SHIFTS = {"reversed_drift": [_GENERATING, _TRAINING], "swings": [_TRAINING, _GENERATING] * 2}
+_SHORT = {"prompt_tokens": 40, "completion_tokens": 6, "spread": 0.9, "informative": 0.5}
+OTHERS = {
+    "heavy_tail": [_SHORT | {"score_seconds": 4.0, "slow_share": 0.125}],
+    "reversed_drift": [_GENERATING, _TRAINING],
+    "swings": [_TRAINING, _GENERATING] * 2,
+}
 STEPS = 16
 
 # Each is one token, also after a space.
@@ -35,7 +40,7 @@ def write(name: str, folder: Path) -> dict[str, Any]:
     from rankshift.simulate.scenario import Phase, draw_steps
 
     rollout = {"prompts_per_step": 8, "samples_per_prompt": 8, "ignore_eos": True, "lag": 1}
-    phases = [Phase(**phase) for phase in (SIX | OTHER_SHIFTS)[name]]
+    phases = [Phase(**phase) for phase in (SIX | OTHERS)[name]]
     rng, path = random.Random(name), folder / f"{name}.jsonl"
     rows = [
         {
@@ -55,6 +60,7 @@ def write(name: str, folder: Path) -> dict[str, Any]:
         "data": {"path": str(path), "shuffle": False},
         "rewards": [f"{__file__}:as_the_row_says"],
         "rollout": rollout,
+        "scoring": {"processes": 8},
         "train": {"learning_rate": 1e-4},
         "ranks": {"threads": 1},
     }

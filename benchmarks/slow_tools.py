@@ -83,7 +83,7 @@ def main() -> None:
             output = elasticity.folder_of(root, "slow_tools", policy, repeat)
             configs.append(rankshift.load_config(base, [f"output={output}", *settings]))
         elasticity.run_all(configs, 2, root)
-        elasticity.print_results(root, ["slow_tools"], 2, args.repeats)
+        elasticity.print_results(root, ["slow_tools"], 2, args.repeats, elasticity.policies(2))
         lines = RunFolder(configs[-1].output).read_metrics()
         for name in ("tools/call_frequency", "completions/mean_length"):
             print(f"{name}: {mean(line[name] for line in lines):.2f}")

@@ -140,10 +140,22 @@ def check_run(config, steps, versions, tolerance=2e-5, sampler_tolerance=1e-4):
             applied = jobs.applied_gradient(config, line["step"])
             assert distance(applied, expected.clipped_gradient) < tolerance
     for sample in jobs.samples(config):
-        assert sample["policy_version"] == max(0, sample["step"] - config.rollout.lag)
-        expected = logprobs(versions[sample["policy_version"]], sample, config.rollout.temperature)
+        stamps, oldest = sample["token_versions"], sample["policy_version"]
+        if config.rollout.order == "fixed":
+            assert set(stamps) == {oldest} == {max(0, sample["step"] - config.rollout.lag)}
+        assert stamps == sorted(stamps)
+        assert (
+            sample["step"] - config.rollout.max_age
+            <= oldest
+            == stamps[0]
+            <= stamps[-1]
+            <= sample["step"]
+        )
+        expected = logprobs(versions[oldest], sample, config.rollout.temperature)
         stored = own(sample, torch.tensor(sample["logprobs"]))
-        assert stored.tolist() == pytest.approx(expected.tolist(), abs=sampler_tolerance)
+        # Later versions went on from this one's cache. test_engines.py checks their tokens.
+        is_first = own(sample, torch.tensor(stamps) == oldest)
+        assert (stored - expected)[is_first].abs().max() < sampler_tolerance
 
 
 def distance(found, expected):

@@ -125,7 +125,7 @@ def test_an_engine_that_is_missing_or_cannot_give_the_same_bits(
     key, name = setting.split("=")
     monkeypatch.setitem(sys.modules, name, None)
     refused(f"pip install '.[{name}]'", setting)
-    with pytest.raises(rankshift.InputError, match=f"Set reproducible=false, or {key}=torch"):
+    with pytest.raises(rankshift.InputError, match=f"Set reproducible=.*, or {key}=torch"):
         make_config(setting, "reproducible=true")
 
 

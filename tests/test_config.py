@@ -65,6 +65,8 @@ def test_a_saved_config_reads_back_the_same(load):
         (SMALLEST, ["steps=true"], "steps is True. It should be a valid integer."),
         (SMALLEST, ["ranks.workers=many"], "It should be a valid integer or 'auto'."),
         (SMALLEST, ["ranks.policy=fast"], "not built in (elastic, static, colocated, scripted)"),
+        (SMALLEST, ["reproducible=true", "rollout.order=first_done"], "Set reproducible=replay"),
+        (SMALLEST, ["rollout={order: first_done, lag: 3, max_age: 2}"], "must be at least lag, 3"),
         (SMALLEST, ["train.loss=bnpo"], "its result would depend on how a step is split"),
         (SMALLEST, ["train.loss=gspoo"], "Did you mean gspo?"),
         (SMALLEST, ["rewards=[a, {function: b, wieght: 1}]"], "unknown key rewards.1.wieght"),

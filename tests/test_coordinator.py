@@ -5,18 +5,22 @@ import random
 import subprocess
 import sys
 from collections import Counter, deque
+from dataclasses import astuple
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rankshift.config.job import RanksConfig
 from rankshift.schedule.lockstep import make_coordinator
 from rankshift.schedule.messages import (
+    HUB,
     Disband,
     Generate,
     Generated,
     GroupId,
     Kind,
+    Part,
     Resumed,
     Scored,
     Stop,
@@ -33,11 +37,15 @@ from rankshift.usercode.policy import make_policy
 class FakeRank:
     def __init__(self):
         self.inbox, self.outbox = deque(), deque()
-        self.batch, self.scoring = [], []
+        self.batch, self.calling = [], []
         self.role = self.version = self.team = None
         self.group = None
         """The team whose process group it is in, also while it generates."""
         self.stopped = False
+
+
+def parts_of(samples):
+    return tuple(Part(group, (number,)) for group, number in samples)
 
 
 class FakeJob:
@@ -48,13 +56,16 @@ class FakeJob:
         self.coordinator = make_coordinator(plan, make_policy(ranks_config, {}))
         self.ranks = [FakeRank() for _ in range(plan.workers)]
         self.version, self.now = plan.first_step, 0.0
-        self.started, self.trained, self.scored = Counter(), Counter(), {}
+        self.first_version, self.trained_in, self.scored, self.steps = {}, {}, {}, {}
+        self.away, self.ended, self.heard_ended, self.unscored = set(), set(), Counter(), []
         self.trainers, self.units = set(), []
         self.informative_share = rng.choice([0, 0.2, 0.8, 1])
-        self.tool_share, self.pauses, self.paused = rng.choice([0, 0, 0.5]), Counter(), set()
-        self.switch_s = rng.choice([0, 0.01, 100])
+        self.tool_share, self.switch_s = rng.choice([0, 0, 0.5]), rng.choice([0, 0.01, 100])
+        # It ends only when nothing else can happen, as a sample that runs to the cap.
+        self.straggler = rng.choice([None, GroupId(plan.first_step, 0)])
         # Some kinds of event are far slower than others.
-        self.speed = {kind: rng.choice([1, 1, 30]) for kind in ("obey", "end", "score", "tell")}
+        kinds = "obey", "end", "answer", "score", "tell"
+        self.speed = {kind: rng.choice([1, 1, 30]) for kind in kinds}
 
     def run(self):
         self.send(self.coordinator.start())
@@ -65,10 +76,17 @@ class FakeJob:
                 self.now = self.coordinator.wake_at
                 self.send(self.coordinator.handle(Tick(), self.now))
                 continue
+            if not moves and self.straggler:
+                self.straggler = None
+                continue
             assert moves, "deadlock"
             ((kind, index),) = self.rng.choices(moves, [self.speed[kind] for kind, _ in moves])
             getattr(self, kind)(index, self.ranks[index])
-        assert not any(r.inbox or r.outbox or r.batch or r.scoring for r in self.ranks)
+        assert not any(r.inbox or r.outbox or r.batch or r.calling for r in self.ranks)
+        assert not self.away
+
+    def may_end(self, rank):
+        return [sample for sample in rank.batch if sample[0] != self.straggler]
 
     def moves(self):
         all_at_update = all(r.inbox and isinstance(r.inbox[0], Update) for r in self.ranks)
@@ -76,9 +94,11 @@ class FakeJob:
             in_update = rank.inbox and isinstance(rank.inbox[0], Update)
             if rank.inbox and (all_at_update or not in_update) and self.team_is_ready(rank):
                 yield "obey", index
-            if rank.batch and not in_update:
+            if self.may_end(rank) and not in_update:
                 yield "end", index
-            if rank.scoring:
+            if rank.calling:
+                yield "answer", index
+            if self.unscored and not index:
                 yield "score", index
             if rank.outbox:
                 yield "tell", index
@@ -94,32 +114,52 @@ class FakeJob:
 
     def send(self, orders):
         for index, command in orders:
-            assert not self.ranks[index].stopped
-            self.ranks[index].inbox.append(command)
+            if index == HUB:
+                assert all(group in self.scored for group in command.groups)
+                self.steps[command.step] = [g for g in command.groups if g.kind is Kind.TRAINING]
+            else:
+                assert not self.ranks[index].stopped
+                self.ranks[index].inbox.append(command)
 
     def tell(self, index, rank):
         self.now += self.rng.random() ** 4
-        self.send(self.coordinator.handle(rank.outbox.popleft(), self.now))
+        match event := rank.outbox.popleft():
+            case Generated():
+                self.hear_of_ends(part.group for part in event.ended)
+            case Resumed(part, ended):
+                self.hear_of_ends([part.group] * ended)
+        self.send(self.coordinator.handle(event, self.now))
+
+    def hear_of_ends(self, groups):
+        for group in groups:
+            self.heard_ended[group] += 1
+            self.unscored += [group] * (self.heard_ended[group] == self.plan.sizes(group.kind)[2])
 
     def end(self, index, rank):
-        group = rank.batch.pop(self.rng.randrange(len(rank.batch)))
-        paused = (group,) * (self.rng.random() < self.tool_share)
-        self.paused.update(paused)
-        rank.outbox.append(Generated(index, (group,), self.rng.random(), paused))
-        rank.scoring.append(group)
+        """For the same bits, a group's samples leave together."""
+        sample = self.rng.choice(self.may_end(rank))
+        leaving = [s for s in rank.batch if s[0] == sample[0]] if self.plan.fixed_unit else [sample]
+        rank.batch = [each for each in rank.batch if each not in leaving]
+        calling = [each for each in leaving if self.rng.random() < self.tool_share]
+        self.ended.update(ended := set(leaving) - set(calling))
+        paused = (Part(sample[0], tuple(n for _, n in calling)),) * bool(calling)
+        rank.outbox.append(Generated(index, self.rng.random(), parts_of(sorted(ended)), paused))
+        rank.calling += paused
+
+    def answer(self, index, rank):
+        group, numbers = rank.calling.pop(self.rng.randrange(len(rank.calling)))
+        # A tool's result can be too long for another turn.
+        going_on = tuple(number for number in numbers if self.rng.random() < 0.9)
+        self.ended.update((group, number) for number in numbers if number not in going_on)
+        self.away.update((group, number) for number in going_on)
+        rank.outbox.append(Resumed(Part(group, going_on), len(numbers) - len(going_on)))
 
     def score(self, index, rank):
-        group = rank.scoring.pop(self.rng.randrange(len(rank.scoring)))
-        was_paused = group in self.paused
-        self.paused.discard(group)
-        # A tool's result can be too long for another turn.
-        if was_paused and self.rng.random() < 0.9:
-            self.pauses[group] += 1
-            return rank.outbox.append(Resumed(group))
+        group = self.unscored.pop(self.rng.randrange(len(self.unscored)))
         trains = group.kind is Kind.TRAINING
         cost = self.rng.randint(1, 60) * (self.rng.random() < self.informative_share)
         self.scored[group] = Scored(group, trains * self.rng.randint(1, 99), trains * cost)
-        rank.outbox.append(self.scored[group])
+        self.rng.choice(self.ranks).outbox.append(self.scored[group])
 
     def obey(self, index, rank):
         team = getattr(rank.inbox[0], "team", None)
@@ -141,29 +181,25 @@ class FakeJob:
 
     def carry_out(self, index, rank):
         match command := rank.inbox.popleft():
-            case Generate(groups, version):
-                assert {max(0, group.step - self.plan.lag) for group in groups} == {version}
-                assert self.version - self.plan.lag <= version <= self.version, "not in the store"
-                assert not rank.batch or (rank.version == version and not self.plan.fixed_unit)
+            case Generate(parts, version):
+                self.generate(rank, parts, version)
                 self.become(index, rank, "rollout", command.reason)
                 assert not (rank.team and index in self.trainers)
                 rank.version, rank.team = version, None
-                rank.batch += groups
-                assert len(rank.batch) <= self.plan.max_groups
-                self.started.update(groups)
-                if any(map(self.pauses.__getitem__, groups)):
-                    assert len(groups) == 1 or not self.plan.fixed_unit
-                else:
-                    self.units.append(groups)
             case Train(groups, version):
-                assert not rank.batch
-                assert {version, *(group.step for group in groups)} == {self.version}
+                assert version == self.version
+                if rank.batch:
+                    assert self.plan.hands_back
+                    rank.outbox.append(Generated(index, 0.1, handed_back=parts_of(rank.batch)))
+                    self.away.update(rank.batch)
+                    rank.batch = []
                 assert groups or command.team
                 rank.team = rank.group = command.team
                 assert all(self.scored[group].train_tokens for group in groups)
-                assert len(groups) == 1 or not self.plan.fixed_unit
+                assert len(groups) == 1 or not self.plan.trains_singly
                 self.become(index, rank, "training", command.reason)
-                self.trained.update(groups)
+                assert not self.trained_in.keys() & set(groups)
+                self.trained_in |= dict.fromkeys(groups, version)
                 self.trainers.add(index)
                 rank.outbox.append(Trained(index, groups, self.rng.random()))
             case Disband():
@@ -178,6 +214,29 @@ class FakeJob:
                 assert self.version == self.plan.steps
                 rank.stopped = True
 
+    def generate(self, rank, parts, version):
+        plan, new = self.plan, [g for g, _ in parts if g not in self.first_version]
+        if plan.is_first_done:
+            assert version == self.version
+        else:
+            assert {max(0, group.step - plan.lag) for group, _ in parts} == {version}
+            assert self.version - plan.lag <= version <= self.version, "not in the store"
+            assert not rank.batch or (rank.version == version and not plan.fixed_unit)
+        self.first_version |= dict.fromkeys(new, version)
+        for group, numbers in parts:
+            rank.batch += (samples := [(group, number) for number in numbers])
+            if group in new:
+                assert len(numbers) == plan.sizes(group.kind)[2]
+            else:
+                assert self.away >= set(samples)
+                self.away -= set(samples)
+        assert len(rank.batch) <= max(math.prod(plan.sizes(kind)[1:]) for kind in Kind)
+        begun = sum(group.kind is Kind.TRAINING for group in self.first_version)
+        assert begun <= (self.version - plan.first_step + plan.lag + 1) * plan.groups_per_step
+        if new:
+            self.units.append(tuple(new))
+        assert not plan.fixed_unit or len(new) == len(parts) or len(parts) == 1
+
     def become(self, index, rank, role, reason):
         assert bool(reason) == (rank.role not in (None, role))
         if rank.role not in (None, role):
@@ -187,12 +246,21 @@ class FakeJob:
 
     def update(self, command):
         step = self.version
-        groups = [self.scored[GroupId(step, at)] for at in range(self.plan.groups_per_step)]
+        groups = [self.scored[group] for group in self.steps[step]]
+        assert len(groups) == self.plan.groups_per_step
         assert (command.step, command.number, command.version) == (step, step, step + 1)
         assert command.divisor == sum(group.divisor for group in groups)
         # This update overwrites the step's version, which nothing may need any more.
-        assert all(group in self.scored for group in self.started if group.step <= step)
-        assert all(self.trained[group.group] == bool(group.train_tokens) for group in groups)
+        pinned = (
+            g
+            for g in self.first_version
+            if g.kind is Kind.EVALUATION or not self.plan.is_first_done
+        )
+        assert all(group in self.scored for group in pinned if group.step <= step)
+        for group, _, tokens in map(astuple, groups):
+            assert self.trained_in.get(group) == (step if tokens else None)
+            oldest = self.plan.max_age if self.plan.is_first_done else self.plan.lag
+            assert step - self.first_version[group] <= oldest
         assert set(command.trainers) == self.trainers
         if self.config.policy == "scripted":
             informative = sum(bool(group.train_tokens) for group in groups)
@@ -207,17 +275,30 @@ def fake_jobs(draw):
     workers, steps = draw(st.integers(1, 6)), draw(st.integers(1, 6))
     max_groups, team = draw(st.integers(1, 8)), draw(st.none() | st.integers(1, workers))
     sizes = st.integers(1, 7), st.integers(1, 3), st.integers(1, max_groups), st.integers(0, 2)
+    lag, size, first = (
+        draw(st.integers(0, 3)),
+        draw(st.integers(1, 12)),
+        draw(st.just(0) | st.integers(0, steps)),
+    )
+    max_age = draw(st.none() | st.integers(lag, lag + 2))
+    unit = None if team or max_age is not None else draw(st.none() | st.integers(1, max_groups))
+    has_passed = first and max_age is not None
     plan = Plan(
-        evaluation=draw(st.none() | st.builds(Evaluation, *sizes)),
+        evaluation=draw(st.none() | st.builds(Evaluation, *sizes, st.integers(1, 2))),
         workers=workers,
         steps=steps,
-        groups_per_step=draw(st.integers(1, 24)),
-        lag=draw(st.integers(0, 3)),
+        groups_per_step=size,
+        samples=draw(st.integers(1, 3)),
+        lag=lag,
+        max_age=max_age,
         max_groups=max_groups,
         micro_batch_tokens=100,
         smallest_team=team,
-        fixed_unit=None if team else draw(st.none() | st.integers(1, max_groups)),
-        first_step=draw(st.just(0) | st.integers(0, steps)),
+        fixed_unit=unit,
+        trains_singly=bool(unit),
+        hands_back=max_age is not None or (not unit and draw(st.booleans())),
+        first_step=first,
+        passed_over=(0,) if has_passed and first < steps and draw(st.booleans()) else (),
     )
     policies = ["elastic", "colocated", "scripted", "static"][: 3 if workers == 1 else 4]
     config = RanksConfig(
@@ -238,20 +319,34 @@ def test_no_order_of_events_breaks_an_invariant_or_deadlocks(job):
     if held_out := plan.evaluation:
         versions = {*range(0, plan.steps, held_out.every), plan.steps}
         due = [
-            version + plan.lag if version else 0
+            version + plan.version_lag if version else 0
             for version in versions
             if version >= held_out.first_version
         ]
         sizes = Kind.EVALUATION, held_out.groups, held_out.max_groups
         expected += [(step, *sizes) for step in due if step >= plan.first_step]
-    turns = job.started - job.pauses
-    assert turns == {(step, at, kind): 1 for step, kind, n, _ in expected for at in range(n)}
+    groups = {GroupId(step, at, kind) for step, kind, n, _ in expected for at in range(n)}
+    if plan.passed_over:
+        groups = groups - {GroupId(plan.first_step, 0)} | {GroupId(0, 0)}
+    assert job.ended == {(g, n) for g in groups for n in range(plan.sizes(g.kind)[2])}
+    trained = [group for step in steps for group in job.steps[step]]
+    in_data_order = sorted(group for group in groups if group.kind is Kind.TRAINING)
+    assert (sorted(trained) if plan.is_first_done else trained) == in_data_order
     if plan.fixed_unit:
         assert sorted(job.units) == sorted(
             tuple((step, at, kind) for at in range(start, min(start + unit, stop)))
             for step, kind, stop, unit in expected
             for start in range(0, stop, unit)
         )
+
+
+@pytest.mark.parametrize("max_age", [1, 3, 9])
+def test_a_sample_that_never_ends_holds_up_no_step_until_it_would_grow_too_old(max_age):
+    plan = Plan(2, 8, 3, 1, 8, 100, samples=2, max_age=max_age, hands_back=True)
+    job = FakeJob(plan, RanksConfig(policy="static", trainers=1), random.Random(0))
+    job.straggler = GroupId(0, 0)
+    job.run()
+    assert GroupId(0, 0) in job.steps[min(max_age, 7)]
 
 
 def test_the_coordinator_imports_neither_torch_nor_mpi():

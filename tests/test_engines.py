@@ -59,7 +59,12 @@ def generate(engine, requests, steps_apart=0):
             finished |= engine.step().finished if engine.is_busy else {}
     while engine.is_busy:
         finished |= engine.step().finished
-    return [Group(0, 0, 0, 0, each.prompt_ids, finished[each.group]) for each in requests]
+    return [
+        Group(
+            0, 0, 0, 0, each.prompt_ids, [finished[each.group, n] for n in range(len(each.seeds))]
+        )
+        for each in requests
+    ]
 
 
 def plain(group):
@@ -238,6 +243,53 @@ def test_a_sample_does_not_depend_on_its_batch(tiny_model):
     ids = [[tuple(s.ids) for g in groups for s in g.samples] for groups in (together, alone)]
     assert ids[0] == ids[1]
     assert len(set(ids[0])) == 16
+
+
+def test_samples_that_are_handed_back_go_on_as_if_they_had_stayed(tiny_model):
+    engine, requests = make_engine(load(tiny_model())), [request(0, 6), request(1, 9)]
+    stayed = generate(engine, requests)
+    engine.add(requests[0])
+    finished = {seat: s for _ in range(4) for seat, s in engine.step().finished.items()}
+    engine.add(requests[1])
+    taken = engine.take_back()
+    assert (engine.is_busy, {len(sample.ids) for sample, _ in taken.values()}) == (False, {0, 4})
+    for (group, number), (sample, seed) in taken.items():
+        ids = requests[group.position].prompt_ids + sample.ids
+        (rest,) = generate(engine, [Request(group, ids, [seed], 45 - len(sample.ids))])
+        sample.go_on_with(rest.samples[0])
+        finished[group, number] = sample
+    found = [[finished[each.group, n].ids for n in range(4)] for each in requests]
+    assert found == [[sample.ids for sample in group.samples] for group in stayed]
+
+
+def check_cached_logprobs(sample, models, temperature=1.0, tolerance=1e-4):
+    """Each token is by its own version, from keys and values that earlier versions have made."""
+    cache, inputs = None, sample["prompt_ids"]
+    tokens = zip(
+        sample["ids"], sample["logprobs"], sample["columns"]["token_versions"], strict=True
+    )
+    for token, logprob, version in tokens:
+        output = models[version](torch.tensor([inputs]), past_key_values=cache, use_cache=True)
+        expected = (output.logits[0, -1] / temperature).log_softmax(0)[token]
+        assert logprob == pytest.approx(expected.item(), abs=tolerance)
+        cache, inputs = output.past_key_values, [token]
+
+
+@pytest.mark.parametrize("name", ["llama", "windowed"])
+def test_running_samples_take_a_new_version_and_keep_their_cache(tiny_model, name):
+    engine = make_engine(model := load(tiny_model(name)), ends=())
+    models = [reference.load_model(tiny_model(name)) for _ in range(2)]
+    newer = Weights(1, model._flat + 0.05 * torch.randn_like(model._flat), model.layout)
+    models[1].load_state_dict(dict(model.layout.views(newer.flat)), strict=False)
+    engine.add(first := request(0, 6, limit=7))
+    for _ in range(3):
+        engine.step()
+    engine.load(newer)
+    while not (finished := engine.step().finished):
+        pass
+    for sample in finished.values():
+        assert sample.columns == {"token_versions": [0] * 3 + [1] * 4}
+        check_cached_logprobs(vars(sample) | {"prompt_ids": first.prompt_ids}, models)
 
 
 def scripted_group(config, folder, monkeypatch, outputs, limit):

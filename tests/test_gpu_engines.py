@@ -80,7 +80,7 @@ def test_a_group_that_comes_back_for_a_turn_does_not_get_its_old_lane(tiny_model
         engine.add(each)
         while not (finished := engine.step().finished):
             pass
-    assert [sample.ids for sample in finished[again.group]] == [s.ids for s in alone.samples]
+    assert [sample.ids for sample in finished.values()] == [s.ids for s in alone.samples]
 
 
 @pytest.mark.parametrize("name", ["qwen3", "gpt2", "windowed"])
@@ -92,7 +92,7 @@ def test_the_host_waits_at_most_once_in_8_decode_steps(tiny_model, name):
             engine.step()
         before, steps = gpu.waits, 0
         while engine.is_busy:
-            steps += engine.step().decode_steps
+            steps += engine.step().work.decode_steps
         assert steps == 99
         assert gpu.waits - before <= steps / 8
 

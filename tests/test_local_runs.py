@@ -97,7 +97,7 @@ def test_samples_prints_what_the_metrics_were_made_from(pair):
     assert (status, len(samples)) == (0, 4 * 5 * 3)
     assert list(samples[0]) == [
         *("step", "row", "sample", "policy_version", "prompt_ids", "completion_ids", "logprobs"),
-        *("reward", "completion"),
+        *("reward", "completion", "token_versions"),
     ]
     mean = sum(sample["reward"] for sample in samples[:15]) / 15
     assert jobs.metrics(config)[0]["reward"] == pytest.approx(mean)

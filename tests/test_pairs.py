@@ -17,12 +17,26 @@ pytestmark = pytest.mark.engines
 RESIZING = ("ranks={policy: scripted, script: [2, 1, 3]}", "checkpoint={every: 1, keep: 9}")
 VLLM, ZERO = "rollout.engine=vllm", "train.backend=deepspeed"
 LORA = "lora={rank: 4, alpha: 8}", "train={learning_rate: 1e-2, kl_coef: 0.5}"
+FIRST_DONE = "rollout={order: first_done, max_new_tokens: 30}", "rollout.temperature=0.3"
+NGRAMS = (
+    "rollout.engine_args.speculative_config={method: ngram, num_speculative_tokens: 3, "
+    "prompt_lookup_min: 1, prompt_lookup_max: 2}"
+)
 CASES = {
     "torch, ZeRO-3": ("qwen2", ZERO, *RESIZING, "train={micro_batch_tokens: 20, kl_coef: 0.5}"),
     "torch, ZeRO-3, plain path": ("windowed", ZERO, *RESIZING, "steps=2"),
     "torch, ZeRO-3, elastic": ("gpt2", ZERO, RESIZING[1], "train.activation_checkpointing=true"),
     "vLLM, torch, tied": ("wide_tied", VLLM, *RESIZING, "rollout.temperature=0.7"),
     "vLLM, ZeRO-3, untied": ("wide_untied", VLLM, ZERO, *RESIZING, "rollout.lag=0"),
+    "vLLM, ZeRO-3, first done": ("wide_untied", VLLM, ZERO, *RESIZING, *FIRST_DONE),
+    "vLLM, replay, n-grams": (
+        "wide_tied",
+        VLLM,
+        *RESIZING,
+        *FIRST_DONE,
+        "reproducible=replay",
+        NGRAMS,
+    ),
     "vLLM, ZeRO-3, tools, LoRA": (
         "tools",
         VLLM,
@@ -64,6 +78,11 @@ def test_each_step_has_the_gradient_of_one_process_and_samples_of_the_right_vers
         )
         stale.append((own - other).abs().max().item())
     assert mean(stale) > 1e-2
+
+
+def test_a_replay_of_vllms_samples_gives_the_same_bits_without_vllm(runs):
+    status, output = jobs.cli("reproduce", runs["vLLM, replay, n-grams"].output, "ranks.workers=1")
+    assert (status, "the weights are the same bits" in output) == (0, True), output
 
 
 def test_vllm_takes_turns_with_tools(runs):
@@ -112,6 +131,7 @@ def test_30_resizes_leak_no_memory_or_process_groups(make_config):
     [
         (["rollout.engine_args.max_model_length=9"], "Did you mean max_model_len?"),
         (["rollout.engine_args.tensor_parallel_size=2"], "sets tensor_parallel_size itself"),
+        (["rollout.engine_args.speculative_config={method: eagle}"], "has weights of its own"),
         (["rollout.engine_args.max_model_len=16"], "the model takes 1 to 15"),
         (
             ["model.name=UNSUPPORTED"],

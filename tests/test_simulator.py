@@ -56,6 +56,45 @@ def test_wall_times_are_those_worked_out_by_hand(policy, lag, switch, score, wal
     assert (outcome.wall_seconds, outcome.resizes) == (pytest.approx(wall_s), resizes)
 
 
+@pytest.mark.parametrize(
+    ("settings", "phase", "generating_s", "limit_s"),
+    [
+        # Ten steps of eight rows, which hold 101 to 110 tokens each.
+        (
+            {"costs": {"decode_context_token": 1e-3}},
+            {},
+            2.8 + 8 * 1.055,
+            1.8 + 8 * 1.055 + 80 / 2560,
+        ),
+        # Two rounds of four rows. No more fit, and 8,440 cached tokens need 18.8 steps.
+        ({"cache_tokens": 450}, {}, 1 + 2 * 1.4, 1.8 + 0.1 * 8440 / 450),
+        # Six tokens, a call, and five more, for which each sample is read again.
+        ({}, {"turns": 2, "tool_seconds": 7}, 1 + 0.9 + 7 + 8 * 1.06 + 0.72, 1.8 + 80 / 2560),
+    ],
+)
+def test_context_a_finite_cache_and_turns_cost_what_is_worked_out_by_hand(
+    settings, phase, generating_s, limit_s
+):
+    values = settings | {"costs": COSTS | settings.get("costs", {}), "phases": [BY_HAND | phase]}
+    scenario = Scenario(steps=1, rollout={"prompts_per_step": 1}, **values)
+    steps = draw_steps(scenario.phases, 1, scenario.rollout)
+    found = forecast.simulate(scenario, steps, 2, Static(1)).wall_seconds
+    assert found == pytest.approx(generating_s + 3 + 0.5, rel=0.03)
+    assert scenario.limit_s(steps, 2) == pytest.approx((limit_s + 3) / 2 + 0.5)
+
+
+def test_first_done_comes_near_the_limit_on_a_long_tail():
+    def times(*overrides):
+        scenario, steps = forecast.load(EXAMPLE.with_name("long_tail.yaml"), overrides)
+        outcomes = forecast.compare_policies(scenario, steps, 8)
+        limit_s = scenario.limit_s(steps, 8)
+        return [outcome.wall_seconds / limit_s for outcome in outcomes.values()]
+
+    (elastic, *others), fixed = times(), times("rollout.order=fixed")
+    assert 1 < elastic < min(1.15, *others)
+    assert min(fixed) > 1.05 * elastic
+
+
 @pytest.mark.parametrize("switch", [0.01, 10])
 @pytest.mark.parametrize(
     "phases", [[TRAINING, GENERATING], [GENERATING, TRAINING], [TRAINING, GENERATING] * 2]
@@ -84,7 +123,7 @@ def test_elastic_is_asked_about_few_ranks_however_many_there_are():
             return super().recruit(role, state)
 
     scenario, steps = job([GENERATING], steps=3, prompts=1024, switch=3, jitter=0.15)
-    Simulation(scenario.plan(256), policy := Counted(), scenario.costs, steps).run()
+    Simulation(scenario, steps, 256, policy := Counted()).run()
     # Each rank is recruited at least once for each step.
     assert 3 * 256 <= policy.questions < 10 * 3 * 1024
 
@@ -122,7 +161,7 @@ def test_the_command_answers_for_each_worker_count():
         *((1, "elastic"), (1, "colocated"), (3, "elastic"), (3, "colocated")),
         *((3, "static, trainers=1"), (3, "static, trainers=2")),
     ]
-    assert rows[2]["wall_seconds"] < rows[0]["wall_seconds"]
+    assert rows[2]["limit_seconds"] < rows[2]["wall_seconds"] < rows[0]["wall_seconds"]
 
 
 @pytest.mark.parametrize(

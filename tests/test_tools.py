@@ -1,7 +1,9 @@
 """Tool calls between two turns: their forms, their limits, and their failures."""
 
 import json
+from collections import Counter
 from contextlib import closing
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -11,7 +13,7 @@ import tiny
 from rankshift import InputError, JobError
 from rankshift.models.files import ModelFiles
 from rankshift.models.tokenizer import Tokenizer
-from rankshift.rollout.episode import Episode
+from rankshift.rollout.episode import Episode, Stage, Strand
 from rankshift.rollout.tool_format import ToolFormat
 from rankshift.rollout.tool_turns import ToolTurns
 from rankshift.samples import Sample
@@ -36,10 +38,13 @@ def answer(make_config, tiny_model):
         tokenizer = Tokenizer(ModelFiles(tiny_model("tools")), config, [SCHEMA])
         ids = [tokenizer.encode_rendered(text) for text in texts]
         samples = [Sample(each, [-1.0] * len(each), each[-1] == tiny.EOS) for each in ids]
-        episode = Episode((0, 0), None, [7] * len(ids), {}, 0, [1], room, samples, turns=turns)
+        strands = [Strand(7, sample, Stage.DONE, turns) for sample in samples]
+        for sample in samples:
+            sample.columns["token_versions"] = [0] * len(sample.ids)
+        episode = Episode((0, 0), None, len(ids), dict(enumerate(strands)), {}, [1], room)
         with closing(ToolTurns(config, tokenizer, {}, list)) as runner:
-            runner.read(episode, dict(enumerate(ids)))
-            runner.answer(episode)
+            calling = {n: s for n, s in enumerate(strands) if runner.read(episode, s)}
+            runner.answer(replace(episode, strands=calling))
         assert all(s.ids[: len(own)] == own for s, own in zip(samples, ids, strict=True))
         added = [
             tokenizer.decode(s.ids[len(own) :], False) for s, own in zip(samples, ids, strict=True)
@@ -64,20 +69,18 @@ def test_every_call_gets_a_result_or_an_error_that_the_model_can_read(answer):
     }
     episode, results = answer(cases, "tools.timeout_seconds=1")
     assert results == list(cases.values())
-    assert (episode.going_on, episode.tools.calls, episode.tools.failures) == (
-        [0, 1, 2, 3, 4],
-        6,
-        4,
-    )
-    assert [message["role"] for message in episode.chats[0]] == ["assistant", "tool", "tool"]
+    counts = sum((strand.counts for strand in episode.strands.values()), Counter())
+    assert episode.at(Stage.SAMPLING) == [0, 1, 2, 3, 4]
+    assert (counts["calls"], counts["failures"]) == (6, 4)
+    assert [m["role"] for m in episode.strands[0].chat] == ["assistant", "tool", "tool"]
 
 
 def test_turns_and_tokens_are_bounded(answer):
     text = call("add", a=1, b=2) + "</s>"
     last, results = answer([text], "tools.max_turns=3", turns=3)
-    assert (last.going_on, last.tools.calls, results) == ([], 0, [""])
+    assert (last.at(Stage.DONE), last.strands[0].counts, results) == ([0], {}, [""])
     full, results = answer([text], room=20)
-    assert (full.going_on, full.samples[0].ended, results) == ([], False, [""])
+    assert (full.at(Stage.DONE), full.strands[0].sample.ended, results) == ([0], False, [""])
 
 
 def test_a_time_out_stops_a_reproducible_run(answer):

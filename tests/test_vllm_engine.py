@@ -1,6 +1,7 @@
 """One real vLLM engine in this process: versions, sleep, the prefix cache and the guard."""
 
 import os
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -15,7 +16,7 @@ from rankshift.device import Device
 from rankshift.models.files import locate
 from rankshift.models.module import Model
 from rankshift.models.weights import PRETRAINED, Weights
-from test_engines import generate, load, plain, request
+from test_engines import check_cached_logprobs, generate, load, plain, request
 
 pytestmark = pytest.mark.engines
 # Longer than two of the cache's blocks.
@@ -89,6 +90,29 @@ def test_samples_follow_their_seeds_and_end_at_any_listed_eos(served, version):
         assert last in tiny.EOS_IDS or len(body) == 11
 
 
+def test_running_samples_take_a_new_version_and_no_new_prompt_hits_their_cache(served, version):
+    engine, versions = served[0], [version(), version()]
+    models = {weights.version: model for weights, model in versions}
+    early, late = (replace(request(0, SYSTEM_PROMPT, limit=9), group=name) for name in "ab")
+    engine.load(versions[0][0])
+    engine.add(early)
+    finished = {seat: s for _ in range(3) for seat, s in engine.step().finished.items()}
+    engine.add(late)
+    engine.load(versions[1][0])
+    finished |= {seat: s for _ in range(3) for seat, s in engine.step().finished.items()}
+    taken = {seat: sample for seat, (sample, _) in engine.take_back().items()}
+    assert (engine.is_busy, engine.llm.has_unfinished_requests(), bool(taken)) == (
+        False,
+        False,
+        True,
+    )
+    stamps = {name: set() for name in "ab"}
+    for (name, _), sample in (finished | taken).items():
+        check_cached_logprobs(vars(sample) | {"prompt_ids": early.prompt_ids}, models, 1.3, 1e-3)
+        stamps[name].update(sample.columns["token_versions"])
+    assert stamps == {"a": set(models), "b": {max(models)}}
+
+
 def with_adapter(config):
     """A model under LoRA, an adapter that is not zero, and peft's own model with that adapter."""
     model = Model(locate(config.model.name), torch.float32, Device(), lora=config)
@@ -144,7 +168,7 @@ def test_what_only_a_gpus_vllm_needs_at_its_start_and_end(served, tiny_model, mo
     """The CPU's vLLM has none of these faults, so its engine is replaced by one that has."""
     from rankshift.rollout import vllm_engine
 
-    llm, threads, roots = mock.Mock(), [8], []
+    llm, threads, roots = mock.MagicMock(), [8], []
 
     def start(settings, **_):
         threads.append(1)
@@ -169,7 +193,11 @@ def test_what_only_a_gpus_vllm_needs_at_its_start_and_end(served, tiny_model, mo
     arguments().create_engine_config.assert_called_with(vllm_engine.UsageContext.LLM_CLASS)
     engine.sleep()
     engine.close()
-    assert [call[0] for call in llm.mock_calls] == ["sleep", "wake_up", "engine_core.shutdown"]
+    assert [call[0] for call in llm.mock_calls if "__mul__" not in call[0]] == [
+        "sleep",
+        "wake_up",
+        "engine_core.shutdown",
+    ]
 
 
 def test_a_stale_tied_head_is_caught_even_after_a_tiny_update(served, version, monkeypatch):

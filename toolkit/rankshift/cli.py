@@ -181,7 +181,8 @@ def simulate(
     code = forecast.code_of(source, overrides or ())
     for count in workers or [scenario.workers]:
         outcomes = forecast.compare_policies(scenario, steps, count, code)
-        print((forecast.as_json if as_json else forecast.as_table)(count, outcomes), flush=True)
+        form = forecast.as_json if as_json else forecast.as_table
+        print(form(count, outcomes, scenario.limit_s(steps, count)), flush=True)
 
 
 def main() -> None:

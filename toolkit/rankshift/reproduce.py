@@ -14,11 +14,26 @@ from rankshift.storage.run_folder import RunFolder
 from rankshift.storage.trajectories import read_samples
 
 # What the schedule decides, and so what may differ between runs that have learned the same.
-_SCHEDULE_METRICS = ("trainers", "step_time")
+_SCHEDULE_METRICS = (
+    "trainers",
+    "step_time",
+    "epoch",
+    "tools/",
+    "reward_timeouts",
+    "sampling/handed_back",
+)
 _SCHEDULE_FACTS = (
     *("config.output", "config.ranks", "config.slurm", "config.checkpoint", "config.scoring"),
     *("config.offload.gpu_fraction", "config.offload.residents"),
     *("hardware.workers", "hardware.nodes"),
+)
+_NOT_REPLAYED = (
+    "config.rollout",
+    "config.eval",
+    "sha256.rewards",
+    "sha256.code",
+    "sha256.eval",
+    "versions.vllm",
 )
 
 
@@ -29,13 +44,17 @@ def reproduce(root: Path, overrides: list[str], submit: bool, run: Callable[...,
         raise InputError(f"{root} has not finished, so there are no weights to compare with.")
     config = _config_to_repeat(original, overrides, submit)
     if not config.reproducible:
-        log.warning("the run was made without reproducible: true, so its bits may not repeat.")
+        log.warning(
+            "the run was made without reproducible: true or replay, so its bits may not repeat."
+        )
     run(config, code.read(original.code))
     again = RunFolder(config.output)
     if (again.read_summary() or {})["weights_sha256"] == summary["weights_sha256"]:
         log.info(f"reproduced: the weights are the same bits (SHA-256 {summary['weights_sha256']})")
         return
     changes = list(_differences(original.read_manifest(), again.read_manifest()))
+    if config.rollout.replay_from:
+        changes = [line for line in changes if not line.startswith(_NOT_REPLAYED)]
     reason = "Inputs, settings, library versions and hardware are the same."
     lines = ["What differs, as original -> now:", *changes] if changes else [reason]
     raise JobError(f"not reproduced: {_first_difference(original, again)}. " + "\n  ".join(lines))
@@ -53,6 +72,10 @@ def _config_to_repeat(original: RunFolder, overrides: list[str], submit: bool) -
     if values["reproducible"]:
         values["ranks"]["threads"] = manifest["threads"]
         values["offload"]["gpu_fraction"] = manifest.get("gpu_fraction", 0)
+    if values["reproducible"] == "replay":
+        stored = {"replay_from": str(root), "order": "fixed", "lag": 0, "engine": "torch"}
+        values["rollout"] |= stored | {"engine_args": {}}
+        values["eval"] = {}
     if any(override.startswith("slurm.site=") for override in overrides):
         # A profile fills only the keys that are left out.
         values["slurm"] = {key: values["slurm"][key] for key in ("nodes", "time")}
@@ -72,7 +95,8 @@ def _first_difference(first: RunFolder, second: RunFolder) -> str:
             list(read_samples([path])) for path in archives if all(map(Path.exists, archives))
         ]
         fields = [key for a, b in zip(*samples, strict=False) for key in a if a[key] != b[key]]
-        metrics = [k for k in before if k not in _SCHEDULE_METRICS and before[k] != after.get(k)]
+        learned = (k for k in before if k in after and not k.startswith(_SCHEDULE_METRICS))
+        metrics = [key for key in learned if before[key] != after[key]]
         if fields or metrics:
             where = f"the samples' {fields[0]}" if fields else metrics[0]
             return f"step {step} is the first that differs, in {where}"

@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 TOOL_MASK = "tool_mask"
 """The column with 1 for each token that was sampled, and 0 for each of a tool's output."""
+TOKEN_VERSIONS = "token_versions"
+"""The column with the version that sampled each token. Without it, that is the group's."""
 
 
 @dataclass
@@ -31,6 +33,13 @@ class Sample:
         for name, column in self.columns.items():
             column += [values[name]] * len(ids)
 
+    def go_on_with(self, more: "Sample") -> None:
+        """Add what an engine has sampled since."""
+        self.ids, self.logprobs = self.ids + more.ids, self.logprobs + more.logprobs
+        self.ended = more.ended
+        for name, column in self.columns.items():
+            column += [1] * len(more.ids) if name == TOOL_MASK else more.columns[name]
+
     def own(self, values: Iterable[T]) -> list[T]:
         """Of a value for each token, those of the sampled tokens."""
         mask = self.columns.get(TOOL_MASK)
@@ -43,5 +52,9 @@ class Group:
     position: int
     row: int
     version: int
+    """The oldest that has sampled one of its tokens."""
     prompt_ids: list[int]
     samples: list[Sample]
+
+    def versions_of(self, sample: Sample) -> list[int]:
+        return sample.columns.get(TOKEN_VERSIONS) or [self.version] * len(sample.ids)

@@ -32,7 +32,7 @@ _MAX_ARRAY = 1000
 _READ_BY_PREFLIGHT = (
     *("model", "data", "rewards", "tools.functions", "lora", "eval", "tracking", "ranks.policy"),
     *("train.backend", "train.loss", "train.kl_coef", "train.advantage", "rollout.engine"),
-    *("rollout.engine_args", "rollout.max_new_tokens"),
+    *("rollout.engine_args", "rollout.max_new_tokens", "rollout.replay_from"),
 )
 
 

@@ -2,7 +2,7 @@
 
 import operator
 from collections import Counter
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
@@ -42,8 +42,9 @@ class Config(Section):
     """Updates to make."""
     seed: Annotated[int, Field(ge=0)] = 0
     """Fixes the order of the data and every sample's seed."""
-    reproducible: bool = False
-    """The [same bits](architecture.md#same-bits) for any worker count, policy or restart."""
+    reproducible: bool | Literal["replay"] = False
+    """`true`: the [same bits](architecture.md#same-bits) for any worker count, policy or restart.
+    `replay`: the same bits when the run's [stored samples are trained again](orders.md#replay)."""
     model: ModelConfig
     data: DataConfig
     rewards: Annotated[list[_Reward], Field(min_length=1), BeforeValidator(in_a_list)]
@@ -65,6 +66,15 @@ class Config(Section):
         """The step at which the rate reaches 0, if it decays."""
         until = self.steps if self.train.decay_until == "auto" else self.train.decay_until
         return None if self.train.decay == "none" else until
+
+    @property
+    def repeats_rollout(self) -> bool:
+        """Whether the samples too must be the same bits, and not only what is learned from them."""
+        return self.reproducible is True
+
+    @property
+    def versions_kept(self) -> int:
+        return min(self.rollout.version_lag, self.steps) + 1
 
     @property
     def keeps_pretrained(self) -> bool:
@@ -109,12 +119,21 @@ class Config(Section):
             raise ValueError(
                 "rollout.prompts_per_unit holds more samples than rollout.max_sequences allows"
             )
-        for key, engine in self.engines.items():
-            if self.reproducible and engine.extra:
-                raise ValueError(
-                    f"{self.get(key)} cannot promise the same bits. Set reproducible=false, "
-                    f"or {key}=torch"
-                )
+        if self.repeats_rollout and self.rollout.is_first_done:
+            raise ValueError(
+                "under rollout.order=first_done the clock decides what a step trains on. Set "
+                "reproducible=replay, which repeats a run from its stored samples"
+            )
+        if self.repeats_rollout and self.rollout.traits.extra:
+            raise ValueError(
+                f"{self.rollout.engine} cannot promise the same samples. Set reproducible=replay, "
+                "or rollout.engine=torch"
+            )
+        if self.reproducible and self.train.traits.extra:
+            raise ValueError(
+                f"{self.train.backend} cannot promise the same bits. Set reproducible=false, or "
+                "train.backend=torch"
+            )
         return self
 
 

@@ -15,13 +15,15 @@ class Engine(NamedTuple):
     """Whether a team of trainers holds the model between them, and moves in lockstep."""
     reserves_memory: bool = False
     """Whether it takes its share of a GPU at once, and sizes its own cache, by `engine_args`."""
+    keeps_streams: bool = False
+    """Whether a sample that it hands back keeps its stream of random numbers."""
     host_gib: float = 0.0
     gpu_gib: float = 0.0
     """Estimates of its library on the host, and of what it keeps on a GPU even while it sleeps."""
 
 
 SAMPLERS = {
-    "torch": Engine("rankshift.rollout.torch_engine:TorchEngine"),
+    "torch": Engine("rankshift.rollout.torch_engine:TorchEngine", keeps_streams=True),
     "vllm": Engine(
         "rankshift.rollout.vllm_engine:VllmEngine",
         extra="vllm",

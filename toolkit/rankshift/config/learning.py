@@ -31,7 +31,15 @@ class RolloutConfig(Section):
     ignore_eos: bool = False
     """Always generate up to the limit."""
     lag: Annotated[int, Field(ge=0)] = 1
-    """Step `t` is sampled by version `max(0, t - lag)`. 0 is on-policy."""
+    """How many steps generating may run ahead of training. In `fixed` order step `t` is sampled by
+    version `max(0, t - lag)`. 0 is on-policy."""
+    order: Literal["fixed", "first_done"] = "fixed"
+    """A step trains on a `fixed` list of prompts, or on the groups that are `first_done`. See
+    [Orders](orders.md)."""
+    max_age: Annotated[int, Field(ge=0)] = 16
+    """For `first_done`: how many versions old a trained token may be. At least `lag`."""
+    replay_from: base.AbsolutePath | None = None
+    """A run folder, whose stored samples are trained on in place of new ones."""
     max_sequences: Count = 256
     """Samples that one rank decodes at once. Lower it to save memory."""
     prompts_per_unit: Count | Auto = "auto"
@@ -48,7 +56,18 @@ class RolloutConfig(Section):
                 f"prompts_per_step x samples_per_prompt x (lag + 1) is over the limit of "
                 f"{_MOST_SAMPLES_IN_FLIGHT:,} samples"
             )
+        if self.is_first_done and self.max_age < self.lag:
+            raise ValueError(f"max_age is {self.max_age}, and must be at least lag, {self.lag}")
         return self
+
+    @property
+    def is_first_done(self) -> bool:
+        return self.order == "first_done"
+
+    @property
+    def version_lag(self) -> int:
+        """How far behind the newest version a rank may have to sample."""
+        return 0 if self.is_first_done else self.lag
 
     @property
     def traits(self) -> Engine:
@@ -58,6 +77,11 @@ class RolloutConfig(Section):
     def max_groups(self) -> int:
         """How many groups one rank decodes at once."""
         return max(1, self.max_sequences // self.samples_per_prompt)
+
+    @property
+    def groups_at_once(self) -> int:
+        """The most groups that can be sampled from one version."""
+        return self.prompts_per_step * (1 + self.lag - self.version_lag)
 
     @property
     def max_model_len(self) -> int | None:

@@ -2,6 +2,8 @@
 
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -77,6 +79,16 @@ class Device:
             # glibc gives large blocks back at each free, and faulting them in again is slow.
             libc.mallopt(_M_MMAP_MAX, 0)
             libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+    @contextmanager
+    def same_bits(self, wanted: bool) -> Iterator[None]:
+        """Deterministic kernels for a while, beside an engine that may have none."""
+        earlier = torch.are_deterministic_algorithms_enabled()
+        if is_new := wanted and self.is_gpu and not earlier:
+            torch.use_deterministic_algorithms(True)
+        yield
+        if is_new:
+            torch.use_deterministic_algorithms(False)
 
     @property
     def name(self) -> str:

@@ -210,6 +210,11 @@ class Model:
         for name, view in self.layout.views(flat):
             self.parameters[name].data = view
 
+    @property
+    def version(self) -> int:
+        assert self._loaded
+        return self._loaded.version
+
     def fingerprint(self) -> int:
         assert self._flat is not None
         return fingerprint(self._flat)

@@ -112,6 +112,6 @@ class Shape:
         longest = rollout.max_model_len or self.context
         # Each sample fills its last block of 128 tokens only in part.
         tokens = 128 * min(rollout.max_sequences, 64)
-        groups = min(rollout.max_groups, rollout.prompts_per_step)
+        groups = min(rollout.max_groups, rollout.groups_at_once)
         tokens += groups * (PROMPT_TOKENS + rollout.samples_per_prompt * rollout.max_new_tokens)
         return width * self.cache_values * max(tokens, longest + 256)

@@ -35,7 +35,9 @@ class Activations:
         is_sharded = train.traits.is_sharded
         is_in_place = width == 4 and not (self._config.reproducible or is_sharded)
         largest = 0 if is_in_place or shape.adapter else shape.largest_parameter
-        summing = 8 * (largest if is_sharded else min(2**24, largest) * self._config.reproducible)
+        summing = 8 * (
+            largest if is_sharded else min(2**24, largest) * bool(self._config.reproducible)
+        )
         logits = min(self._chunk, answers * shape.vocabulary)
         chunks = 1 + (logits == self._chunk)
         at_the_head = 4 * states + max(
@@ -65,8 +67,8 @@ class Activations:
     def of_decoding(self) -> float:
         """The `torch` engine's peak: its fullest cache, and what a step needs beside it."""
         shape, width, rollout = self._shape, self._width, self._config.rollout
-        most = rollout.fixed_unit if self._config.reproducible else rollout.max_groups
-        groups = min(most, rollout.prompts_per_step)
+        most = rollout.fixed_unit if self._config.repeats_rollout else rollout.max_groups
+        groups = min(most, rollout.groups_at_once)
         rows, seats = groups * rollout.samples_per_prompt, rollout.samples_per_prompt
         longest_input = self._prompt
         if self._config.tools.functions:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rankshift.config import Config
+from rankshift.config.loading import load_config
 from rankshift.data.dataset import Reader
 from rankshift.errors import InputError
 from rankshift.models.files import ModelFiles, locate
@@ -17,6 +18,7 @@ from rankshift.rewards.references import doubter
 from rankshift.runtime.start import Inputs
 from rankshift.storage import files
 from rankshift.storage.code import Code
+from rankshift.storage.run_folder import RunFolder
 
 
 def check_inputs(
@@ -24,6 +26,8 @@ def check_inputs(
 ) -> Inputs:
     """A dry run needs no weights, and only a job that starts on this host needs the rows."""
     libraries.check(config)
+    if config.rollout.replay_from:
+        return _of_replay(config, code or {}, with_weights)
     with _about("data.path"):
         reader = Reader(config.data)
     with _about("eval.path"):
@@ -40,12 +44,35 @@ def check_inputs(
             hashes["eval"] = eval_data.sha256
             with _about("eval.path"):
                 own.check_columns(eval_data)
-    if with_weights:
-        hashes["model"] = model.sha256()
-        if template := config.model.chat_template:
-            hashes["model"]["model.chat_template"] = files.sha256(Path(template))
-        Resume(config).check_unchanged(hashes)
+    hashes = _with_model(config, model, hashes) if with_weights else hashes
     return Inputs(model, data, eval_data, own.tool_schemas, own.code, hashes)
+
+
+def _of_replay(config: Config, code: Code, with_weights: bool) -> Inputs:
+    """It needs neither the data nor the rewards and tools."""
+    with _about("rollout.replay_from"):
+        source = RunFolder.existing(config.rollout.replay_from or "")
+        stored = load_config((source.read_manifest() or {})["config"])
+        for key in ("rollout.prompts_per_step", "rollout.samples_per_prompt"):
+            if stored.get(key) != config.get(key):
+                raise InputError(f"{source.root} has {key}={stored.get(key)}. Set the same.")
+        for path in map(source.archive, range(config.steps)):
+            if not path.exists():
+                raise InputError(f"{path} is missing.")
+    with closing(OwnCode(config, code)) as own:
+        hashes = own.check() | {"data": (source.read_manifest() or {})["sha256"]["data"]}
+    model = locate(config.model.name, with_weights)
+    hashes = _with_model(config, model, hashes) if with_weights else hashes
+    return Inputs(model, None, None, [], own.code, hashes)
+
+
+def _with_model(config: Config, model: ModelFiles, hashes: dict[str, Any]) -> dict[str, Any]:
+    """Refuses a resume with other inputs."""
+    hashes = hashes | {"model": model.sha256()}
+    if template := config.model.chat_template:
+        hashes["model"]["model.chat_template"] = files.sha256(Path(template))
+    Resume(config).check_unchanged(hashes)
+    return hashes
 
 
 @contextmanager

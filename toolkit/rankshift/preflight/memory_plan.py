@@ -99,7 +99,7 @@ class MemoryPlan:
 
     def check_warning(self, seconds: int) -> None:
         """Warn when a checkpoint may take longer than Slurm's warning leaves."""
-        older = min(self._config.rollout.lag, self._config.steps)
+        older = self._config.versions_kept - 1
         size = self._trained * (12 + self._width * older)
         if size > seconds * _WRITE_BYTES_PER_S:
             log.warning(
@@ -191,13 +191,12 @@ class MemoryPlan:
     def _host(self) -> Parts:
         config, machine, parameters = self._config, self._machine, self._trained
         ranks = math.ceil(machine.workers / machine.nodes)
-        versions = min(config.rollout.lag, config.steps) + 1
         base = self._shape.parameters if config.keeps_pretrained else 0
         state_bytes = 16 if machine.has_gpus else 12
         libraries = _RANK_GIB + sum(engine.host_gib for engine in config.engines.values())
         parts: Parts = {
             "optimizer state": state_bytes * parameters * ranks / machine.workers,
-            "weight store": self._width * (parameters * versions + base),
+            "weight store": self._width * (parameters * config.versions_kept + base),
             "libraries~": ranks * 2**30 * libraries,
         }
         if machine.has_gpus:

@@ -32,14 +32,16 @@ class OwnCode:
         """`frozen` stands in for the files that it was read from."""
         self._config, self._frozen = config, frozen
         self.tool_schemas: list[dict[str, Any]] = []
+        # A replay calls no reward.
+        scored = config.model_copy(update={"rewards": []}) if config.rollout.replay_from else config
         with _as_bad_input("rewards"):
-            self._rewards = Helper(reward_service(config), frozen)
+            self._rewards = Helper(reward_service(scored), frozen)
         self.code = self._rewards.code
 
     def check(self) -> dict[str, Any]:
         """Returns the hashes of each reward's file, and of all that shapes what is learned."""
         config, algorithm = self._config, Algorithm.of(self._config)
-        if functions := config.tools.functions:
+        if (functions := config.tools.functions) and not config.rollout.replay_from:
             self.tool_schemas = self._ask("tools.functions", tool_service(functions), "schemas")
         if algorithm.is_users:
             loss = Service("rankshift.train.objective:Objective", algorithm, algorithm.loss)

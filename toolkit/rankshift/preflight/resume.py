@@ -12,7 +12,12 @@ from rankshift.storage.run_folder import RunFolder
 _MAY_CHANGE = {
     *("output", "steps", "ranks", "slurm", "checkpoint", "scoring", "eval", "tracking"),
     *("tools.timeout_seconds", "tools.processes", "lora.export", "offload.residents"),
-    *("rollout.engine_args", "rollout.max_sequences", "rollout.prompts_per_unit"),
+    *(
+        "rollout.engine_args",
+        "rollout.max_age",
+        "rollout.max_sequences",
+        "rollout.prompts_per_unit",
+    ),
     *("train.activation_checkpointing", "train.decay_until"),
 }
 # These change only the rounding, and so are fixed in a reproducible run alone.
@@ -70,6 +75,8 @@ class Resume:
                 f"and this config would change that. Set train.decay_until={earlier.decay_until}."
             )
         fixed = {key: earlier.get(key) for key in _ROUNDING}
+        if not config.repeats_rollout:
+            del fixed["rollout.fixed_unit"]
         if config.ranks.threads != "auto":
             fixed["ranks.threads"] = self._earlier["threads"]
         for key, value in fixed.items():

@@ -1,16 +1,22 @@
 """Warns of the signs that a run is learning nothing."""
 
+from statistics import median
+
 from rankshift.config import Config
 from rankshift.printing import log
 from rankshift.record.metrics import Line
 
 _QUIET_STEPS = 50
+_GAP = "sampling/sampling_logp_difference/mean"
+# The gap of the last few steps is held against that of the first ones that were off-policy.
+_FIRST_STEPS, _LAST_STEPS, _GROWTH, _HARMLESS_NATS = 10, 3, 3, 0.05
 
 
 class Alarms:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, earlier: list[Line]) -> None:
         self._is_on, self._expects_ends = config.tracking.warn, not config.rollout.ignore_eos
-        self._steps = config.steps
+        self._steps, self._lag = config.steps, config.rollout.lag
+        self._gaps = [line[_GAP] for line in earlier[self._lag :] if line[_GAP] is not None]
         self._quiet_until: dict[str, int] = {}
 
     def check(self, line: Line) -> None:
@@ -30,6 +36,7 @@ class Alarms:
             log.warning(f"{timeouts} samples are unscored: their rewards timed out.")
         if not self._is_on:
             return
+        self._check_gap(line, when)
         advice = []
         if cut > 0.5 and self._expects_ends:
             advice.append("Raise rollout.max_new_tokens, if the task needs longer answers.")
@@ -40,4 +47,18 @@ class Alarms:
             log.warning(
                 f"{when}, {cut:.0%} of the samples were cut off, and {flat:.0%} of the groups "
                 f"have no variance. {' '.join(advice)}"
+            )
+
+    def _check_gap(self, line: Line, when: str) -> None:
+        if line["step"] >= self._lag and line[_GAP] is not None:
+            self._gaps.append(line[_GAP])
+        if len(self._gaps) < _FIRST_STEPS + _LAST_STEPS:
+            return
+        first, last = median(self._gaps[:_FIRST_STEPS]), median(self._gaps[-_LAST_STEPS:])
+        is_quiet = line["step"] < self._quiet_until.get(_GAP, 0)
+        if last > max(_GROWTH * first, _HARMLESS_NATS) and not is_quiet:
+            self._quiet_until[_GAP] = line["step"] + _QUIET_STEPS
+            log.warning(
+                f"{when}, the gap between sampler and trainer has grown from {first:.3f} to "
+                f"{last:.3f} nats. Lower rollout.lag, rollout.max_age or train.learning_rate."
             )

@@ -1,6 +1,7 @@
 """What the samples and their scores say about a step or an evaluation, under TRL's names."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -9,7 +10,6 @@ from typing import Any
 from rankshift.algorithm.advantages import has_variance, mean_and_std
 from rankshift.config import Config
 from rankshift.rewards.scoring import Scores
-from rankshift.rollout.episode import ToolUse
 from rankshift.samples import Group
 
 Line = dict[str, Any]
@@ -20,7 +20,8 @@ class GroupFacts:
     """What is known about a group and is not stored with its samples."""
 
     scores: Scores
-    tools: ToolUse
+    counts: Counter[str]
+    """Of tool calls and of hand-backs, over its samples."""
     score_seconds: float
 
 
@@ -49,12 +50,24 @@ def sample_metrics(config: Config, groups: list[Group], facts: list[GroupFacts])
     line["completions/clipped_ratio"] = fmean(not sample.ended for sample in samples)
     line["entropy"] = -fmean(value for sample in samples for value in sample.own(sample.logprobs))
     if config.tools.functions:
-        calls = sum(each.tools.calls for each in facts)
+        calls, failures = (sum(f.counts[name] for f in facts) for name in ("calls", "failures"))
         line["tools/call_frequency"] = calls / len(samples)
-        line["tools/failure_frequency"] = sum(each.tools.failures for each in facts) / max(1, calls)
+        line["tools/failure_frequency"] = failures / max(1, calls)
     line["reward_timeouts"] = scores.timeouts
     logged = {name: sum(values) / len(values) for name, values in scores.logged.items()}
     return line | {name: value for name, value in logged.items() if name not in line}
+
+
+def age_metrics(step: int, groups: list[Group], facts: list[GroupFacts]) -> Line:
+    """How many versions lie between sampling a token and training it, and what was handed back."""
+    versions = [v for g in groups for s in g.samples for v in s.own(g.versions_of(s))]
+    return {
+        "policy_version": min(versions),
+        "sampling/token_age/mean": step - fmean(versions),
+        "sampling/token_age/max": step - min(versions),
+        "sampling/handed_back/samples": sum(each.counts["handed_back"] for each in facts),
+        "sampling/handed_back/tokens": sum(each.counts["handed_back_tokens"] for each in facts),
+    }
 
 
 def pass_at(k: int, samples: int, passed: int) -> float:

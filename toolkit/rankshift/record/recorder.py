@@ -4,7 +4,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 from rankshift.config import Config
 from rankshift.printing import log
 from rankshift.record.alarms import Alarms
-from rankshift.record.metrics import GroupFacts, Line, eval_metrics, sample_metrics
+from rankshift.record.metrics import GroupFacts, Line, age_metrics, eval_metrics, sample_metrics
 from rankshift.record.trackers import Trackers
 from rankshift.samples import Group
 from rankshift.schedule.messages import GroupId, Kind
@@ -26,13 +26,16 @@ class StepRecord:
     """What the coordinator's thread has heard about a step."""
 
     metrics: Line = field(default_factory=dict)
-    groups: dict[GroupId, tuple[bytes, GroupFacts]] = field(default_factory=dict)
-    """The trajectory buffer: each scored group's segment."""
+    groups: dict[GroupId, tuple[bytes, GroupFacts]] | None = None
+    """Each group's segment, in the step's order, once the step is closed."""
     moves: list[dict[str, Any]] = field(default_factory=list)
 
-    def of(self, kind: Kind) -> tuple[list[Group], list[GroupFacts]]:
-        held = [self.groups[group] for group in sorted(self.groups) if group.kind is kind]
-        return [trajectories.decode(segment)[0] for segment, _ in held], [f for _, f in held]
+    def of(self, kind: Kind, step: int) -> tuple[list[Group], list[GroupFacts]]:
+        """Its groups of a kind, filed under `step`."""
+        held = [each for group, each in (self.groups or {}).items() if group.kind is kind]
+        groups = [trajectories.decode(segment)[0] for segment, _ in held]
+        filed = [replace(group, step=step, position=at) for at, group in enumerate(groups)]
+        return filed, [facts for _, facts in held]
 
 
 def _shown(value: float | None, digits: int) -> str:
@@ -40,12 +43,17 @@ def _shown(value: float | None, digits: int) -> str:
 
 
 class Recorder:
-    def __init__(self, config: Config, plan: Plan, rows: int, guard: Callable[[], Any]) -> None:
+    def __init__(
+        self, config: Config, plan: Plan, rows: int | None, guard: Callable[[], Any]
+    ) -> None:
         """`rows` is how many the data has. `guard` is a context around the thread's work."""
         self._config, self._plan, self._rows, self._guard = config, plan, rows, guard
         self._folder = RunFolder(config.output)
-        self._alarms, self.trackers = Alarms(config), Trackers(config)
-        self._tokens = [{}, *self._folder.read_metrics()][-1].get("num_tokens", 0)
+        earlier = self._folder.read_metrics()
+        self._alarms, self.trackers = Alarms(config, earlier), Trackers(config)
+        self._tokens = [{}, *earlier][-1].get("num_tokens", 0)
+        self._passed_over = set(plan.passed_over)
+        self._frontier = plan.first_step * plan.groups_per_step + len(plan.passed_over)
         self._queue: SimpleQueue[tuple[int, StepRecord, float]] = SimpleQueue()
         self._recorded, self._changed = plan.first_step, threading.Condition()
 
@@ -58,17 +66,20 @@ class Recorder:
         began, self._last_end = self._last_end, time.perf_counter()
         self._queue.put((step, record, self._last_end - began))
 
-    def wait_for(self, steps: int) -> None:
-        """Return once that many steps are on disk."""
+    def wait_for(self, steps: int) -> tuple[int, ...]:
+        """Wait until that many steps are on disk. Returns the places that they have passed over."""
         with self._changed:
             self._changed.wait_for(lambda: self._recorded >= steps)
+        return tuple(sorted(self._passed_over))
 
     def _serve(self) -> None:
         with self._guard():
             while self._recorded < self._plan.end:
                 step, record, seconds = self._queue.get()
                 if self._plan.count(step, Kind.EVALUATION):
-                    self._write_evaluation(*record.of(Kind.EVALUATION))
+                    # An evaluation is filed under the version that it measures.
+                    version = max(0, step - self._plan.version_lag)
+                    self._write_evaluation(*record.of(Kind.EVALUATION, version))
                 if self._plan.count(step, Kind.TRAINING):
                     self._write_step(step, record, seconds)
                 with self._changed:
@@ -76,18 +87,23 @@ class Recorder:
                     self._changed.notify_all()
 
     def _write_step(self, step: int, record: StepRecord, seconds: float) -> None:
-        groups, facts = record.of(Kind.TRAINING)
+        groups, facts = record.of(Kind.TRAINING, step)
+        self._note_trained([g for g in record.groups or () if g.kind is Kind.TRAINING])
         files.write_bytes(self._folder.archive(step), trajectories.encode(groups))
         self._tokens += sum(len(g.prompt_ids) + s.sampled_tokens for g in groups for s in g.samples)
-        ours = record.metrics | {
+        ours = record.metrics | age_metrics(step, groups, facts)
+        ours |= {
             "step": step,
-            "policy_version": groups[0].version,
-            "epoch": (step + 1) * len(groups) / self._rows,
+            "epoch": self._rows and (step + 1) * len(groups) / self._rows,
             "num_tokens": self._tokens,
             "step_time": seconds,
         }
-        waits = [round(each.score_seconds + each.tools.seconds, 4) for each in facts]
-        schedule = {"step": step, "moves": record.moves, "score_seconds": waits}
+        schedule = {
+            "step": step,
+            "moves": record.moves,
+            "score_seconds": [round(each.score_seconds, 4) for each in facts],
+            "tool_seconds": [f.counts["tool_ms"] / 1e3 / (f.counts["answers"] or 1) for f in facts],
+        }
         files.append_line(self._folder.schedule, schedule)
         line = {"step": step} | sample_metrics(self._config, groups, facts) | ours
         line = self._append(self._folder.metrics, line)
@@ -97,6 +113,11 @@ class Recorder:
             f"trainers {line['trainers']}  {line['step_time']:.1f} s"
         )
         self._alarms.check(line)
+
+    def _note_trained(self, groups: list[GroupId]) -> None:
+        places = {group.step * self._plan.groups_per_step + group.position for group in groups}
+        begun = range(self._frontier, max(self._frontier, max(places) + 1))
+        self._passed_over, self._frontier = {*self._passed_over, *begun} - places, begun.stop
 
     def _write_evaluation(self, groups: list[Group], facts: list[GroupFacts]) -> None:
         version = groups[0].version

@@ -13,7 +13,14 @@ from rankshift.storage import files
 from rankshift.storage.run_folder import RunFolder
 from rankshift.storage.trajectories import read_samples
 
-_CURVES = {"Reward": "reward", "Loss": "loss", "Completion length": "completions/mean_length"}
+_CURVES = {
+    "Reward": "reward",
+    "Loss": "loss",
+    "Completion length": "completions/mean_length",
+    "Mean age of a token, in versions": "sampling/token_age/mean",
+    "Samples handed back": "sampling/handed_back/samples",
+    "Gap between sampler and trainer, in nats": "sampling/sampling_logp_difference/mean",
+}
 _MOVES_SHOWN = 200
 
 
@@ -34,7 +41,8 @@ def write_report(folders: list[RunFolder], output: Path) -> None:
     check_output(output)
     runs = [_describe(folder) for folder in folders]
     axis_s = max((run["activity"].wall_seconds for run in runs if run["activity"]), default=1)
-    curves = {title: _curves(title, key, runs) for title, key in _CURVES.items()}
+    known = {"reward", "loss"}.union(*(line for run in runs for line in run["metrics"][-1:]))
+    curves = {title: _curves(title, key, runs) for title, key in _CURVES.items() if key in known}
     if any(run["evaluations"] for run in runs):
         curves["Held-out reward"] = _curves("Held-out reward", "eval_reward", runs, "evaluations")
     page = render(
@@ -68,7 +76,11 @@ def _describe(folder: RunFolder) -> dict[str, Any]:
 def _curves(title: str, key: str, runs: list[dict[str, Any]], lines: str = "metrics") -> list[str]:
     """A chart for each run, all on one scale."""
     series = [
-        [(m["step"], m[key]) for m in run[lines] if m[key] is not None and math.isfinite(m[key])]
+        [
+            (m["step"], m[key])
+            for m in run[lines]
+            if m.get(key) is not None and math.isfinite(m[key])
+        ]
         for run in runs
     ]
     steps, values = zip(

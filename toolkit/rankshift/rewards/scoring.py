@@ -77,7 +77,7 @@ class Scorer:
         try:
             return self._call(arguments, seeds[0], state)
         except TimeoutError as error:
-            if self._config.reproducible:
+            if self._config.repeats_rollout:
                 raise JobError(
                     f"{error}. A reproducible run cannot leave a score to the clock: "
                     "raise scoring.timeout_seconds."

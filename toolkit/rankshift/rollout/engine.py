@@ -1,5 +1,6 @@
 """What a worker asks of a rollout engine."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -9,16 +10,20 @@ from rankshift.models.weights import Weights
 from rankshift.samples import Sample
 
 Key = tuple[Any, ...]
-"""Names a request: its GroupId, and in the turns after the first a sample's number."""
+"""Names a request: its GroupId, and then its samples' numbers."""
+Seat = tuple[Key, int]
+"""One of a request's samples, by its place there."""
+Seed = Any
+"""A number, or what the same kind of engine has handed back with a sample."""
 
 
 @dataclass(frozen=True)
 class Request:
-    """One group to generate: a sample for each seed."""
+    """A sample for each seed, all from one prompt."""
 
     group: Key
     prompt_ids: list[int]
-    seeds: list[int]
+    seeds: Sequence[Seed]
     max_new_tokens: int
 
 
@@ -28,15 +33,20 @@ def sample_seeds(run_seed: int, place: tuple[int, ...], samples: int) -> list[in
     return (state >> np.uint64(1)).tolist()
 
 
+class Work(NamedTuple):
+    prompt_tokens: int = 0
+    decode_steps: int = 0
+    decode_rows: int = 0
+    context_tokens: int = 0
+    """This and the rows are summed over the steps."""
+
+
 class Progress(NamedTuple):
     """What one step of an engine did."""
 
-    finished: dict[Key, list[Sample]]
-    """The groups whose last sample has ended."""
-    prompt_tokens: int
-    decode_steps: int
-    decode_rows: int
-    """Summed over those steps."""
+    finished: dict[Seat, Sample]
+    """Each has the column TOKEN_VERSIONS."""
+    work: Work
 
 
 class RolloutEngine(Protocol):
@@ -46,14 +56,21 @@ class RolloutEngine(Protocol):
     def is_busy(self) -> bool:
         """Whether a request is unfinished."""
 
+    @property
+    def cache_tokens(self) -> int | None:
+        """How many tokens its cache can hold, if that is fixed."""
+
     def load(self, weights: Weights) -> None:
-        """Wake if asleep, take these weights, and check them. Called only when it is not busy."""
+        """Wake if asleep, take these weights, and check them. Running samples keep their cache."""
 
     def add(self, request: Request) -> None:
-        """Let a group join the batch."""
+        """Let these samples join the batch."""
 
     def step(self) -> Progress:
         """Do a short piece of work."""
+
+    def take_back(self) -> dict[Seat, tuple[Sample, Seed]]:
+        """Give up every unfinished sample as it stands, with the seed to go on from."""
 
     def sleep(self) -> None:
         """Give up device memory. Called only when it is not busy."""

@@ -1,67 +1,82 @@
-"""A group from its row to its last turn. Between two turns it can move to another rank."""
+"""A group from its row to its last turn. Its samples can part, and move from rank to rank."""
 
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from enum import Enum
 from typing import Any
 
 from rankshift.data.prompts import Message
 from rankshift.data.store import Entry
-from rankshift.rollout.engine import Key, Request, sample_seeds
-from rankshift.samples import TOOL_MASK, Sample
-from rankshift.schedule.messages import GroupId
+from rankshift.rollout.engine import Request, Seed, sample_seeds
+from rankshift.samples import TOKEN_VERSIONS, Sample
+from rankshift.schedule.messages import GroupId, Part
+
+
+class Stage(Enum):
+    SAMPLING, CALLING, DONE = range(3)
 
 
 @dataclass
-class ToolUse:
-    calls: int = 0
-    failures: int = 0
-    seconds: float = 0.0
+class Strand:
+    """One sample on its way."""
+
+    seed: int
+    sample: Sample = field(default_factory=lambda: Sample([], [], columns={TOKEN_VERSIONS: []}))
+    stage: Stage = Stage.SAMPLING
+    turns: int = 0
+    """Those that have ended."""
+    turn_start: int = 0
+    stream: Seed = None
+    """From the engine that has handed it back in the middle of this turn."""
+    chat: list[Message] = field(default_factory=list)
+    """With tools: its turns and their results."""
+    counts: Counter[str] = field(default_factory=Counter)
+    """For the metrics."""
+
+    @property
+    def turn_seed(self) -> int:
+        return sample_seeds(self.seed, (self.turns,), 1)[0] if self.turns else self.seed
 
 
-@dataclass
+@dataclass(eq=False)
 class Episode:
     group: GroupId
     entry: Entry
-    seeds: list[int]
+    size: int
+    strands: dict[int, Strand]
+    """Some or all of the group's samples, by number."""
     progress: dict[str, Any]
     """The attributes of TRL's `trainer_state`."""
-    version: int = 0
     prompt_ids: list[int] = field(default_factory=list)
     max_new_tokens: int = 0
     """For each sample, over all its turns and with its tools' output."""
-    samples: list[Sample] = field(default_factory=list)
-    chats: list[list[Message]] = field(default_factory=list)
-    """With tools: each sample's turns and results, as messages."""
-    turns: int = 0
-    going_on: list[int] = field(default_factory=list)
-    """The samples that get another turn."""
-    tools: ToolUse = field(default_factory=ToolUse)
+
+    @property
+    def part(self) -> Part:
+        return Part(self.group, tuple(sorted(self.strands)))
+
+    @property
+    def is_complete(self) -> bool:
+        return len(self.at(Stage.DONE)) == self.size
+
+    def at(self, stage: Stage) -> list[int]:
+        return sorted(number for number, strand in self.strands.items() if strand.stage is stage)
+
+    def split_off(self, numbers: Iterable[int]) -> "Episode":
+        return replace(self, strands={number: self.strands.pop(number) for number in numbers})
+
+    def room(self, strand: Strand) -> int:
+        return self.max_new_tokens - len(strand.sample.ids)
 
     def requests(self) -> list[Request]:
-        """The next turn. After the first, each sample goes on from its own ids."""
-        if not self.turns:
-            return [Request((self.group,), self.prompt_ids, self.seeds, self.max_new_tokens)]
-        return [
-            Request(
-                (self.group, number),
-                self.prompt_ids + self.samples[number].ids,
-                [self.seed_of(number)],
-                self.room(number),
-            )
-            for number in self.going_on
-        ]
+        """Samples without a token share their prompt. Each other goes on from its own ids."""
+        new = [number for number in self.part.samples if not self.strands[number].sample.ids]
+        others = [[number] for number in self.part.samples if number not in new]
+        return [self._request(numbers) for numbers in (new, *others) if numbers]
 
-    def seed_of(self, number: int) -> int:
-        return sample_seeds(self.seeds[number], (self.turns,), 1)[0]
-
-    def room(self, number: int) -> int:
-        return self.max_new_tokens - len(self.samples[number].ids)
-
-    def take(self, key: Key, samples: list[Sample]) -> dict[int, list[int]]:
-        """Add what a request has generated. Returns the new ids, by sample."""
-        if not self.turns:
-            self.samples = samples
-            return {number: sample.ids for number, sample in enumerate(samples)}
-        whole, (turn,) = self.samples[key[-1]], samples
-        whole.ended = turn.ended
-        whole.extend(turn.ids, turn.logprobs, {TOOL_MASK: 1})
-        return {key[-1]: turn.ids}
+    def _request(self, numbers: list[int]) -> Request:
+        first, *_ = strands = [self.strands[number] for number in numbers]
+        seeds = [each.turn_seed if each.stream is None else each.stream for each in strands]
+        ids = self.prompt_ids + first.sample.ids
+        return Request((self.group, *numbers), ids, seeds, self.room(first))

@@ -17,9 +17,9 @@ from rankshift.errors import JobError
 from rankshift.models.module import Model
 from rankshift.models.weights import Weights
 from rankshift.rollout.decoding import Decoder, PlainDecoder, Row, SharedDecoder
-from rankshift.rollout.engine import Key, Progress, Request
+from rankshift.rollout.engine import Key, Progress, Request, Seat, Seed, Work
 from rankshift.rollout.sampling import draw
-from rankshift.samples import Sample
+from rankshift.samples import TOKEN_VERSIONS, Sample
 
 
 @dataclass
@@ -52,7 +52,13 @@ class _Stretch:
         return not self.steps_left or 2 * live <= len(self.rows)
 
 
+def _empty() -> Sample:
+    return Sample([], [], columns={TOKEN_VERSIONS: []})
+
+
 class TorchEngine:
+    cache_tokens = None
+
     def __init__(
         self, model: Model, config: RolloutConfig, eos_ids: frozenset[int], *_: float
     ) -> None:
@@ -61,6 +67,7 @@ class TorchEngine:
         self._queue: deque[Request] = deque()
         self._running: dict[Key, list[_Running]] = {}
         self._stretch: _Stretch | None = None
+        self._seats = max(config.max_sequences, config.samples_per_prompt)
 
     @property
     def is_busy(self) -> bool:
@@ -75,39 +82,59 @@ class TorchEngine:
     @torch.no_grad()
     def step(self) -> Progress:
         """Read one waiting prompt or, when none waits, give every unfinished sample a burst."""
-        work = (self._join(self._queue.popleft()), 0, 0) if self._queue else (0, *self._burst())
-        done = [g for g, rows in self._running.items() if not any(r.tokens_left for r in rows)]
-        finished = {group: [row.sample for row in self._running.pop(group)] for group in done}
+        work = self._join(self._queue.popleft()) if self._next_fits() else self._burst()
+        finished: dict[Seat, Sample] = {}
+        for key, rows in list(self._running.items()):
+            if ended := {(key, row.number): row.sample for row in rows if not row.tokens_left}:
+                finished |= ended
+                self._running[key] = [row for row in rows if row.tokens_left]
+                if not self._running[key]:
+                    del self._running[key]
         if not self._running:
             self.close()
-        return Progress(finished, *work)
+        return Progress(finished, work)
 
-    def _join(self, request: Request) -> int:
+    def take_back(self) -> dict[Seat, tuple[Sample, Seed]]:
+        rows = [row for rows in self._running.values() for row in rows]
+        rows += [row for request in self._queue for row in self._rows_of(request)]
+        self._queue, self._running = deque(), {}
+        self.close()
+        return {(row.request.group, row.number): (row.sample, row.generator) for row in rows}
+
+    def _next_fits(self) -> bool:
+        """Every request's lane of the cache is as long as the fullest one's."""
+        if not (self._queue and self._running):
+            return bool(self._queue)
+        fullest = max(len(self._queue[0].seeds), *map(len, self._running.values()))
+        return (len(self._running) + 1) * fullest <= self._seats
+
+    def _rows_of(self, request: Request) -> list[_Running]:
+        generators = map(np.random.default_rng, request.seeds)
+        return [_Running(request, n, _empty(), each) for n, each in enumerate(generators)]
+
+    def _join(self, request: Request) -> Work:
         self._stretch = None
-        rows = self._running[request.group] = [
-            _Running(request, number, Sample([], []), np.random.default_rng(seed))
-            for number, seed in enumerate(request.seeds)
-        ]
+        rows = self._running[request.group] = self._rows_of(request)
         logits = self._decoder.join(request.group, request.prompt_ids, len(rows))
         self._extend(rows, [self._draw(rows, logits)])
-        return len(request.prompt_ids)
+        return Work(len(request.prompt_ids))
 
-    def _burst(self) -> tuple[int, int]:
-        """Returns its steps, and the tokens that they gave."""
+    def _burst(self) -> Work:
         if not self._stretch or self._stretch.is_over:
             # The old one's memory must be free first.
             self._stretch = None
             self._stretch = self._arrange()
         stretch, drawn = self._stretch, []
         longest = max(row.tokens_left for row in stretch.rows)
+        context = sum(row.row.position for row in stretch.rows if row.tokens_left)
         for _ in range(min(self._model.device.pace.burst, stretch.steps_left, longest)):
             drawn.append(self._draw(stretch.rows, stretch.advance(stretch.tokens)))
             stretch.tokens = drawn[-1][0]
         stretch.steps_left -= len(drawn)
-        return len(drawn), self._extend(stretch.rows, drawn)
+        return Work(0, len(drawn), self._extend(stretch.rows, drawn), len(drawn) * context)
 
     def _arrange(self) -> _Stretch:
-        live = {g: [row for row in rows if row.tokens_left] for g, rows in self._running.items()}
+        live = self._running
         rows = [row for of_group in live.values() for row in of_group]
         steps = min(self._model.device.pace.stretch, max(row.tokens_left for row in rows))
         advance = self._decoder.arrange({g: [r.row for r in live[g]] for g in live}, steps)
@@ -130,6 +157,7 @@ class TorchEngine:
                     raise JobError("the model's logits are not finite. Lower train.learning_rate.")
                 row.sample.ids.append(int(token))
                 row.sample.logprobs.append(logprob)
+                row.sample.columns[TOKEN_VERSIONS].append(self._model.version)
                 row.sample.ended = token in self._eos_ids
                 count += 1
         return count

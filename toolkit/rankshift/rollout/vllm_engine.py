@@ -7,7 +7,7 @@ import dataclasses
 import os
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -32,9 +32,9 @@ from rankshift.models.module import Model
 from rankshift.models.shape import Shape
 from rankshift.models.weights import Weights
 from rankshift.processes import launched_rank
-from rankshift.rollout.engine import Key, Progress, Request
+from rankshift.rollout.engine import Progress, Request, Seat, Seed, Work, sample_seeds
 from rankshift.rollout.vllm_check import check_weights, stored_columns
-from rankshift.samples import Sample
+from rankshift.samples import TOKEN_VERSIONS, Sample
 
 # What is learned depends on these, or the rank's one GPU does. The config cannot change them.
 _FIXED = {
@@ -61,6 +61,12 @@ def check(folder: Path, config: RolloutConfig) -> None:
             raise InputError(f"rollout.engine_args: rankshift sets {name} itself. Leave it out.")
         if name not in known:
             raise InputError(f"rollout.engine_args: vLLM has no {name}.{did_you_mean(name, known)}")
+    speculation = config.engine_args.get("speculative_config")
+    if speculation and not (isinstance(speculation, dict) and speculation.get("method") == "ngram"):
+        raise InputError(
+            "rollout.engine_args: speculative_config must have `method: ngram`. Any other draft "
+            "has weights of its own, which sleep would drop and no update would follow."
+        )
     kind: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(AutoConfig.from_pretrained(folder))]
     # What vLLM lacks, it can run through transformers, if the model's attention can be replaced.
     if (
@@ -86,6 +92,14 @@ def engine_arguments(model: Model, config: RolloutConfig, gpu_share: float) -> d
         defaults |= {"enforce_eager": True, "kv_cache_memory_bytes": cache_bytes}
     ours = {"model": str(model.folder), "dtype": dtype, "enable_sleep_mode": is_gpu}
     return defaults | config.engine_args | _FIXED | ours
+
+
+@dataclasses.dataclass
+class _Running:
+    request: Request
+    number: int
+    versions: list[Any] = dataclasses.field(default_factory=list)
+    """Of the tokens that it had when the weights last changed."""
 
 
 class VllmEngine:
@@ -125,12 +139,14 @@ class VllmEngine:
         self._version: int | None = None
         self._is_asleep = False
         self._fingerprint = self._unread_tokens = 0
-        self._groups: dict[Key, list[Sample | None]] = {}
-        self._places: dict[str, tuple[Key, int]] = {}
+        self._running: dict[str, _Running] = {}
+        self._scheduler = self.llm.engine_core.engine_core.scheduler
+        cache = self.llm.vllm_config.cache_config
+        self.cache_tokens = cache.num_gpu_blocks * cache.block_size
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._places)
+        return bool(self._running)
 
     def load(self, weights: Weights) -> None:
         if weights.version == self._version:
@@ -144,12 +160,26 @@ class VllmEngine:
         self.llm.apply_model(_repack_heads)
         if self._is_asleep:
             self.llm.wake_up(["kv_cache"])
-        if not self.llm.reset_prefix_cache():
-            raise JobError(f"vLLM kept prompts that it had read before version {weights.version}.")
         (self._fingerprint,) = self.llm.apply_model(
             lambda served: check_weights(served, columns, weights)
         )
+        not_begun = self._note_versions()
         self._version, self._is_asleep = weights.version, False
+        self.llm.abort_request(not_begun)
+        for name in not_begun:
+            self._send(name)
+
+    def _note_versions(self) -> list[str]:
+        """Stamp the tokens so far. Returns the samples that have none, and so must start anew."""
+        for key, state in self.llm.output_processor.request_states.items():
+            request, versions = (
+                self._scheduler.requests[key],
+                self._running[state.external_req_id].versions,
+            )
+            # A GPU is a step ahead of what it has reported.
+            count = request.num_output_tokens + request.num_output_placeholders
+            versions += [self._version] * (count - len(versions))
+        return [name for name, running in self._running.items() if not running.versions]
 
     def _as_in_a_checkpoint(
         self, weights: Weights, columns: dict[str, torch.Tensor]
@@ -169,36 +199,57 @@ class VllmEngine:
             yield from revert_weight_conversion(module, tensors).items()
 
     def add(self, request: Request) -> None:
-        self._groups[request.group] = [None] * len(request.seeds)
         self._unread_tokens += len(request.prompt_ids)
-        for number, seed in enumerate(request.seeds):
-            name = repr((*request.group, number))
-            self._places[name] = request.group, number
-            settings = SamplingParams(
-                temperature=self._temperature,
-                seed=seed,
-                max_tokens=request.max_new_tokens,
-                logprobs=0,
-                detokenize=False,
-                # Our list alone says what ends a sample.
-                ignore_eos=True,
-                stop_token_ids=sorted(self._eos_ids),
-                output_kind=RequestOutputKind.FINAL_ONLY,
-            )
-            prompt = {"type": "token", "prompt_token_ids": request.prompt_ids}
-            self.llm.add_request(name, prompt, settings)
+        for number in range(len(request.seeds)):
+            self._running[name := repr((request.group, number))] = _Running(request, number)
+            self._send(name)
+
+    def _send(self, name: str) -> None:
+        request, number = self._running[name].request, self._running[name].number
+        settings = SamplingParams(
+            temperature=self._temperature,
+            seed=request.seeds[number],
+            max_tokens=request.max_new_tokens,
+            logprobs=0,
+            detokenize=False,
+            # Our list alone says what ends a sample.
+            ignore_eos=True,
+            stop_token_ids=sorted(self._eos_ids),
+            output_kind=RequestOutputKind.FINAL_ONLY,
+        )
+        # The salt keeps a prompt from hitting what older weights have left in the prefix cache.
+        prompt = {"prompt_token_ids": request.prompt_ids, "cache_salt": f"v{self._version}"}
+        self.llm.add_request(name, {"type": "token"} | prompt, settings)
 
     def step(self) -> Progress:
-        read, self._unread_tokens, rows = self._unread_tokens, 0, len(self._places)
-        finished = {}
-        for output in self.llm.step():
-            group, number = self._places.pop(output.request_id)
-            ids, steps = list(output.outputs[0].token_ids), output.outputs[0].logprobs
-            logprobs = [step[token].logprob for token, step in zip(ids, steps, strict=True)]
-            self._groups[group][number] = Sample(ids, logprobs, ended=ids[-1] in self._eos_ids)
-            if all(self._groups[group]):
-                finished[group] = list(filter(None, self._groups.pop(group)))
-        return Progress(finished, read, 0, 0) if read else Progress(finished, 0, min(rows, 1), rows)
+        read, self._unread_tokens = self._unread_tokens, 0
+        lengths = [request.num_computed_tokens for request in self._scheduler.running]
+        finished = dict(
+            self._leave(output.request_id, output.outputs[0].token_ids, output.outputs[0].logprobs)
+            for output in self.llm.step()
+        )
+        return Progress(finished, Work(read) if read else Work(0, 1, len(lengths), sum(lengths)))
+
+    def take_back(self) -> dict[Seat, tuple[Sample, Seed]]:
+        taken, names = {}, list(self._running)
+        for state in self.llm.output_processor.request_states.values():
+            ids, running = state.detokenizer.output_token_ids, self._running[state.external_req_id]
+            seat, sample = self._leave(
+                state.external_req_id, ids, state.logprobs_processor.logprobs
+            )
+            # Its generator cannot travel, and the same seed would draw the same numbers again.
+            seed = running.request.seeds[running.number]
+            taken[seat] = sample, sample_seeds(seed, (len(ids),), 1)[0] if ids else seed
+        self.llm.abort_request(names)
+        return taken
+
+    def _leave(self, name: str, ids: Sequence[int], steps: Any) -> tuple[Seat, Sample]:
+        running = self._running.pop(name)
+        logprobs = [step[token].logprob for token, step in zip(ids, steps, strict=True)]
+        versions = (running.versions + [self._version] * len(ids))[: len(ids)]
+        ended = bool(ids) and ids[-1] in self._eos_ids
+        sample = Sample(list(ids), logprobs, ended, columns={TOKEN_VERSIONS: versions})
+        return (running.request.group, running.number), sample
 
     def sleep(self) -> None:
         # Level 2 drops the weights, so the next load is a full one even for the same version.

@@ -14,6 +14,7 @@ from rankshift.record.timeline import Usage
 from rankshift.runtime.update import Optimizer
 from rankshift.runtime.world import World
 from rankshift.storage import checkpoints
+from rankshift.storage.checkpoints import Position
 from rankshift.storage.run_folder import RunFolder, step_of
 
 
@@ -25,15 +26,16 @@ class Checkpointer:
     def is_due(self, updates: int) -> bool:
         return updates % self._config.checkpoint.every == 0 or updates == self._config.steps
 
-    def save(self, updates: int, usage: Usage | None) -> None:
-        """Only rank 0 needs `usage`. Older checkpoints go only when this one is whole."""
+    def save(self, position: Position, usage: Usage | None) -> None:
+        """Only rank 0 needs more than the step. Older checkpoints go when this one is whole."""
+        updates = position.step
         path = self._folder.checkpoint(updates)
         self._optimizer.updater.write_back()
         shard = checkpoints.write_shard(path, self._world.rank, self._tensors(updates))
         shards = self._world.gather(shard)
         if usage is not None:
             facts = {
-                "step": updates,
+                **position._asdict(),
                 "usage": asdict(usage),
                 "skipped": self._optimizer.skipped,
                 "subgroup_size": self._optimizer.subgroups[0].size,
@@ -42,8 +44,8 @@ class Checkpointer:
             checkpoints.commit(path, shards, facts)
             self._folder.prune_checkpoints(self._config.checkpoint.keep)
 
-    def restore(self, model: Model) -> tuple[int, Usage]:
-        """Start from the newest whole checkpoint, or else from the model. Returns its step."""
+    def restore(self, model: Model) -> tuple[Position, Usage]:
+        """Start from the newest whole checkpoint, or else from the model."""
         owned, states, store = self._optimizer.owned, self._optimizer.states, self._optimizer.store
         if facts := self._read_newest():
             step, usage = facts["step"], Usage(**facts["usage"])
@@ -56,7 +58,7 @@ class Checkpointer:
             store[step].flat[subgroup.span] = states[subgroup.index].master
         for version in (*self._older_versions(step), step):
             self._optimizer.publish(version)
-        return step, usage
+        return Position(step, tuple((facts or {}).get("passed_over", ()))), usage
 
     def _read_newest(self) -> dict[str, Any] | None:
         paths = self._world.broadcast(self._folder.checkpoints() if not self._world.rank else None)
@@ -79,7 +81,7 @@ class Checkpointer:
 
     def _older_versions(self, step: int) -> range:
         """The versions before `step` that later steps still sample from."""
-        return range(max(0, step - self._config.rollout.lag), step)
+        return range(max(0, step - self._config.rollout.version_lag), step)
 
     def _tensors(self, step: int) -> dict[str, torch.Tensor]:
         """This rank's part of the state, where it lives."""

@@ -1,37 +1,47 @@
-"""Gives each group its row and its seeds. Only the coordinator's thread reads the data."""
+"""Gives each group its row and its seeds, and keeps samples while they are between two ranks."""
 
 from rankshift.config import Config
 from rankshift.data.store import Order
 from rankshift.rollout.engine import sample_seeds
-from rankshift.rollout.episode import Episode
+from rankshift.rollout.episode import Episode, Strand
 from rankshift.runtime.start import Inputs
-from rankshift.schedule.messages import GroupId, Kind
+from rankshift.schedule.messages import GroupId, Kind, Part
 
 
 class Feed:
     def __init__(self, config: Config, inputs: Inputs) -> None:
-        self._config, self._inputs = config, inputs
+        assert inputs.data
+        self._config, self._data, self._held_out = config, inputs.data, inputs.eval_data
         self._order = Order(len(inputs.data), config.seed, config.data.shuffle)
-        self._between_turns: dict[GroupId, Episode] = {}
+        self._kept: dict[GroupId, Episode] = {}
 
-    def put_back(self, episode: Episode) -> None:
-        self._between_turns[episode.group] = episode
+    def put_back(self, episode: Episode) -> Episode | None:
+        """Returns the whole group, if that is now ready to be scored."""
+        kept = self._kept.setdefault(episode.group, episode)
+        kept.strands |= episode.strands
+        return self._kept.pop(episode.group) if kept.is_complete else None
 
-    def take(self, group: GroupId, version: int) -> Episode:
-        if group in self._between_turns:
-            return self._between_turns.pop(group)
-        config, data, held_out = self._config, self._inputs.data, self._inputs.eval_data
-        per_step = config.rollout.prompts_per_step
+    def take(self, part: Part, version: int) -> Episode:
+        if not (kept := self._kept.get(part.group)):
+            return self._begin(part.group, version)
+        episode = kept.split_off(part.samples)
+        if not kept.strands:
+            del self._kept[part.group]
+        return episode
+
+    def _begin(self, group: GroupId, version: int) -> Episode:
+        config, per_step = self._config, self._config.rollout.prompts_per_step
         if group.kind is Kind.EVALUATION:
-            assert held_out
+            assert self._held_out
             # Every version meets the same seeds, so that a change in its score is not luck.
-            step, entry = version, held_out[group.position]
+            step, entry = version, self._held_out[group.position]
             seeds = sample_seeds(config.seed, (group.position,), config.eval.samples_per_prompt)
         else:
-            step, entry = group.step, data[self._order[group.step * per_step + group.position]]
-            seeds = sample_seeds(
-                config.seed, (step, group.position), config.rollout.samples_per_prompt
+            step, entry = (
+                group.step,
+                self._data[self._order[group.step * per_step + group.position]],
             )
-        epoch = step * per_step / len(data)
+            seeds = sample_seeds(config.seed, group[:2], config.rollout.samples_per_prompt)
+        epoch = step * per_step / len(self._data)
         progress = {"global_step": step, "max_steps": config.steps, "epoch": epoch}
-        return Episode(group, entry, seeds, progress)
+        return Episode(group, entry, len(seeds), dict(enumerate(map(Strand, seeds))), progress)

@@ -2,37 +2,40 @@
 
 import threading
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
+from dataclasses import replace
 
 from rankshift.config import Config
+from rankshift.record.metrics import GroupFacts
 from rankshift.record.recorder import Recorder, StepRecord
 from rankshift.rollout.episode import Episode
+from rankshift.runtime import mail
 from rankshift.runtime.failure import Failures, Watchdog
 from rankshift.runtime.feed import Feed
-from rankshift.runtime.mail import Delivery, HubMail, Interrupted, Left, Order, Report, StepReport
+from rankshift.runtime.mail import HubMail, Order, Report
+from rankshift.runtime.replay import Replay
 from rankshift.runtime.start import Start
-from rankshift.runtime.world import World
 from rankshift.schedule.coordinator import Orders
 from rankshift.schedule.lockstep import make_coordinator
-from rankshift.schedule.messages import Command, Generate, Resumed, Stop, Train
+from rankshift.schedule.messages import Close, Command, Event, Generate, GroupId, Stop, Train
+from rankshift.schedule.plans import plan_for
 from rankshift.schedule.state import Evaluation, Plan
+from rankshift.storage.checkpoints import Position
 from rankshift.storage.run_folder import RunFolder
 from rankshift.usercode.policy import make_policy
 
 
-def _plan(config: Config, start: Start, first_step: int, workers: int) -> Plan:
-    rollout, evaluation = config.rollout, None
-    unit = rollout.fixed_unit if config.reproducible else None
+def make_plan(config: Config, start: Start, position: Position, workers: int) -> Plan:
+    rollout, tokens, evaluation = config.rollout, config.train.micro_batch_tokens, None
+    plan = plan_for(rollout, config.reproducible, tokens, workers, config.steps)
     if held_out := start.inputs.eval_data:
-        sequences = unit * rollout.samples_per_prompt if unit else rollout.max_sequences
-        most = max(1, sequences // config.eval.samples_per_prompt)
-        last = max(
-            (line["step"] for line in RunFolder(config.output).read_evaluations()), default=-1
-        )
-        evaluation = Evaluation(len(held_out), config.eval.every, most, last + 1)
-    sizes = workers, config.steps, rollout.prompts_per_step, rollout.lag, rollout.max_groups
-    tokens = config.train.micro_batch_tokens
-    return Plan(*sizes, tokens, unit, first_step, start.smallest_team, evaluation)
+        sequences = plan.fixed_unit * plan.samples if plan.fixed_unit else rollout.max_sequences
+        most = max(1, sequences // (samples := config.eval.samples_per_prompt))
+        done = (line["step"] for line in RunFolder(config.output).read_evaluations())
+        first = max(done, default=-1) + 1
+        evaluation = Evaluation(len(held_out), config.eval.every, most, first, samples)
+    plan = replace(plan, smallest_team=start.smallest_team, evaluation=evaluation)
+    return replace(plan, first_step=position.step, passed_over=position.passed_over)
 
 
 class Hub(threading.Thread):
@@ -40,20 +43,23 @@ class Hub(threading.Thread):
         self,
         config: Config,
         start: Start,
-        first_step: int,
-        world: World,
+        plan: Plan,
+        post: HubMail,
         failures: Failures,
         watchdog: Watchdog,
     ) -> None:
-        """Build it after the run folder has been rewound to `first_step`."""
+        """Build it after the run folder has been rewound to the plan's first step."""
         super().__init__(daemon=True)
-        inputs, self._plan = start.inputs, _plan(config, start, first_step, world.size)
-        self._coordinator = make_coordinator(self._plan, make_policy(config.ranks, inputs.code))
-        self._mail, self._failures, self._watchdog = HubMail(world.comm), failures, watchdog
-        self._feed = Feed(config, inputs)
+        inputs, self._plan = start.inputs, plan
+        self._coordinator = make_coordinator(plan, make_policy(config.ranks, inputs.code))
+        self._mail, self._failures, self._watchdog = post, failures, watchdog
+        self._feed = Feed(config, inputs) if inputs.data else Replay(config, inputs.code)
+        self._replayed: deque[tuple[int, Report]] = deque()
+        self._buffer: dict[GroupId, tuple[bytes, GroupFacts]] = {}
         self._records: defaultdict[int, StepRecord] = defaultdict(StepRecord)
         self._ranks_left, self._is_stopping = 0, False
-        self.recorder = Recorder(config, self._plan, len(inputs.data), failures.end_the_job)
+        rows = len(inputs.data) if inputs.data else None
+        self.recorder = Recorder(config, plan, rows, failures.end_the_job)
 
     def run(self) -> None:
         with self._failures.end_the_job():
@@ -61,20 +67,22 @@ class Hub(threading.Thread):
             self.recorder.start()
             self._send(self._coordinator.start())
             while self._ranks_left < self._plan.workers:
-                self._handle(self._mail.receive(self._is_tick_due))
                 # Steps can be reported by different ranks, and so out of order.
-                while self._is_whole(step):
-                    self.recorder.record(step, self._records.pop(step))
-                    step += 1
+                step = self._record_from(step)
+                replayed = self._replayed and self._replayed.popleft()
+                self._handle(*replayed or self._mail.receive(self._is_tick_due))
             self._mail.flush()
-            self.recorder.wait_for(step)
+            self.recorder.wait_for(self._record_from(step))
             self.recorder.trackers.close()
 
-    def _is_whole(self, step: int) -> bool:
-        record, plan = self._records[step], self._plan
-        if step < plan.steps:
-            return bool(record.metrics)
-        return step < plan.end and len(record.groups) == plan.size(step)
+    def _record_from(self, step: int) -> int:
+        """Returns the first step that is not whole."""
+        while self._records[step].groups is not None and (
+            self._records[step].metrics or step >= self._plan.steps
+        ):
+            self.recorder.record(step, self._records.pop(step))
+            step += 1
+        return step
 
     def _now(self) -> float:
         return time.perf_counter() - self._origin
@@ -82,40 +90,53 @@ class Hub(threading.Thread):
     def _is_tick_due(self) -> bool:
         return not self._is_stopping and self._now() >= self._coordinator.wake_at
 
-    def _handle(self, report: Report) -> None:
+    def _handle(self, sender: int, report: Report) -> None:
         self._watchdog.reset()
         match report:
-            case StepReport(step, metrics):
+            case mail.StepReport(step, metrics):
                 self._records[step].metrics = metrics
-            case Left():
+            case mail.Left():
                 self._ranks_left += 1
             case _ if self._is_stopping:
                 pass
-            case Interrupted():
+            case mail.Interrupted():
                 # Every update that has been ordered comes before this, on every rank.
                 self._send([(rank, Stop(is_early=True)) for rank in range(self._plan.workers)])
-            case Episode():
-                self._feed.put_back(report)
-                self._send(self._coordinator.handle(Resumed(report.group), self._now()))
-            case Delivery(event, segment, facts):
-                self._records[event.group.step].groups[event.group] = segment, facts
-                self._send(self._coordinator.handle(event, self._now()))
+            case mail.Parcel(event, episodes):
+                assert isinstance(self._feed, Feed)
+                if whole := tuple(filter(None, map(self._feed.put_back, episodes))):
+                    self._mail.send(sender, Order(mail.Score(), whole))
+                self._tell(event)
+            case mail.Delivery(event, segment, facts):
+                self._buffer[event.group] = segment, facts
+                self._tell(event)
             case _:
-                self._send(self._coordinator.handle(report, self._now()))
+                self._tell(report)
+
+    def _tell(self, event: Event) -> None:
+        self._send(self._coordinator.handle(event, self._now()))
 
     def _cargo(self, command: Command) -> tuple[bytes | Episode, ...]:
         match command:
-            case Generate(groups, version):
-                return tuple(self._feed.take(group, version) for group in groups)
+            case Generate(parts, version) if isinstance(self._feed, Feed):
+                return tuple(self._feed.take(part, version) for part in parts)
             case Train(groups):
-                return tuple(self._records[group.step].groups[group][0] for group in groups)
+                return tuple(self._buffer[group][0] for group in groups)
         return ()
 
     def _send(self, orders: Orders) -> None:
         state = self._coordinator.state
         for rank, command in orders:
             self._is_stopping |= isinstance(command, Stop)
-            self._mail.send(rank, Order(command, self._cargo(command)))
-            if isinstance(command, Generate | Train) and command.reason:
+            if isinstance(command, Close):
+                self._records[command.step].groups = {
+                    g: self._buffer.pop(g) for g in command.groups
+                }
+            elif isinstance(command, Generate) and isinstance(self._feed, Replay):
+                self._replayed += ((rank, report) for report in self._feed.answer(rank, command))
+            else:
+                self._mail.send(rank, Order(command, self._cargo(command)))
+            is_real = isinstance(self._feed, Feed)
+            if isinstance(command, Generate | Train) and command.reason and is_real:
                 move = {"rank": rank, "to": state.ranks[rank].role, "reason": command.reason}
                 self._records[state.step].moves.append(move)

@@ -20,8 +20,9 @@ from rankshift.record.timeline import Timeline, Trace, Usage
 from rankshift.rollout.engine import RolloutEngine
 from rankshift.runtime.checkpointer import Checkpointer
 from rankshift.runtime.failure import Failures, Watchdog
-from rankshift.runtime.hub import Hub
-from rankshift.runtime.mail import WorkerMail
+from rankshift.runtime.helpers import Helpers
+from rankshift.runtime.hub import Hub, make_plan
+from rankshift.runtime.mail import HubMail, WorkerMail
 from rankshift.runtime.rollouts import Rollouts
 from rankshift.runtime.start import Start
 from rankshift.runtime.tensor_group import TensorGroup
@@ -30,6 +31,7 @@ from rankshift.runtime.weight_store import WeightStore
 from rankshift.runtime.worker import Worker
 from rankshift.runtime.world import RoleCommunicators, World
 from rankshift.storage import files
+from rankshift.storage.checkpoints import Position
 from rankshift.storage.run_folder import RunFolder
 from rankshift.train.trainer import Trainer
 
@@ -52,7 +54,7 @@ class Job:
         keep = resources.enter_context
         stall_s = config.ranks.stall_seconds
         self.watchdog = None if world.rank else keep(closing(Watchdog(failures, stall_s)))
-        device.configure(start.threads or world.cores_per_rank, config.reproducible)
+        device.configure(start.threads or world.cores_per_rank, config.repeats_rollout)
         # The watchdog's message is clearer than the group's own time-out, so it must come first.
         tensors = keep(closing(TensorGroup(world, device, timeout_s=2 * stall_s + 60)))
         self.communicators = keep(closing(RoleCommunicators(world)))
@@ -65,11 +67,10 @@ class Job:
         self._note_progress()
         self.tokenizer = Tokenizer(inputs.model, config, inputs.tool_schemas)
         layout, size = self.model.layout, config.offload.subgroup_size
-        slots = min(config.rollout.lag, config.steps) + 1
         # MPI's file in /dev/shm has a name, which a kill would leave, until all ranks have come.
         world.barrier()
         base = self.model.base_layout if config.keeps_pretrained else None
-        store = keep(closing(WeightStore(world.node, layout, dtype, slots, base)))
+        store = keep(closing(WeightStore(world.node, layout, dtype, config.versions_kept, base)))
         if store.base:
             self._share_base(store.base)
         size = subgroups.auto_size(layout.elements) if size == "auto" else size
@@ -81,7 +82,7 @@ class Job:
             start.gpu_fraction,
             # What looks spare on a shared GPU may be what another rank is about to need.
             0 if device.is_shared and residents == "auto" else residents,
-            same_bits=config.reproducible,
+            same_bits=bool(config.reproducible),
             together=world.barrier,
         )
         updater.reserve()
@@ -89,7 +90,8 @@ class Job:
         self.optimizer = Optimizer(config.train, world, device, tensors, store, dealt, updater)
 
         self.checkpointer = Checkpointer(config, world, self.optimizer)
-        self.first_step, self.earlier = self.checkpointer.restore(self.model)
+        self.position, self.earlier = self.checkpointer.restore(self.model)
+        self.first_step = self.position.step
         self._note_progress()
         self.saved_steps = self.first_step
         self.model.view(store[self.first_step])
@@ -100,9 +102,11 @@ class Job:
         engine: RolloutEngine = make_engine(self.model, config.rollout, eos_ids, start.gpu_share)
         keep(closing(engine)).load(store[self.first_step])
         self._note_progress()
-        rollouts = Rollouts(config, inputs.code, self.tokenizer, engine, self.mail.send, failures)
-        self.rollouts = keep(closing(rollouts))
-        self.decode_probes = self.rollouts.warm_up(device.pace.burst)
+        send = self.mail.send
+        helpers = keep(closing(Helpers(config, inputs.code, self.tokenizer, send, failures)))
+        self.rollouts = Rollouts(world.rank, config, self.tokenizer, engine, helpers, send)
+        probes = [] if config.rollout.replay_from else self.rollouts.warm_up(device.pace.burst)
+        self.engine_facts = {"decode_probes": probes, "cache_tokens": engine.cache_tokens}
         reference = (
             self.model.reference(store.base) if store.base and config.train.kl_coef else None
         )
@@ -136,8 +140,12 @@ class Job:
         if self.watchdog:
             self.folder.rewind(self.first_step)
             self._announce()
-            self.trace = Trace(self.folder, self.earlier, {"decode_probes": self.decode_probes})
-            self.hub = Hub(config, self.start, self.first_step, world, self.failures, self.watchdog)
+            self.trace = Trace(self.folder, self.earlier, self.engine_facts)
+            plan, post = (
+                make_plan(config, self.start, self.position, world.size),
+                HubMail(world.comm),
+            )
+            self.hub = Hub(config, self.start, plan, post, self.failures, self.watchdog)
         world.barrier()
         self._note_progress()
         self.timeline = Timeline(self.earlier.wall_seconds)
@@ -189,10 +197,9 @@ class Job:
     def _save(self, updates: int) -> None:
         self.saved_steps = updates
         with self.timeline.span("checkpoint", updates - 1):
-            if self.hub:
-                # A checkpoint vouches for the metrics and trajectories of every step before it.
-                self.hub.recorder.wait_for(updates)
-            self.checkpointer.save(updates, self._write_trace())
+            # A checkpoint vouches for the metrics and trajectories of every step before it.
+            passed_over = self.hub.recorder.wait_for(updates) if self.hub else ()
+            self.checkpointer.save(Position(updates, passed_over), self._write_trace())
         self._note_progress()
 
     def _write_trace(self) -> Usage | None:

@@ -6,10 +6,23 @@ from typing import Any
 
 from mpi4py import MPI
 
+from rankshift.algorithm.presets import Algorithm
 from rankshift.record.metrics import GroupFacts
 from rankshift.rollout.episode import Episode
 from rankshift.runtime.world import sleep_until
-from rankshift.schedule.messages import Command, Event, Scored, Tick
+from rankshift.samples import Group
+from rankshift.schedule.messages import (
+    Command,
+    Event,
+    Generated,
+    GroupId,
+    Kind,
+    Resumed,
+    Scored,
+    Tick,
+)
+from rankshift.storage import trajectories
+from rankshift.train.batching import train_tokens
 
 _TO_HUB, _TO_WORKER = 1, 2
 
@@ -22,6 +35,21 @@ class Delivery:
     segment: bytes
     facts: GroupFacts
 
+    @classmethod
+    def of(cls, name: GroupId, group: Group, algorithm: Algorithm, facts: GroupFacts) -> "Delivery":
+        event = Scored(name, 0, 0)
+        if name.kind is Kind.TRAINING:
+            event = Scored(name, algorithm.divisor(group), train_tokens(group, algorithm))
+        return cls(event, trajectories.encode([group]), facts)
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """An event, with the samples that the hub must keep until they go on or are scored."""
+
+    event: Generated | Resumed
+    episodes: list[Episode]
+
 
 @dataclass(frozen=True)
 class StepReport:
@@ -31,11 +59,15 @@ class StepReport:
     metrics: dict[str, Any]
 
 
+class Score:
+    """The hub has put these groups together, and any rank can run their rewards."""
+
+
 @dataclass(frozen=True)
 class Order:
-    """A command, with the segments to train on or the episodes to generate."""
+    """A command, with its segments or episodes."""
 
-    command: Command
+    command: Command | Score
     cargo: tuple[Any, ...] = ()
 
 
@@ -47,7 +79,7 @@ class Left:
     """A rank's last message."""
 
 
-Report = Event | Episode | Delivery | StepReport | Interrupted | Left
+Report = Event | Parcel | Delivery | StepReport | Interrupted | Left
 
 
 class WorkerMail:
@@ -77,12 +109,15 @@ class HubMail:
     def send(self, rank: int, order: Order) -> None:
         self._unfinished.append(self._comm.isend(order, rank, _TO_WORKER))
 
-    def receive(self, is_late: Callable[[], bool]) -> Report:
-        """The next report, or a Tick if `is_late` holds before one comes."""
-        message = sleep_until(lambda: self._comm.improbe(MPI.ANY_SOURCE, _TO_HUB) or is_late())
+    def receive(self, is_late: Callable[[], bool]) -> tuple[int, Report]:
+        """The next report with its sender, or a Tick if `is_late` holds before one comes."""
+        status = MPI.Status()
+        message = sleep_until(
+            lambda: self._comm.improbe(MPI.ANY_SOURCE, _TO_HUB, status) or is_late()
+        )
         if MPI.Request.Testsome(self._unfinished):
             self._unfinished = list(filter(None, self._unfinished))
-        return message.recv() if isinstance(message, MPI.Message) else Tick()
+        return status.source, message.recv() if isinstance(message, MPI.Message) else Tick()
 
     def flush(self) -> None:
         sleep_until(lambda: MPI.Request.Testall(self._unfinished))

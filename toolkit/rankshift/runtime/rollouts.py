@@ -1,63 +1,35 @@
-"""A group's way through a rank: to the engine, and from there to its tools or its rewards."""
+"""Samples' way through a rank's engine, and on to their tools, their rewards or the hub."""
 
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from functools import partial
 from statistics import median_low
 
-from rankshift.algorithm.presets import Algorithm
 from rankshift.config import Config
-from rankshift.errors import JobError
 from rankshift.models.tokenizer import Tokenizer
-from rankshift.processes import allowed_cores
-from rankshift.record.metrics import GroupFacts
-from rankshift.rewards.scoring import Scorer, reward_arguments
-from rankshift.rollout.engine import Key, Request, RolloutEngine
-from rankshift.rollout.episode import Episode
-from rankshift.rollout.tool_turns import ToolTurns
-from rankshift.runtime.failure import Failures
-from rankshift.runtime.mail import Delivery, Report
-from rankshift.samples import Group, Sample
-from rankshift.schedule.messages import GroupId, Kind, Scored, Tick
-from rankshift.storage import trajectories
-from rankshift.storage.code import Code
-from rankshift.train.batching import train_tokens
-
-
-@dataclass
-class _Turn:
-    episode: Episode
-    unfinished: int
-    """Requests that are still in the engine."""
-    new_ids: dict[int, list[int]] = field(default_factory=dict)
+from rankshift.rollout.engine import Key, Request, RolloutEngine, Seat, Work
+from rankshift.rollout.episode import Episode, Stage, Strand
+from rankshift.runtime.helpers import Helpers
+from rankshift.runtime.mail import Parcel, Report
+from rankshift.schedule.messages import Generated, GroupId, Part
 
 
 class Rollouts:
     def __init__(
         self,
+        rank: int,
         config: Config,
-        code: Code,
         tokenizer: Tokenizer,
         engine: RolloutEngine,
+        helpers: Helpers,
         send: Callable[[Report], None],
-        failures: Failures,
     ) -> None:
-        self.engine, self.algorithm = engine, Algorithm.of(config, code)
-        self._config, self._tokenizer = config, tokenizer
-        self._send, self._failures = send, failures
-        self._turns: dict[GroupId, _Turn] = {}
-        is_alive = partial(send, Tick())
-        self._scorer, has_tools = Scorer(config, code, is_alive), config.tools.functions
-        self._tools = ToolTurns(config, tokenizer, code, is_alive) if has_tools else None
-        processes = config.scoring.processes
-        # Rewards often wait rather than compute, so a core can serve two.
-        self._scoring = ThreadPoolExecutor(
-            min(8, 2 * len(allowed_cores())) if processes == "auto" else processes
-        )
-        self._answering = ThreadPoolExecutor(config.tools.processes)
-        self._is_closed = False
+        self.engine, self.helpers = engine, helpers
+        self._rank, self._config, self._tokenizer, self._send = rank, config, tokenizer, send
+        self._episodes: dict[Key, Episode] = {}
+        """By each of their requests."""
+        self._left: dict[Episode, list[int]] = {}
+        """The samples that have left the engine since the last report."""
+        self._unreported_s = self._reading_s = self._read_tokens = self._context = 0.0
 
     def warm_up(self, burst: int) -> list[dict[str, float]]:
         """Decode a few throwaway tokens, and return what a small and a large decode step cost.
@@ -72,91 +44,91 @@ class Rollouts:
             self.engine.add(Request(GroupId(0, 0), [0], list(range(size)), tokens))
             steps = []
             while self.engine.is_busy:
-                began = time.perf_counter()
-                *_, count, rows = self.engine.step()
-                if count:
-                    steps.append(((time.perf_counter() - began) / count, rows / count))
+                began, work = time.perf_counter(), self.engine.step().work
+                if count := work.decode_steps * bool(work.decode_rows):
+                    steps.append(((time.perf_counter() - began) / count, work.decode_rows / count))
             if steps:
                 probes.append(dict(zip(("seconds", "rows"), median_low(steps), strict=True)))
         return probes
 
-    def start(self, episodes: Iterable[Episode], version: int) -> None:
-        """Give the engine each one's next turn."""
+    def start(self, episodes: Iterable[Episode]) -> None:
+        began = time.perf_counter()
         for episode in episodes:
-            if not episode.turns:
-                episode.version = version
+            if not episode.prompt_ids:
                 episode.prompt_ids = self._tokenizer.encode(episode.entry.prompt)
                 episode.max_new_tokens = min(
                     episode.entry.max_new_tokens or self._config.rollout.max_new_tokens,
                     self._tokenizer.context - len(episode.prompt_ids),
                 )
-            requests = episode.requests()
-            self._turns[episode.group] = _Turn(episode, len(requests))
-            for request in requests:
+            for request in episode.requests():
+                self._episodes[request.group] = episode
                 self.engine.add(request)
+        self._unreported_s += time.perf_counter() - began
 
-    def collect(self, finished: dict[Key, list[Sample]]) -> list[Episode]:
-        """Take what the engine has finished, and return the episodes whose turn has ended."""
-        ended = []
-        for key, samples in finished.items():
-            turn = self._turns[key[0]]
-            turn.new_ids |= turn.episode.take(key, samples)
-            turn.unfinished -= 1
-            if not turn.unfinished:
-                ended.append(episode := self._turns.pop(key[0]).episode)
-                episode.turns += 1
-                if self._tools:
-                    self._tools.read(episode, turn.new_ids)
-        return ended
+    def step(self) -> Work:
+        began, (finished, work) = time.perf_counter(), self.engine.step()
+        if work.prompt_tokens:
+            self._reading_s += time.perf_counter() - began
+            self._read_tokens += work.prompt_tokens
+        elif work.decode_steps:
+            self._context = work.context_tokens / work.decode_steps
+        for seat, sample in finished.items():
+            episode, strand = self._leave(seat)
+            strand.sample.go_on_with(sample)
+            strand.turns, strand.stream, tools = strand.turns + 1, None, self.helpers.tools
+            strand.stage = Stage.CALLING if tools and tools.read(episode, strand) else Stage.DONE
+        self._unreported_s += time.perf_counter() - began
+        if finished:
+            self._report()
+        return work
 
-    def pass_on(self, episode: Episode) -> None:
-        """Run its tools or its rewards, while the rank goes on with other work, in any role."""
-        if episode.going_on:
-            self._answering.submit(self._guarded, self._answer, episode)
-        else:
-            self._scoring.submit(self._guarded, self._score, episode)
+    def hand_back(self) -> None:
+        """Send every unfinished sample to the hub, for another rank to go on with."""
+        if not self.engine.is_busy:
+            return
+        for seat, (sample, stream) in self.engine.take_back().items():
+            _, strand = self._leave(seat)
+            strand.sample.go_on_with(sample)
+            strand.stream = stream
+            if tokens := len(strand.sample.ids):
+                strand.counts.update(handed_back=1, handed_back_tokens=tokens)
+        self._report(is_due=True)
 
-    def close(self) -> None:
-        """Groups that are not scored yet are dropped. It may be called twice."""
-        self._is_closed = True
-        if self._tools:
-            self._tools.close()
-        self._answering.shutdown(cancel_futures=True)
-        self._scorer.close()
-        self._scoring.shutdown(cancel_futures=True)
-        self._scorer.close()
+    def _leave(self, seat: Seat) -> tuple[Episode, Strand]:
+        key, place = seat
+        episode, number = self._episodes[key], key[1 + place]
+        self._left.setdefault(episode, []).append(number)
+        return episode, episode.strands[number]
 
-    def _guarded(self, work: Callable[[Episode], None], episode: Episode) -> None:
-        with self._failures.end_the_job():
-            try:
-                work(episode)
-            except (JobError, RuntimeError):
-                if not self._is_closed:
-                    raise
-
-    def _answer(self, episode: Episode) -> None:
-        assert self._tools
-        self._tools.answer(episode)
-        if episode.going_on:
-            self._send(episode)
-        else:
-            self.pass_on(episode)
-
-    def _score(self, episode: Episode) -> None:
-        entry, samples, began = episode.entry, episode.samples, time.perf_counter()
-        for sample in samples:
-            sample.text = self._tokenizer.decode(sample.ids)
-        arguments = reward_arguments(entry, self._config.data.prompt_column, samples, episode.chats)
-        scores = self._scorer.score(arguments, episode.seeds, episode.progress)
-        for sample, reward in zip(samples, scores.rewards, strict=True):
-            sample.reward = reward
-        step, position, kind = episode.group
-        # An evaluation is filed under the version that it measures.
-        step = step if kind is Kind.TRAINING else episode.version
-        group = Group(step, position, entry.number, episode.version, episode.prompt_ids, samples)
-        event = Scored(episode.group, 0, 0)
-        if kind is Kind.TRAINING:
-            work = self.algorithm.divisor(group), train_tokens(group, self.algorithm)
-            event = Scored(episode.group, *work)
-        facts = GroupFacts(scores, episode.tools, time.perf_counter() - began)
-        self._send(Delivery(event, trajectories.encode([group]), facts))
+    def _report(self, is_due: bool = False) -> None:
+        """Tell the coordinator of the samples that have left, if that is worth a message."""
+        left = self._left
+        if in_step := self._config.repeats_rollout:
+            # For the same bits a group's next turn is one batch, and so waits for all of this one.
+            left = {episode: left[episode] for episode in left if not episode.at(Stage.SAMPLING)}
+        is_due |= any(
+            episode.at(Stage.CALLING) or not episode.at(Stage.SAMPLING) for episode in left
+        )
+        if not is_due and 4 * sum(map(len, left.values())) < self._config.rollout.max_sequences:
+            return
+        self._left = {episode: own for episode, own in self._left.items() if episode not in left}
+        ended, calling, back = list[Part](), list[Episode](), list[Episode]()
+        for episode, own in left.items():
+            if done := tuple(n for n in episode.at(Stage.DONE) if n in own):
+                ended.append(Part(episode.group, done))
+            if numbers := episode.at(Stage.CALLING):
+                calling += map(episode.split_off, [numbers] if in_step else zip(numbers))
+            if numbers := [n for n in episode.at(Stage.SAMPLING) if n in own]:
+                back.append(episode.split_off(numbers))
+        over = [episode for episode in left if not episode.at(Stage.SAMPLING)]
+        gone = set(over)
+        self._episodes = {key: each for key, each in self._episodes.items() if each not in gone}
+        reread_s = self._context * self._reading_s / (self._read_tokens or 1) * self.engine.is_busy
+        parts = tuple(ended), tuple(e.part for e in calling), tuple(e.part for e in back)
+        event, self._unreported_s = Generated(self._rank, self._unreported_s, *parts, reread_s), 0.0
+        # A group that is all here is scored here. The hub puts the others together.
+        self._send(Parcel(event, back + [e for e in over if e.strands and not e.is_complete]))
+        for episode in calling:
+            self.helpers.answer(episode)
+        for episode in (episode for episode in over if episode.is_complete):
+            self.helpers.score(episode)

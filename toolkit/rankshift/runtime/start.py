@@ -13,7 +13,8 @@ class Inputs:
     """The things that a config names, found and checked."""
 
     model: ModelFiles
-    data: Dataset
+    data: Dataset | None
+    """None for a run that trains on another's samples."""
     eval_data: Dataset | None
     tool_schemas: list[dict[str, Any]]
     code: Code

@@ -11,7 +11,7 @@ from rankshift.config import Config
 from rankshift.errors import JobError
 from rankshift.record.timeline import Timeline
 from rankshift.rollout.episode import Episode
-from rankshift.runtime.mail import Interrupted, Left, Order, StepReport, WorkerMail
+from rankshift.runtime.mail import Interrupted, Left, Order, Score, StepReport, WorkerMail
 from rankshift.runtime.rollouts import Rollouts
 from rankshift.runtime.update import Optimizer
 from rankshift.runtime.world import RoleCommunicators
@@ -44,7 +44,6 @@ class Worker:
     _team: Team | None = None
     _skipped_in_a_row: int = 0
     _has_told: bool = False
-    _unreported_s: float = 0.0
     _disbanding_s: float = 0.0
     _fingerprints: dict[int, int] = field(default_factory=dict)
 
@@ -61,12 +60,15 @@ class Worker:
                     self.generate(command, episodes)
                 case Order(Train() as command, segments):
                     self.train(command, segments)
+                case Order(Score(), episodes):
+                    for episode in episodes:
+                        self.rollouts.helpers.score(episode)
                 case Order(Disband()):
                     self.disband()
                 case Order(Update() as command):
                     self.update(command)
                 case Order(Stop() as command):
-                    self.rollouts.close()
+                    self.rollouts.helpers.close()
                     self.mail.send(Left())
                     return command
 
@@ -112,37 +114,23 @@ class Worker:
 
     def generate(self, command: Generate, episodes: tuple[Episode, ...]) -> None:
         self.become(Role.ROLLOUT, command.version)
-        with self.timeline.span("generate", self.step) as span:
+        with self.timeline.span("generate", self.step):
             self._fingerprints[command.version] = self.rollouts.engine.fingerprint()
-            self.rollouts.start(episodes, command.version)
-        self._unreported_s += span.seconds
+            self.rollouts.start(episodes)
 
     def decode(self) -> None:
         with self.timeline.span("generate", self.step) as span:
-            finished, prompt_tokens, steps, rows = self.rollouts.engine.step()
-            ended = self.rollouts.collect(finished)
-            span.details = {
-                "prompt_tokens": prompt_tokens,
-                "decode_steps": steps,
-                "decode_rows": rows,
-            }
-        self._unreported_s += span.seconds
-        if ended:
-            groups = tuple(episode.group for episode in ended)
-            paused = tuple(episode.group for episode in ended if episode.going_on)
-            self.mail.send(messages.Generated(self.rank, groups, self._unreported_s, paused))
-            self._unreported_s = 0.0
-            for episode in ended:
-                self.rollouts.pass_on(episode)
+            span.details = self.rollouts.step()._asdict()
 
     def train(self, command: Train, segments: tuple[bytes, ...]) -> None:
+        self.rollouts.hand_back()
         self.become(Role.TRAINING, command.version, command.team)
         with self.timeline.span("train", self.step) as span:
             self.optimizer.updater.relieve()
             groups = [group for image in segments for group in trajectories.decode(image)]
             self.trainer.accumulate(groups)
             prompts = sum(len(group.prompt_ids) for group in groups)
-            tokens = sum(train_tokens(group, self.rollouts.algorithm) for group in groups)
+            tokens = sum(train_tokens(group, self.rollouts.helpers.algorithm) for group in groups)
             span.details = {
                 "groups": len(groups),
                 "prompt_tokens": prompts,
@@ -172,6 +160,8 @@ class Worker:
             }
             self.mail.send(StepReport(command.step, metrics))
         self.step += 1
+        if self.config.rollout.is_first_done and self.rollouts.engine.is_busy:
+            self.become(Role.ROLLOUT, command.version)
         self.after_update(self.step)
 
     def _check_recovers(self, norm: float, step: int) -> None:

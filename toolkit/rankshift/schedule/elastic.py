@@ -1,9 +1,11 @@
 """The `elastic` policy. It has no settings: every threshold is a share of something measured.
 
-Only a free rank moves. While a switch is cheap, it takes whatever work there is. When a switch is
-dear, the ranks keep a split, and change it only for a gain that will repay the switch.
+While a switch is cheap, a free rank takes whatever work there is. When a switch is dear, the ranks
+keep a split, and change it only for a gain that will repay the switch. In `first_done` order
+balance.py finds that split.
 """
 
+from rankshift.schedule import balance
 from rankshift.schedule.messages import Role
 from rankshift.schedule.policies import Policy, Recruit
 from rankshift.schedule.state import Rank, State
@@ -22,6 +24,8 @@ _TAIL_FACTOR = 1.25
 
 class Elastic(Policy):
     def recruit(self, role: Role, state: State) -> Recruit | None:
+        if _keeps_balance(state):
+            return balance.recruit(role, state)
         has_own_work = state.backlog(role.other)
         if rank := state.longest_idle(role):
             return None if has_own_work and _urgency(role.other, state) else Recruit(rank)
@@ -33,6 +37,8 @@ class Elastic(Policy):
 
     def samplers(self, state: State) -> float:
         plan, rollout_s = state.plan, _work_s(Role.ROLLOUT, state)
+        if plan.is_first_done:
+            return max(1, state.members[Role.ROLLOUT]) if _keeps_balance(state) else plan.workers
         if not rollout_s:
             return plan.workers
         balanced = max(1, plan.workers * rollout_s / (rollout_s + _work_s(Role.TRAINING, state)))
@@ -44,6 +50,8 @@ class Elastic(Policy):
 
     def team_size(self, state: State) -> tuple[int, str]:
         plan, size = state.plan, state.team_size
+        if _keeps_balance(state) and state.step > plan.first_step:
+            return balance.team_size(state)
         sizes = range(plan.workers, (plan.smallest_team or 1) - 1, -1)
         best = min(sizes, key=lambda trainers: _lockstep_s(trainers, state))
         if _repays(_lockstep_s(size, state) - _lockstep_s(best, state), state):
@@ -51,6 +59,13 @@ class Elastic(Policy):
         if not (step_s := _lockstep_s(size, state)):
             return size, "nothing is measured yet, so all ranks take each role in turn"
         return size, f"a step takes {step_s:.3g} s with {size} trainers, and no change would pay"
+
+
+def _keeps_balance(state: State) -> bool:
+    """A few ranks cannot be split finely, and do better to take turns, if that is cheap."""
+    plan, is_measured = state.plan, bool(state.rates.switch_s.units)
+    takes_turns = plan.workers <= _FEW_RANKS and (_is_cheap(state) or not is_measured)
+    return plan.is_first_done and plan.lag > 0 and plan.workers > 1 and not takes_turns
 
 
 def _lockstep_s(trainers: int, state: State) -> float:

@@ -29,7 +29,7 @@ class LockstepCoordinator(Coordinator):
             if len(self._team.members) != state.team_size:
                 orders += [(index, Disband()) for index in self._team.members]
                 self._team = Team(self._team.number, ())
-        return orders + self._feed_samplers(reporter) + self._next_round()
+        return orders + self._feed_samplers() + self._next_round()
 
     def _step_is_complete(self) -> bool:
         # A member with an empty unit settles no group, and may report last.
@@ -44,29 +44,24 @@ class LockstepCoordinator(Coordinator):
         outsiders = self.plan.workers - self.state.team_size
         return rank.index < outsiders if outsiders else self.state.step_is_waiting
 
-    def _feed_samplers(self, reporter: Rank | None) -> Orders:
+    def _feed_samplers(self) -> Orders:
         state, orders = self.state, Orders()
-        free = (
-            [rank for role in Role for rank in state.free[role].values()] if state.waiting else []
-        )
-        for rank in [*free, *([reporter] if reporter and reporter.generating else [])]:
-            if (
-                state.waiting
-                and self._may_generate(rank)
-                and (rank.is_free or self._has_room(rank))
-            ):
-                is_move = rank.is_free and self._employ(rank, Role.ROLLOUT)
-                orders.append((rank.index, self._generate(rank, self._reason if is_move else "")))
-        return orders
+        free = [r for role in Role for r in state.free[role].values()] if state.waiting else []
+        for rank in free:
+            if state.waiting and self._may_generate(rank):
+                reason = self._reason if self._employ(rank, Role.ROLLOUT) else ""
+                orders.append((rank.index, self._sampling.begin(rank, reason)))
+        return [*orders, *self._sampling.top_up(self._may_generate)]
 
     def _next_round(self) -> Orders:
         state, size = self.state, self.state.team_size
-        ready, members = state.ready[state.step], state.ranks[-size:]
-        is_last = self._settled[state.step] + len(ready) == self.plan.size(state.step)
+        ready, members = state.ready, state.ranks[-size:]
         # A member that had to generate a later turn would lose its shard of the gradient.
         if size == self.plan.workers and not state.step_is_generated:
             return []
-        if not ready or not (len(ready) >= size or is_last) or not all(r.is_free for r in members):
+        if not ready or len(ready) < min(size, self._unsettled):
+            return []
+        if not all(state.can_take(rank, Role.TRAINING) for rank in members):
             return []
         indexes = tuple(rank.index for rank in members)
         if indexes != self._team.members or any(rank.role is Role.ROLLOUT for rank in members):

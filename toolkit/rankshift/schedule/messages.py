@@ -8,6 +8,9 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
+HUB = -1
+"""The address of whoever drives the coordinator."""
+
 
 class Role(StrEnum):
     ROLLOUT = "rollout"
@@ -24,11 +27,18 @@ class Kind(StrEnum):
 
 
 class GroupId(NamedTuple):
-    """The samples of one prompt, named by its place among its step's groups of that kind."""
+    """The samples of one prompt, named by the place that it has in fixed order."""
 
     step: int
     position: int
     kind: Kind = Kind.TRAINING
+
+
+class Part(NamedTuple):
+    """Some samples of a group, by their numbers."""
+
+    group: GroupId
+    samples: tuple[int, ...]
 
 
 class Team(NamedTuple):
@@ -46,20 +56,25 @@ class Switched:
 
 @dataclass(frozen=True, slots=True)
 class Generated:
-    """These groups' turns have ended. `seconds` were spent since the last such event."""
+    """These samples have left a rank's batch. `seconds` were spent since the last such event."""
 
     rank: int
-    groups: tuple[GroupId, ...]
     seconds: float
-    paused: tuple[GroupId, ...] = ()
-    """Those that now wait for tools. They hold no rank, and are Resumed or Scored later."""
+    ended: tuple[Part, ...] = ()
+    paused: tuple[Part, ...] = ()
+    """They wait for tools, hold no rank, and are Resumed later."""
+    handed_back: tuple[Part, ...] = ()
+    reread_s: float = 0.0
+    """What another rank would take to read the samples that are still in the batch."""
 
 
 @dataclass(frozen=True, slots=True)
 class Resumed:
-    """A paused group has its tools' results, and any rank can generate its next turn."""
+    """Tools have answered. Any rank can generate the next turn of this part, which may be empty."""
 
-    group: GroupId
+    part: Part
+    ended: int = 0
+    """Samples that had no room for their result."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,9 +100,9 @@ class Tick:
 
 @dataclass(frozen=True, slots=True)
 class Generate:
-    """Add these groups to the batch. A rank with work in hand never gets another version."""
+    """Add these samples to the batch. In fixed order, a busy rank never gets another version."""
 
-    groups: tuple[GroupId, ...]
+    parts: tuple[Part, ...]
     version: int
     reason: str = ""
     """Why the rank changes role for this work, if it does."""
@@ -95,7 +110,7 @@ class Generate:
 
 @dataclass(frozen=True, slots=True)
 class Train:
-    """Add these groups' gradient, at this version, to the next update's sum."""
+    """Add these groups' gradient to the next update's sum. A sampler first hands all back."""
 
     groups: tuple[GroupId, ...]
     version: int
@@ -124,10 +139,18 @@ class Update:
 
 
 @dataclass(frozen=True, slots=True)
+class Close:
+    """For the `HUB` alone: these groups, in this order, were the step's."""
+
+    step: int
+    groups: tuple[GroupId, ...]
+
+
+@dataclass(frozen=True, slots=True)
 class Stop:
     is_early: bool = False
     """Whether a signal has asked for it, and work is left."""
 
 
 Event = Switched | Generated | Resumed | Scored | Trained | Tick
-Command = Generate | Train | Disband | Update | Stop
+Command = Generate | Train | Disband | Update | Close | Stop

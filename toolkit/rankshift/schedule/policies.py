@@ -1,4 +1,4 @@
-"""Policies decide roles and nothing else, so none of them can change what is learned."""
+"""Policies decide roles and nothing else."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ class Policy(ABC):
 
     @abstractmethod
     def recruit(self, role: Role, state: State) -> Recruit | None:
-        """The free rank that takes this role's next work. Asked only while there is some."""
+        """A rank that `state.can_take` this role's next work. Asked while there is some."""
 
     def keeps(self, rank: Rank, state: State) -> bool:
         """Whether a busy rank may be given more work in its role."""
@@ -64,9 +64,11 @@ class Colocated(Policy):
 
     def recruit(self, role: Role, state: State) -> Recruit | None:
         rank = state.longest_idle(role.other) or state.longest_idle(role)
-        if rank is None or role is not self._phase(state):
+        if role is not self._phase(state):
             return None
-        return Recruit(rank, f"step {state.step} is in its {role} phase")
+        if role is Role.TRAINING and not rank:
+            rank = state.lightest_sampler()
+        return Recruit(rank, f"step {state.step} is in its {role} phase") if rank else None
 
     def keeps(self, rank: Rank, state: State) -> bool:
         return rank.role is self._phase(state)
@@ -84,8 +86,8 @@ class Scripted(Policy):
     script: Sequence[int]
 
     def recruit(self, role: Role, state: State) -> Recruit | None:
-        free = (rank for ranks in state.free.values() for rank in ranks.values())
-        rank = next((rank for rank in free if self._role(rank, state) is role), None)
+        able = (rank for rank in state.ranks if state.can_take(rank, role))
+        rank = next((rank for rank in able if self._role(rank, state) is role), None)
         return Recruit(rank, self.team_size(state)[1]) if rank else None
 
     def team_size(self, state: State) -> tuple[int, str]:

@@ -1,7 +1,7 @@
 """What the work costs, as the coordinator measures it while the job runs."""
 
 import math
-from collections import Counter
+from collections import Counter, deque
 
 from rankshift.schedule.messages import Generated, GroupId, Role, Scored, Trained
 
@@ -13,15 +13,15 @@ class Average:
         self._window, self._amount = window, 0.0
         self.units = self.value = 0.0
 
-    def add(self, amount: float, units: float = 1.0, events: int = 1) -> None:
+    def add(self, amount: float, units: float = 1.0, events: float = 1) -> None:
         kept = math.exp(-events / self._window)
         self._amount, self.units = kept * self._amount + amount, kept * self.units + units
         self.value = self._amount / self.units if self.units else 0.0
 
 
 class Rates:
-    def __init__(self, workers: int, groups_per_step: int) -> None:
-        self._groups = groups_per_step
+    def __init__(self, workers: int, groups_per_step: int, samples: int) -> None:
+        self._groups, self._samples = groups_per_step, samples
         half_a_step = max(4.0, groups_per_step / 2)
         self._rollout_s_per_group = Average(half_a_step)
         self._train_s_per_token = Average(half_a_step)
@@ -33,7 +33,9 @@ class Rates:
         self.switch_s = Average(max(4.0, workers / 4))
         self._batches: dict[int, tuple[float, int]] = {}
         self._started_at: dict[int, float] = {}
-        self._generated_at: dict[GroupId, float] = {}
+        self._arrivals: deque[tuple[float, int]] = deque([(0.0, 0)], 2 * groups_per_step + 1)
+        """When each of the latest groups was scored, and the tokens to train up to then."""
+        self._waiting_since: dict[GroupId, float] = {}
         self._scored: Counter[int] = Counter()
         self._train_tokens: dict[GroupId, int] = {}
 
@@ -55,23 +57,38 @@ class Rates:
     def note_started(self, step: int, now: float) -> None:
         self._started_at.setdefault(step, now)
 
-    def note_generated(self, event: Generated, now: float, batch_is_empty: bool) -> None:
-        self._generated_at |= dict.fromkeys(event.groups, now)
-        seconds, groups = self._batches.pop(event.rank, (0.0, 0))
-        seconds, groups = seconds + event.seconds, groups + len(event.groups) - len(event.paused)
-        # Groups share their decode steps, so only a whole batch has a cost for each group.
+    def training_s(self, tokens: float) -> float:
+        return tokens * self._train_s_per_token.value
+
+    def arrivals(self, now: float) -> tuple[float, float]:
+        """Over the last two steps' groups: the tokens to train a second, and a step's seconds."""
+        (then, before), (_, total) = self._arrivals[0], self._arrivals[-1]
+        seconds, groups = max(now - then, 1e-9), max(1, len(self._arrivals) - 1)
+        return (total - before) / seconds, seconds * self._groups / groups
+
+    def note_generated(self, event: Generated, batch_is_empty: bool) -> None:
+        seconds, samples = self._batches.pop(event.rank, (0.0, 0))
+        seconds += event.seconds
+        samples += sum(len(part.samples) for part in event.ended)
+        # Samples share their decode steps, so only a whole batch has a cost for each group.
         if batch_is_empty:
+            groups = samples / self._samples
             self._rollout_s_per_group.add(seconds, groups, events=groups)
         else:
-            self._batches[event.rank] = seconds, groups
+            self._batches[event.rank] = seconds, samples
 
-    def note_wait(self, group: GroupId, now: float) -> None:
-        """Its tools or its rewards have answered."""
-        self.wait_s.add(now - self._generated_at.pop(group))
+    def note_waiting(self, group: GroupId, now: float) -> None:
+        self._waiting_since[group] = now
+
+    def note_answered(self, group: GroupId, now: float) -> None:
+        """By its tools or its rewards."""
+        if (since := self._waiting_since.pop(group, None)) is not None:
+            self.wait_s.add(now - since)
 
     def note_scored(self, event: Scored, now: float) -> None:
         self._train_tokens_per_group.add(event.train_tokens)
         self._informative_share.add(bool(event.train_tokens))
+        self._arrivals.append((now, self._arrivals[-1][1] + event.train_tokens))
         if event.train_tokens:
             self._train_tokens[event.group] = event.train_tokens
         self._scored[step := event.group.step] += 1

@@ -1,9 +1,9 @@
 """What the coordinator knows. It alone writes here; policies read."""
 
-from collections import Counter, OrderedDict, defaultdict, deque
+from collections import Counter, OrderedDict, deque
 from dataclasses import dataclass
 
-from rankshift.schedule.messages import GroupId, Kind, Role, Scored
+from rankshift.schedule.messages import GroupId, Kind, Part, Role, Scored
 from rankshift.schedule.rates import Rates
 
 
@@ -17,6 +17,7 @@ class Evaluation:
     """How many one rank decodes at once or, in a reproducible run, always together."""
     first_version: int = 0
     """An earlier attempt has evaluated those before it."""
+    samples: int = 1
 
 
 @dataclass(frozen=True)
@@ -31,25 +32,50 @@ class Plan:
     """Groups that one rank decodes at once."""
     micro_batch_tokens: int
     fixed_unit: int | None = None
-    """Set in a reproducible run: rollout units hold this many groups, and training units one."""
+    """Set where samples must be the same bits: the groups that are always decoded together."""
     first_step: int = 0
     smallest_team: int | None = None
     """Set where trainers move in lockstep: the fewest that can hold the model between them."""
     evaluation: Evaluation | None = None
+    samples: int = 1
+    """In a group."""
+    max_age: int | None = None
+    """Set in `first_done` order."""
+    passed_over: tuple[int, ...] = ()
+    """Places in the data that an earlier attempt has not trained, although it has later ones."""
+    hands_back: bool = False
+    """Whether a rank may be taken for training while it generates."""
+    trains_singly: bool = False
+    """Whether a training unit is always one group, as the same bits need."""
 
-    def version_for(self, step: int) -> int:
-        return max(0, step - self.lag)
+    @property
+    def is_first_done(self) -> bool:
+        return self.max_age is not None
+
+    @property
+    def version_lag(self) -> int:
+        return 0 if self.is_first_done else self.lag
+
+    def version_for(self, step: int) -> int | None:
+        """The version that must sample a step's groups, or None for whichever is the newest."""
+        return None if self.is_first_done else max(0, step - self.lag)
 
     @property
     def end(self) -> int:
         """The last versions are evaluated in steps from `steps` to here, which make no update."""
-        return self.steps + self.lag + 1 if self.evaluation else self.steps
+        return self.steps + self.version_lag + 1 if self.evaluation else self.steps
+
+    def sizes(self, kind: Kind) -> tuple[int, int, int]:
+        """A step's groups of that kind, the most that a rank decodes at once, and one's samples."""
+        if (held_out := self.evaluation) and kind is Kind.EVALUATION:
+            return held_out.groups, held_out.max_groups, held_out.samples
+        return self.groups_per_step, self.max_groups, self.samples
 
     def count(self, step: int, kind: Kind) -> int:
         """The step's groups of a kind."""
         if kind is Kind.TRAINING:
             return self.groups_per_step if step < self.steps else 0
-        version, held_out = self.version_for(step), self.evaluation
+        version, held_out = max(0, step - self.version_lag), self.evaluation
         # The first `lag + 1` steps all sample from version 0.
         is_repeat = step > 0 and version == 0
         if not held_out or is_repeat or not held_out.first_version <= version <= self.steps:
@@ -65,9 +91,11 @@ class Rank:
     index: int
     role: Role
     has_worked: bool = False
-    version: int = 0
+    version: int | None = None
+    """The one that its samples need, in fixed order."""
     generating: int = 0
-    """Groups in its batch."""
+    """Samples that it has been sent, and has not reported."""
+    reread_s: float = 0.0
     training: int = 0
     """Training units that it has been sent and has not finished."""
     free_since: float = 0.0
@@ -79,7 +107,7 @@ class Rank:
 
 class State:
     def __init__(self, plan: Plan, roles: list[Role]) -> None:
-        self.plan, self.rates = plan, Rates(plan.workers, plan.groups_per_step)
+        self.plan, self.rates = plan, Rates(plan.workers, plan.groups_per_step, plan.samples)
         self.now = 0.0
         self.step = plan.first_step
         """The step being trained."""
@@ -92,14 +120,16 @@ class State:
             for role in Role
         }
         """Ranks without work, by role, the longest idle first."""
-        self.waiting: deque[GroupId] = deque()
-        """Groups whose version exists and that no rank has taken, oldest first."""
-        self.paused: set[GroupId] = set()
-        """Groups between two turns, whether they wait for tools or for a rank."""
+        self.waiting: deque[Part] = deque()
+        """Samples whose version exists and that no rank has taken, oldest first."""
+        self.unfinished: dict[GroupId, int] = {}
+        """For each group that has begun, its samples that have not ended."""
         self.generated: Counter[int] = Counter()
-        """Groups whose samples have all ended, by step."""
-        self.ready: defaultdict[int, deque[Scored]] = defaultdict(deque)
-        """Scored groups that no trainer has taken, by step."""
+        """By step, the groups that it will train or evaluate and that need no sampler any more."""
+        self.ready: deque[Scored] = deque()
+        """The groups of the coming update that are scored, and that no trainer has taken."""
+        self.untaken_tokens = 0
+        """To be trained, in all scored groups that no trainer has taken."""
         self.trainers: set[int] = set()
         """Ranks that have been given training work in this step."""
         self.team_size = plan.workers
@@ -107,16 +137,28 @@ class State:
 
     @property
     def step_is_waiting(self) -> bool:
-        """Whether the step being trained still has groups that no rank has taken."""
-        return bool(self.waiting) and self.waiting[0].step == self.step
+        """Whether samples that no rank has taken could belong to the step being trained."""
+        if self.plan.is_first_done:
+            return bool(self.waiting) and not self.step_is_generated
+        return bool(self.waiting) and self.waiting[0].group.step == self.step
 
     @property
     def step_is_generated(self) -> bool:
         return self.generated[self.step] == self.plan.size(self.step)
 
     def backlog(self, role: Role) -> int:
-        """Groups that a rank in this role could start now."""
-        return len(self.waiting if role is Role.ROLLOUT else self.ready[self.step])
+        """Groups, or parts of groups, that a rank in this role could start now."""
+        return len(self.waiting if role is Role.ROLLOUT else self.ready)
 
     def longest_idle(self, role: Role) -> Rank | None:
         return next(iter(self.free[role].values()), None)
+
+    def can_take(self, rank: Rank, role: Role) -> bool:
+        """Whether it may be recruited for this role now."""
+        may_leave = self.plan.hands_back and role is Role.TRAINING and rank.role is Role.ROLLOUT
+        return rank.is_free or may_leave
+
+    def lightest_sampler(self) -> Rank | None:
+        """The one whose samples cost the least to hand back, where ranks may do that."""
+        samplers = (r for r in self.ranks if r.role is Role.ROLLOUT and self.plan.hands_back)
+        return min(samplers, key=lambda rank: (rank.reread_s, rank.generating), default=None)

@@ -1,6 +1,6 @@
 """Learns a simulator's costs and load from a finished run."""
 
-from itertools import combinations
+from itertools import combinations, groupby
 from statistics import mean, median
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 from rankshift.algorithm.presets import Algorithm
 from rankshift.config.loading import load_config
 from rankshift.errors import InputError
+from rankshift.samples import TOOL_MASK, Group
 from rankshift.simulate.scenario import GroupShape, Steps
 from rankshift.storage import code, files
 from rankshift.storage.run_folder import RunFolder
@@ -21,6 +22,7 @@ _GENERATE = {
     "prompt_token": "prompt_tokens",
     "decode_step": "decode_steps",
     "decode_row": "decode_rows",
+    "decode_context_token": "context_tokens",
 }
 _TRAIN = {
     "train_group": "groups",
@@ -34,7 +36,7 @@ def scenario_of(folder: RunFolder) -> dict[str, Any]:
     manifest = folder.read_manifest()
     if manifest is None or folder.read_summary() is None:
         raise InputError(f"{folder.root} has not finished, so its costs are not known.")
-    config = load_config(manifest["config"])
+    config, trace = load_config(manifest["config"]), files.read_json(folder.trace)
     return {
         "workers": manifest["hardware"]["workers"],
         "steps": config.steps,
@@ -43,26 +45,28 @@ def scenario_of(folder: RunFolder) -> dict[str, Any]:
         "micro_batch_tokens": config.train.micro_batch_tokens,
         "rollout": config.rollout.model_dump(),
         "ranks": {"policy": config.ranks.policy},
-        "costs": _costs(files.read_json(folder.trace)),
+        "costs": _costs(trace),
+        "cache_tokens": trace["otherData"].get("cache_tokens"),
     }
 
 
 def steps_of(folder: RunFolder) -> Steps:
     config = load_config((folder.read_manifest() or {})["config"])
     algorithm = Algorithm.of(config, code.read(folder.code))
-    scoring = {line["step"]: line["score_seconds"] for line in files.read_lines(folder.schedule)}
-    return [
-        [
-            GroupShape(
-                len(group.prompt_ids),
-                [len(sample.ids) for sample in group.samples],
-                bool(algorithm.to_train(group)),
-                scoring[group.step][group.position] if group.step in scoring else 0.0,
-            )
-            for group in read_archive(path)
-        ]
-        for path in folder.archives()
-    ]
+    lines = {line["step"]: line for line in files.read_lines(folder.schedule)}
+
+    def shape(group: Group) -> GroupShape:
+        score_s, tool_s = (
+            each[group.position] if (each := lines.get(group.step, {}).get(name)) else 0.0
+            for name in ("score_seconds", "tool_seconds")
+        )
+        masks = [sample.columns.get(TOOL_MASK, ()) for sample in group.samples]
+        turns = [sum(is_own for is_own, _ in groupby(mask)) for mask in masks if mask]
+        lengths = [sample.sampled_tokens for sample in group.samples]
+        trains = bool(algorithm.to_train(group))
+        return GroupShape(len(group.prompt_ids), lengths, trains, score_s, turns, tool_s)
+
+    return [list(map(shape, read_archive(path))) for path in folder.archives()]
 
 
 def _costs(trace: dict[str, Any]) -> dict[str, float]:

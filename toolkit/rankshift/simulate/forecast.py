@@ -1,7 +1,7 @@
 """Answers "how long on N GPUs, under each policy?" with the simulator."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 from functools import cache
 from itertools import cycle, islice
@@ -46,9 +46,13 @@ def code_of(source: Path, overrides: Iterable[str]) -> Code:
 def _stretch(measured: Steps, scenario: Scenario) -> Steps:
     """The measured groups, repeated or thinned to the scenario's sizes."""
     rollout, steps = scenario.rollout, []
+
+    def fitted(of_samples: Sequence[int]) -> list[int]:
+        return list(islice(cycle(of_samples), rollout.samples_per_prompt))
+
     for step in range(scenario.steps):
         groups = [
-            replace(group, lengths=list(islice(cycle(group.lengths), rollout.samples_per_prompt)))
+            replace(group, lengths=fitted(group.lengths), turns=fitted(group.turns))
             for group in measured[step * len(measured) // scenario.steps]
         ]
         steps.append(list(islice(cycle(groups), rollout.prompts_per_step)))
@@ -56,7 +60,7 @@ def _stretch(measured: Steps, scenario: Scenario) -> Steps:
 
 
 def simulate(scenario: Scenario, steps: Steps, workers: int, policy: Policy) -> Outcome:
-    return Simulation(scenario.plan(workers), policy, scenario.costs, steps).run()
+    return Simulation(scenario, steps, workers, policy).run()
 
 
 def static_splits(scenario: Scenario, steps: Steps, workers: int) -> dict[int, Outcome]:
@@ -69,7 +73,9 @@ def static_splits(scenario: Scenario, steps: Steps, workers: int) -> dict[int, O
     if workers <= _EVERY_SPLIT_UP_TO:
         return {trainers: outcome(trainers) for trainers in range(1, workers)}
     # More trainers help up to a point and then hurt, so look ever closer around the best so far.
-    best, stride = workers // 2, workers // 4
+    groups = (group for step in steps for group in step if group.informative)
+    share = sum(map(scenario.costs.train_s, groups)) / workers / scenario.limit_s(steps, workers)
+    best, stride = min(max(1, round(share * workers)), workers - 1), workers // 16
     while stride >= max(1, workers // 128):
         near = [n for n in (best, best - stride, best + stride) if 0 < n < workers]
         better = min(near, key=lambda trainers: outcome(trainers).wall_seconds)
@@ -91,12 +97,12 @@ def compare_policies(
     }
 
 
-def as_json(workers: int, outcomes: dict[str, Outcome]) -> str:
+def as_json(workers: int, outcomes: dict[str, Outcome], limit_s: float) -> str:
     rows = ({"workers": workers, "policy": name} | asdict(o) for name, o in outcomes.items())
-    return "\n".join(map(json.dumps, rows))
+    return "\n".join(json.dumps(row | {"limit_seconds": limit_s}) for row in rows)
 
 
-def as_table(workers: int, outcomes: dict[str, Outcome]) -> str:
+def as_table(workers: int, outcomes: dict[str, Outcome], limit_s: float) -> str:
     fastest = min(outcome.wall_seconds for outcome in outcomes.values())
     title = f"simulated, {workers} workers"
     lines = [f"{title:26}{'wall s':>10}{'x fastest':>11}{'GPU-hours':>11}{'busy':>6}{'moves':>8}"]
@@ -105,4 +111,4 @@ def as_table(workers: int, outcomes: dict[str, Outcome]) -> str:
         f"{o.wall_seconds * workers / 3600:11.2f}{o.busy_fraction:6.0%}{o.resizes:8}"
         for name, o in outcomes.items()
     ]
-    return "\n".join(lines) + "\n"
+    return "\n".join([*lines, f"{'the limit, at full batches':26}{limit_s:10.1f}\n"])

@@ -3,14 +3,15 @@
 import math
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Annotated
+from dataclasses import dataclass, replace
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from rankshift.config.base import Count, NotNegative, Positive, Section
 from rankshift.config.job import PolicyName
 from rankshift.config.learning import RolloutConfig
+from rankshift.schedule.plans import plan_for
 from rankshift.schedule.state import Plan
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -22,6 +23,7 @@ class Costs(Section):
     prompt_token: NotNegative
     decode_step: NotNegative
     decode_row: NotNegative
+    decode_context_token: NotNegative = 0.0
     train_group: NotNegative = 0.0
     train_prompt_token: NotNegative
     train_completion_token: NotNegative
@@ -41,6 +43,15 @@ class GroupShape:
     lengths: Sequence[int]
     informative: bool
     score_seconds: float
+    turns: Sequence[int] = ()
+    """For each sample, if any has more than one. They are taken to be equally long."""
+    tool_seconds: float = 0.0
+
+    def end(self, number: int, tokens: int) -> int:
+        """The length at which a sample that has so many tokens next ends a turn."""
+        length = self.lengths[number]
+        a_turn = math.ceil(length / self.turns[number]) if self.turns else length
+        return min(length, (tokens // a_turn + 1) * a_turn)
 
 
 Steps = Sequence[Sequence[GroupShape]]
@@ -52,17 +63,26 @@ class Phase(Section):
     prompt_tokens: Count
     completion_tokens: Count
     spread: Annotated[float, Field(ge=0, le=10)] = 0.0
+    sample_spread: Annotated[float, Field(ge=0, le=10)] = 0.0
+    turns: Count = 1
+    tool_seconds: NotNegative = 0.0
     informative: Share = 1.0
     score_seconds: NotNegative = 0.0
     slow_share: Share = 1.0
 
     def draw(self, rng: random.Random, samples: int, longest: int) -> GroupShape:
-        length = round(rng.lognormvariate(math.log(self.completion_tokens), self.spread))
+        middle, sigma = (
+            rng.normalvariate(math.log(self.completion_tokens), self.spread),
+            self.sample_spread,
+        )
+        logs = [rng.gauss(middle, sigma) for _ in range(samples)] if sigma else [middle] * samples
         return GroupShape(
             self.prompt_tokens,
-            [max(1, min(length, longest))] * samples,
+            [max(1, min(round(math.exp(log)), longest)) for log in logs],
             rng.random() < self.informative,
             self.score_seconds * (rng.random() < self.slow_share),
+            [self.turns] * samples if self.turns > 1 else (),
+            self.tool_seconds,
         )
 
 
@@ -74,19 +94,34 @@ class Ranks(Section):
 class Scenario(Section):
     workers: Count = 8
     steps: Count
-    reproducible: bool = False
+    reproducible: bool | Literal["replay"] = False
     lockstep: bool = False
     micro_batch_tokens: Count = 4096
+    cache_tokens: Count | None = None
     rollout: RolloutConfig = RolloutConfig()
     ranks: Ranks = Ranks()
     costs: Costs
     phases: list[Phase] = Field(default_factory=list)
 
     def plan(self, workers: int) -> Plan:
-        rollout, team = self.rollout, 1 if self.lockstep else None
-        sizes = workers, self.steps, rollout.prompts_per_step, rollout.lag, rollout.max_groups
-        unit = rollout.fixed_unit if self.reproducible else None
-        return Plan(*sizes, self.micro_batch_tokens, unit, smallest_team=team)
+        plan = plan_for(
+            self.rollout, self.reproducible, self.micro_batch_tokens, workers, self.steps
+        )
+        return replace(plan, smallest_team=1 if self.lockstep else None)
+
+    def limit_s(self, steps: Steps, workers: int) -> float:
+        """All the work at full batches, divided by the ranks, plus the updates."""
+        costs, rows, context, rest_s = self.costs, 0, 0.0, 0.0
+        for group in (group for step in steps for group in step):
+            rest_s += costs.prompt_token * group.prompt_tokens
+            rest_s += group.informative * costs.train_s(group)
+            rows += sum(group.lengths) - len(group.lengths)
+            context += sum((n - 1) * (group.prompt_tokens + n / 2) for n in group.lengths)
+        fullest = max(self.rollout.max_sequences, self.rollout.samples_per_prompt)
+        decode_steps = max(rows / fullest, context / (self.cache_tokens or math.inf))
+        decode_s = decode_steps * costs.decode_step + rows * costs.decode_row
+        decode_s += context * costs.decode_context_token
+        return (rest_s + decode_s) / workers + len(steps) * costs.update
 
 
 def draw_steps(phases: Sequence[Phase], steps: int, rollout: RolloutConfig, seed: int = 0) -> Steps:

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -18,6 +18,14 @@ from rankshift.storage import files
 
 FORMAT = 1
 _INDEX = "checkpoint.json"
+
+
+class Position(NamedTuple):
+    """How far a run has come in its data."""
+
+    step: int = 0
+    passed_over: tuple[int, ...] = ()
+    """In `first_done` order, the places that are not trained although later ones are."""
 
 
 class DamagedCheckpointError(Exception):

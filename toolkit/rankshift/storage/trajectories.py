@@ -14,12 +14,12 @@ import h5py
 import numpy as np
 
 from rankshift.errors import InputError
-from rankshift.samples import TOOL_MASK, Group, Sample
+from rankshift.samples import TOKEN_VERSIONS, TOOL_MASK, Group, Sample
 from rankshift.storage.files import check_format
 
-FORMAT = 2
+FORMAT = 3
 # Each column's type, and the format that brought it. A file has the lowest format that holds it.
-_COLUMNS = {TOOL_MASK: ("u1", 2)}
+_COLUMNS = {TOOL_MASK: ("u1", 2), TOKEN_VERSIONS: ("<i4", 3)}
 _GROUP = np.dtype(
     [
         (name, "<i8")
@@ -104,10 +104,11 @@ def read_samples(archives: Iterable[Path]) -> Iterator[dict[str, Any]]:
                     "step": group.step,
                     "row": group.row,
                     "sample": number,
-                    "policy_version": group.version,
+                    "policy_version": min(group.versions_of(sample)),
                     "prompt_ids": group.prompt_ids,
                     "completion_ids": sample.ids,
                     "logprobs": sample.logprobs,
                     "reward": sample.reward,
                     "completion": sample.text,
+                    TOKEN_VERSIONS: group.versions_of(sample),
                 } | sample.columns

@@ -61,7 +61,8 @@ class TorchTrainer:
         budget, shares = self._config.train.micro_batch_tokens, self._model.shares_prompts
         for pieces in micro_batches(groups, self._objective.algorithm, budget, shares):
             self._sum.begin()
-            self._backward(pieces)
+            with self._model.device.same_bits(bool(self._config.reproducible)):
+                self._backward(pieces)
             self._sum.check()
 
     def gradient(self, span: slice) -> torch.Tensor:

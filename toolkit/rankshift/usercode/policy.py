@@ -44,10 +44,11 @@ class OwnPolicy(Policy):
     def recruit(self, role: Role, state: State) -> Recruit | None:
         def checked(answer: Recruit) -> Recruit:
             rank, latest = answer.rank, state.now + _LONGEST_DELAY_S
-            own = state.free[rank.role][rank.index]
+            if not state.can_take(own := state.ranks[rank.index], role):
+                raise ValueError
             return Recruit(own, str(answer.reason or self), min(answer.not_before, latest))
 
-        wanted = "None or the Recruit of a free rank"
+        wanted = "None or the Recruit of a rank that state.can_take"
         return self._ask("recruit", (role, state), wanted, lambda a: a if a is None else checked(a))
 
     def keeps(self, rank: Rank, state: State) -> bool:

@@ -1,0 +1,164 @@
+"""The coordinator's books on rollout: which samples wait, and how many a rank gets."""
+
+import heapq
+import math
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+
+from rankshift.schedule.messages import Generate, Generated, GroupId, Kind, Part, Resumed, Role
+from rankshift.schedule.orders import Fixed
+from rankshift.schedule.state import Rank, State
+
+
+class Sampling:
+    def __init__(self, state: State, order: Fixed, samplers: Callable[[], float]) -> None:
+        """`samplers` says how many ranks share a step's generation."""
+        self._state, self._plan, self._order, self._samplers = state, state.plan, order, samplers
+        self.with_helpers = 0
+        """Samples that wait for tools, and groups that wait for rewards."""
+        self._have_sampled: set[int] = set()
+        self._may_have_room: defaultdict[int | None, dict[int, Rank]] = defaultdict(dict)
+        """Busy samplers by their version, so that no event has to look at every rank."""
+
+    def open(self, step: int, kind: Kind) -> None:
+        groups: Iterable[GroupId] = (
+            self._order.opening(step)
+            if kind is Kind.TRAINING
+            else (GroupId(step, at, kind) for at in range(self._plan.count(step, kind)))
+        )
+        waiting, samples = self._state.waiting, tuple(range(self._plan.sizes(kind)[2]))
+        for group in groups:
+            waiting.insert(bisect_right(waiting, group.step, key=_step), Part(group, samples))
+
+    def take_samplers(self) -> tuple[int, ...]:
+        """The ranks that have generated since the last call. All may now get more."""
+        samplers, self._have_sampled = tuple(sorted(self._have_sampled)), set()
+        self._may_have_room.clear()
+        for rank in self._state.ranks:
+            self._note_room(rank)
+        return samplers
+
+    def note_generated(self, event: Generated) -> None:
+        state, rank = self._state, self._state.ranks[event.rank]
+        left = (*event.ended, *event.paused, *event.handed_back)
+        rank.generating -= sum(len(part.samples) for part in left)
+        rank.reread_s = event.reread_s
+        self._note_room(rank)
+        for group, samples in event.ended:
+            self._note_ended(group, len(samples))
+        for part in event.paused:
+            self.with_helpers += len(part.samples)
+            state.rates.note_waiting(part.group, state.now)
+        for part in reversed(event.handed_back):
+            self._put_back(part)
+        state.rates.note_generated(event, batch_is_empty=not rank.generating)
+
+    def note_resumed(self, event: Resumed) -> None:
+        self.with_helpers -= len(event.part.samples) + event.ended
+        self._state.rates.note_answered(event.part.group, self._state.now)
+        if event.part.samples:
+            self._put_back(event.part)
+        self._note_ended(event.part.group, event.ended)
+
+    def note_scored(self, group: GroupId) -> None:
+        self.with_helpers -= 1
+        self._state.rates.note_answered(group, self._state.now)
+
+    def begin(self, rank: Rank, reason: str = "") -> Generate:
+        """A free rank's batch."""
+        first, waiting, unit = self._state.waiting[0].group, self._state.waiting, list[Part]()
+        rank.version, rank.reread_s = self._plan.version_for(first.step), 0.0
+        if self._plan.fixed_unit:
+            for _ in range(self._fixed_unit(first)):
+                if waiting and (_step(waiting[0]), waiting[0].group.kind) == (
+                    first.step,
+                    first.kind,
+                ):
+                    unit.append(self._give(rank))
+        else:
+            while not unit or self._fits(rank):
+                unit.append(self._give(rank))
+        self._note_room(rank)
+        return self._command(rank, unit, reason)
+
+    def top_up(self, may_go_on: Callable[[Rank], bool]) -> list[tuple[int, Generate]]:
+        """Give what still waits to the busy samplers, the least loaded first."""
+        waiting, units = self._state.waiting, defaultdict[int, list[Part]](list)
+        while waiting and not self._plan.fixed_unit:
+            version, before = self._plan.version_for(_step(waiting[0])), len(waiting)
+            ranks = self._may_have_room[version]
+            loads = [(rank.generating, index) for index, rank in ranks.items()]
+            heapq.heapify(loads)
+            while loads and waiting and self._plan.version_for(_step(waiting[0])) == version:
+                rank = ranks[heapq.heappop(loads)[1]]
+                if _is_sampling(rank) and self._fits(rank) and may_go_on(rank):
+                    units[rank.index].append(self._give(rank))
+                    heapq.heappush(loads, (rank.generating, rank.index))
+                else:
+                    del ranks[rank.index]
+            if len(waiting) == before:
+                break
+        return [(at, self._command(self._state.ranks[at], unit)) for at, unit in units.items()]
+
+    def _note_room(self, rank: Rank) -> None:
+        if _is_sampling(rank):
+            self._may_have_room[rank.version][rank.index] = rank
+
+    def _note_ended(self, group: GroupId, samples: int) -> None:
+        state = self._state
+        state.unfinished[group] -= samples
+        if not state.unfinished[group]:
+            del state.unfinished[group]
+            self.with_helpers += 1
+            state.rates.note_waiting(group, state.now)
+            if group.kind is Kind.TRAINING:
+                self._order.note_generated(group)
+            else:
+                state.generated[group.step] += 1
+
+    def _put_back(self, part: Part) -> None:
+        """It goes before its step's new groups, and an older step before both."""
+        waiting = self._state.waiting
+        waiting.insert(bisect_left(waiting, _step(part), key=_step), part)
+
+    def _fixed_unit(self, first: GroupId) -> int:
+        """Tools answer in any order, so for the same bits a later turn shares no batch."""
+        if first in self._state.unfinished:
+            return 1
+        is_training = first.kind is Kind.TRAINING
+        return (is_training and self._plan.fixed_unit) or self._plan.sizes(first.kind)[1]
+
+    def _fits(self, rank: Rank) -> bool:
+        """Whether the next part can join its batch."""
+        plan, waiting = self._plan, self._state.waiting
+        if not waiting or plan.version_for(_step(waiting[0])) != rank.version:
+            return False
+        groups, most, samples = plan.sizes(waiting[0].group.kind)
+        # In first_done order all steps in flight share the same ranks.
+        groups *= 1 + plan.lag - plan.version_lag
+        share = min(math.ceil(groups / self._samplers()), most)
+        return rank.generating + len(waiting[0].samples) <= share * samples
+
+    def _give(self, rank: Rank) -> Part:
+        state = self._state
+        if (part := state.waiting.popleft()).group not in state.unfinished:
+            state.unfinished[part.group] = len(part.samples)
+            if part.group.kind is Kind.TRAINING:
+                self._order.note_begun(part.group)
+                state.rates.note_started(part.group.step, state.now)
+        rank.generating += len(part.samples)
+        return part
+
+    def _command(self, rank: Rank, unit: list[Part], reason: str = "") -> Generate:
+        self._have_sampled.add(rank.index)
+        version = self._state.version if rank.version is None else rank.version
+        return Generate(tuple(unit), version, reason)
+
+
+def _step(part: Part) -> int:
+    return part.group.step
+
+
+def _is_sampling(rank: Rank) -> bool:
+    return rank.role is Role.ROLLOUT and rank.generating > 0
