@@ -17,7 +17,9 @@ def row(key: str) -> str:
     if not field.is_required():
         value = field.get_default(call_default_factory=True)
         text = (
-            f"[{', '.join(value)}]" if isinstance(value, list) else yaml_file.dump({"_": value})[3:]
+            f"[{', '.join(map(str, value))}]"
+            if isinstance(value, list)
+            else yaml_file.dump({"_": value})[3:]
         )
         default = "" if value is None else f"`{text.strip().strip(chr(39))}`"
     return f"| `{key}` | {default} | {' '.join(field.description.split())} |\n"

@@ -11,5 +11,7 @@ rollout:
   engine_args: {max_model_len: 4096}
   prompts_per_step: 128
   max_new_tokens: 1024
+  order: first_done
+  lag: 3
 train: {backend: deepspeed, micro_batch_tokens: 8192, activation_checkpointing: true}
 slurm: {nodes: 2, gpus_per_node: 4, gpu_memory_gib: 40, mem: 240G, cpus_per_task: 8, time: "12:00:00"}

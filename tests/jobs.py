@@ -117,11 +117,12 @@ def learned(config):
     """What no schedule may change in a reproducible run."""
     # Without their names, since some runs have the same reward under another.
     lines = [[*(line | {"trainers": None, "step_time": None}).values()] for line in metrics(config)]
-    return summary(config)["weights_sha256"], lines, samples(config)
+    unnamed = [sample | {"rewards": [*sample["rewards"].values()]} for sample in samples(config)]
+    return summary(config)["weights_sha256"], lines, unnamed
 
 
-def samples(config):
-    return list(read_samples(RunFolder(config.output).archives()))
+def samples(config, kind="step"):
+    return list(read_samples(RunFolder(config.output).archives(kind)))
 
 
 def snapshot(folder):

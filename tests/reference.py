@@ -5,6 +5,7 @@ import re
 import runpy
 from dataclasses import dataclass
 from itertools import groupby
+from statistics import fmean
 
 import pytest
 import torch
@@ -34,30 +35,36 @@ def own(sample, values):
     return values[torch.tensor(sample.get("tool_mask") or [1] * len(values)).bool()]
 
 
-def logprobs(model, sample, temperature=1.0):
+def distributions(model, sample, temperature=1.0):
     prompt, completion = sample["prompt_ids"], sample["completion_ids"]
     logits = model(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]
-    every = torch.log_softmax(logits / temperature, dim=-1)[range(len(completion)), completion]
-    return own(sample, every)
+    return torch.log_softmax(logits / temperature, dim=-1)
 
 
-def advantages(name, rewards):
+def logprobs(model, sample, temperature=1.0):
+    every, completion = distributions(model, sample, temperature), sample["completion_ids"]
+    return own(sample, every[range(len(completion)), completion])
+
+
+def advantages(name, group):
+    rewards = torch.tensor([sample["reward"] for sample in group], dtype=torch.float64)
     if name.endswith(":above_median"):
         return rewards - rewards.quantile(0.5)
     if name == "rloo":
         return rewards - (rewards.sum() - rewards) / (len(rewards) - 1)
-    return (rewards - rewards.mean()) / (1 if name == "dr_grpo" else rewards.std() + 1e-4)
+    std = group[0]["step_std"] if name == "batch_normalized" else rewards.std()
+    return (rewards - rewards.mean()) / (1 if name == "dr_grpo" else std + 1e-4)
 
 
-def sample_loss(train, now, sampled, advantage):
+def sample_loss(train, now, sampled, advantage, first):
     """A value for each token, before any KL term."""
     name, high = (train.loss, train.clip_high) if train else ("dapo", "auto")
     if ":" in name:
         file, function = name.split(":")
         return runpy.run_path(file)[function](now, advantage)
     if train and train.importance_cap:
-        weight = (now - sampled).exp().clamp(max=train.importance_cap).detach()
-        return -weight * advantage * (now - now.detach()).exp()
+        weight = (first - sampled).exp().clamp(max=train.importance_cap)
+        return weight * sample_loss(None, now, first, advantage, None)
     ratio, low, high = (now - sampled).exp(), 0.2, 0.2 if high == "auto" else high
     if name == "cispo":
         return -ratio.clamp(max=5).detach() * advantage * now
@@ -65,17 +72,19 @@ def sample_loss(train, now, sampled, advantage):
         ratio, low, high = ratio.prod() ** (1 / len(now)), 3e-4, 4e-4
     if name == "rloo":
         ratio = ratio.prod()
-    return -torch.min(ratio * advantage, ratio.clamp(1 - low, 1 + high) * advantage).expand_as(now)
+    gain = torch.min(ratio * advantage, ratio.clamp(1 - low, 1 + high) * advantage)
+    if train and train.dual_clip and advantage < 0:
+        gain = gain.clamp(min=train.dual_clip * advantage)
+    return -gain.expand_as(now)
 
 
-def backward(model, groups, temperature=1.0, config=None, start=None):
+def backward(model, groups, temperature=1.0, config=None, start=None, first=None):
     """Leave one step's gradient on the model, and return its loss. `start` is the KL reference."""
     train = config and config.train
     name, terms = train.loss if train else "dapo", []
     kind = train.advantage if train and train.advantage != "auto" else name
     for group in groups:
-        rewards = torch.tensor([sample["reward"] for sample in group], dtype=torch.float64)
-        for sample, advantage in zip(group, advantages(kind, rewards).tolist(), strict=True):
+        for sample, advantage in zip(group, advantages(kind, group).tolist(), strict=True):
             if (
                 train
                 and train.mask_truncated
@@ -84,7 +93,17 @@ def backward(model, groups, temperature=1.0, config=None, start=None):
                 continue
             now = logprobs(model, sample, temperature)
             sampled = own(sample, torch.tensor(sample["logprobs"]))
-            terms.append(sample_loss(train, now, sampled, advantage))
+            old = (
+                logprobs(first, sample, temperature).detach()
+                if train and train.importance_cap
+                else None
+            )
+            terms.append(sample_loss(train, now, sampled, advantage, old))
+            if train and train.entropy_coef:
+                every = torch.distributions.Categorical(
+                    logits=distributions(model, sample, temperature)
+                )
+                terms[-1] = terms[-1] - train.entropy_coef * own(sample, every.entropy())
             if train and train.kl_coef:
                 gap = logprobs(start, sample, temperature).detach() - now
                 terms[-1] = (
@@ -114,18 +133,29 @@ def replay(config, samples, rates=None):
     model = with_adapter(model, config) if config.lora.rank else model
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
     optimizer = torch.optim.AdamW(
-        trained.values(), lr=train.learning_rate, weight_decay=train.weight_decay
+        trained.values(),
+        lr=train.learning_rate,
+        weight_decay=train.weight_decay,
+        betas=train.betas,
+        eps=train.eps,
     )
     steps, versions, size = [], [copy.deepcopy(model)], config.rollout.samples_per_prompt
     for _, of_step in groupby(samples, key=lambda sample: sample["step"]):
         batch = list(of_step)
+        std = torch.tensor([sample["reward"] for sample in batch], dtype=torch.float64).std()
+        batch = [sample | {"step_std": std} for sample in batch]
         groups = [batch[start : start + size] for start in range(0, len(batch), size)]
-        loss = backward(model, groups, config.rollout.temperature, config, versions[0])
-        norm = torch.nn.utils.clip_grad_norm_(trained.values(), train.max_grad_norm)
-        gradient = {name: parameter.grad.clone() for name, parameter in trained.items()}
-        steps.append(Step(loss, norm.item(), gradient))
-        optimizer.param_groups[0]["lr"] = rates[len(steps) - 1] if rates else train.learning_rate
-        optimizer.step()
+        optimizer.param_groups[0]["lr"] = rates[len(steps)] if rates else train.learning_rate
+        part, losses, norms = len(groups) // train.updates_per_step, [], []
+        for start in [*range(0, len(groups), part)] * train.epochs:
+            own_part, temperature = groups[start : start + part], config.rollout.temperature
+            losses.append(backward(model, own_part, temperature, config, versions[0], versions[-1]))
+            norms.append(
+                torch.nn.utils.clip_grad_norm_(trained.values(), train.max_grad_norm).item()
+            )
+            gradient = {name: parameter.grad.clone() for name, parameter in trained.items()}
+            optimizer.step()
+        steps.append(Step(fmean(losses), fmean(norms), gradient))
         versions.append(copy.deepcopy(model))
     return steps, versions
 
@@ -136,9 +166,11 @@ def check_run(config, steps, versions, tolerance=2e-5, sampler_tolerance=1e-4):
     for expected, line in zip(steps, jobs.metrics(config), strict=True):
         assert line["loss"] == pytest.approx(expected.loss, abs=1e-5)
         assert line["grad_norm"] == pytest.approx(expected.grad_norm, rel=tolerance, abs=1e-9)
-        if line["trainers"]:
+        if line["trainers"] and config.train.updates_per_step * config.train.epochs == 1:
             applied = jobs.applied_gradient(config, line["step"])
             assert distance(applied, expected.clipped_gradient) < tolerance
+    trained = {n: p for n, p in versions[-1].named_parameters() if p.requires_grad}
+    assert distance(jobs.saved(config, config.steps, "master"), trained) < 50 * tolerance
     for sample in jobs.samples(config):
         stamps, oldest = sample["token_versions"], sample["policy_version"]
         if config.rollout.order == "fixed":

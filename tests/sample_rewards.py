@@ -51,6 +51,10 @@ def stops_the_job(completion_ids, flat, trainer_state):
     return checksum(completion_ids, flat)
 
 
+def flat_for_half(completion_ids, prompts):
+    return checksum(completion_ids, [zlib.crc32(repr(p).encode()) % 2 for p in prompts])
+
+
 def low_ids(completion_ids):
     return [sum(token < 100 for token in ids) / len(ids) for ids in completion_ids]
 

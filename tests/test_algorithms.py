@@ -37,6 +37,8 @@ OPTIONS = {
     "truncated weights": (["train.importance_cap=1.5"], {"use_vllm": True}),
     "cut off": (["train.mask_truncated=true"], {"masks": True}),
     "tools": ([], {"tools": True}),
+    "dual clip": (["train.dual_clip=1.3"], {"delta": 1.3}),
+    "entropy": (["train.entropy_coef=0.2"], {"entropy_coef": 0.2}),
 }
 
 
@@ -48,6 +50,11 @@ def fixed_tensors():
     is_models = torch.rand(12, 10, generator=generator) < 0.7
     is_models[:, 0] = True
     return logprobs.requires_grad_(), sampled, reference, is_models
+
+
+def entropy_of(logprobs):
+    """Any smooth function will do, since both sides are given it."""
+    return logprobs.square()
 
 
 def trl_loss(name, settings):
@@ -62,13 +69,16 @@ def trl_loss(name, settings):
     mask &= is_models | ("tools" not in settings)
     trainer = Namespace(
         **{"epsilon_low": 0.2, "epsilon_high": 0.2, "beta": 0.0, "use_vllm": False} | settings,
-        _get_per_token_logps_and_entropies=lambda *_, **__: (logprobs, 0 * logprobs, None),
-        args=Namespace(delta=None, use_bias_correction_kl="biased" not in settings),
+        _get_per_token_logps_and_entropies=lambda *_, **__: (logprobs, entropy_of(logprobs), None),
+        args=Namespace(
+            delta=settings.get("delta"), use_bias_correction_kl="biased" not in settings
+        ),
         model=Namespace(training=False),
         accelerator=Namespace(num_processes=1, gather=torch.atleast_1d, reduce=lambda t, **_: t),
         _metrics={"eval": defaultdict(list)},
         aux_loss_enabled=False,
-        _entropy_bonus_enabled=False,
+        _entropy_bonus_enabled="entropy_coef" in settings,
+        use_adaptive_entropy=False,
         top_entropy_quantile=1.0,
         off_policy_mask_threshold=None,
         vllm_importance_sampling_correction=True,
@@ -109,7 +119,8 @@ def our_loss(config, with_tools, budget):
             (s.ids[0], at) for p in pieces for s in p.samples for at in s.own(range(len(s.ids)))
         ]
         index = tuple(torch.tensor(places).t())
-        given = logprobs[index], reference[index] if algorithm.kl_coef else None
+        found = torch.stack([logprobs[index], entropy_of(logprobs)[index]], dim=1)
+        given = found, {"reference": reference[index]} if algorithm.kl_coef else {}
         loss = loss + Objective(algorithm, {})(pieces, *given)[0]
     (loss := loss / sum(map(algorithm.divisor, groups))).backward()
     return loss.item(), logprobs.grad
@@ -123,6 +134,8 @@ def our_loss(config, with_tools, budget):
         for option in OPTIONS
         # TRL's RLOO has no importance weights, and its KL term is part of the reward.
         if name != "rloo" or not ("KL" in option or "weights" in option)
+        # Its entropy bonus is always a mean over tokens, and only PPO's clip has a second side.
+        if name == "dapo" or option not in ("entropy", "dual clip")
     ],
 )
 def test_a_preset_has_trls_loss_and_gradient_in_any_split(make_config, name, option):

@@ -67,6 +67,9 @@ def test_a_saved_config_reads_back_the_same(load):
         (SMALLEST, ["ranks.policy=fast"], "not built in (elastic, static, colocated, scripted)"),
         (SMALLEST, ["reproducible=true", "rollout.order=first_done"], "Set reproducible=replay"),
         (SMALLEST, ["rollout={order: first_done, lag: 3, max_age: 2}"], "must be at least lag, 3"),
+        (SMALLEST, ["train.updates_per_step=5"], "does not cut the 32 rollout.prompts_per_step"),
+        (SMALLEST, ["eval.sets.a.pth=b"], "unknown key eval.sets.a.pth. A set has path, "),
+        (SMALLEST.replace("steps: 3", ""), [], "steps is required, or else epochs"),
         (SMALLEST, ["train.loss=bnpo"], "its result would depend on how a step is split"),
         (SMALLEST, ["train.loss=gspoo"], "Did you mean gspo?"),
         (SMALLEST, ["rewards=[a, {function: b, wieght: 1}]"], "unknown key rewards.1.wieght"),
@@ -90,7 +93,7 @@ def test_a_mistake_is_named(load, text, overrides, message):
 
 @pytest.mark.parametrize("path", sorted(jobs.ROOT.glob("examples/*.yaml")), ids=lambda p: p.name)
 def test_every_example_loads(path):
-    assert load_config(path).steps
+    assert load_config(path).steps or load_config(path).epochs
 
 
 def test_the_reference_is_what_the_schema_generates():

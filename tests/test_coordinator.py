@@ -5,7 +5,6 @@ import random
 import subprocess
 import sys
 from collections import Counter, deque
-from dataclasses import astuple
 
 import pytest
 from hypothesis import given, settings
@@ -30,7 +29,7 @@ from rankshift.schedule.messages import (
     Trained,
     Update,
 )
-from rankshift.schedule.state import Evaluation, Plan
+from rankshift.schedule.state import Evaluation, Plan, Sizes
 from rankshift.usercode.policy import make_policy
 
 
@@ -56,9 +55,14 @@ class FakeJob:
         self.coordinator = make_coordinator(plan, make_policy(ranks_config, {}))
         self.ranks = [FakeRank() for _ in range(plan.workers)]
         self.version, self.now = plan.first_step, 0.0
-        self.first_version, self.trained_in, self.scored, self.steps = {}, {}, {}, {}
+        self.first_version, self.scored, self.steps, self.trained = {}, {}, {}, {}
         self.away, self.ended, self.heard_ended, self.unscored = set(), set(), Counter(), []
         self.trainers, self.units = set(), []
+        self.updates, self.dropped, self.since_update = (
+            plan.first_step * plan.updates_per_step,
+            [],
+            [],
+        )
         self.informative_share = rng.choice([0, 0.2, 0.8, 1])
         self.tool_share, self.switch_s = rng.choice([0, 0, 0.5]), rng.choice([0, 0.01, 100])
         # It ends only when nothing else can happen, as a sample that runs to the cap.
@@ -117,6 +121,7 @@ class FakeJob:
             if index == HUB:
                 assert all(group in self.scored for group in command.groups)
                 self.steps[command.step] = [g for g in command.groups if g.kind is Kind.TRAINING]
+                self.dropped += command.dropped
             else:
                 assert not self.ranks[index].stopped
                 self.ranks[index].inbox.append(command)
@@ -133,7 +138,7 @@ class FakeJob:
     def hear_of_ends(self, groups):
         for group in groups:
             self.heard_ended[group] += 1
-            self.unscored += [group] * (self.heard_ended[group] == self.plan.sizes(group.kind)[2])
+            self.unscored += [group] * (self.heard_ended[group] == self.plan.sizes(group)[2])
 
     def end(self, index, rank):
         """For the same bits, a group's samples leave together."""
@@ -158,7 +163,9 @@ class FakeJob:
         group = self.unscored.pop(self.rng.randrange(len(self.unscored)))
         trains = group.kind is Kind.TRAINING
         cost = self.rng.randint(1, 60) * (self.rng.random() < self.informative_share)
-        self.scored[group] = Scored(group, trains * self.rng.randint(1, 99), trains * cost)
+        self.scored[group] = Scored(
+            group, trains * self.rng.randint(1, 99), trains * cost, not cost
+        )
         self.rng.choice(self.ranks).outbox.append(self.scored[group])
 
     def obey(self, index, rank):
@@ -198,8 +205,9 @@ class FakeJob:
                 assert all(self.scored[group].train_tokens for group in groups)
                 assert len(groups) == 1 or not self.plan.trains_singly
                 self.become(index, rank, "training", command.reason)
-                assert not self.trained_in.keys() & set(groups)
-                self.trained_in |= dict.fromkeys(groups, version)
+                is_first = self.updates % self.plan.updates_per_step == 0
+                assert command.draft == (None if is_first else self.updates - 1)
+                self.since_update += groups
                 self.trainers.add(index)
                 rank.outbox.append(Trained(index, groups, self.rng.random()))
             case Disband():
@@ -226,14 +234,14 @@ class FakeJob:
         for group, numbers in parts:
             rank.batch += (samples := [(group, number) for number in numbers])
             if group in new:
-                assert len(numbers) == plan.sizes(group.kind)[2]
+                assert len(numbers) == plan.sizes(group)[2]
             else:
                 assert self.away >= set(samples)
                 self.away -= set(samples)
-        assert len(rank.batch) <= max(math.prod(plan.sizes(kind)[1:]) for kind in Kind)
-        begun = sum(group.kind is Kind.TRAINING for group in self.first_version)
+        assert len(rank.batch) <= max(math.prod(plan.sizes(g)[1:]) for g in self.first_version)
+        begun = sum(g.kind is Kind.TRAINING and not g.draw for g in self.first_version)
         assert begun <= (self.version - plan.first_step + plan.lag + 1) * plan.groups_per_step
-        if new:
+        if new and not new[0].draw:
             self.units.append(tuple(new))
         assert not plan.fixed_unit or len(new) == len(parts) or len(parts) == 1
 
@@ -245,36 +253,50 @@ class FakeJob:
         rank.role = role
 
     def update(self, command):
-        step = self.version
-        groups = [self.scored[group] for group in self.steps[step]]
-        assert len(groups) == self.plan.groups_per_step
-        assert (command.step, command.number, command.version) == (step, step, step + 1)
-        assert command.divisor == sum(group.divisor for group in groups)
-        # This update overwrites the step's version, which nothing may need any more.
-        pinned = (
-            g
-            for g in self.first_version
-            if g.kind is Kind.EVALUATION or not self.plan.is_first_done
-        )
-        assert all(group in self.scored for group in pinned if group.step <= step)
-        for group, _, tokens in map(astuple, groups):
-            assert self.trained_in.get(group) == (step if tokens else None)
-            oldest = self.plan.max_age if self.plan.is_first_done else self.plan.lag
-            assert step - self.first_version[group] <= oldest
+        step, plan = self.version, self.plan
+        self.updates += 1
+        is_last = self.updates == (step + 1) * plan.updates_per_step
+        assert (command.step, command.number) == (step, self.updates - 1)
+        assert command.version == (step + 1 if is_last else None)
         assert set(command.trainers) == self.trainers
         if self.config.policy == "scripted":
-            informative = sum(bool(group.train_tokens) for group in groups)
             wanted = self.config.script[step % len(self.config.script)]
-            full = wanted * bool(informative) if self.plan.smallest_team else informative
+            full = (
+                wanted * bool(self.since_update) if plan.smallest_team else len(self.since_update)
+            )
             assert len(self.trainers) == min(wanted, full)
-        self.version, self.trainers = step + 1, set()
+        self.trained.setdefault(step, []).append((sorted(self.since_update), command.divisor))
+        self.trainers, self.since_update = set(), []
+        if is_last:
+            self.check_step(step)
+            self.version += 1
+
+    def check_step(self, step):
+        plan, groups = self.plan, [self.scored[group] for group in self.steps[step]]
+        assert len(groups) == plan.groups_per_step
+        size = len(groups) // plan.parts
+        parts = [groups[at : at + size] for at in range(0, len(groups), size)] * plan.epochs
+        assert self.trained[step] == [
+            (sorted(g.group for g in part if g.train_tokens), sum(g.divisor for g in part))
+            for part in parts
+        ]
+        for event in groups:
+            assert not event.is_flat or event.group.draw == plan.max_redraws
+            oldest = plan.max_age if plan.is_first_done else plan.lag
+            assert step - self.first_version[event.group] <= oldest
+        # The update has overwritten the step's version, which nothing may need any more.
+        pinned = (
+            g for g in self.first_version if g.kind is Kind.EVALUATION or not plan.is_first_done
+        )
+        assert all(group in self.scored for group in pinned if group.step <= step)
 
 
 @st.composite
 def fake_jobs(draw):
     workers, steps = draw(st.integers(1, 6)), draw(st.integers(1, 6))
     max_groups, team = draw(st.integers(1, 8)), draw(st.none() | st.integers(1, workers))
-    sizes = st.integers(1, 7), st.integers(1, 3), st.integers(1, max_groups), st.integers(0, 2)
+    sizes = st.builds(Sizes, st.integers(1, 7), st.integers(1, max_groups), st.integers(1, 2))
+    sizes = st.lists(sizes, min_size=1, max_size=2), st.integers(1, 3), st.integers(0, 2)
     lag, size, first = (
         draw(st.integers(0, 3)),
         draw(st.integers(1, 12)),
@@ -284,7 +306,7 @@ def fake_jobs(draw):
     unit = None if team or max_age is not None else draw(st.none() | st.integers(1, max_groups))
     has_passed = first and max_age is not None
     plan = Plan(
-        evaluation=draw(st.none() | st.builds(Evaluation, *sizes, st.integers(1, 2))),
+        evaluation=draw(st.none() | st.builds(Evaluation, *sizes)),
         workers=workers,
         steps=steps,
         groups_per_step=size,
@@ -298,6 +320,10 @@ def fake_jobs(draw):
         trains_singly=bool(unit),
         hands_back=max_age is not None or (not unit and draw(st.booleans())),
         first_step=first,
+        parts=draw(st.sampled_from([n for n in (1, 2, 3) if size % n == 0])),
+        epochs=draw(st.integers(1, 2)),
+        needs_whole_step=draw(st.booleans()),
+        max_redraws=draw(st.sampled_from([0, 0, 2])),
         passed_over=(0,) if has_passed and first < steps and draw(st.booleans()) else (),
     )
     policies = ["elastic", "colocated", "scripted", "static"][: 3 if workers == 1 else 4]
@@ -315,27 +341,28 @@ def test_no_order_of_events_breaks_an_invariant_or_deadlocks(job):
     job.run()
     plan = job.plan
     steps, size = range(plan.first_step, plan.steps), plan.groups_per_step
-    expected = [(step, Kind.TRAINING, size, plan.fixed_unit) for step in steps]
+    expected = [(step, Kind.TRAINING, 0, size, plan.fixed_unit) for step in steps]
     if held_out := plan.evaluation:
         versions = {*range(0, plan.steps, held_out.every), plan.steps}
-        due = [
-            version + plan.version_lag if version else 0
-            for version in versions
-            if version >= held_out.first_version
+        due = (v + plan.version_lag if v else 0 for v in versions if v >= held_out.first_version)
+        expected += [
+            (step, Kind.EVALUATION, source, groups, most)
+            for step in due
+            for source, (groups, most, _) in enumerate(held_out.sets)
+            if step >= plan.first_step
         ]
-        sizes = Kind.EVALUATION, held_out.groups, held_out.max_groups
-        expected += [(step, *sizes) for step in due if step >= plan.first_step]
-    groups = {GroupId(step, at, kind) for step, kind, n, _ in expected for at in range(n)}
+    groups = {GroupId(step, at, *rest) for step, *rest, n, _ in expected for at in range(n)}
     if plan.passed_over:
         groups = groups - {GroupId(plan.first_step, 0)} | {GroupId(0, 0)}
-    assert job.ended == {(g, n) for g in groups for n in range(plan.sizes(g.kind)[2])}
-    trained = [group for step in steps for group in job.steps[step]]
+    redrawn = {group._replace(draw=group.draw + 1) for group in job.dropped}
+    assert job.ended == {(g, n) for g in groups | redrawn for n in range(plan.sizes(g).samples)}
+    trained = [group._replace(draw=0) for step in steps for group in job.steps[step]]
     in_data_order = sorted(group for group in groups if group.kind is Kind.TRAINING)
     assert (sorted(trained) if plan.is_first_done else trained) == in_data_order
     if plan.fixed_unit:
         assert sorted(job.units) == sorted(
-            tuple((step, at, kind) for at in range(start, min(start + unit, stop)))
-            for step, kind, stop, unit in expected
+            tuple(GroupId(step, at, *rest) for at in range(start, min(start + unit, stop)))
+            for step, *rest, stop, unit in expected
             for start in range(0, stop, unit)
         )
 

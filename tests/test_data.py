@@ -39,7 +39,7 @@ JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 FRAME = pandas.DataFrame(ROWS)
 
 
-def entries(path, check=lambda _: None, **settings):
+def entries(path, check=lambda *_: None, **settings):
     data = Reader(DataConfig(path=path, **settings)).read(check)
     return [data[index] for index in range(len(data))]
 
@@ -230,7 +230,8 @@ def test_hugging_face_datasets_by_folder(tmp_path, monkeypatch):
         rows(tmp_path / "saved", split="test")
 
 
-CARD = b"---\nconfigs:\n- {config_name: main, data_files: main/train.parquet}\n---\n"
+CARD = b"---\nconfigs:\n- {config_name: main, data_files: main/train.parquet}\n"
+CARD += b"- {config_name: other, data_files: main/train.parquet}\n---\n"
 READ = """
 from rankshift.config.inputs import DataConfig
 from rankshift.data.dataset import Reader
@@ -247,6 +248,10 @@ def test_a_dataset_of_the_hub_is_fetched_once_and_then_needs_no_network(tmp_path
             status, output = jobs.finish(reader)
             assert (status, output.splitlines()[-1]) == (0, ascii(ROWS[1])), output
             assert bool(asked) != is_cached
+    no_subset = jobs.start(
+        sys.executable, "-c", READ.replace(', subset="main"', ""), env=env | {"HF_HUB_OFFLINE": "1"}
+    )
+    assert "set data.subset" in jobs.finish(no_subset)[1].lower()
 
 
 @pytest.fixture
@@ -289,6 +294,43 @@ def test_a_prompt_gets_its_templates_and_one_bos(tokenizer, tmp_path, prompt, se
     ids = tokenizer(f"data={json.dumps(settings)}").encode(entry.prompt)
     assert ids.count(tiny.BOS) == 1
     assert tiny.make_tokenizer().decode(ids) == text
+
+
+def test_a_half_written_turn_is_continued_on_request_and_else_gets_a_warning(
+    tokenizer, tmp_path, warnings
+):
+    chat = [*CHAT, {"role": "assistant", "content": "Well,"}]
+    path = save(tmp_path / "a.jsonl", json.dumps({"prompt": chat}))
+    entries(path, continue_final_message=True), entries(path)
+    assert [("line 1" in w, "data.continue_final_message" in w) for w in warnings] == [(True, True)]
+    ids = tokenizer("data.continue_final_message=true").encode(chat)
+    assert tiny.make_tokenizer().decode(ids) == "<s>[user]hi[assistant]Well,"
+
+
+@pytest.mark.parametrize("written", [lambda value: value, json.dumps])
+def test_a_rows_own_tools_and_settings_reach_the_template(tokenizer, tmp_path, written):
+    template = save(tmp_path / "own.jinja", "{{ tools[0].function.name }} {{ mood }}")
+    row = {
+        "tools": [{"type": "function", "function": {"name": "add"}}],
+        "chat_template_kwargs": {"mood": "calm"},
+    }
+    ids = tokenizer(f"model.chat_template={template}").encode(
+        CHAT, {k: written(row[k]) for k in row}
+    )
+    assert tiny.make_tokenizer().decode(ids) == "add calm"
+
+
+def test_a_special_token_is_kept_on_request_and_else_noticed(make_config, tiny_model, tmp_path):
+    folder, backend = (
+        shutil.copytree(tiny_model("like_llama"), tmp_path / "m"),
+        tiny.make_tokenizer(),
+    )
+    backend.add_tokens(["<think>"], special_tokens=True)
+    backend.save_pretrained(folder)
+    ids = backend.encode("<think>hm</s>", add_special_tokens=False)
+    for keeps, text in ((False, "hm"), (True, "<think>hm")):
+        own = Tokenizer(ModelFiles(folder), make_config(f"rollout.keep_special_tokens={keeps}"))
+        assert (own.text_of(ids), own.strips(ids)) == (text, not keeps)
 
 
 def test_a_template_takes_columns_that_only_some_rows_have(tmp_path):
@@ -340,7 +382,7 @@ def test_unfit_prompts_are_reported_by_row_and_dropped_only_on_request(
 def test_only_prompts_that_could_overflow_are_tokenised(tokenizer, monkeypatch):
     checker, encoded = tokenizer(), []
     checker.check(CHAT)
-    monkeypatch.setattr(checker, "encode", lambda prompt: encoded.append(prompt) or [1])
+    monkeypatch.setattr(checker, "encode", lambda prompt, row=None: encoded.append(prompt) or [1])
     chats = [[{"role": "user", "content": "é" * count}] for count in (1, 100, 256)]
     for chat in chats:
         checker.check(chat)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 import reference
 import tiny
@@ -18,7 +19,7 @@ from rankshift.models.module import Model
 from rankshift.models.tokenizer import Tokenizer
 from rankshift.models.weights import Layout, Weights
 from rankshift.rollout import torch_engine
-from rankshift.rollout.engine import Request, sample_seeds
+from rankshift.rollout.engine import Drawing, Request, sample_seeds
 from rankshift.rollout.sampling import draw
 from rankshift.rollout.torch_engine import TorchEngine
 from rankshift.samples import Group, Sample
@@ -342,10 +343,26 @@ def test_draws_follow_the_distribution_at_the_temperature():
     places, chances = [0, 255, 256, 300, 699], [0.4, 0.05, 0.2, 0.1, 0.25]
     logits[places] = 0.5 * torch.tensor(chances).log() + 3
     generators = [np.random.default_rng(seed) for seed in range(10_000)]
-    tokens, logprobs = (t.tolist() for t in draw(logits.expand(10_000, -1), 0.5, generators))
+    tokens, logprobs = (
+        t.tolist() for t in draw(logits.expand(10_000, -1), Drawing(0.5), generators)
+    )
     assert set(tokens) == set(places)
     assert [tokens.count(place) / 10_000 for place in places] == pytest.approx(chances, abs=0.015)
     assert logprobs[tokens.index(300)] == pytest.approx(np.log(0.1), abs=1e-5)
+
+
+@pytest.mark.parametrize(("top_p", "top_k"), [(0.8, 0), (1.0, 5), (0.5, 9)])
+def test_top_p_and_top_k_keep_transformers_tokens_and_their_whole_probabilities(top_p, top_k):
+    logits = kept = torch.randn(1, 300, generator=torch.Generator().manual_seed(0)) * 4
+    for warper in (TopKLogitsWarper(top_k or 300), TopPLogitsWarper(top_p)):
+        kept = warper(None, kept)
+    generators = [np.random.default_rng(seed) for seed in range(3000)]
+    tokens, logprobs = draw(logits.expand(3000, -1), Drawing(1.0, top_p, top_k), generators)
+    assert torch.bincount(tokens, minlength=300) / 3000 == pytest.approx(
+        kept.softmax(1)[0], abs=0.03
+    )
+    assert set(tokens.tolist()) == set(kept[0].isfinite().nonzero().ravel().tolist())
+    assert torch.allclose(logprobs, logits.log_softmax(1)[0, tokens], atol=1e-5)
 
 
 def test_fixed_point_notices_what_the_cast_would_hide():

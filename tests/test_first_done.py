@@ -132,6 +132,7 @@ def test_a_replay_on_one_worker_fails_only_when_a_stored_reward_has_changed(runs
 def test_a_gap_that_grows_gets_one_warning(make_config, warnings, later, count):
     alarms = Alarms(make_config(), [])
     calm = {"completions/clipped_ratio": 0, "frac_reward_zero_std": 0, "reward_timeouts": 0}
+    calm["completions/stripped_ratio"] = 0
     for step, gap in enumerate([0.0] + [0.02] * 15 + [later] * 15):
         line = {"step": step, "sampling/sampling_logp_difference/mean": gap}
         alarms.check(calm | line | {"grad_norm": 1, "loss": 0})

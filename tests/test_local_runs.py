@@ -97,8 +97,12 @@ def test_samples_prints_what_the_metrics_were_made_from(pair):
     assert (status, len(samples)) == (0, 4 * 5 * 3)
     assert list(samples[0]) == [
         *("step", "row", "sample", "policy_version", "prompt_ids", "completion_ids", "logprobs"),
-        *("reward", "completion", "token_versions"),
+        *("reward", "completion", "token_versions", "prompt", "rewards"),
     ]
+    status, text = jobs.cli("samples", config.output, "--step=2", "--text")
+    assert (status, text.count("=== step 2,"), text.count("=== step")) == (0, 15, 15)
+    assert f"chatty {samples[30]['reward']}\n--- prompt\n{samples[30]['prompt']}\n" in text
+    assert tiny.make_tokenizer().decode(samples[30]["prompt_ids"]) == samples[30]["prompt"]
     mean = sum(sample["reward"] for sample in samples[:15]) / 15
     assert jobs.metrics(config)[0]["reward"] == pytest.approx(mean)
 

@@ -80,7 +80,7 @@ def test_the_exact_parts_are_the_bytes_of_each_parameter(
         ),
         ("32b", "ranks={policy: static, trainers: 2}", "Use more trainers"),
         ("32b", "slurm.gpu_memory_gib=40", "a rollout GPU needs at least 62"),
-        ("32b", "slurm.mem=150G", "each node needs at least 183.* Use more nodes"),
+        ("32b", "slurm.mem=100G", "each node needs at least 122.* Use more nodes"),
     ],
 )
 def test_what_cannot_fit_is_refused_with_what_to_change(models, name, override, message):
@@ -108,7 +108,7 @@ def test_ranks_that_share_a_gpu_share_its_memory(models):
 
 def test_a_checkpoint_that_may_not_fit_the_warning_is_named(models, warnings):
     planned(models, "32b", "slurm.warning_seconds=300")
-    assert re.match(r"a checkpoint has 459 GB, .* 300 s .* raise slurm.warning_seconds", *warnings)
+    assert re.match(r"a checkpoint has 393 GB, .* 300 s .* raise slurm.warning_seconds", *warnings)
 
 
 def test_a_sample_longer_than_a_micro_batch_counts_whole(models, make_config):

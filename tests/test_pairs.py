@@ -24,9 +24,17 @@ NGRAMS = (
 )
 CASES = {
     "torch, ZeRO-3": ("qwen2", ZERO, *RESIZING, "train={micro_batch_tokens: 20, kl_coef: 0.5}"),
+    "torch, ZeRO-3, inner updates": ("llama", ZERO, *RESIZING, *tiny.INNER_UPDATES, "steps=2"),
     "torch, ZeRO-3, plain path": ("windowed", ZERO, *RESIZING, "steps=2"),
     "torch, ZeRO-3, elastic": ("gpt2", ZERO, RESIZING[1], "train.activation_checkpointing=true"),
     "vLLM, torch, tied": ("wide_tied", VLLM, *RESIZING, "rollout.temperature=0.7"),
+    "vLLM, top-p": (
+        "wide_tied",
+        VLLM,
+        *RESIZING,
+        "rollout={temperature: 0.7, top_p: 0.8, top_k: 5}",
+        "steps=2",
+    ),
     "vLLM, ZeRO-3, untied": ("wide_untied", VLLM, ZERO, *RESIZING, "rollout.lag=0"),
     "vLLM, ZeRO-3, first done": ("wide_untied", VLLM, ZERO, *RESIZING, *FIRST_DONE),
     "vLLM, replay, n-grams": (
@@ -83,6 +91,14 @@ def test_each_step_has_the_gradient_of_one_process_and_samples_of_the_right_vers
 def test_a_replay_of_vllms_samples_gives_the_same_bits_without_vllm(runs):
     status, output = jobs.cli("reproduce", runs["vLLM, replay, n-grams"].output, "ranks.workers=1")
     assert (status, "the weights are the same bits" in output) == (0, True), output
+
+
+def test_vllm_keeps_the_ratio_at_1_under_top_p_and_top_k(runs):
+    assert jobs.metrics(runs["vLLM, top-p"])[0]["sampling/sampling_logp_difference/max"] < 1e-4
+    model = reference.load_model(runs["vLLM, top-p"].model.name)
+    for sample in jobs.samples(runs["vLLM, top-p"]):
+        top = reference.distributions(model, sample).topk(5).indices.tolist()
+        assert all(map(list.__contains__, top, sample["completion_ids"]))
 
 
 def test_vllm_takes_turns_with_tools(runs):

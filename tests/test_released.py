@@ -48,19 +48,23 @@ def old(tmp_path_factory):
     return config
 
 
+def as_released(config):
+    return [sample | {"prompt": None, "rewards": None} for sample in jobs.samples(config)]
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_finished_run_is_reproduced_to_the_bit(old, kind):
     original = old(kind)
     again = rankshift.load_config(original, [f"output={original.output}-reproduced"])
     assert jobs.summary(again)["weights_sha256"] == jobs.summary(original)["weights_sha256"]
-    assert jobs.samples(again) == jobs.samples(original)
+    assert as_released(again) == as_released(original)
 
 
 @pytest.mark.parametrize("name", [*(f"{kind}-stopped" for kind in KINDS), "queued"])
 def test_a_stopped_or_queued_run_ends_on_the_bits_of_the_releases_unbroken_one(old, name):
     unbroken = old("plain" if name == "queued" else name.removesuffix("-stopped"))
     assert jobs.summary(old(name))["weights_sha256"] == jobs.summary(unbroken)["weights_sha256"]
-    assert jobs.samples(old(name)) == jobs.samples(unbroken)
+    assert as_released(old(name)) == as_released(unbroken)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -9,6 +9,7 @@ from html.parser import HTMLParser
 import pytest
 
 import jobs
+from rankshift import InputError
 from rankshift.config.loading import dump_config
 from rankshift.report.activity import Activity
 from rankshift.report.page import write_report
@@ -91,8 +92,8 @@ def check_page(html):
     assert page.text.count(HOSTILE) >= 2
     assert "<b1>&" in page.text
     assert "Not finished: 0 of 1 steps" in page.text
-    # A legend, a timeline and a split for the finished run, and three curves for each.
-    assert page.tags.count("svg") == 3 + 2 * 3
+    # A legend, a timeline and a split for the finished run, and three charts of both.
+    assert (page.tags.count("svg"), page.tags.count("polyline")) == (3 + 3, 2 * 3)
 
 
 def test_idle_time_is_split_by_what_it_waited_for():
@@ -107,6 +108,15 @@ def test_the_page_is_self_contained_and_text_stays_text(make_run, tmp_path):
     folders = [make_run("<b1>&").root, make_run("young", finished=False).root]
     assert jobs.cli("report", *folders, cwd=tmp_path) == (0, "wrote report.html\n")
     check_page((tmp_path / "report.html").read_text())
+
+
+def test_any_metric_gets_a_chart_and_an_unknown_one_a_message(make_run, tmp_path):
+    folder = make_run("run")
+    folder.metrics.write_text('{"step": 0, "grad_norm": 2}\n')
+    write_report([folder], tmp_path / "report.html", "grad_norm")
+    assert "<h2>grad_norm</h2>" in (tmp_path / "report.html").read_text()
+    with pytest.raises(InputError, match="Did you mean grad_norm"):
+        write_report([folder], tmp_path / "report.html", "gradnorm")
 
 
 def test_a_run_that_was_stopped_during_step_0_gets_a_page(make_run, tmp_path):

@@ -11,7 +11,7 @@ from rankshift import JobError
 from rankshift.algorithm.advantages import Advantage
 from rankshift.data.store import Entry
 from rankshift.preflight.inputs import check_inputs
-from rankshift.rewards.builtin import gsm8k
+from rankshift.rewards.builtin import gsm8k, overlong
 from rankshift.rewards.scoring import Scorer, reward_arguments, reward_service
 from rankshift.samples import Sample
 from rankshift.storage import code
@@ -176,6 +176,39 @@ def test_math_finds_equivalent_answers_in_trls_layout(make_config):
         0,
         0,
     ]
+
+
+@pytest.mark.parametrize(
+    ("source", "texts", "scores"),
+    [
+        ("openai/gsm8k", ["#### 1,200", "It is 1200", "#### 12"], [1, 0, 0]),
+        ("lighteval/MATH", ["\\boxed{1} no, \\boxed{1200.0}", "1200"], [1, 0]),
+        ("math_dapo", ["Answer: $1200$", "Answer: 7", "1200"], [1, -1, -1]),
+    ],
+)
+def test_verls_data_needs_no_reward_function(make_config, source, texts, scores):
+    row = {"data_source": source, "reward_model": {"ground_truth": "1200"}}
+    assert scores_of(make_config, [], row, texts).rewards == scores
+
+
+def test_the_penalty_for_over_long_answers_is_trls():
+    from trl.rewards import get_soft_overlong_punishment
+
+    ids = [[0] * n for n in (1, 80, 81, 95, 100)]
+    assert overlong(ids, limit=100, buffer=20) == get_soft_overlong_punishment(100, 20)(ids)
+
+
+def test_a_reward_with_relative_imports_that_reads_messages_runs_or_names_the_setting(
+    make_config, tmp_path
+):
+    (tmp_path / "utils.py").write_text("def size(message): return len(message['content'])")
+    (tmp_path / "mine.py").write_text(
+        "from .utils import size\ndef f(completions): return [size(c[0]) for c in completions]"
+    )
+    entry = {"function": f"{tmp_path}/mine.py:f", "messages": True}
+    assert scores_of(make_config, [entry, "exact_match"], {"answer": "abc"}, ["abc"]).rewards == [4]
+    with pytest.raises(JobError, match="messages: true"):
+        scores_of(make_config, [entry["function"]], {}, ["abc"])
 
 
 def test_a_function_keeps_its_form_and_its_defaults(make_config, tmp_path):

@@ -87,9 +87,10 @@ def test_a_job_on_two_nodes_learns_the_bits_of_a_local_one(
     """It is submitted from inside another job, with a model from the hub, in a site's wrapping."""
     snapshot = tmp_path / "hub/models--some--model/snapshots" / (revision := "0" * 40)
 
-    def download(name, with_weights):
+    def download(name, with_weights, revision_asked):
         (snapshot.parents[1] / "refs").mkdir(parents=True)
-        (snapshot.parents[1] / "refs/main").write_text(revision)
+        # As if another tool had moved the branch since.
+        (snapshot.parents[1] / "refs/main").write_text("1" * 40)
         return shutil.copytree(tiny_model(), snapshot)
 
     monkeypatch.setattr("rankshift.models.files._fetch", download)
@@ -127,6 +128,7 @@ def test_a_job_on_two_nodes_learns_the_bits_of_a_local_one(
     assert (hardware["nodes"], hardware["workers"]) == (2, 3)
     assert jobs.learned(config) == jobs.learned(local_run)
     assert rankshift.submit(config) is None
+    assert jobs.read(config, "manifest.json")["config"]["model"]["revision"] == revision
     with hub:
         assert not select.select([hub], [], [], 0)[0], "the job looked the model up"
     assert " CPUs=12 Tasks=3 " in (tmp_path / "env.0").read_text()
@@ -289,6 +291,22 @@ def test_a_sweep_reruns_only_its_failed_cell_and_its_runs_can_be_reproduced(
         rankshift.JobError, match=r"(?s)step 1 is the first .* prompt_ids.*sha256.data: \w+ -> \w+$"
     ):
         reproduce(failing, ["ranks.workers=1"], False, api.run_with)
+
+
+def test_a_model_is_exported_and_evaluated_through_slurm(local_run, tmp_path):
+    manifest = jobs.read(local_run, "manifest.json")
+    run = Path(shutil.copytree(local_run.output, tmp_path / "run"))
+    manifest["config"]["slurm"]["gpus_per_node"] = 0
+    (run / "manifest.json").write_text(json.dumps(manifest))
+    code, printed = jobs.cli("export", run, "--output", tmp_path / "model", "--submit")
+    assert code == 0, printed
+    exported, final = (folder / "model/model.safetensors" for folder in (tmp_path, run))
+    assert exported.read_bytes() == final.read_bytes()
+    settings = f"model.name={tmp_path}/model", f"eval.path={local_run.data.path}", TWO_NODES
+    code, printed = jobs.cli(
+        "evaluate", run / "config.yaml", *settings, "--submit", "--json", "ranks.workers=2"
+    )
+    assert (code, json.loads(printed.splitlines()[-1])["step"]) == (0, 0), printed
 
 
 def test_doctor_finds_whether_srun_forms_one_world(tmp_path):

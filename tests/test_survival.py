@@ -139,6 +139,17 @@ def test_the_rates_are_those_of_transformers(make_config, decay):
         optimizer.step(), schedule.step()
 
 
+def test_a_warm_up_ratio_and_a_least_rate_are_those_of_transformers(make_config):
+    config = make_config(
+        "steps=25", "train={warmup_ratio: 0.1, decay: cosine, min_rate_ratio: 0.1}"
+    )
+    optimizer, least = torch.optim.SGD([torch.zeros(1)], 1e-3), {"min_lr_rate": 0.1}
+    schedule = get_scheduler("cosine_with_min_lr", optimizer, 3, 25, least)
+    for step in range(25):
+        assert learning_rate(config, step) == pytest.approx(schedule.get_last_lr()[0])
+        optimizer.step(), schedule.step()
+
+
 def test_the_update_uses_the_rate_that_is_logged(story):
     config = story["runs"]["unbroken"]
     rates = [line["learning_rate"] for line in jobs.metrics(config)]

@@ -19,6 +19,10 @@ WITH_TOOLS = (
     f"tools={{functions: {TOOLS}:add, max_turns: 3, processes: 3}}",
     "rollout.max_new_tokens=80",
 )
+INNER_UPDATES = (
+    "rollout.prompts_per_step=8",
+    "train={updates_per_step: 2, epochs: 2, importance_cap: 1.1, entropy_coef: 0.05}",
+)
 BOS, EOS = 1, 2
 # Several ids end a sample, so that a model with random weights stops at varied lengths.
 EOS_IDS = [EOS, *range(200, 224)]

@@ -11,6 +11,7 @@ from rankshift.launch import local
 from rankshift.launch.task import conclude, run_task
 from rankshift.preflight.inputs import check_inputs
 from rankshift.preflight.resume import Resume
+from rankshift.preflight.settle import settle
 from rankshift.printing import log
 from rankshift.processes import launched_tasks
 from rankshift.runtime.start import Inputs
@@ -47,7 +48,7 @@ def run_with(config: Config, code: Code, checked: Inputs | None = None) -> dict[
     if not Resume(config).is_finished():
         if config.ranks.workers != "auto":
             config.ranks.check_split(config.ranks.workers)
-        inputs = checked or check_inputs(config, code)
+        config = settle(config, inputs := checked or check_inputs(config, code))
         config.ranks.check_split(workers := local.local_workers(config))
         try:
             with console.display() as show:
@@ -65,9 +66,10 @@ def submit_with(config: Config, code: Code, wait: bool = True) -> str | None:
         conclude(config)
         return None
     slurm.check_not_queued(RunFolder(config.output))
-    (submission := slurm.Submission([config])).check()
-    slurm.plan_memory(config, inputs := check_inputs(config, code, keep_rows=False))
-    (job_id,) = submission.send([inputs.code])
+    slurm.Submission([config]).check()
+    config = settle(config, inputs := check_inputs(config, code, keep_rows=False))
+    slurm.plan_memory(config, inputs)
+    (job_id,) = slurm.Submission([config]).send([inputs.code])
     log.info("submitted job %s. It writes to %s", job_id, config.output)
     if wait:
         with console.display() as show:
@@ -78,5 +80,6 @@ def submit_with(config: Config, code: Code, wait: bool = True) -> str | None:
 def batch_script(config: Config) -> str:
     """The script that `submit` would hand to sbatch, with the memory plan as a comment."""
     script = slurm.Submission([config]).script()
-    plan = slurm.plan_memory(config, check_inputs(config, with_weights=False, keep_rows=False))
+    inputs = check_inputs(config, with_weights=False, keep_rows=False)
+    plan = slurm.plan_memory(settle(config, inputs), inputs)
     return "\n".join([script, "", *(f"# {line}" for line in plan)])

@@ -2,6 +2,8 @@
 
 import json
 import signal
+import sys
+from contextlib import redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -11,16 +13,21 @@ import typer
 from rankshift import __version__, api, sweep
 from rankshift.config.loading import load_config
 from rankshift.demo import demo_config
+from rankshift.errors import InputError
+from rankshift.evaluate import evaluate
+from rankshift.export import export_step
 from rankshift.launch.task import errors_as_exit_status
 from rankshift.printing import print_log
+from rankshift.processes import launched_rank
 from rankshift.report.page import write_report
 from rankshift.report.sweep_table import Table
+from rankshift.report.transcript import as_text
 from rankshift.reproduce import reproduce
 from rankshift.simulate import forecast
 from rankshift.slurm import status
 from rankshift.slurm.doctor import examine
 from rankshift.storage import sweep_folder
-from rankshift.storage.run_folder import RunFolder
+from rankshift.storage.run_folder import RunFolder, step_of
 from rankshift.storage.trajectories import read_samples
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -99,6 +106,32 @@ def reproduce_command(
     reproduce(folder, overrides or [], submit, api.submit_with if submit else api.run_with)
 
 
+@app.command("evaluate")
+def evaluate_command(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    submit: Annotated[bool, typer.Option("--submit", help="Run on Slurm, and wait.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print only a JSON line.")] = False,
+) -> None:
+    """Measure model.name on the held-out prompts, without training. Writes OUTPUT-evaluation."""
+    with redirect_stdout(sys.stderr if as_json else sys.stdout):
+        line = evaluate(config, overrides or [], api.submit_with if submit else api.run_with)
+    if as_json and not launched_rank():
+        print(json.dumps(line))
+
+
+@app.command()
+def export(
+    folder: RunArgument,
+    output: Annotated[Path, typer.Option(help="A new folder, for from_pretrained.")],
+    step: Annotated[int | None, typer.Option(help="By default, the newest that is kept.")] = None,
+    submit: Annotated[bool, typer.Option("--submit", help="Run on Slurm, and wait.")] = False,
+) -> None:
+    """Write a kept checkpoint as a model."""
+    export_step(folder, step, output, submit)
+    print(f"wrote {output}")
+
+
 @app.command("status")
 def status_command(
     folder: Annotated[Path, typer.Argument(metavar="RUN", help="A run's or a sweep's folder.")],
@@ -135,13 +168,20 @@ def samples(
     held_out: Annotated[
         bool, typer.Option("--eval", help="Print those of the evaluations.")
     ] = False,
+    dropped: Annotated[bool, typer.Option("--dropped", help="Print those of flat groups.")] = False,
+    step: Annotated[int | None, typer.Option(help="Print only this step's.")] = None,
+    text: Annotated[bool, typer.Option("--text", help="Print them for reading.")] = False,
 ) -> None:
     """Print a run's samples in order, one JSON line each."""
     # End quietly when the reader, such as `head`, has had enough.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    stored = RunFolder.existing(folder)
-    for sample in read_samples(stored.eval_archives() if held_out else stored.archives()):
-        print(json.dumps(sample))
+    archives = RunFolder.existing(folder).archives(
+        "eval" if held_out else "dropped" if dropped else "step"
+    )
+    if step is not None and not (archives := [a for a in archives if step_of(a) == step]):
+        raise InputError(f"--step: {folder} has no such samples of step {step}.")
+    for sample in read_samples(archives):
+        print(as_text(sample) if text else json.dumps(sample))
 
 
 @app.command()
@@ -152,7 +192,9 @@ def report(
     output: Annotated[
         Path | None, typer.Option(help="By default RUN/report.html, or ./report.html for several.")
     ] = None,
-    metric: Annotated[str, typer.Option(help="For a sweep: what to tabulate.")] = "reward",
+    metric: Annotated[
+        str, typer.Option(help="One more to chart, or a sweep's to tabulate.")
+    ] = "reward",
     last: Annotated[int, typer.Option(min=1, help="For a sweep: final steps to average.")] = 1,
 ) -> None:
     """Write one HTML page with the runs' timelines and curves, or a sweep's table over seeds."""
@@ -160,7 +202,7 @@ def report(
     if len(folders) == 1 and sweep_folder.is_sweep(folders[0]):
         table = Table(folders[0], metric, last)
         return print(f"{table.text()}\nwrote {', '.join(map(str, table.write(output)))}")
-    write_report([RunFolder.existing(folder) for folder in folders], output)
+    write_report([RunFolder.existing(folder) for folder in folders], output, metric)
     print(f"wrote {output}")
 
 

@@ -10,7 +10,7 @@ from rankshift.config.loading import load_config
 from rankshift.errors import InputError, JobError
 from rankshift.printing import log
 from rankshift.storage import code
-from rankshift.storage.run_folder import RunFolder
+from rankshift.storage.run_folder import RunFolder, unused_name
 from rankshift.storage.trajectories import read_samples
 
 # What the schedule decides, and so what may differ between runs that have learned the same.
@@ -18,6 +18,7 @@ _SCHEDULE_METRICS = (
     "trainers",
     "step_time",
     "epoch",
+    "completions/stripped",
     "tools/",
     "reward_timeouts",
     "sampling/handed_back",
@@ -63,8 +64,7 @@ def reproduce(root: Path, overrides: list[str], submit: bool, run: Callable[...,
 def _config_to_repeat(original: RunFolder, overrides: list[str], submit: bool) -> Config:
     manifest = original.read_manifest() or {}
     values, root = manifest["config"], original.root.resolve()
-    names = (f"{root}-reproduced{f'-{n}' * (n > 1)}" for n in itertools.count(1))
-    values["output"] = next(name for name in names if not Path(name).exists())
+    values["output"] = unused_name(f"{root}-reproduced")
     # `elastic` runs on any number of workers.
     values["ranks"]["policy"] = "elastic"
     if not submit or values["slurm"]["gpus_per_node"]:
@@ -94,7 +94,12 @@ def _first_difference(first: RunFolder, second: RunFolder) -> str:
         samples = [
             list(read_samples([path])) for path in archives if all(map(Path.exists, archives))
         ]
-        fields = [key for a, b in zip(*samples, strict=False) for key in a if a[key] != b[key]]
+        fields = [
+            key
+            for a, b in zip(*samples, strict=False)
+            for key in a
+            if a[key] not in (b[key], None, {})
+        ]
         learned = (k for k in before if k in after and not k.startswith(_SCHEDULE_METRICS))
         metrics = [key for key in learned if before[key] != after[key]]
         if fields or metrics:

@@ -23,6 +23,9 @@ class Sample:
     columns: dict[str, list[Any]] = field(default_factory=dict)
     """Further values for each token, by name. storage/trajectories.py gives each its type."""
 
+    scores: dict[str, float | None] = field(default_factory=dict)
+    """Each reward's own, without its weight."""
+
     @property
     def sampled_tokens(self) -> int:
         return sum(self.columns[TOOL_MASK]) if TOOL_MASK in self.columns else len(self.ids)
@@ -55,6 +58,10 @@ class Group:
     """The oldest that has sampled one of its tokens."""
     prompt_ids: list[int]
     samples: list[Sample]
+    prompt: str | None = None
+    """As the model reads it."""
+    step_reward_std: float = 0.0
+    """Known only to its trainer."""
 
     def versions_of(self, sample: Sample) -> list[int]:
         return sample.columns.get(TOKEN_VERSIONS) or [self.version] * len(sample.ids)

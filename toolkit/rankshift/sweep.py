@@ -17,6 +17,7 @@ from rankshift.config.loading import check_key, load_config, set_key, validate
 from rankshift.errors import InputError, JobError, StoppedError
 from rankshift.preflight.inputs import check_inputs
 from rankshift.preflight.resume import Resume
+from rankshift.preflight.settle import settle
 from rankshift.printing import log
 from rankshift.runtime.start import Inputs
 from rankshift.slurm import queue, status
@@ -58,8 +59,11 @@ def run(
     live = [state in ("queued", "running") for state in _states(cells)]
     idle = (config for config, is_live in zip(configs, live, strict=True) if not is_live)
     due = [config for config in idle if not Resume(config).is_finished()]
-    arrays = [] if run_here else _arrays(due, sweep)
     inputs = _check_inputs(due, on_slurm=not run_here)
+    due = [settle(config, inputs[config.output]) for config in due]
+    for config in () if run_here else due:
+        plan_memory(config, inputs[config.output])
+    arrays = [] if run_here else _arrays(due, sweep)
     sweep_folder.write(root, sweep.grid)
     done = len(cells) - len(due) - sum(live)
     log.info(f"{len(cells)} runs: {done} finished, {sum(live)} under way, {len(due)} to start")
@@ -136,8 +140,6 @@ def _check_inputs(configs: list[Config], on_slurm: bool) -> dict[str, Inputs]:
             checked[key] = check_inputs(config, keep_rows=not on_slurm)
         inputs[config.output] = checked[key]
         Resume(config).check_unchanged(checked[key].hashes)
-        if on_slurm:
-            plan_memory(config, checked[key])
     return inputs
 
 

@@ -26,18 +26,21 @@ class Advantage:
         self._name = name
         self._own = find(name, code, "train.advantage").call if ":" in name else None
 
-    def of(self, rewards: Sequence[float | None]) -> list[float]:
+    def of(self, rewards: Sequence[float | None], step_std: float = 0.0) -> list[float]:
         """An unscored sample has none, and leaves its group's baseline alone."""
         scored = [float(reward) for reward in rewards if reward is not None]
-        found = iter(self._ask(scored) if self._own and scored else self._built_in(scored))
+        found = iter(
+            self._ask(scored) if self._own and scored else self._built_in(scored, step_std)
+        )
         return [0.0 if reward is None else next(found) for reward in rewards]
 
-    def _built_in(self, rewards: list[float]) -> list[float]:
+    def _built_in(self, rewards: list[float], step_std: float) -> list[float]:
         if not has_variance(rewards):
             return [0.0] * len(rewards)
         mean, std = mean_and_std(rewards)
         # A reward less the mean of the n - 1 others is n / (n - 1) times its distance from all n.
         scales = {"normalized": std + 1e-4, "centered": 1, "leave_one_out": 1 - 1 / len(rewards)}
+        scales["batch_normalized"] = step_std + 1e-4
         return [(reward - mean) / scales[self._name] for reward in rewards]
 
     def _ask(self, rewards: list[float]) -> list[float]:

@@ -6,12 +6,12 @@ from rankshift.config import Config
 
 
 def learning_rate(config: Config, step: int) -> float:
-    """As transformers has it: from 0 up over the warm-up, and then down to 0."""
-    train, until = config.train, config.decay_until
-    if step < train.warmup_steps:
-        return train.learning_rate * step / train.warmup_steps
+    """As transformers has it: from 0 up over the warm-up, and then down to the least."""
+    train, until, warmup = config.train, config.decay_until, config.warmup_steps
+    if step < warmup:
+        return train.learning_rate * step / warmup
     if until is None:
         return train.learning_rate
-    done = min(1.0, (step - train.warmup_steps) / max(1, until - train.warmup_steps))
+    done = min(1.0, (step - warmup) / max(1, until - warmup))
     left = 1 - done if train.decay == "linear" else (1 + math.cos(math.pi * done)) / 2
-    return train.learning_rate * left
+    return train.learning_rate * (left * (1 - train.min_rate_ratio) + train.min_rate_ratio)

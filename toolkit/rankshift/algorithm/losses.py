@@ -16,8 +16,12 @@ RATIOS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def clipped(ratio: Tensor, advantage: float, clip_low: float, clip_high: float) -> Tensor:
+def clipped(
+    ratio: Tensor, advantage: float, clip_low: float, clip_high: float, dual_clip: float | None
+) -> Tensor:
     """PPO's: a ratio that has moved far enough in its advantage's direction gets no gradient."""
+    if dual_clip and advantage < 0:
+        ratio = ratio.clamp(max=dual_clip)
     return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip_low, 1 + clip_high) * advantage)
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from rankshift.algorithm.advantages import Advantage
+from rankshift.algorithm.advantages import Advantage, has_variance
 from rankshift.config import Config
 from rankshift.samples import Group, Sample
 from rankshift.storage.code import Code
@@ -20,11 +20,14 @@ class Algorithm:
     average: str = "tokens"
     clip_low: float = 0.2
     clip_high: float = 0.2
+    dual_clip: float | None = None
+    entropy_coef: float = 0.0
     kl_coef: float = 0.0
     kl_times_ratio: bool = True
     importance_cap: float | None = None
     mask_truncated: bool = False
     max_new_tokens: int = 0
+    flat_reward: str | None = None
     code: Code = field(default_factory=dict)
     """The user's frozen modules, for a loss or an advantage of their own."""
 
@@ -34,9 +37,8 @@ class Algorithm:
         preset = PRESETS.get(train.loss) or Algorithm(loss=train.loss)
         keys = vars(preset).keys() & type(train).model_fields.keys() - {"loss"}
         chosen: dict[str, Any] = {k: getattr(train, k) for k in keys if getattr(train, k) != "auto"}
-        return replace(
-            preset, **chosen, max_new_tokens=config.rollout.max_new_tokens, code=code or {}
-        )
+        chosen |= config.rollout.model_dump(include={"max_new_tokens", "flat_reward"})
+        return replace(preset, **chosen, code=code or {})
 
     @property
     def is_users(self) -> bool:
@@ -48,16 +50,22 @@ class Algorithm:
 
     def to_train(self, group: Group) -> list[tuple[Sample, float]]:
         """The samples that can give a gradient, each with its advantage."""
-        found = self._advantage.of([sample.reward for sample in group.samples])
-        needs_all = self.kl_coef or self.is_users
+        found = self._advantage.of(
+            [sample.reward for sample in group.samples], group.step_reward_std
+        )
+        needs_all = self.kl_coef or self.entropy_coef or self.is_users
         return [
             (sample, advantage)
             for sample, advantage in zip(group.samples, found, strict=True)
             if (advantage or needs_all) and self._counts(sample)
         ]
 
+    def is_flat(self, group: Group) -> bool:
+        judge = self.flat_reward
+        return not has_variance([s.scores.get(judge) if judge else s.reward for s in group.samples])
+
     def divisor(self, group: Group) -> int:
-        """The group's part of what the step's summed loss is divided by."""
+        """The group's part of what its update's summed loss is divided by."""
         if self.average == "tokens":
             return sum(sample.sampled_tokens for sample in group.samples if self._counts(sample))
         return len(group.samples) * (self.max_new_tokens if self.average == "max_tokens" else 1)

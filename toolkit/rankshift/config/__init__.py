@@ -1,16 +1,18 @@
 """The settings of a run. docs/configuration.md is generated from the fields and their texts."""
 
+import math
 import operator
 from collections import Counter
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
-from rankshift.config.base import AbsolutePath, Count, Function, Section, in_a_list
+from rankshift.config.base import AbsolutePath, Function, Positive, Section, in_a_list
 from rankshift.config.engines import Engine
 from rankshift.config.inputs import (
     DataConfig,
     EvalConfig,
+    EvalSet,
     ModelConfig,
     RewardConfig,
     ScoringConfig,
@@ -38,8 +40,10 @@ class Config(Section):
 
     output: AbsolutePath
     """The [run folder](run-folder.md)."""
-    steps: Count
-    """Updates to make."""
+    steps: Annotated[int, Field(ge=1)] = 0
+    """Batches of samples to train on. Either this or `epochs` is required."""
+    epochs: Positive | None = None
+    """The run's length in passes over the data, where `steps` is not given."""
     seed: Annotated[int, Field(ge=0)] = 0
     """Fixes the order of the data and every sample's seed."""
     reproducible: bool | Literal["replay"] = False
@@ -47,8 +51,9 @@ class Config(Section):
     `replay`: the same bits when the run's [stored samples are trained again](orders.md#replay)."""
     model: ModelConfig
     data: DataConfig
-    rewards: Annotated[list[_Reward], Field(min_length=1), BeforeValidator(in_a_list)]
-    """A list of [reward functions](rewards.md). Their weighted scores are summed."""
+    rewards: Annotated[list[_Reward], BeforeValidator(in_a_list)] = Field(default_factory=list)
+    """A list of [reward functions](rewards.md), whose weighted scores are summed. With none, verl's
+    `data_source` column chooses the scorer."""
     scoring: ScoringConfig = ScoringConfig()
     tools: ToolsConfig = ToolsConfig()
     rollout: RolloutConfig = RolloutConfig()
@@ -68,6 +73,28 @@ class Config(Section):
         return None if self.train.decay == "none" else until
 
     @property
+    def warmup_steps(self) -> int:
+        steps = self.decay_until or self.steps
+        return self.train.warmup_steps or math.ceil(self.train.warmup_ratio * steps)
+
+    @property
+    def eval_sets(self) -> dict[str, "Config"]:
+        """The run as each held-out set sees it, by name. That of `eval.path` is empty."""
+        unnamed = {"": EvalSet(path=self.eval.path)} if self.eval.path else {}
+        views = {}
+        for name, own in (unnamed | self.eval.sets).items():
+            values = self.eval.model_dump(exclude_none=True) | own.model_dump(exclude_none=True)
+            if own.prompt_column:
+                values.setdefault("prompt_template", None)
+            sections = {key: getattr(self, key) for key in ("data", "rollout", "eval")}
+            update = {
+                key: section.model_copy(update={k: values[k] for k in values if k in vars(section)})
+                for key, section in sections.items()
+            }
+            views[name] = self.model_copy(update=update)
+        return views
+
+    @property
     def repeats_rollout(self) -> bool:
         """Whether the samples too must be the same bits, and not only what is learned from them."""
         return self.reproducible is True
@@ -75,6 +102,11 @@ class Config(Section):
     @property
     def versions_kept(self) -> int:
         return min(self.rollout.version_lag, self.steps) + 1
+
+    @property
+    def has_drafts(self) -> bool:
+        """Whether a step makes more than one update."""
+        return self.train.updates_per_step * self.train.epochs > 1
 
     @property
     def keeps_pretrained(self) -> bool:
@@ -85,7 +117,7 @@ class Config(Section):
     def named_rewards(self) -> dict[str, RewardConfig]:
         """Each reward in its long form, by the name that its metrics have."""
         named, seen = {}, Counter[str]()
-        for entry in self.rewards:
+        for entry in self.rewards or ["by_data_source"]:
             reward = RewardConfig(function=entry) if isinstance(entry, str) else entry
             seen[name := reward.name or reward.function.rpartition(":")[2]] += 1
             named[name if seen[name] == 1 else f"{name}_{seen[name]}"] = reward
@@ -106,13 +138,32 @@ class Config(Section):
         if not isinstance(values, dict):
             return values
         empty: dict[str, Any] = {name: {} for name in sections() if values.get(name) is None}
+        # A stored config has 0 where the steps are yet to follow from the data, or there are none.
+        is_eval_only = isinstance(values.get("eval"), dict) and values["eval"].get("only")
+        if is_eval_only or (values.get("steps") == 0 and values.get("epochs")):
+            values = {key: value for key, value in values.items() if key != "steps"}
         return values | empty
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
-        names, judge = list(self.named_rewards), self.eval.pass_reward
-        if judge and judge not in names:
-            raise ValueError(f"eval.pass_reward is {judge}, and the rewards are {', '.join(names)}")
+        if not (self.steps or self.epochs or self.eval.only):
+            raise ValueError("steps is required, or else epochs")
+        if self.eval.only and not self.eval_sets:
+            raise ValueError("there is nothing to evaluate. Set eval.path or eval.sets")
+        names = list(self.named_rewards)
+        judges = {
+            "eval.pass_reward": self.eval.pass_reward,
+            "rollout.flat_reward": self.rollout.flat_reward,
+        }
+        judges |= {f"eval.sets.{n}.pass_reward": s.pass_reward for n, s in self.eval.sets.items()}
+        for key, judge in judges.items():
+            if judge and judge not in names:
+                raise ValueError(f"{key} is {judge}, and the rewards are {', '.join(names)}")
+        if self.rollout.prompts_per_step % self.train.updates_per_step:
+            raise ValueError(
+                f"train.updates_per_step is {self.train.updates_per_step}, which does not cut the "
+                f"{self.rollout.prompts_per_step} rollout.prompts_per_step into equal parts"
+            )
         if self.tools.functions and self.rollout.ignore_eos:
             raise ValueError("under rollout.ignore_eos no turn ends, so no tool would be called")
         if self.rollout.fixed_unit > self.rollout.max_groups:

@@ -11,10 +11,14 @@ from rankshift.config.base import (
     Auto,
     Count,
     Function,
+    NotNegative,
     Positive,
     Section,
     Text,
+    TopK,
+    TopP,
     absolute,
+    as_text,
     in_a_list,
 )
 
@@ -34,6 +38,8 @@ Sources = _Source | Annotated[list[_Source], Field(min_length=1)]
 class ModelConfig(Section):
     name: Text
     """A Hugging Face hub id, or a folder. A model's own code is never run."""
+    revision: Text | None = None
+    """A branch, tag or commit on the hub. A job loads the commit that was found at submission."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """`float32` or `bfloat16`. `auto` is bfloat16 on a GPU and float32 on a CPU."""
     chat_template: AbsolutePath | None = None
@@ -65,6 +71,8 @@ class DataConfig(Section):
     """Comes before every prompt that has no system message of its own."""
     chat: bool = False
     """Wrap a text prompt as one user message, and apply the chat template."""
+    continue_final_message: bool = False
+    """Where a chat ends with the assistant's message, go on with it in place of a new turn."""
     shuffle: bool = True
     """Shuffle each pass over the data anew."""
     max_prompt_tokens: Count | None = None
@@ -79,6 +87,7 @@ class RewardConfig(Section):
     name: Text | None = None
     args: dict[str, JsonValue] = Field(default_factory=dict)
     columns: dict[str, Text] = Field(default_factory=dict)
+    messages: bool = False
 
 
 class ScoringConfig(Section):
@@ -99,18 +108,52 @@ class ToolsConfig(Section):
     """Calls that each rank runs at once."""
 
 
+_Samples = Annotated[int, Field(ge=1, le=2**16)]
+_SetName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w-]{0,63}$"), BeforeValidator(as_text)]
+
+
+class EvalSet(Section):
+    """What it leaves out comes from the `eval` section, or else from `data` and `rollout`."""
+
+    path: Sources
+    subset: Text | None = None
+    split: Text | None = None
+    prompt_column: Text | None = None
+    prompt_template: Text | None = None
+    max_prompts: Count | None = None
+    samples_per_prompt: _Samples | None = None
+    temperature: NotNegative | None = None
+    top_p: TopP | None = None
+    top_k: TopK | None = None
+    max_new_tokens: Count | None = None
+    pass_reward: Text | None = None
+    pass_threshold: float | None = None
+
+
 class EvalConfig(Section):
     path: Sources | None = None
     """Held-out prompts, read with the settings of `data`. Setting it turns
     [evaluation](evaluation.md) on."""
+    sets: dict[_SetName, EvalSet] = Field(default_factory=dict)
+    """[Named sets](evaluation.md#several-sets), each with its own metrics and settings."""
+    only: bool = False
+    """Evaluate `model.name`, and train nothing. `rankshift evaluate` sets it."""
     split: Text = "test"
     """Of a Hugging Face dataset or a folder."""
     every: Count = 50
     """Steps between evaluations. The first and the last version always get one."""
     max_prompts: Count | None = None
     """Use only this many, from the start."""
-    samples_per_prompt: Annotated[int, Field(ge=1, le=2**16)] = 1
+    samples_per_prompt: _Samples = 1
     """The largest `k` of pass@k."""
+    temperature: NotNegative | None = None
+    """0 is greedy. By default it is the rollout's, as are the next three."""
+    top_p: TopP | None = None
+    """1 turns it off."""
+    top_k: TopK | None = None
+    """0 turns it off."""
+    max_new_tokens: Count | None = None
+    """A completion's limit."""
     pass_reward: Text | None = None
     """The name of the reward that decides whether a sample passes. By default it is the sum."""
     pass_threshold: float = 1.0

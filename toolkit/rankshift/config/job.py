@@ -76,6 +76,10 @@ class CheckpointConfig(Section):
     """Steps between checkpoints. The last step always gets one."""
     keep: Count = 2
     """Checkpoints to keep."""
+    keep_every: Count | None = None
+    """Each step that is a multiple of this gets a checkpoint, which is kept for good."""
+    start_from: base.AbsolutePath | None = None
+    """A run folder or one of its checkpoints, to [branch](run-folder.md#branching) from."""
 
 
 class TrackingConfig(Section):

@@ -9,7 +9,8 @@ from rankshift.config.base import Auto, Count, Function, NotNegative, Positive, 
 from rankshift.config.engines import SAMPLERS, TRAINERS, Engine
 
 PRESETS = ("dapo", "grpo", "dr_grpo", "gspo", "cispo", "rloo")
-_ADVANTAGES = ("auto", "normalized", "centered", "leave_one_out")
+_ADVANTAGES = ("auto", "normalized", "centered", "leave_one_out", "batch_normalized")
+_Beta = Annotated[float, Field(ge=0, lt=1)]
 # Rank 0 holds `lag + 1` steps in memory.
 _MOST_SAMPLES_IN_FLIGHT = 2**24
 
@@ -27,7 +28,20 @@ class RolloutConfig(Section):
     max_new_tokens: Count = 256
     """A completion's limit. It also ends where the model's context does."""
     temperature: Positive = 1.0
-    """Used in sampling and in the loss. There is no top-k or top-p."""
+    """Used in sampling and in the loss."""
+    top_p: base.TopP | None = None
+    """Sample from the likeliest tokens that together have this probability."""
+    top_k: base.TopK | None = None
+    """Sample from this many of the likeliest tokens. 0 is all."""
+    keep_special_tokens: bool = False
+    """Leave special tokens, such as `<think>` in some models, in the text that rewards get."""
+    drop_flat_groups: bool = False
+    """[Dynamic sampling](algorithms.md#dynamic-sampling): a group of equal rewards gives its place
+    to another prompt."""
+    max_redraws: Count = 8
+    """How often one place is given away. The last group stays, even if it is flat."""
+    flat_reward: Text | None = None
+    """The name of the reward that decides whether a group is flat. By default it is the sum."""
     ignore_eos: bool = False
     """Always generate up to the limit."""
     lag: Annotated[int, Field(ge=0)] = 1
@@ -109,9 +123,18 @@ class TrainConfig(Section):
     clip_high: NotNegative | Auto = "auto"
     """The ratio is clipped at 1 plus this."""
     advantage: Annotated[Function, base.built_in_or_own("function", *_ADVANTAGES)] = "auto"
-    """`normalized`, `centered`, `leave_one_out`, or a [function of your own](advantages.md)."""
+    """`normalized`, `centered`, `leave_one_out`, `batch_normalized`, or a [function of your
+    own](advantages.md)."""
     average: Literal["auto", "tokens", "sample_means", "samples", "max_tokens"] = "auto"
-    """How the step's loss is averaged: `tokens`, `sample_means`, `samples` or `max_tokens`."""
+    """How an update's loss is averaged: `tokens`, `sample_means`, `samples` or `max_tokens`."""
+    dual_clip: Annotated[float, Field(gt=1)] | None = None
+    """Caps the ratio of a token whose advantage is negative."""
+    updates_per_step: Count = 1
+    """A step's groups are cut, in order, into this many equal parts. Each makes an update."""
+    epochs: Count = 1
+    """Passes over those parts."""
+    entropy_coef: NotNegative = 0.0
+    """Times each trained token's entropy, taken off the loss."""
     kl_coef: NotNegative = 0.0
     """The weight of a KL term against the model that the run started from."""
     kl_times_ratio: bool = True
@@ -121,11 +144,19 @@ class TrainConfig(Section):
     mask_truncated: bool = False
     """Leave samples that were cut off out of the loss."""
     learning_rate: NotNegative = 1e-6
-    """The peak rate. AdamW's betas and eps are torch's."""
+    """The peak rate."""
+    betas: Annotated[list[_Beta], Field(min_length=2, max_length=2)] = [0.9, 0.999]  # noqa: RUF012
+    """AdamW's."""
+    eps: Positive = 1e-8
+    """AdamW's."""
     warmup_steps: Annotated[int, Field(ge=0)] = 0
     """Steps over which the rate rises from 0."""
+    warmup_ratio: base.Share = 0.0
+    """The warm-up as a share of the run, where `warmup_steps` is 0."""
+    min_rate_ratio: base.Share = 0.0
+    """The least rate, as a share of the peak."""
     decay: Literal["none", "linear", "cosine"] = "none"
-    """`linear` or `cosine`: after the warm-up, the rate falls to 0."""
+    """`linear` or `cosine`: after the warm-up, the rate falls to its least."""
     decay_until: Count | Auto = "auto"
     """The step at which it gets there. `auto` is `steps`."""
     weight_decay: NotNegative = 0.0

@@ -10,14 +10,14 @@ from pydantic import ValidationError
 
 from rankshift.config import FORM, Config, dotted_keys, sections, yaml_file
 from rankshift.config.base import Section
-from rankshift.config.inputs import RewardConfig
+from rankshift.config.inputs import EvalSet, RewardConfig
 from rankshift.errors import InputError, did_you_mean
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
 Schema = TypeVar("Schema", bound=Section)
 
 # Settings that are mappings with keys of the user's choice.
-_OPEN_KEYS = ("model.chat_template_kwargs.", "rollout.engine_args.", "slurm.env.")
+_OPEN_KEYS = ("model.chat_template_kwargs.", "rollout.engine_args.", "slurm.env.", "eval.sets.")
 
 
 def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
@@ -54,7 +54,7 @@ def _apply(schema: type[Section], override: str, values: dict[str, Any]) -> None
 
 
 def check_key(schema: type[Section], key: str) -> None:
-    known = key.startswith(_OPEN_KEYS) and key.rpartition(".")[0] in dotted_keys(schema)
+    known = key.startswith(_OPEN_KEYS) and ".".join(key.split(".")[:2]) in dotted_keys(schema)
     if not known and key not in dotted_keys(schema) and key not in sections(schema):
         raise InputError(_unknown(schema, key))
 
@@ -88,7 +88,7 @@ def _explain(schema: type[Section], error: ValidationError) -> str:
         has_keys = field and (
             location[0] in sections(schema) or get_origin(field.annotation) is dict
         )
-        depth = 3 if is_in_list else 2 if has_keys else 1
+        depth = 4 if location[:2] == ("eval", "sets") else 3 if is_in_list else 1 + bool(has_keys)
         return ".".join(map(str, location[:depth]))
 
     # A misspelt key also makes the right one missing, so unknown keys come first.
@@ -97,6 +97,8 @@ def _explain(schema: type[Section], error: ValidationError) -> str:
     match first["type"]:
         case "extra_forbidden" if key.startswith("rewards."):
             return f"unknown key {key}. A reward has {', '.join(RewardConfig.model_fields)}."
+        case "extra_forbidden" if key.startswith("eval.sets."):
+            return f"unknown key {key}. A set has {', '.join(EvalSet.model_fields)}."
         case "extra_forbidden":
             return _unknown(schema, key)
         case "missing":

@@ -73,7 +73,7 @@ class Reader:
 
     def read(
         self,
-        check: Callable[[Prompt], None] = lambda _: None,
+        check: Callable[[Prompt, Row], None] = lambda *_: None,
         doubt: Callable[[Entry], str | None] = lambda _: None,
         most: int | None = None,
         keep: bool = True,
@@ -93,7 +93,7 @@ class Reader:
         return Dataset(store, tuple(self._columns), joined if hashes[1:] else hashes[0], example)
 
     def _entries(
-        self, check: Callable[[Prompt], None], doubt: Callable[[Entry], str | None]
+        self, check: Callable[[Prompt, Row], None], doubt: Callable[[Entry], str | None]
     ) -> Iterator[bytes]:
         for place, (source, number, row) in enumerate(rest := self._rows()):
             try:
@@ -103,7 +103,8 @@ class Reader:
                     if self._config.drop_unfit:
                         raise UnfitError(_BLANK)
                     self._blank.add(source.place(number), _BLANK)
-                check(prompt)
+                check(prompt, row)
+                cause = self._maker.doubt(row, prompt) or doubt(entry)
             except RecursionError:
                 raise InputError(f"{source.place(number)}: {rows.TOO_DEEP}") from None
             except UnfitError as error:
@@ -115,7 +116,7 @@ class Reader:
                 raise InputError(f"{source.place(number)}: {error}{hint}") from None
             except InputError as error:
                 raise InputError(f"{source.place(number)}: {error}") from None
-            if cause := self._maker.gap(row) or doubt(entry):
+            if cause:
                 self._doubts.add(source.place(number), cause)
             if not row.keys() <= self._columns.keys():
                 self._columns |= dict.fromkeys(row)

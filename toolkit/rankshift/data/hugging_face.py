@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import DatasetCard, try_to_load_from_cache
+
 from rankshift.errors import InputError, first_line
 
 
@@ -33,7 +35,8 @@ def load(name: str, subset: str | None, split: str) -> Any:
         if Path(name).is_absolute():
             saved = datasets.load_from_disk(name)
             return _split_of(name, saved, split) if isinstance(saved, dict) else saved
-        cached = _from_the_cache(datasets, name, subset, split)
+        # Offline and without a name, the library would take whichever subset its cache has.
+        cached = _from_the_cache(datasets, name, subset or _default_subset(name), split)
         return datasets.load_dataset(name, subset, split=split) if cached is None else cached
     except InputError:
         raise
@@ -52,6 +55,23 @@ def _from_the_cache(datasets: Any, name: str, subset: str | None, split: str) ->
         return None
     finally:
         datasets.config.HF_HUB_OFFLINE = was_offline
+
+
+def _default_subset(name: str) -> str:
+    """By the cached card, if there is one."""
+    path = try_to_load_from_cache(name, "README.md", repo_type="dataset")
+    card = DatasetCard.load(path).data if isinstance(path, str) else {}
+    listed = card.get("configs") or card.get("dataset_info") or [{}]
+    listed = listed if isinstance(listed, list) else [listed]
+    names = [each.get("config_name", "default") for each in listed]
+    marked = [
+        n for n, each in zip(names, listed, strict=True) if each.get("default") or n == "default"
+    ]
+    if not marked and names[1:]:
+        raise InputError(
+            f"{name} has several subsets. Set data.subset to one of {', '.join(names)}."
+        )
+    return (marked or names)[0]
 
 
 def files_of_split(folder: str, subset: str | None, split: str) -> list[Path]:

@@ -1,5 +1,6 @@
 """Makes a row's prompt, from its prompt column, the template and the system prompt."""
 
+import json
 from contextlib import suppress
 from typing import Any
 
@@ -75,8 +76,13 @@ class PromptMaker:
         for name in self._names:
             self._column(name, columns)
 
-    def gap(self, row: Row) -> str | None:
-        """Says so if the template uses a cell that is empty."""
+    def doubt(self, row: Row, prompt: Prompt) -> str | None:
+        """Says so if a chat has no turn left to answer, or the template uses an empty cell."""
+        is_answered = not isinstance(prompt, str) and prompt[-1]["role"] == "assistant"
+        if is_answered and not self._config.continue_final_message:
+            return (
+                "the assistant speaks last. To go on with its turn, set data.continue_final_message"
+            )
         empty = (name for name in self._names if _is_empty(row.get(find_column(name, row) or "")))
         return next((f'"{name}" is empty' for name in empty), None)
 
@@ -137,6 +143,18 @@ def is_blank(prompt: Any) -> bool:
 
 def _is_empty(cell: Any) -> bool:
     return cell is None or is_blank(cell)
+
+
+def template_settings(row: Row) -> dict[str, Any]:
+    """A row's own `tools` and `chat_template_kwargs`. Tables hold them as JSON."""
+    tools, settings = row.get("tools"), row.get("chat_template_kwargs")
+    with suppress(ValueError):
+        tools = json.loads(tools) if isinstance(tools, str) else tools
+    with suppress(ValueError):
+        settings = json.loads(settings) if isinstance(settings, str) else settings
+    own = {k: v for k, v in settings.items() if v is not None} if isinstance(settings, dict) else {}
+    has_schemas = tools and isinstance(tools, list) and all(isinstance(t, dict) for t in tools)
+    return own | {"tools": tools} if has_schemas else own
 
 
 def token_limit(row: Row) -> int | None:

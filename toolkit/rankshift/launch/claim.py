@@ -22,6 +22,7 @@ from rankshift.models.shape import Shape
 from rankshift.preflight import libraries
 from rankshift.preflight.memory_plan import Machine, MemoryPlan
 from rankshift.preflight.resume import Resume
+from rankshift.preflight.settle import settle, warn_of_idle_steps
 from rankshift.printing import log
 from rankshift.runtime.failure import Failures
 from rankshift.runtime.job import Job
@@ -61,7 +62,7 @@ def join(
         stop = None
         if verdict:
             with (failures := Failures(folder.failure, world.rank)).end_the_job():
-                stop = Job(config, world, device, failures, verdict, resources).run(
+                stop = Job(verdict.config, world, device, failures, verdict, resources).run(
                     signals.received
                 )
                 if stop and world.rank == 0:
@@ -95,7 +96,7 @@ def claim(
             f"the launcher started {world.size} ranks, and they see {len(set(gpus))} GPUs. "
             "Start one task for each GPU, or let them share with ranks.per_gpu."
         )
-    inputs = check_inputs()
+    config = settle(config, inputs := check_inputs())
     sizes = device.memory_bytes, host.total_bytes(), host.shared_memory_bytes()
     machine = Machine(world.size, world.nodes, device.is_gpu, *sizes)
     memory = MemoryPlan(config, Shape.of(inputs.model.folder, config), machine)
@@ -113,6 +114,7 @@ def claim(
     resources.enter_context(_logging_to(folder.log))
     for line in memory.lines():
         log.info(line)
+    warn_of_idle_steps(config)
     manifest = {
         "format": run_folder.FORMAT,
         "versions": libraries.versions(config),
@@ -126,7 +128,7 @@ def claim(
     code.write(folder.code, inputs.code)
     files.write_bytes(folder.config, dump_config(config).encode())
     team = memory.team if config.train.traits.is_sharded else None
-    return Start(inputs, threads, fraction, team, memory.gpu_share)
+    return Start(config, inputs, threads, fraction, team, memory.gpu_share)
 
 
 def _hardware(world: World, device: Device) -> dict[str, Any]:

@@ -66,7 +66,7 @@ def conclude(config: Config) -> dict[str, Any]:
     summary, metrics = folder.read_summary(), folder.read_metrics()
     assert summary is not None
     rewards = [line["reward"] for line in metrics if line["reward"] is not None]
-    log.info(
+    (log.info if summary["steps"] else log.debug)(
         f"finished {summary['steps']} steps in {summary['wall_seconds']:.0f} s: "
         + (f"reward {rewards[0]:.2f} -> {rewards[-1]:.2f}, " if rewards else "")
         + f"{summary['resizes']} role changes, ranks {summary['busy_fraction']:.0%} busy"

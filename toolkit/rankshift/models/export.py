@@ -10,14 +10,17 @@ import torch
 from safetensors import safe_open
 from transformers import GenerationConfig
 
+from rankshift.config import Config
 from rankshift.models.module import Model
 from rankshift.models.tokenizer import Tokenizer
 from rankshift.storage import files
-from rankshift.storage.run_folder import RunFolder
 
 
-def export(model: Model, tokenizer: Tokenizer, folder: RunFolder, merged: bool) -> str:
-    """Returns the SHA-256 of the tensors in `model/`. The model must not be used afterwards."""
+def export(
+    config: Config, model: Model, tokenizer: Tokenizer, to: Path, beside: Path | None
+) -> str:
+    """Spends the model, and returns its SHA-256. An adapter that is merged also goes `beside`."""
+    merged = config.lora.export == "merged"
 
     def write(path: Path, save: Callable[[Path], None]) -> None:
         with files.writing(path):
@@ -25,13 +28,13 @@ def export(model: Model, tokenizer: Tokenizer, folder: RunFolder, merged: bool) 
             tokenizer.backend.save_pretrained(files.partial_path(path))
             files.commit(path)
 
-    if model.adapter:
-        write(folder.adapter if merged else folder.model, model.adapter.save)
+    if model.adapter and (place := beside if merged else to):
+        write(place, model.adapter.save)
     if model.adapter and merged:
         model.adapter.merge()
     if merged or not model.adapter:
-        write(folder.model, partial(_save, model.module))
-    return _sha256(folder.model)
+        write(to, partial(_save, model.module))
+    return _sha256(to)
 
 
 def _save(module: Any, folder: Path) -> None:

@@ -27,6 +27,12 @@ class ModelFiles(NamedTuple):
     def tokenizer(self) -> Path:
         return next(filter(_has_tokenizer, reversed(self.adapters)), self.folder)
 
+    @property
+    def commit(self) -> str | None:
+        """On the hub, of what was asked for."""
+        asked = (self.folder, *self.adapters)[-1]
+        return asked.name if asked.parent.name == "snapshots" else None
+
     def sha256(self) -> dict[str, str]:
         """Of the files that decide what the model computes."""
         return {
@@ -37,10 +43,15 @@ class ModelFiles(NamedTuple):
         }
 
 
-def locate(name: str, with_weights: bool = True, adapters: tuple[Path, ...] = ()) -> ModelFiles:
+def locate(
+    name: str,
+    with_weights: bool = True,
+    revision: str | None = None,
+    adapters: tuple[Path, ...] = (),
+) -> ModelFiles:
     """`name` is a folder, or has a snapshot in the hub's cache. An adapter leads on to its base."""
     folder = Path(name).absolute() if os.path.isdir(name) or name[0] == "/" else None
-    if not (folder := folder or _fetch(name, with_weights)).is_dir():
+    if not (folder := folder or _fetch(name, with_weights, revision)).is_dir():
         raise InputError(f"model.name: there is no folder {folder}.")
     if lack := _what_is_missing(folder, with_weights):
         raise InputError(f"model.name: {name} has no {lack}.")
@@ -54,7 +65,7 @@ def locate(name: str, with_weights: bool = True, adapters: tuple[Path, ...] = ()
     base = files.read_json(folder / _ADAPTER).get("base_model_name_or_path")
     if not base or folder in adapters:
         raise InputError(f"model.name: {folder / _ADAPTER} does not name a base model.")
-    return locate(base, with_weights, (folder, *adapters))
+    return locate(base, with_weights, None, (folder, *adapters))
 
 
 def _is_adapter(folder: Path) -> bool:
@@ -81,17 +92,25 @@ def _what_is_missing(folder: Path, with_weights: bool) -> str | None:
     return None if _has_tokenizer(folder) or _is_adapter(folder) else "tokenizer (tokenizer.json)"
 
 
-def _fetch(name: str, with_weights: bool) -> Path:
+def _fetch(name: str, with_weights: bool, revision: str | None) -> Path:
     try:
-        for cached in (try_to_load_from_cache(name, file) for file in (_CONFIG, _ADAPTER)):
+        for cached in (
+            try_to_load_from_cache(name, file, revision=revision) for file in (_CONFIG, _ADAPTER)
+        ):
             if isinstance(cached, str) and not _what_is_missing(Path(cached).parent, with_weights):
                 return Path(cached).parent
         # snapshot_download asks for the repository's tree, which not every mirror of the hub has.
-        names = [f.rfilename for f in model_info(name).siblings or () if "/" not in f.rfilename]
+        names = [
+            f.rfilename
+            for f in model_info(name, revision=revision).siblings or ()
+            if "/" not in f.rfilename
+        ]
         small = [file for pattern in _SMALL_FILES for file in matching(names, pattern)]
         weights = next(filter(None, (matching(names, pattern) for pattern in _WEIGHTS)), [])
         with ThreadPoolExecutor(8) as threads:
-            paths = threads.map(partial(hf_hub_download, name), small + weights * with_weights)
+            paths = threads.map(
+                partial(hf_hub_download, name, revision=revision), small + weights * with_weights
+            )
             return Path(max(paths)).parent
     # The hub's client raises its own errors, its HTTP library's and the system's.
     except Exception as error:

@@ -29,6 +29,16 @@ def _empty_module(folder: Path) -> Any:
         return AutoModelForCausalLM.from_config(config, trust_remote_code=False)
 
 
+def trained_layout(folder: Path, config: Config) -> Layout:
+    module = _empty_module(folder)
+    if config.lora.rank:
+        with torch.device("meta"):
+            Adapter(module, config)
+    return Layout(
+        p for p in module.named_parameters() if p[1].requires_grad or not config.lora.rank
+    )
+
+
 def head_gives_logits(folder: Path) -> bool:
     """Whether the model returns its head's output as it is. Some scale it, or cap it."""
     module, outputs = _empty_module(folder).eval(), []
@@ -71,10 +81,7 @@ class Shape:
     def of(cls, folder: Path, config: Config) -> "Shape":
         if not config.lora.rank:
             return cls.read(folder)
-        with torch.device("meta"):
-            Adapter(module := _empty_module(folder), config)
-        trained = Layout(pair for pair in module.named_parameters() if pair[1].requires_grad)
-        return replace(cls.read(folder), adapter=trained.elements)
+        return replace(cls.read(folder), adapter=trained_layout(folder, config).elements)
 
     @classmethod
     @functools.cache

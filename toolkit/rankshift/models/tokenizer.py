@@ -9,7 +9,16 @@ from typing import Any
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer, GenerationConfig
 
 from rankshift.config import Config
-from rankshift.data.prompts import Message, Prompt, PromptMaker, UnfitError, has_parts, text_of
+from rankshift.data.prompts import (
+    Message,
+    Prompt,
+    PromptMaker,
+    UnfitError,
+    has_parts,
+    template_settings,
+    text_of,
+)
+from rankshift.data.rows import Row
 from rankshift.errors import InputError, first_line
 from rankshift.models.files import ModelFiles
 
@@ -64,15 +73,23 @@ class Tokenizer:
         listed = getattr(generation or shape, "eos_token_id", None)
         ends = [*(listed if isinstance(listed, list) else [listed]), self.backend.eos_token_id]
         self.eos_ids = frozenset(token for token in ends if token is not None)
+        self._continues = config.data.continue_final_message
+        self._keeps_special = config.rollout.keep_special_tokens
+        special = {n for n, token in self.backend.added_tokens_decoder.items() if token.special}
+        usual = (getattr(self.backend, f"{name}_token_id") for name in ("bos", "pad", "unk"))
+        self._stripped = set() if self._keeps_special else special - {*usual, *self.eos_ids}
 
-    def encode(self, prompt: Prompt) -> list[int]:
+    def encode(self, prompt: Prompt, row: Row | None = None) -> list[int]:
+        own = template_settings(row or {})
         prompt = self._maker.for_model(prompt, needs_chat=bool(self.tools))
         if isinstance(prompt, str):
             has_bos = self.backend.bos_token and prompt.startswith(self.backend.bos_token)
             return self.encode_rendered(prompt, add_special=not has_bos)
         if any(map(has_parts, prompt)):
             prompt = self._without_parts(prompt)
-        return self.encode_rendered(self.render(prompt))
+        if self._continues and prompt[-1]["role"] == "assistant":
+            own |= {"continue_final_message": True, "add_generation_prompt": False}
+        return self.encode_rendered(self.render(prompt, **own))
 
     def _without_parts(self, chat: list[Message]) -> list[Message]:
         """Most templates would print a list of parts as Python does. A few take nothing else."""
@@ -96,26 +113,36 @@ class Tokenizer:
             ids, skip_special_tokens=skip_special, clean_up_tokenization_spaces=False
         )
 
-    def render(self, messages: list[Message], for_reply: bool = True) -> str:
+    def text_of(self, ids: list[int]) -> str:
+        """A completion as rewards get it."""
+        if self._keeps_special and ids[-1] in self.eos_ids:
+            ids = ids[:-1]
+        return self.decode(ids, skip_special=not self._keeps_special)
+
+    def strips(self, ids: list[int]) -> bool:
+        """Whether that leaves out a special token that could mean something."""
+        return not self._stripped.isdisjoint(ids)
+
+    def render(self, messages: list[Message], for_reply: bool = True, **own: Any) -> str:
         if not self.backend.chat_template:
             raise InputError(
                 "this prompt is a chat, and the model has no chat template. Use an "
                 "instruction-tuned model, model.chat_template, or plain text with data.chat=false."
             )
-        settings = {"tokenize": False, "add_generation_prompt": for_reply}
+        ours: dict[str, Any] = {"tools": self.tools or None, "add_generation_prompt": for_reply}
+        settings = self._template_kwargs | ours | own | {"tokenize": False}
         try:
-            return self.backend.apply_chat_template(
-                messages, tools=self.tools or None, **(self._template_kwargs | settings)
-            )
+            return self.backend.apply_chat_template(messages, **settings)
         # A template is a program, and can raise anything.
         except Exception as error:
             raise InputError(f"the model's chat template refuses it: {first_line(error)}") from None
 
-    def check(self, prompt: Prompt) -> None:
+    def check(self, prompt: Prompt, row: Row | None = None) -> None:
         """Refuse a prompt that the model cannot take. Most need no tokenising to tell."""
-        if (most := self._upper_bound(prompt)) is not None and most <= self._longest:
+        most = None if row and template_settings(row) else self._upper_bound(prompt)
+        if most is not None and most <= self._longest:
             return
-        if not 0 < (length := len(self.encode(prompt))) <= self._longest:
+        if not 0 < (length := len(self.encode(prompt, row))) <= self._longest:
             whose = "the model" if self._longest == self.context - 1 else "data.max_prompt_tokens"
             raise UnfitError(
                 f"the prompt has {length} tokens, and {whose} takes 1 to {self._longest}."

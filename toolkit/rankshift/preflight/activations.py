@@ -41,7 +41,7 @@ class Activations:
         logits = min(self._chunk, answers * shape.vocabulary)
         chunks = 1 + (logits == self._chunk)
         at_the_head = 4 * states + max(
-            (4 + width % 4) * logits + chunks * width * largest,
+            (4 + width % 4 + 8 * bool(train.entropy_coef)) * logits + chunks * width * largest,
             0 if shape.is_tied else (1 + is_sharded) * width * largest + summing,
         )
         in_a_layer = layer * train.activation_checkpointing + width * largest + 2 * states

@@ -18,7 +18,7 @@ from rankshift.rewards.references import doubter
 from rankshift.runtime.start import Inputs
 from rankshift.storage import files
 from rankshift.storage.code import Code
-from rankshift.storage.run_folder import RunFolder
+from rankshift.storage.run_folder import RunFolder, step_of
 
 
 def check_inputs(
@@ -29,21 +29,29 @@ def check_inputs(
     if config.rollout.replay_from:
         return _of_replay(config, code or {}, with_weights)
     with _about("data.path"):
-        reader = Reader(config.data)
-    with _about("eval.path"):
-        held_out = config.data.model_copy(update=config.eval.model_dump(include={"path", "split"}))
-        eval_reader = Reader(held_out) if config.eval.path else None
+        reader = None if config.eval.only else Reader(config.data)
+    views = {
+        f"eval.sets.{name}" if name else "eval.path": v for name, v in config.eval_sets.items()
+    }
+    readers = {}
+    for key, view in views.items():
+        with _about(key):
+            readers[key] = Reader(view.data)
     with closing(OwnCode(config, code or {})) as own:
-        hashes = own.check()
-        model = locate(config.model.name, with_weights)
-        checks = _tokenizer(config, model, own.tool_schemas).check, doubter(config)
-        own.check_columns(data := reader.read(*checks, keep=keep_rows))
-        hashes["data"], eval_data = data.sha256, None
-        if eval_reader:
-            eval_data = eval_reader.read(*checks, config.eval.max_prompts, keep_rows)
-            hashes["eval"] = eval_data.sha256
-            with _about("eval.path"):
-                own.check_columns(eval_data)
+        hashes, model, eval_data = own.check(), _locate(config, with_weights), []
+        check = _tokenizer(config, model, own.tool_schemas).check
+        if reader:
+            own.check_columns(data := reader.read(check, doubter(config), keep=keep_rows), config)
+        for key, view in views.items():
+            eval_data.append(
+                readers[key].read(check, doubter(view), view.eval.max_prompts, keep_rows)
+            )
+            with _about(key):
+                own.check_columns(eval_data[-1], view)
+        data = data if reader else eval_data[0]
+    hashes["data"] = data.sha256
+    if eval_data:
+        hashes["eval"] = " ".join(each.sha256 for each in eval_data)
     hashes = _with_model(config, model, hashes) if with_weights else hashes
     return Inputs(model, data, eval_data, own.tool_schemas, own.code, hashes)
 
@@ -56,14 +64,21 @@ def _of_replay(config: Config, code: Code, with_weights: bool) -> Inputs:
         for key in ("rollout.prompts_per_step", "rollout.samples_per_prompt"):
             if stored.get(key) != config.get(key):
                 raise InputError(f"{source.root} has {key}={stored.get(key)}. Set the same.")
-        for path in map(source.archive, range(config.steps)):
+        first = step_of(Path(parent)) if (parent := stored.checkpoint.start_from) else 0
+        for path in map(source.archive, range(first, config.steps)):
             if not path.exists():
                 raise InputError(f"{path} is missing.")
     with closing(OwnCode(config, code)) as own:
         hashes = own.check() | {"data": (source.read_manifest() or {})["sha256"]["data"]}
-    model = locate(config.model.name, with_weights)
+    model = _locate(config, with_weights)
     hashes = _with_model(config, model, hashes) if with_weights else hashes
-    return Inputs(model, None, None, [], own.code, hashes)
+    return Inputs(model, None, [], [], own.code, hashes)
+
+
+def _locate(config: Config, with_weights: bool) -> ModelFiles:
+    """A resume stays with its commit, wherever the hub's branch has moved."""
+    revision = config.model.revision or Resume(config).revision
+    return locate(config.model.name, with_weights, revision)
 
 
 def _with_model(config: Config, model: ModelFiles, hashes: dict[str, Any]) -> dict[str, Any]:

@@ -28,7 +28,9 @@ def check(config: Config) -> None:
 
 
 def versions(config: Config) -> dict[str, str]:
-    has_math = any(reward.function == "math" for reward in config.named_rewards.values())
+    has_math = any(
+        reward.function in ("math", "by_data_source") for reward in config.named_rewards.values()
+    )
     names = [*_ALWAYS, *["peft"] * bool(config.lora.rank), *["math-verify", "sympy"] * has_math]
     names += [engine.extra for engine in config.engines.values() if engine.extra]
     ours = {"rankshift": __version__, "python": platform.python_version()}

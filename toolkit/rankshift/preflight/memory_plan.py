@@ -91,7 +91,8 @@ class MemoryPlan:
         sharers = self._config.ranks.per_gpu
         part = f" (one of {sharers} parts, by ranks.per_gpu)" * (sharers > 1)
         _check(f"a rollout GPU{part}", self.sampler, self._limit, "Use a smaller model", lower)
-        _check(f"a trainer's GPU{part}", self.trainer, self._limit, sharding)
+        if not self._config.eval.only:
+            _check(f"a trainer's GPU{part}", self.trainer, self._limit, sharding)
         _check("each node", self.host, machine.host_bytes, spreading)
         # A rank that has a node to itself shares nothing.
         if machine.workers > machine.nodes:
@@ -192,11 +193,12 @@ class MemoryPlan:
         config, machine, parameters = self._config, self._machine, self._trained
         ranks = math.ceil(machine.workers / machine.nodes)
         base = self._shape.parameters if config.keeps_pretrained else 0
-        state_bytes = 16 if machine.has_gpus else 12
+        state_bytes = 0 if config.eval.only else 16 if machine.has_gpus else 12
         libraries = _RANK_GIB + sum(engine.host_gib for engine in config.engines.values())
         parts: Parts = {
             "optimizer state": state_bytes * parameters * ranks / machine.workers,
-            "weight store": self._width * (parameters * config.versions_kept + base),
+            "weight store": self._width
+            * (parameters * (config.versions_kept + config.has_drafts) + base),
             "libraries~": ranks * 2**30 * libraries,
         }
         if machine.has_gpus:

@@ -33,9 +33,10 @@ class OwnCode:
         self._config, self._frozen = config, frozen
         self.tool_schemas: list[dict[str, Any]] = []
         # A replay calls no reward.
-        scored = config.model_copy(update={"rewards": []}) if config.rollout.replay_from else config
+        service = reward_service(config)
+        service = service._replace(settings={}) if config.rollout.replay_from else service
         with _as_bad_input("rewards"):
-            self._rewards = Helper(reward_service(scored), frozen)
+            self._rewards = Helper(service, frozen)
         self.code = self._rewards.code
 
     def check(self) -> dict[str, Any]:
@@ -56,8 +57,8 @@ class OwnCode:
             self._ask("ranks.policy", policy, "__str__")
         return hashes
 
-    def check_columns(self, data: Dataset) -> None:
-        given = reward_arguments(data.example, self._config.data.prompt_column, [Sample([], [])])
+    def check_columns(self, data: Dataset, view: Config) -> None:
+        given = reward_arguments(data.example, view.data.prompt_column, [Sample([], [])])
         with _as_bad_input("rewards"):
             self._rewards.ask("check", given)
 

@@ -10,6 +10,7 @@ from rankshift.storage.run_folder import RunFolder
 
 # Sections and keys that change nothing that is learned, or that are checked by their effect.
 _MAY_CHANGE = {
+    *("epochs", "model.revision"),
     *("output", "steps", "ranks", "slurm", "checkpoint", "scoring", "eval", "tracking"),
     *("tools.timeout_seconds", "tools.processes", "lora.export", "offload.residents"),
     *(
@@ -21,7 +22,12 @@ _MAY_CHANGE = {
     *("train.activation_checkpointing", "train.decay_until"),
 }
 # These change only the rounding, and so are fixed in a reproducible run alone.
-_ROUNDING = ("train.micro_batch_tokens", "rollout.fixed_unit", "offload.gpu_fraction")
+_ROUNDING = (
+    "train.micro_batch_tokens",
+    "rollout.fixed_unit",
+    "offload.gpu_fraction",
+    "offload.subgroup_size",
+)
 _CHANGED = "has changed since the run started"
 
 
@@ -34,6 +40,14 @@ class Resume:
         self._earlier = (
             manifest if manifest and (folder.read_metrics() or folder.checkpoints()) else {}
         )
+        stored = self._earlier.get("config", {})
+        if not config.steps and config.epochs and stored.get("epochs") == config.epochs:
+            self._config = config.model_copy(update={"steps": stored["steps"]})
+
+    @property
+    def revision(self) -> str | None:
+        model = self._earlier.get("config", {}).get("model", {})
+        return model.get("revision") if model.get("name") == self._config.model.name else None
 
     @property
     def frozen(self) -> dict[str, Any]:
@@ -47,14 +61,14 @@ class Resume:
     def is_finished(self) -> bool:
         """Whether the folder holds all the steps. Refuses one that the run may not write in."""
         config, folder, summary = self._config, self._folder, self._summary
-        if self._earlier:
+        if self._earlier and config.steps:
             self._check_settings(load_config(self._earlier["config"]))
             if (done := summary["steps"] if summary else folder.saved_steps()) > config.steps:
                 raise InputError(
                     f"steps is {config.steps}, and {folder.root} already holds {done}. "
                     "Choose another output."
                 )
-        if summary and summary["steps"] == config.steps:
+        if summary and summary["steps"] == config.steps and (config.steps or config.eval.only):
             return True
         folder.check_writable([folder.evaluations] + [folder.adapter] * bool(config.lora.rank))
         folder.check_unused()
@@ -69,10 +83,16 @@ class Resume:
                     f"{config.output} holds a run with {key}={earlier.get(key)}, and this config "
                     f"has {config.get(key)}. A resume cannot change that. Choose another output."
                 )
+        if config.warmup_steps != earlier.warmup_steps:
+            raise InputError(
+                f"{config.output} holds a run with a warm-up of {earlier.warmup_steps} steps, and "
+                "train.warmup_ratio would change that. Branch from it with checkpoint.start_from."
+            )
         if config.decay_until != earlier.decay_until:
             raise InputError(
                 f"{config.output} holds a run whose rate decays until step {earlier.decay_until}, "
-                f"and this config would change that. Set train.decay_until={earlier.decay_until}."
+                f"and this config would change that. Set train.decay_until={earlier.decay_until}, "
+                "or branch from it with checkpoint.start_from."
             )
         fixed = {key: earlier.get(key) for key in _ROUNDING}
         if not config.repeats_rollout:

@@ -1,5 +1,6 @@
 """Warns of the signs that a run is learning nothing."""
 
+import math
 from statistics import median
 
 from rankshift.config import Config
@@ -17,7 +18,7 @@ class Alarms:
         self._is_on, self._expects_ends = config.tracking.warn, not config.rollout.ignore_eos
         self._steps, self._lag = config.steps, config.rollout.lag
         self._gaps = [line[_GAP] for line in earlier[self._lag :] if line[_GAP] is not None]
-        self._quiet_until: dict[str, int] = {}
+        self._quiet_until: dict[str, float] = {}
 
     def check(self, line: Line) -> None:
         step, cut, flat = (
@@ -34,6 +35,15 @@ class Alarms:
             log.warning(f"{when}, the loss is not finite, although its gradient is.")
         if timeouts := line["reward_timeouts"]:
             log.warning(f"{timeouts} samples are unscored: their rewards timed out.")
+        if "groups_dropped" in line and flat and self._is_time_for("redraws", step):
+            log.warning(
+                f"{when}, {flat:.0%} of the groups are still flat after rollout.max_redraws."
+            )
+        if line["completions/stripped_ratio"] and self._is_time_for("special", step, math.inf):
+            log.warning(
+                f"{when}, special tokens were sampled, and the rewards got text without them. If a "
+                "reward looks for one, set rollout.keep_special_tokens=true."
+            )
         if not self._is_on:
             return
         self._check_gap(line, when)
@@ -42,12 +52,16 @@ class Alarms:
             advice.append("Raise rollout.max_new_tokens, if the task needs longer answers.")
         if flat == 1:
             advice.append("The rewards tell no sample from another, so there is nothing to learn.")
-        if any(step >= self._quiet_until.get(sentence, 0) for sentence in advice):
-            self._quiet_until |= dict.fromkeys(advice, step + _QUIET_STEPS)
+        if sum(self._is_time_for(sentence, step) for sentence in advice):
             log.warning(
                 f"{when}, {cut:.0%} of the samples were cut off, and {flat:.0%} of the groups "
                 f"have no variance. {' '.join(advice)}"
             )
+
+    def _is_time_for(self, warning: str, step: int, quiet_steps: float = _QUIET_STEPS) -> bool:
+        if is_time := step >= self._quiet_until.get(warning, 0):
+            self._quiet_until[warning] = step + quiet_steps
+        return is_time
 
     def _check_gap(self, line: Line, when: str) -> None:
         if line["step"] >= self._lag and line[_GAP] is not None:
@@ -55,9 +69,7 @@ class Alarms:
         if len(self._gaps) < _FIRST_STEPS + _LAST_STEPS:
             return
         first, last = median(self._gaps[:_FIRST_STEPS]), median(self._gaps[-_LAST_STEPS:])
-        is_quiet = line["step"] < self._quiet_until.get(_GAP, 0)
-        if last > max(_GROWTH * first, _HARMLESS_NATS) and not is_quiet:
-            self._quiet_until[_GAP] = line["step"] + _QUIET_STEPS
+        if last > max(_GROWTH * first, _HARMLESS_NATS) and self._is_time_for(_GAP, line["step"]):
             log.warning(
                 f"{when}, the gap between sampler and trainer has grown from {first:.3f} to "
                 f"{last:.3f} nats. Lower rollout.lag, rollout.max_age or train.learning_rate."

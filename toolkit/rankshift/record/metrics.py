@@ -53,6 +53,7 @@ def sample_metrics(config: Config, groups: list[Group], facts: list[GroupFacts])
         calls, failures = (sum(f.counts[name] for f in facts) for name in ("calls", "failures"))
         line["tools/call_frequency"] = calls / len(samples)
         line["tools/failure_frequency"] = failures / max(1, calls)
+    line["completions/stripped_ratio"] = sum(f.counts["stripped"] for f in facts) / len(samples)
     line["reward_timeouts"] = scores.timeouts
     logged = {name: sum(values) / len(values) for name, values in scores.logged.items()}
     return line | {name: value for name, value in logged.items() if name not in line}
@@ -82,4 +83,15 @@ def eval_metrics(config: Config, groups: list[Group], facts: list[GroupFacts]) -
     passed = [sum(s is not None and s >= settings.pass_threshold for s in each) for each in judged]
     for k in sorted({count, *(2**power for power in range(count.bit_length()))}):
         line[f"pass@{k}"] = fmean(pass_at(k, count, each) for each in passed)
-    return {f"eval_{name}": value for name, value in line.items()}
+    return line
+
+
+def update_metrics(updates: list[Line]) -> Line:
+    """A step's, from those of its updates. The result does not depend on their order."""
+    line = {}
+    for name in sorted({name for update in updates for name in update}):
+        values = [update[name] for update in updates if update.get(name) is not None]
+        is_most = name == "trainers" or name.endswith("/max") or len(set(values)) == 1
+        is_finite = values and all(map(math.isfinite, values))
+        line[name] = (max if is_most else fmean)(values) if is_finite else None
+    return line

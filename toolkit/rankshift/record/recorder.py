@@ -12,7 +12,14 @@ from typing import Any
 from rankshift.config import Config
 from rankshift.printing import log
 from rankshift.record.alarms import Alarms
-from rankshift.record.metrics import GroupFacts, Line, age_metrics, eval_metrics, sample_metrics
+from rankshift.record.metrics import (
+    GroupFacts,
+    Line,
+    age_metrics,
+    eval_metrics,
+    sample_metrics,
+    update_metrics,
+)
 from rankshift.record.trackers import Trackers
 from rankshift.samples import Group
 from rankshift.schedule.messages import GroupId, Kind
@@ -20,22 +27,31 @@ from rankshift.schedule.state import Plan
 from rankshift.storage import files, trajectories
 from rankshift.storage.run_folder import RunFolder
 
+Segments = dict[GroupId, tuple[bytes, GroupFacts]]
+
 
 @dataclass
 class StepRecord:
     """What the coordinator's thread has heard about a step."""
 
-    metrics: Line = field(default_factory=dict)
-    groups: dict[GroupId, tuple[bytes, GroupFacts]] | None = None
-    """Each group's segment, in the step's order, once the step is closed."""
+    updates: list[Line] = field(default_factory=list)
+    groups: Segments | None = None
+    """In the step's order, once the step is closed."""
+    dropped: Segments = field(default_factory=dict)
     moves: list[dict[str, Any]] = field(default_factory=list)
 
-    def of(self, kind: Kind, step: int) -> tuple[list[Group], list[GroupFacts]]:
-        """Its groups of a kind, filed under `step`."""
-        held = [each for group, each in (self.groups or {}).items() if group.kind is kind]
-        groups = [trajectories.decode(segment)[0] for segment, _ in held]
-        filed = [replace(group, step=step, position=at) for at, group in enumerate(groups)]
-        return filed, [facts for _, facts in held]
+    def of(self, kind: Kind, source: int = 0) -> Segments:
+        return {
+            g: each
+            for g, each in (self.groups or {}).items()
+            if (g.kind, g.source) == (kind, source)
+        }
+
+
+def _unpack(segments: Segments, step: int) -> tuple[list[Group], list[GroupFacts]]:
+    groups = [trajectories.decode(segment)[0] for segment, _ in segments.values()]
+    filed = [replace(group, step=step, position=at) for at, group in enumerate(groups)]
+    return filed, [facts for _, facts in segments.values()]
 
 
 def _shown(value: float | None, digits: int) -> str:
@@ -79,7 +95,7 @@ class Recorder:
                 if self._plan.count(step, Kind.EVALUATION):
                     # An evaluation is filed under the version that it measures.
                     version = max(0, step - self._plan.version_lag)
-                    self._write_evaluation(*record.of(Kind.EVALUATION, version))
+                    self._write_evaluation(record, version)
                 if self._plan.count(step, Kind.TRAINING):
                     self._write_step(step, record, seconds)
                 with self._changed:
@@ -87,11 +103,16 @@ class Recorder:
                     self._changed.notify_all()
 
     def _write_step(self, step: int, record: StepRecord, seconds: float) -> None:
-        groups, facts = record.of(Kind.TRAINING, step)
-        self._note_trained([g for g in record.groups or () if g.kind is Kind.TRAINING])
+        groups, facts = _unpack(segments := record.of(Kind.TRAINING), step)
+        self._note_trained(list(segments))
+        if record.dropped:
+            dropped = trajectories.encode(_unpack(record.dropped, step)[0])
+            files.write_bytes(self._folder.archive(step, "dropped"), dropped)
         files.write_bytes(self._folder.archive(step), trajectories.encode(groups))
         self._tokens += sum(len(g.prompt_ids) + s.sampled_tokens for g in groups for s in g.samples)
-        ours = record.metrics | age_metrics(step, groups, facts)
+        ours = update_metrics(record.updates) | age_metrics(step, groups, facts)
+        if self._plan.max_redraws:
+            ours["groups_dropped"] = len(record.dropped)
         ours |= {
             "step": step,
             "epoch": self._rows and (step + 1) * len(groups) / self._rows,
@@ -119,14 +140,17 @@ class Recorder:
         begun = range(self._frontier, max(self._frontier, max(places) + 1))
         self._passed_over, self._frontier = {*self._passed_over, *begun} - places, begun.stop
 
-    def _write_evaluation(self, groups: list[Group], facts: list[GroupFacts]) -> None:
-        version = groups[0].version
-        files.write_bytes(self._folder.eval_archive(version), trajectories.encode(groups))
-        line = {"step": version} | eval_metrics(self._config, groups, facts)
-        line = self._append(self._folder.evaluations, line)
-        passes = (f"{name[5:]} {value:.3f}" for name, value in line.items() if "pass@" in name)
-        reward = _shown(line["eval_reward"], 3)
-        log.info(f"evaluation after {version} steps  reward {reward}  {'  '.join(passes)}")
+    def _write_evaluation(self, record: StepRecord, version: int) -> None:
+        line: Line = {"step": version}
+        for source, (name, view) in enumerate(self._config.eval_sets.items()):
+            groups, facts = _unpack(record.of(Kind.EVALUATION, source), version)
+            image, found = trajectories.encode(groups), eval_metrics(view, groups, facts)
+            files.write_bytes(self._folder.archive(version, "eval", name), image)
+            line |= {f"eval_{name and f'{name}_'}{key}": value for key, value in found.items()}
+            passes = "  ".join(f"{key} {found[key]:.3f}" for key in found if "pass@" in key)
+            reward = _shown(found["reward"], 3)
+            log.info(f"{name or 'evaluation'} after {version} steps  reward {reward}  {passes}")
+        self._append(self._folder.evaluations, line)
 
     def _append(self, path: Path, line: Line) -> Line:
         # JSON has no NaN.

@@ -17,8 +17,7 @@ COLOURS = {
 }
 WIDTH, _LEFT, _RIGHT, _TOP, _BOTTOM = 600, 56, 14, 8, 34
 _PLOT = WIDTH - _LEFT - _RIGHT
-
-Range = tuple[float, float]
+_RUN_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333")
 
 
 def _ticks(low: float, high: float, whole: bool = False) -> Iterator[float]:
@@ -94,10 +93,15 @@ def split(activity: Activity, axis_s: float) -> str:
     return _framed("Ranks in each role", plot, height, axis_s, "seconds")
 
 
-def curve(label: str, points: Sequence[tuple[int, float]], last_step: int, span: Range) -> str:
-    """Values by step. `last_step` and `span` let several runs share one scale."""
-    margin = 0.05 * (span[1] - span[0]) or 0.05 * abs(span[0]) or 1
-    low, high, height, end = span[0] - margin, span[1] + margin, 110, max(1, last_step)
+def run_colour(number: int) -> str:
+    return _RUN_COLOURS[number % len(_RUN_COLOURS)]
+
+
+def curves(label: str, series: Sequence[Sequence[tuple[int, float]]]) -> str:
+    """Each run's values by step, on shared axes."""
+    steps, values = zip(*([p for points in series for p in points] or [(0, 0.0)]), strict=True)
+    margin = 0.05 * (max(values) - min(values)) or 0.05 * abs(values[0]) or 1
+    low, high, height, end = min(values) - margin, max(values) + margin, 110, max(1, *steps)
 
     def y_of(value: float) -> float:
         return _TOP + height * (high - value) / (high - low)
@@ -106,12 +110,13 @@ def curve(label: str, points: Sequence[tuple[int, float]], last_step: int, span:
     for value in _ticks(low, high):
         plot.append(f'<path d="M{_LEFT} {y_of(value):.1f}h{_PLOT}" stroke="#eee"/>')
         plot.append(text(_LEFT - 5, y_of(value) + 4, f"{value:.4g}", "end"))
-    # The first point is given twice, so that a lone one shows as a dot.
-    line = [f"{_LEFT + _PLOT * step / end:.1f},{y_of(value):.1f}" for step, value in points]
-    plot.append(
-        f'<polyline points="{" ".join(line[:1] + line)}" fill="none" stroke-width="2" '
-        f'stroke="{COLOURS["generate"]}" stroke-linecap="round" stroke-linejoin="round"/>'
-    )
+    for number, points in enumerate(series):
+        # The first point is given twice, so that a lone one shows as a dot.
+        line = [f"{_LEFT + _PLOT * step / end:.1f},{y_of(value):.1f}" for step, value in points]
+        plot.append(
+            f'<polyline points="{" ".join(line[:1] + line)}" fill="none" stroke-width="2" '
+            f'stroke="{run_colour(number)}" stroke-linecap="round" stroke-linejoin="round"/>'
+        )
     return _framed(label, plot, height, end, "step")
 
 

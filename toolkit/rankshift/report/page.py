@@ -1,12 +1,13 @@
 """One self-contained HTML page about one run, or about several side by side."""
 
 import math
+import re
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from rankshift.errors import InputError
+from rankshift.errors import InputError, did_you_mean
 from rankshift.report import charts
 from rankshift.report.activity import Activity
 from rankshift.storage import files
@@ -37,14 +38,22 @@ def render(template: str, **values: Any) -> str:
     return templates.get_template(template).render(**values)
 
 
-def write_report(folders: list[RunFolder], output: Path) -> None:
+def write_report(folders: list[RunFolder], output: Path, metric: str = "reward") -> None:
     check_output(output)
     runs = [_describe(folder) for folder in folders]
     axis_s = max((run["activity"].wall_seconds for run in runs if run["activity"]), default=1)
-    known = {"reward", "loss"}.union(*(line for run in runs for line in run["metrics"][-1:]))
-    curves = {title: _curves(title, key, runs) for title, key in _CURVES.items() if key in known}
-    if any(run["evaluations"] for run in runs):
-        curves["Held-out reward"] = _curves("Held-out reward", "eval_reward", runs, "evaluations")
+    lines = [run["metrics"] + run["evaluations"] for run in runs]
+    known = {"reward": None} | {key: None for each in lines for line in each for key in line}
+    if metric not in known:
+        raise InputError(f"--metric: the runs have no {metric}.{did_you_mean(metric, known)}")
+    held_out = (re.fullmatch(r"eval_(?:([\w-]+)_)?reward", key) for key in known)
+    titles = _CURVES | {"Held-out reward" + f": {m[1]}" * bool(m[1]): m[0] for m in held_out if m}
+    titles |= {} if metric in titles.values() else {metric: metric}
+    curves = {
+        title: charts.curves(title, [_points(each, key) for each in lines])
+        for title, key in titles.items()
+        if key in known
+    }
     page = render(
         "page.html",
         runs=runs,
@@ -73,19 +82,6 @@ def _describe(folder: RunFolder) -> dict[str, Any]:
     }
 
 
-def _curves(title: str, key: str, runs: list[dict[str, Any]], lines: str = "metrics") -> list[str]:
-    """A chart for each run, all on one scale."""
-    series = [
-        [
-            (m["step"], m[key])
-            for m in run[lines]
-            if m.get(key) is not None and math.isfinite(m[key])
-        ]
-        for run in runs
-    ]
-    steps, values = zip(
-        *([point for points in series for point in points] or [(0, 0)]), strict=True
-    )
-    return [
-        charts.curve(title, points, max(steps), (min(values), max(values))) for points in series
-    ]
+def _points(lines: list[dict[str, Any]], key: str) -> list[tuple[int, float]]:
+    known = (line for line in lines if line.get(key) is not None)
+    return [(line["step"], line[key]) for line in known if math.isfinite(line[key])]

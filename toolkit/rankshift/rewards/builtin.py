@@ -85,12 +85,57 @@ def math_equal(completions: list[Any], answer: list[Any], seconds: int = 5) -> l
     ]
 
 
+def overlong(completion_ids: list[list[int]], limit: int, buffer: int) -> list[float]:
+    """DAPO's: from 0 down to -1 over the last `buffer` tokens before `limit`."""
+    return length(completion_ids, limit, max(0, limit - buffer))
+
+
+def _strict_gsm8k(text: str, right: str) -> float:
+    given = re.findall(r"#### (-?[\d.,]+)", text[-300:])
+    return float(bool(given) and given[-1].replace(",", "") == right)
+
+
+def _last_box(text: str, right: str) -> float | None:
+    _, box, rest = text.rpartition("\\boxed")
+    return math_equal([box + rest], [right])[0] if box else 0.0
+
+
+def _answer_line(text: str, right: str) -> dict[str, float]:
+    given = re.findall(r"(?i)answer\s*:\s*(.+)", text[-300:])
+    is_right = bool(given and math_equal([f"${given[-1].replace('$', '')}$"], [right])[0])
+    return {"score": 1.0 if is_right else -1.0, "acc": is_right}
+
+
+_SOURCES: dict[str, Callable[[str, str], Any]] = {
+    "openai/gsm8k": _strict_gsm8k,
+    "lighteval/MATH|DigitalLearningGmbH/MATH-lighteval|HuggingFaceH4/MATH-500": _last_box,
+    "math|math_dapo|math_dapo_reasoning|aime.*": _answer_line,
+    "numina_.*": lambda text, right: math_equal([text], [right])[0],
+}
+
+
+def scorer_for(data_source: Any) -> Callable[[str, str], Any]:
+    for pattern, scorer in _SOURCES.items():
+        if re.fullmatch(pattern, str(data_source)):
+            return scorer
+    raise InputError(
+        f"no scorer is built in for the data_source {data_source!r}. Name your own in rewards."
+    )
+
+
+def by_data_source(data_source: Any, solution_str: str, ground_truth: Any) -> Any:
+    """Where verl's own scorer for the row's source looks for the answer, and with its scores."""
+    return scorer_for(data_source)(solution_str, written(ground_truth))
+
+
 BUILT_IN: dict[str, Callable[..., Any]] = {
     "gsm8k": gsm8k,
     "exact_match": exact_match,
     "format": has_format,
     "length": length,
     "math": math_equal,
+    "overlong": overlong,
+    "by_data_source": by_data_source,
 }
 
 
@@ -100,10 +145,10 @@ def prepare(name: str, args: dict[str, Any]) -> None:
         re.compile(args.get("pattern") or "")
     except (re.error, TypeError) as error:
         raise InputError(f"rewards: the pattern of {name} is not valid: {error}.") from None
-    for key in args.keys() & {"free", "limit", "seconds"}:
+    for key in args.keys() & {"free", "limit", "seconds", "buffer"}:
         if type(args[key]) is not int or args[key] < (key != "free"):
             raise InputError(f"rewards: {key} of {name} is {args[key]!r}. Give a count.")
     if name == "length" and args.get("free", 0) >= args["limit"]:
         raise InputError(f"rewards: free of length must be under its limit, {args['limit']}.")
-    if name == "math":
+    if name in ("math", "by_data_source"):
         importlib.import_module("math_verify")

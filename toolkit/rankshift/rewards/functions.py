@@ -3,14 +3,17 @@
 import inspect
 import math
 import numbers
+import re
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
 from rankshift.errors import InputError, JobError, did_you_mean
 from rankshift.rewards import builtin
 from rankshift.rewards.builtin import BUILT_IN
-from rankshift.rewards.keywords import Arguments, Keywords
+from rankshift.rewards.keywords import ON_REQUEST, Arguments, Keywords
 from rankshift.storage.code import Code
 from rankshift.usercode.functions import Function, blamed_on, find, settle
 
@@ -24,6 +27,7 @@ class Reward:
     def __init__(self, name: str, entry: dict[str, Any], code: Code) -> None:
         """`entry` has the fields of a RewardConfig."""
         self.name, self.path, self._args = name, entry["function"], entry["args"]
+        self._wants_messages = entry["messages"]
         self.function = function = _find(self.path, code)
         self.keywords = Keywords(
             self.path, function, entry["columns"], {*self._args, *_TRL_OBJECTS}
@@ -43,8 +47,11 @@ class Reward:
             "log_extra": lambda column, values: None,
         }
         asked = {key: value for key, value in objects.items() if key in self.function.asked_for}
+        if self._wants_messages:
+            prompts, completions = map(list, zip(*given[ON_REQUEST + "as messages"], strict=True))
+            given = given | {"prompts": prompts, "completions": completions}
         calls = self.keywords.calls(given)
-        with blamed_on(f"the reward {self.path}"):
+        with self._blamed():
             results = [self.function.call(**(asked | call | self._args)) for call in calls]
         return [self._await(each) if inspect.isawaitable(each) else each for each in results]
 
@@ -72,8 +79,23 @@ class Reward:
         )
 
     async def _await(self, result: Any) -> Any:
-        with blamed_on(f"the reward {self.path}"):
+        with self._blamed():
             return await result
+
+    @contextmanager
+    def _blamed(self) -> Iterator[None]:
+        try:
+            with blamed_on(f"the reward {self.path}"):
+                yield
+        except JobError as error:
+            if not re.search(
+                "string indices must be|'str' object has no attribute 'get'", str(error)
+            ):
+                raise
+            remedy = f"{{function: {self.path}, messages: true}}"
+            raise JobError(
+                f"{error}\nIt was given text. For messages, write it as {remedy}."
+            ) from None
 
 
 class Rewards:

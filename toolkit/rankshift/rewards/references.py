@@ -1,11 +1,13 @@
-"""Finds, before step 0, the rows that the built-in `gsm8k` could never score."""
+"""Finds, before step 0, the rows that a built-in reward could never score."""
 
 from collections.abc import Callable
 from contextlib import suppress
 
 from rankshift.config import Config
+from rankshift.data.rows import find_column
 from rankshift.data.store import Entry
 from rankshift.errors import InputError
+from rankshift.rewards.builtin import scorer_for
 from rankshift.rewards.functions import Reward
 from rankshift.rewards.numbers import reference
 from rankshift.rewards.scoring import reward_arguments
@@ -17,6 +19,10 @@ def doubter(config: Config) -> Callable[[Entry], str | None]:
     rewards = [Reward(name, r.model_dump(), {}) for name, r in named if r.function == "gsm8k"]
 
     def doubt(entry: Entry) -> str | None:
+        if "by_data_source" in config.named_rewards:
+            if not (column := find_column("data_source", entry.row)):
+                raise InputError("rewards is required, since the row has no data_source to go by.")
+            scorer_for(entry.row[column])
         for reward in rewards:
             # A row may lack the column, and leave its score to another reward.
             with suppress(InputError, KeyError):

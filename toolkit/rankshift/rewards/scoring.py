@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rankshift.config import Config
-from rankshift.data.prompts import Message
+from rankshift.data.prompts import Message, Prompt
 from rankshift.data.rows import find_column
 from rankshift.data.store import Entry
 from rankshift.errors import JobError
@@ -37,7 +37,7 @@ class Scores:
 def reward_service(config: Config) -> Service:
     entries = {name: reward.model_dump() for name, reward in config.named_rewards.items()}
     for entry in entries.values():
-        if entry["function"] == "length":
+        if entry["function"] in ("length", "overlong"):
             entry["args"].setdefault("limit", config.rollout.max_new_tokens)
     names = ", ".join(entry["function"] for entry in entries.values())
     return Service("rankshift.rewards.functions:Rewards", entries, names)
@@ -62,7 +62,12 @@ def reward_arguments(
         "completions": chats or (texts if isinstance(entry.prompt, str) else replies),
         "completion_ids": [sample.ids for sample in samples],
         ON_REQUEST + "solution_str": texts,
+        ON_REQUEST + "as messages": [(as_chat(entry.prompt), each) for each in chats or replies],
     }
+
+
+def as_chat(prompt: Prompt) -> list[Message]:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 
 
 class Scorer:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from rankshift.config.learning import RolloutConfig
 from rankshift.models.weights import Weights
 from rankshift.samples import Sample
 
@@ -17,6 +18,23 @@ Seed = Any
 """A number, or what the same kind of engine has handed back with a sample."""
 
 
+class Drawing(NamedTuple):
+    """How tokens are drawn. Their log-probabilities are those from before top-p and top-k."""
+
+    temperature: float
+    """0 is greedy."""
+    top_p: float = 1.0
+    top_k: int = 0
+
+    @classmethod
+    def of(cls, config: RolloutConfig) -> "Drawing":
+        return cls(config.temperature, config.top_p or 1.0, config.top_k or 0)
+
+    @property
+    def is_truncated(self) -> bool:
+        return self.top_p < 1 or self.top_k > 0
+
+
 @dataclass(frozen=True)
 class Request:
     """A sample for each seed, all from one prompt."""
@@ -25,6 +43,8 @@ class Request:
     prompt_ids: list[int]
     seeds: Sequence[Seed]
     max_new_tokens: int
+    drawing: Drawing | None = None
+    """By default, as the engine's config says."""
 
 
 def sample_seeds(run_seed: int, place: tuple[int, ...], samples: int) -> list[int]:

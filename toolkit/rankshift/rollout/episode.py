@@ -8,7 +8,7 @@ from typing import Any
 
 from rankshift.data.prompts import Message
 from rankshift.data.store import Entry
-from rankshift.rollout.engine import Request, Seed, sample_seeds
+from rankshift.rollout.engine import Drawing, Request, Seed, sample_seeds
 from rankshift.samples import TOKEN_VERSIONS, Sample
 from rankshift.schedule.messages import GroupId, Part
 
@@ -51,6 +51,8 @@ class Episode:
     prompt_ids: list[int] = field(default_factory=list)
     max_new_tokens: int = 0
     """For each sample, over all its turns and with its tools' output."""
+    drawing: Drawing | None = None
+    prompt_column: str = "prompt"
 
     @property
     def part(self) -> Part:
@@ -79,4 +81,4 @@ class Episode:
         first, *_ = strands = [self.strands[number] for number in numbers]
         seeds = [each.turn_seed if each.stream is None else each.stream for each in strands]
         ids = self.prompt_ids + first.sample.ids
-        return Request((self.group, *numbers), ids, seeds, self.room(first))
+        return Request((self.group, *numbers), ids, seeds, self.room(first), self.drawing)

@@ -6,14 +6,15 @@ import numpy as np
 import torch
 
 from rankshift.device import upload
+from rankshift.rollout.engine import Drawing
 
 _BLOCK = 256
 
 
 def draw(
-    logits: torch.Tensor, temperature: float, generators: Sequence[np.random.Generator]
+    logits: torch.Tensor, drawing: Drawing, generators: Sequence[np.random.Generator]
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """A token for each row of `logits`, and its log-probability at `temperature`.
+    """A token for each row of `logits`, and its log-probability at the temperature.
 
     The largest of `probability / exponential noise` is an exact draw, and unlike a search in a
     running sum it seldom moves when a batch's shape changes the last digit of a logit. Drawing a
@@ -22,9 +23,14 @@ def draw(
     device.
     """
     chances = logits.float().contiguous()
-    if temperature != 1:
-        chances /= temperature
+    if not drawing.temperature:
+        best = chances.argmax(dim=1, keepdim=True)
+        return best.ravel(), chances.log_softmax(dim=1).gather(1, best).ravel()
+    if drawing.temperature != 1:
+        chances /= drawing.temperature
     torch.softmax(chances, dim=1, out=chances)
+    if drawing.is_truncated:
+        chances.mul_(chances >= _least_kept(chances, drawing))
     vocabulary, device = chances.shape[1], chances.device
     whole, rest = chances.tensor_split([vocabulary - vocabulary % _BLOCK], dim=1)
     blocks = torch.cat([whole.unflatten(1, (-1, _BLOCK)).sum(dim=2), rest.sum(1, keepdim=True)], 1)
@@ -37,3 +43,12 @@ def draw(
     candidates = chances.gather(1, ids.clamp(max=vocabulary - 1)) * (ids < vocabulary)
     chosen = (candidates / noise[:, :_BLOCK]).argmax(dim=1, keepdim=True)
     return ids.gather(1, chosen).ravel(), candidates.gather(1, chosen).log().ravel()
+
+
+def _least_kept(chances: torch.Tensor, drawing: Drawing) -> torch.Tensor:
+    """As in transformers and vLLM, top-p is taken of what top-k leaves."""
+    top = chances.topk(min(drawing.top_k or chances.shape[1], chances.shape[1]), dim=1).values
+    if drawing.top_p == 1:
+        return top[:, -1:]
+    sums = top.cumsum(dim=1)
+    return top.gather(1, (sums[:, :-1] < drawing.top_p * sums[:, -1:]).sum(dim=1, keepdim=True))

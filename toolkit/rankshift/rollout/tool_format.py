@@ -40,7 +40,7 @@ class ToolFormat:
     def read(self, ids: list[int], before: list[int]) -> Message:
         """One turn as a message. A call that is not well formed stays in its text."""
         tokenizer = self._tokenizer
-        plain = {"role": "assistant", "content": tokenizer.decode(ids)}
+        plain = {"role": "assistant", "content": tokenizer.text_of(ids)}
         if getattr(tokenizer.backend, "response_template", None):
             try:
                 message = tokenizer.backend.parse_response(

@@ -7,6 +7,7 @@ the device. The host looks at them once in a burst. `Device.pace` says how long 
 import math
 from collections import deque
 from dataclasses import dataclass
+from itertools import groupby
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from rankshift.errors import JobError
 from rankshift.models.module import Model
 from rankshift.models.weights import Weights
 from rankshift.rollout.decoding import Decoder, PlainDecoder, Row, SharedDecoder
-from rankshift.rollout.engine import Key, Progress, Request, Seat, Seed, Work
+from rankshift.rollout.engine import Drawing, Key, Progress, Request, Seat, Seed, Work
 from rankshift.rollout.sampling import draw
 from rankshift.samples import TOKEN_VERSIONS, Sample
 
@@ -62,7 +63,7 @@ class TorchEngine:
     def __init__(
         self, model: Model, config: RolloutConfig, eos_ids: frozenset[int], *_: float
     ) -> None:
-        self._model, self._temperature, self._eos_ids = model, config.temperature, eos_ids
+        self._model, self._drawing, self._eos_ids = model, Drawing.of(config), eos_ids
         self._decoder: Decoder = (SharedDecoder if model.shares_prompts else PlainDecoder)(model)
         self._queue: deque[Request] = deque()
         self._running: dict[Key, list[_Running]] = {}
@@ -141,7 +142,11 @@ class TorchEngine:
         return _Stretch(rows, advance, self._model.tensor([r.sample.ids[-1] for r in rows]), steps)
 
     def _draw(self, rows: list[_Running], logits: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return draw(logits, self._temperature, [row.generator for row in rows])
+        drawn, at = [], 0
+        for drawing, alike in groupby(rows, lambda row: row.request.drawing or self._drawing):
+            generators = [row.generator for row in alike]
+            drawn.append(draw(logits[at : (at := at + len(generators))], drawing, generators))
+        return drawn[0] if len(drawn) == 1 else tuple(map(torch.cat, zip(*drawn, strict=True)))
 
     def _extend(self, rows: list[_Running], drawn: list[tuple[torch.Tensor, ...]]) -> int:
         """Give each row its tokens up to its end, and count them. This waits for the device."""

@@ -8,6 +8,7 @@ import os
 import re
 import warnings
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -32,7 +33,7 @@ from rankshift.models.module import Model
 from rankshift.models.shape import Shape
 from rankshift.models.weights import Weights
 from rankshift.processes import launched_rank
-from rankshift.rollout.engine import Progress, Request, Seat, Seed, Work, sample_seeds
+from rankshift.rollout.engine import Drawing, Progress, Request, Seat, Seed, Work, sample_seeds
 from rankshift.rollout.vllm_check import check_weights, stored_columns
 from rankshift.samples import TOKEN_VERSIONS, Sample
 
@@ -91,6 +92,9 @@ def engine_arguments(model: Model, config: RolloutConfig, gpu_share: float) -> d
         cache_bytes = Shape.read(model.folder).cpu_cache_bytes(dtype.itemsize, config)
         defaults |= {"enforce_eager": True, "kv_cache_memory_bytes": cache_bytes}
     ours = {"model": str(model.folder), "dtype": dtype, "enable_sleep_mode": is_gpu}
+    if Drawing.of(config).is_truncated:
+        # The processed ones would be normalised over what top-p and top-k leave.
+        ours["logprobs_mode"] = "raw_logprobs"
     return defaults | config.engine_args | _FIXED | ours
 
 
@@ -106,7 +110,7 @@ class VllmEngine:
     def __init__(
         self, model: Model, config: RolloutConfig, eos_ids: frozenset[int], gpu_share: float
     ) -> None:
-        self._model, self._temperature, self._eos_ids = model, config.temperature, eos_ids
+        self._model, self._drawing, self._eos_ids = model, Drawing.of(config), eos_ids
         warnings.filterwarnings("ignore", "`torch.distributed.reduce_op`", FutureWarning)
         arguments = engine_arguments(model, config, gpu_share)
         # Each rank is rank 0 of its own vLLM, and a compiled graph holds its device's number.
@@ -135,6 +139,9 @@ class VllmEngine:
         # On a GPU vLLM leaves torch one thread, and the CPU's share of the update needs them all.
         if torch.get_num_threads() != threads:
             torch.set_num_threads(threads)
+        self._cooled_by = config.temperature if self._drawing.is_truncated else 1.0
+        if self._cooled_by != 1:
+            self.llm.apply_model(partial(_divide_logits, by=self._cooled_by))
         self._default_group = torch.distributed.group.WORLD
         self._version: int | None = None
         self._is_asleep = False
@@ -206,8 +213,11 @@ class VllmEngine:
 
     def _send(self, name: str) -> None:
         request, number = self._running[name].request, self._running[name].number
+        drawing = request.drawing or self._drawing
         settings = SamplingParams(
-            temperature=self._temperature,
+            temperature=drawing.temperature / self._cooled_by,
+            top_p=drawing.top_p,
+            top_k=drawing.top_k,
             seed=request.seeds[number],
             max_tokens=request.max_new_tokens,
             logprobs=0,
@@ -272,6 +282,12 @@ class VllmEngine:
         if (kind := self._decoder_class).__bases__ != self._as_it_was[0]:
             kind.__bases__, kind.__init__ = self._as_it_was
             del kind.__call__
+
+
+def _divide_logits(served: Any, by: float) -> None:
+    """Raw log-probabilities ignore the sampler's temperature, so the model applies it."""
+    plain = served.compute_logits
+    served.compute_logits = lambda *arguments: plain(*arguments).float() / by
 
 
 def _repack_heads(served: torch.nn.Module) -> None:

@@ -2,7 +2,7 @@
 
 from rankshift.config import Config
 from rankshift.data.store import Order
-from rankshift.rollout.engine import sample_seeds
+from rankshift.rollout.engine import Drawing, sample_seeds
 from rankshift.rollout.episode import Episode, Strand
 from rankshift.runtime.start import Inputs
 from rankshift.schedule.messages import GroupId, Kind, Part
@@ -13,6 +13,7 @@ class Feed:
         assert inputs.data
         self._config, self._data, self._held_out = config, inputs.data, inputs.eval_data
         self._order = Order(len(inputs.data), config.seed, config.data.shuffle)
+        self._views = list(config.eval_sets.values())
         self._kept: dict[GroupId, Episode] = {}
 
     def put_back(self, episode: Episode) -> Episode | None:
@@ -32,16 +33,28 @@ class Feed:
     def _begin(self, group: GroupId, version: int) -> Episode:
         config, per_step = self._config, self._config.rollout.prompts_per_step
         if group.kind is Kind.EVALUATION:
-            assert self._held_out
+            config = self._views[group.source]
             # Every version meets the same seeds, so that a change in its score is not luck.
-            step, entry = version, self._held_out[group.position]
-            seeds = sample_seeds(config.seed, (group.position,), config.eval.samples_per_prompt)
+            step, entry = version, self._held_out[group.source][group.position]
+            place: tuple[int, ...] = (group.position,)
         else:
-            step, entry = (
-                group.step,
-                self._data[self._order[group.step * per_step + group.position]],
-            )
-            seeds = sample_seeds(config.seed, group[:2], config.rollout.samples_per_prompt)
+            step, place = group.step, (*group[:2], group.draw) if group.draw else group[:2]
+            row = self._order[step * per_step + group.position]
+            if group.draw:
+                row += 1 + sample_seeds(config.seed, (*place, 0), 1)[0] % max(
+                    1, len(self._data) - 1
+                )
+            entry = self._data[row % len(self._data)]
+        rollout = config.rollout
+        seeds = sample_seeds(config.seed, place, rollout.samples_per_prompt)
         epoch = step * per_step / len(self._data)
-        progress = {"global_step": step, "max_steps": config.steps, "epoch": epoch}
-        return Episode(group, entry, len(seeds), dict(enumerate(map(Strand, seeds))), progress)
+        return Episode(
+            group,
+            entry,
+            len(seeds),
+            dict(enumerate(map(Strand, seeds))),
+            {"global_step": step, "max_steps": config.steps, "epoch": epoch},
+            max_new_tokens=entry.max_new_tokens or rollout.max_new_tokens,
+            drawing=Drawing.of(rollout),
+            prompt_column=config.data.prompt_column,
+        )

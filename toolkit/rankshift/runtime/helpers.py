@@ -81,16 +81,19 @@ class Helpers:
         samples, chats = [s.sample for s in strands], [s.chat for s in strands if s.chat]
         version = min(sample.columns[TOKEN_VERSIONS][0] for sample in samples)
         for sample in samples:
-            sample.text = self._tokenizer.decode(sample.ids)
+            sample.text = self._tokenizer.text_of(sample.ids)
             if not config.rollout.is_first_done:
                 del sample.columns[TOKEN_VERSIONS]
-        arguments = reward_arguments(episode.entry, config.data.prompt_column, samples, chats)
+        arguments = reward_arguments(episode.entry, episode.prompt_column, samples, chats)
         scores = self._scorer.score(arguments, [s.seed for s in strands], episode.progress)
-        for sample, reward in zip(samples, scores.rewards, strict=True):
-            sample.reward = reward
+        for number, sample in enumerate(samples):
+            sample.reward = scores.rewards[number]
+            sample.scores = {name: each[number] for name, each in scores.by_name.items()}
         group = Group(
             *episode.group[:2], episode.entry.number, version, episode.prompt_ids, samples
         )
         counts = sum((strand.counts for strand in strands), Counter[str]())
+        group.prompt = self._tokenizer.decode(episode.prompt_ids, skip_special=False)
+        counts["stripped"] = sum(self._tokenizer.strips(s.own(s.ids)) for s in samples)
         facts = GroupFacts(scores, counts, time.perf_counter() - began)
         self._send(Delivery.of(episode.group, group, self.algorithm, facts))

@@ -19,23 +19,26 @@ from rankshift.schedule.coordinator import Orders
 from rankshift.schedule.lockstep import make_coordinator
 from rankshift.schedule.messages import Close, Command, Event, Generate, GroupId, Stop, Train
 from rankshift.schedule.plans import plan_for
-from rankshift.schedule.state import Evaluation, Plan
+from rankshift.schedule.state import Evaluation, Plan, Sizes
 from rankshift.storage.checkpoints import Position
 from rankshift.storage.run_folder import RunFolder
 from rankshift.usercode.policy import make_policy
 
 
 def make_plan(config: Config, start: Start, position: Position, workers: int) -> Plan:
-    rollout, tokens, evaluation = config.rollout, config.train.micro_batch_tokens, None
-    plan = plan_for(rollout, config.reproducible, tokens, workers, config.steps)
+    rollout, evaluation, sets = config.rollout, None, []
+    plan = plan_for(rollout, config.train, config.reproducible, workers, config.steps)
     if held_out := start.inputs.eval_data:
         sequences = plan.fixed_unit * plan.samples if plan.fixed_unit else rollout.max_sequences
-        most = max(1, sequences // (samples := config.eval.samples_per_prompt))
+        for data, view in zip(held_out, config.eval_sets.values(), strict=True):
+            samples = view.eval.samples_per_prompt
+            sets.append(Sizes(len(data), max(1, sequences // samples), samples))
         done = (line["step"] for line in RunFolder(config.output).read_evaluations())
-        first = max(done, default=-1) + 1
-        evaluation = Evaluation(len(held_out), config.eval.every, most, first, samples)
+        first = max(max(done, default=-1) + 1, position.oldest_version)
+        evaluation = Evaluation(tuple(sets), config.eval.every, first)
     plan = replace(plan, smallest_team=start.smallest_team, evaluation=evaluation)
-    return replace(plan, first_step=position.step, passed_over=position.passed_over)
+    step, passed_over, oldest = position
+    return replace(plan, first_step=step, passed_over=passed_over, oldest_version=oldest)
 
 
 class Hub(threading.Thread):
@@ -78,7 +81,8 @@ class Hub(threading.Thread):
     def _record_from(self, step: int) -> int:
         """Returns the first step that is not whole."""
         while self._records[step].groups is not None and (
-            self._records[step].metrics or step >= self._plan.steps
+            len(self._records[step].updates) == self._plan.updates_per_step
+            or step >= self._plan.steps
         ):
             self.recorder.record(step, self._records.pop(step))
             step += 1
@@ -93,8 +97,8 @@ class Hub(threading.Thread):
     def _handle(self, sender: int, report: Report) -> None:
         self._watchdog.reset()
         match report:
-            case mail.StepReport(step, metrics):
-                self._records[step].metrics = metrics
+            case mail.UpdateReport(step, metrics):
+                self._records[step].updates.append(metrics)
             case mail.Left():
                 self._ranks_left += 1
             case _ if self._is_stopping:
@@ -131,6 +135,9 @@ class Hub(threading.Thread):
             if isinstance(command, Close):
                 self._records[command.step].groups = {
                     g: self._buffer.pop(g) for g in command.groups
+                }
+                self._records[command.step].dropped = {
+                    g: self._buffer.pop(g) for g in command.dropped
                 }
             elif isinstance(command, Generate) and isinstance(self._feed, Replay):
                 self._replayed += ((rank, report) for report in self._feed.answer(rank, command))

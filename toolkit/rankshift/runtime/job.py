@@ -4,6 +4,7 @@ import gc
 import pkgutil
 import signal
 from contextlib import ExitStack, closing
+from pathlib import Path
 
 from rankshift.config import Config
 from rankshift.device import Device
@@ -31,7 +32,6 @@ from rankshift.runtime.weight_store import WeightStore
 from rankshift.runtime.worker import Worker
 from rankshift.runtime.world import RoleCommunicators, World
 from rankshift.storage import files
-from rankshift.storage.checkpoints import Position
 from rankshift.storage.run_folder import RunFolder
 from rankshift.train.trainer import Trainer
 
@@ -70,7 +70,13 @@ class Job:
         # MPI's file in /dev/shm has a name, which a kill would leave, until all ranks have come.
         world.barrier()
         base = self.model.base_layout if config.keeps_pretrained else None
-        store = keep(closing(WeightStore(world.node, layout, dtype, config.versions_kept, base)))
+        store = keep(
+            closing(
+                WeightStore(
+                    world.node, layout, dtype, config.versions_kept, base, config.has_drafts
+                )
+            )
+        )
         if store.base:
             self._share_base(store.base)
         size = subgroups.auto_size(layout.elements) if size == "auto" else size
@@ -87,7 +93,7 @@ class Job:
         )
         updater.reserve()
         keep(closing(updater.memory)).pin(store.memory)
-        self.optimizer = Optimizer(config.train, world, device, tensors, store, dealt, updater)
+        self.optimizer = Optimizer(config, world, device, tensors, store, dealt, updater)
 
         self.checkpointer = Checkpointer(config, world, self.optimizer)
         self.position, self.earlier = self.checkpointer.restore(self.model)
@@ -139,6 +145,8 @@ class Job:
         config, world = self.config, self.world
         if self.watchdog:
             self.folder.rewind(self.first_step)
+            if (parent := config.checkpoint.start_from) and not self.folder.checkpoints():
+                self.folder.inherit(RunFolder(Path(parent).parents[1]), self.first_step)
             self._announce()
             self.trace = Trace(self.folder, self.earlier, self.engine_facts)
             plan, post = (
@@ -182,24 +190,25 @@ class Job:
 
     def _announce(self) -> None:
         config, world = self.config, self.world
+        verb = "evaluating" if config.eval.only else "training"
         log.info(
-            f"training {config.model.name} on {world.size} x {self.model.device.name}, "
+            f"{verb} {config.model.name} on {world.size} x {self.model.device.name}, "
             f"{world.nodes} node{'s' * (world.nodes > 1)}, policy {config.ranks.policy}"
             + (f", resuming after {self.first_step} steps" if self.first_step else "")
         )
         if not self.model.shares_prompts:
             log.info("this model takes the plain path, which computes a prompt for each sample")
 
-    def _save_if_due(self, updates: int) -> None:
-        if self.checkpointer.is_due(updates):
-            self._save(updates)
+    def _save_if_due(self, steps: int) -> None:
+        if self.checkpointer.is_due(steps):
+            self._save(steps)
 
-    def _save(self, updates: int) -> None:
-        self.saved_steps = updates
-        with self.timeline.span("checkpoint", updates - 1):
+    def _save(self, steps: int) -> None:
+        self.saved_steps = steps
+        with self.timeline.span("checkpoint", steps - 1):
             # A checkpoint vouches for the metrics and trajectories of every step before it.
-            passed_over = self.hub.recorder.wait_for(updates) if self.hub else ()
-            self.checkpointer.save(Position(updates, passed_over), self._write_trace())
+            passed_over = self.hub.recorder.wait_for(steps) if self.hub else ()
+            self.checkpointer.save(steps, passed_over, self._write_trace())
         self._note_progress()
 
     def _write_trace(self) -> Usage | None:
@@ -212,14 +221,16 @@ class Job:
     def _export(self, usage: Usage) -> None:
         config = self.config
         self.model.view(self.optimizer.store[config.steps])
-        merged = config.lora.export == "merged"
-        weights_sha256 = export(self.model, self.tokenizer, self.folder, merged)
+        places = self.folder.model, self.folder.adapter
+        weights_sha256 = (
+            None if config.eval.only else export(config, self.model, self.tokenizer, *places)
+        )
         per_step = config.rollout.prompts_per_step * config.rollout.samples_per_prompt
         summary = {
             "steps": config.steps,
             "samples": config.steps * per_step,
             "wall_seconds": usage.wall_seconds,
-            "busy_fraction": usage.busy_seconds / usage.rank_seconds,
+            "busy_fraction": usage.busy_seconds / (usage.rank_seconds or 1),
             "resizes": usage.resizes,
             "weights_sha256": weights_sha256,
         }

@@ -39,7 +39,9 @@ class Delivery:
     def of(cls, name: GroupId, group: Group, algorithm: Algorithm, facts: GroupFacts) -> "Delivery":
         event = Scored(name, 0, 0)
         if name.kind is Kind.TRAINING:
-            event = Scored(name, algorithm.divisor(group), train_tokens(group, algorithm))
+            work = algorithm.divisor(group), train_tokens(group, algorithm)
+            rewards = tuple(s.reward for s in group.samples if s.reward is not None)
+            event = Scored(name, *work, algorithm.is_flat(group), rewards)
         return cls(event, trajectories.encode([group]), facts)
 
 
@@ -52,7 +54,7 @@ class Parcel:
 
 
 @dataclass(frozen=True)
-class StepReport:
+class UpdateReport:
     """The metrics that the ranks found in an update."""
 
     step: int
@@ -79,7 +81,7 @@ class Left:
     """A rank's last message."""
 
 
-Report = Event | Parcel | Delivery | StepReport | Interrupted | Left
+Report = Event | Parcel | Delivery | UpdateReport | Interrupted | Left
 
 
 class WorkerMail:

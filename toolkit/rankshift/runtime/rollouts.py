@@ -55,11 +55,9 @@ class Rollouts:
         began = time.perf_counter()
         for episode in episodes:
             if not episode.prompt_ids:
-                episode.prompt_ids = self._tokenizer.encode(episode.entry.prompt)
-                episode.max_new_tokens = min(
-                    episode.entry.max_new_tokens or self._config.rollout.max_new_tokens,
-                    self._tokenizer.context - len(episode.prompt_ids),
-                )
+                episode.prompt_ids = self._tokenizer.encode(episode.entry.prompt, episode.entry.row)
+                room = self._tokenizer.context - len(episode.prompt_ids)
+                episode.max_new_tokens = min(episode.max_new_tokens, room)
             for request in episode.requests():
                 self._episodes[request.group] = episode
                 self.engine.add(request)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from rankshift.config import Config
 from rankshift.data.dataset import Dataset
 from rankshift.models.files import ModelFiles
 from rankshift.storage.code import Code
@@ -15,7 +16,7 @@ class Inputs:
     model: ModelFiles
     data: Dataset | None
     """None for a run that trains on another's samples."""
-    eval_data: Dataset | None
+    eval_data: list[Dataset]
     tool_schemas: list[dict[str, Any]]
     code: Code
     hashes: dict[str, Any]
@@ -23,6 +24,7 @@ class Inputs:
 
 @dataclass(frozen=True)
 class Start:
+    config: Config
     inputs: Inputs
     threads: int | None
     """None lets each rank use its share of the cores."""

@@ -7,9 +7,10 @@ import math
 
 import torch
 
+from rankshift.config import Config
 from rankshift.config.job import SUBGROUP_ALIGNMENT
-from rankshift.config.learning import TrainConfig
 from rankshift.device import Device
+from rankshift.models.weights import Weights
 from rankshift.offload.adamw import Settings
 from rankshift.offload.performance import Traffic
 from rankshift.offload.pipeline import Task
@@ -31,7 +32,7 @@ def _squared_norm(gradient: torch.Tensor) -> torch.Tensor:
 class Optimizer:
     def __init__(
         self,
-        config: TrainConfig,
+        config: Config,
         world: World,
         device: Device,
         tensors: TensorGroup,
@@ -39,28 +40,35 @@ class Optimizer:
         subgroups: list[Subgroup],
         updater: Updater,
     ) -> None:
-        self._config, self._world, self._device, self._tensors = config, world, device, tensors
+        self._config, self._world, self._device, self._tensors = (
+            config.train,
+            world,
+            device,
+            tensors,
+        )
         self.store, self.subgroups, self.updater = store, subgroups, updater
-        self.skipped = 0
-        """Steps so far whose gradient was not finite. AdamW does not count them."""
+        self.applied = 0
+        """Updates so far. AdamW does not count one whose gradient was not finite."""
         self.owned = [subgroup for subgroup in subgroups if subgroup.owner == world.rank]
         # Beside a GPU, the arena also has a place for each gradient that leaves it.
         planes = 4 if updater.accelerator else 3
-        blocks = iter(updater.memory.arena([s.size for s in self.owned for _ in range(planes)]))
+        with_state = [] if config.eval.only else self.owned
+        blocks = iter(updater.memory.arena([s.size for s in with_state for _ in range(planes)]))
         self.states: dict[int, SubgroupState] = {}
         self._host_gradients: dict[int, torch.Tensor] = {}
-        for index in (subgroup.index for subgroup in self.owned):
+        for index in (subgroup.index for subgroup in with_state):
             self.states[index] = SubgroupState(index, next(blocks), next(blocks), next(blocks))
             if updater.accelerator:
                 self._host_gradients[index] = next(blocks)
 
     def update(self, command: Update, rate: float, trainer: Trainer, trains: bool) -> float:
-        """Publish the command's version, and return the gradient's norm before clipping.
+        """Publish the command's version or draft, and return the gradient's norm before clipping.
 
-        If that is not finite, the new version is a copy of the one before.
+        If that is not finite, the new weights are a copy of those before.
         A rank that `trains` may keep residents, and gets its new weights as they become ready.
         """
-        config, weights = self._config, self.store[command.version]
+        config, store, version = self._config, self.store, command.version
+        weights = store.draft(command.number) if version is None else store[version]
         model = trainer.mirror if trains else None
         mirror = model.device_weights if model else None
         width = weights.flat.itemsize
@@ -68,34 +76,32 @@ class Optimizer:
         self.updater.place(list(self.states.values()), traffic, may_stay=trains)
         gradients, norm = self._reduce(trainer, command.divisor * trainer.gradient_scale, trains)
         if not math.isfinite(norm):
-            self._skip(command.version)
+            self._skip(weights)
             return norm
         shrink = max(1.0, (norm + 1e-6) / config.max_grad_norm) if config.max_grad_norm else 1.0
-        settings = Settings(
-            command.number + 1 - self.skipped, rate, config.weight_decay, shrink=shrink
-        )
+        self.applied, betas = self.applied + 1, (config.betas[0], config.betas[1])
+        settings = Settings(self.applied, rate, config.weight_decay, betas, config.eps, shrink)
         tasks = []
         for subgroup, gradient in zip(self.owned, gradients, strict=True):
             on_device = gradient is not self._host_gradients.get(subgroup.index, gradient)
             places = weights.flat[subgroup.span], None if mirror is None else mirror[subgroup.span]
             tasks.append(Task(self.states[subgroup.index], settings, gradient, on_device, *places))
         self.updater.run(tasks)
-        self.publish(command.version)
+        self.publish(weights)
         if model:
             others = [s.span for s in self.subgroups if s.owner != self._world.rank]
             model.prefetch(weights, others)
         return norm
 
-    def _skip(self, version: int) -> None:
-        self.skipped += 1
-        before, after = self.store[version - 1].flat, self.store[version].flat
+    def _skip(self, weights: Weights) -> None:
+        self.updater.write_back()
         for subgroup in self.owned:
-            after[subgroup.span] = before[subgroup.span]
-        self.publish(version)
+            weights.flat[subgroup.span] = self.states[subgroup.index].master
+        self.publish(weights)
 
-    def publish(self, version: int) -> None:
+    def publish(self, version: Weights) -> None:
         """Complete a version on every node, once each owner has written its part on its own."""
-        world, weights = self._world, self.store[version].flat
+        world, weights = self._world, version.flat
 
         def buffer(subgroup: Subgroup) -> torch.Tensor:
             if subgroup.owner == world.rank:

@@ -1,7 +1,8 @@
-"""The last `lag + 1` versions of the weights, once for each node, in shared memory.
+"""The versions of the weights that are still needed, once for each node, in shared memory.
 
-Update `t` writes version `t + 1` over version `t - lag`. Only step `t` and earlier ones sample
-from that version, and all their samples exist by then, so no lock is needed.
+Step `t` ends by writing version `t + 1` over version `t - lag`. Only step `t` and earlier ones
+sample from that, and all their samples exist by then, so no lock is needed. In `first_done` order
+there is one version, which every engine takes right after the update that overwrites it.
 """
 
 import mmap
@@ -20,21 +21,26 @@ class WeightStore:
         dtype: torch.dtype,
         slots: int,
         base: Layout | None,
+        has_draft: bool = False,
     ) -> None:
         """With `base`, it also has room for the weights that the model came with."""
         self.layout, self.slots = layout, slots
-        versions = slots * layout.elements
+        versions = (slots + has_draft) * layout.elements
         size = (versions + (base.elements if base else 0)) * dtype.itemsize
         own_part = size + mmap.PAGESIZE if node.rank == 0 else 0
         self._window = MPI.Win.Allocate_shared(own_part, comm=node)
         raw = torch.frombuffer(self._window.Shared_query(0)[0], dtype=torch.uint8)
         start = -raw.data_ptr() % mmap.PAGESIZE
         self.memory = raw[start : start + size].view(dtype)
-        self._versions = self.memory[:versions].view(slots, layout.elements)
+        self._versions = self.memory[:versions].view(-1, layout.elements)
         self.base = Weights(PRETRAINED, self.memory[versions:], base) if base else None
 
     def __getitem__(self, version: int) -> Weights:
         return Weights(version, self._versions[version % self.slots], self.layout)
+
+    def draft(self, update: int) -> Weights:
+        """What an update inside a step leaves. Its number is none that a version has."""
+        return Weights(PRETRAINED - 1 - update, self._versions[self.slots], self.layout)
 
     def close(self) -> None:
         """No tensor that views the store may be read after this."""

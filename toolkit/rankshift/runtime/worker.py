@@ -9,9 +9,10 @@ from functools import partial
 from rankshift.algorithm.learning_rate import learning_rate
 from rankshift.config import Config
 from rankshift.errors import JobError
+from rankshift.models.weights import Weights
 from rankshift.record.timeline import Timeline
 from rankshift.rollout.episode import Episode
-from rankshift.runtime.mail import Interrupted, Left, Order, Score, StepReport, WorkerMail
+from rankshift.runtime.mail import Interrupted, Left, Order, Score, UpdateReport, WorkerMail
 from rankshift.runtime.rollouts import Rollouts
 from rankshift.runtime.update import Optimizer
 from rankshift.runtime.world import RoleCommunicators
@@ -76,9 +77,9 @@ class Worker:
     def _has_news(self) -> bool:
         return bool(self.signals) and not self._has_told
 
-    def become(self, role: Role, version: int, team: Team | None = None) -> None:
-        """Take up a role with a version's weights. No rank is involved but the rest of a team."""
-        weights, engine = self.optimizer.store[version], self.rollouts.engine
+    def become(self, role: Role, weights: Weights, team: Team | None = None) -> None:
+        """Take up a role with these weights. No rank is involved but the rest of a team."""
+        version, engine = weights.version, self.rollouts.engine
         if role is Role.ROLLOUT:
             release, load = self.trainer.sleep, partial(engine.load, weights)
         else:
@@ -113,7 +114,7 @@ class Worker:
         self._disbanding_s = self.timeline.now() - began
 
     def generate(self, command: Generate, episodes: tuple[Episode, ...]) -> None:
-        self.become(Role.ROLLOUT, command.version)
+        self.become(Role.ROLLOUT, self.optimizer.store[command.version])
         with self.timeline.span("generate", self.step):
             self._fingerprints[command.version] = self.rollouts.engine.fingerprint()
             self.rollouts.start(episodes)
@@ -124,11 +125,16 @@ class Worker:
 
     def train(self, command: Train, segments: tuple[bytes, ...]) -> None:
         self.rollouts.hand_back()
-        self.become(Role.TRAINING, command.version, command.team)
+        store, draft = self.optimizer.store, command.draft
+        first = store[command.version]
+        self.become(Role.TRAINING, first if draft is None else store.draft(draft), command.team)
         with self.timeline.span("train", self.step) as span:
             self.optimizer.updater.relieve()
             groups = [group for image in segments for group in trajectories.decode(image)]
-            self.trainer.accumulate(groups)
+            for group in groups:
+                group.step_reward_std = command.reward_std
+            needs_first = draft is not None and self.config.train.importance_cap
+            self.trainer.accumulate(groups, first if needs_first else None)
             prompts = sum(len(group.prompt_ids) for group in groups)
             tokens = sum(train_tokens(group, self.rollouts.helpers.algorithm) for group in groups)
             span.details = {
@@ -152,16 +158,18 @@ class Worker:
             self._check_engines_agree(command.samplers)
             totals = self._gather_totals(command.trainers or (0,))
         if totals is not None:
-            self._check_gap(totals, command.step)
+            self._check_gap(totals, command)
             metrics = totals.metrics(command.divisor) | {
                 "grad_norm": norm,
                 "learning_rate": rate,
                 "trainers": len(command.trainers),
             }
-            self.mail.send(StepReport(command.step, metrics))
+            self.mail.send(UpdateReport(command.step, metrics))
+        if command.version is None:
+            return
         self.step += 1
         if self.config.rollout.is_first_done and self.rollouts.engine.is_busy:
-            self.become(Role.ROLLOUT, command.version)
+            self.become(Role.ROLLOUT, self.optimizer.store[command.version])
         self.after_update(self.step)
 
     def _check_recovers(self, norm: float, step: int) -> None:
@@ -179,10 +187,11 @@ class Worker:
         parts = comm.gather(own) if comm else None
         return Totals.merge(parts) if parts else None
 
-    def _check_gap(self, totals: Totals, step: int) -> None:
+    def _check_gap(self, totals: Totals, command: Update) -> None:
         """Where a step was sampled by the version that trained on it, the two must agree."""
-        rollout = self.config.rollout
-        if not rollout.traits.extra or (rollout.lag and step) or not totals.tokens:
+        rollout, train, step = self.config.rollout, self.config.train, command.step
+        is_later = command.number % (train.updates_per_step * train.epochs)
+        if not rollout.traits.extra or (rollout.lag and step) or is_later or not totals.tokens:
             return
         limit = _GAP_LIMITS_NATS[self.optimizer.store.memory.itemsize]
         if (gap := totals.total("gap") / totals.tokens) > limit:

@@ -9,10 +9,22 @@ the next step's work queues behind it.
 
 import math
 from bisect import insort
+from collections import defaultdict
+from statistics import stdev
 
 from rankshift.errors import JobError
 from rankshift.schedule import messages
-from rankshift.schedule.messages import Command, Event, GroupId, Kind, Role, Scored, Train, Update
+from rankshift.schedule.messages import (
+    Command,
+    Event,
+    GroupId,
+    Kind,
+    Role,
+    Scored,
+    Team,
+    Train,
+    Update,
+)
 from rankshift.schedule.orders import FirstDone, Fixed
 from rankshift.schedule.policies import Policy
 from rankshift.schedule.sampling import Sampling
@@ -31,7 +43,12 @@ class Coordinator:
         """When it wants a Tick, if no other event comes first."""
         self._order = (FirstDone if plan.is_first_done else Fixed)(plan, self.state)
         self._sampling = Sampling(self.state, self._order, self._samplers_per_step)
-        self._evaluated: dict[int, list[GroupId]] = {}
+        self._evaluated: defaultdict[int, list[GroupId]] = defaultdict(list)
+        self._dropped: defaultdict[int, list[GroupId]] = defaultdict(list)
+        self._tokens: dict[GroupId, int] = {}
+        """Of the groups that trainers have taken."""
+        self._places, self._reward_std = range(0), 0.0
+        """The coming update's, among the step's groups."""
         self._delays = self._unsettled = 0
         """The coming update's groups that are neither trained nor known to need no training."""
 
@@ -42,6 +59,7 @@ class Coordinator:
             if step < first + self.plan.version_lag:
                 self._sampling.open(step, Kind.EVALUATION)
         self._enter_step()
+        self._enter_update()
         return self._advance()
 
     def handle(self, event: Event, now: float) -> Orders:
@@ -55,7 +73,7 @@ class Coordinator:
             case messages.Trained(index, groups):
                 state.ranks[index].training -= 1
                 self._unsettled -= len(groups)
-                rates.note_trained(event)
+                rates.note_trained(event, sum(map(self._tokens.pop, groups)))
                 return self._advance(state.ranks[index])
             case messages.Resumed():
                 self._sampling.note_resumed(event)
@@ -67,13 +85,21 @@ class Coordinator:
         return self._advance()
 
     def _take_in(self, event: Scored) -> None:
-        if event.group.kind is Kind.EVALUATION:
-            self._evaluated.setdefault(event.group.step, []).append(event.group)
-            return
-        self.state.rates.note_scored(event, self.state.now)
-        self.state.untaken_tokens += event.train_tokens
-        if self._order.place(event) is not None:
-            self._make_ready(event)
+        group, plan = event.group, self.plan
+        if group.kind is Kind.EVALUATION:
+            self._evaluated[group.step].append(group)
+        elif event.is_flat and group.draw < plan.max_redraws:
+            self._dropped[self._order.note_dropped(group)].append(group)
+            self._sampling.redraw(group)
+        else:
+            self.state.rates.note_scored(event, self.state.now)
+            self.state.untaken_tokens += event.train_tokens
+            if (place := self._order.place(event)) is None:
+                return
+            if plan.needs_whole_step:
+                self._enter_update()
+            elif place in self._places:
+                self._make_ready(event)
 
     def _make_ready(self, event: Scored) -> None:
         if event.train_tokens:
@@ -87,20 +113,38 @@ class Coordinator:
         self._sampling.open(step + plan.lag, Kind.TRAINING)
         self._sampling.open(step + plan.version_lag, Kind.EVALUATION)
         self._order.enter_step()
-        self._unsettled = plan.count(step, Kind.TRAINING)
-        for event in self._order.steps[step].values():
-            self._make_ready(event)
+
+    def _enter_update(self) -> None:
+        plan, state = self.plan, self.state
+        members, count = self._order.steps[state.step], plan.count(state.step, Kind.TRAINING)
+        self._unsettled = size = count // plan.parts
+        self._places = range(start := state.updates % plan.parts * size, start + size)
+        if plan.needs_whole_step:
+            if len(members) < count:
+                return
+            rewards = [reward for event in members.values() for reward in event.rewards]
+            self._reward_std = stdev(rewards) if rewards[1:] else 0.0
+        for place in members.keys() & self._places:
+            self._make_ready(members[place])
+
+    @property
+    def _is_last_update(self) -> bool:
+        state, plan = self.state, self.plan
+        return state.step >= plan.steps or not (state.updates + 1) % plan.updates_per_step
 
     def _advance(self, reporter: Rank | None = None) -> Orders:
-        """Close the steps that are complete, and hand out what can be started."""
+        """Order the updates that are due, and hand out what can be started."""
         state, self.wake_at = self.state, math.inf
         if reporter and reporter.is_free:
             reporter.free_since = state.now
             state.free[reporter.role][reporter.index] = reporter
         orders: Orders = []
-        while state.step < self.plan.end and self._step_is_complete():
+        while state.step < self.plan.end and self._update_is_due():
+            is_last = self._is_last_update
             orders += self._to_all(self._next_update()) if state.step < self.plan.steps else []
-            orders.append((messages.HUB, self._close_step()))
+            if is_last:
+                orders.append((messages.HUB, self._close_step()))
+            self._enter_update()
         if state.step == self.plan.end:
             return orders + self._to_all(messages.Stop())
         orders += self._hand_out(reporter)
@@ -118,11 +162,11 @@ class Coordinator:
                 f"free, and it recruits none for {roles}."
             )
 
-    def _step_is_complete(self) -> bool:
+    def _update_is_due(self) -> bool:
+        """The step's last one overwrites the version that its held-out groups are sampled from."""
         step = self.state.step
-        return not self._unsettled and (
-            len(self._evaluated.get(step, ())) == self.plan.count(step, Kind.EVALUATION)
-        )
+        is_evaluated = len(self._evaluated.get(step, ())) == self.plan.count(step, Kind.EVALUATION)
+        return not self._unsettled and (is_evaluated or not self._is_last_update)
 
     def _hand_out(self, reporter: Rank | None) -> Orders:
         state, orders = self.state, Orders()
@@ -142,19 +186,22 @@ class Coordinator:
         return [(index, command) for index in range(self.plan.workers)]
 
     def _next_update(self) -> Update:
-        state = self.state
-        divisor = max(1, sum(event.divisor for event in self._order.steps[state.step].values()))
-        state.updates += 1
-        state.version += 1
+        state, members, version = self.state, self._order.steps[self.state.step], None
+        divisor = max(1, sum(members[place].divisor for place in self._places))
+        if self._is_last_update:
+            version = state.version = state.version + 1
         ranks = tuple(sorted(state.trainers)), self._sampling.take_samplers()
-        return Update(state.step, state.updates - 1, state.version, divisor, *ranks)
+        state.updates, state.trainers = state.updates + 1, set()
+        return Update(state.step, state.updates - 1, version, divisor, *ranks)
 
     def _close_step(self) -> messages.Close:
         state, step = self.state, self.state.step
-        trained = (event.group for _, event in sorted(self._order.steps.pop(step).items()))
-        close = messages.Close(step, (*trained, *sorted(self._evaluated.pop(step, ()))))
+        trained = (event.group for _, event in sorted(self._order.steps.pop(step, {}).items()))
+        held_out, dropped = (
+            sorted(each.pop(step, ())) for each in (self._evaluated, self._dropped)
+        )
+        close = messages.Close(step, (*trained, *held_out), tuple(dropped))
         del state.generated[step]
-        state.trainers = set()
         state.step += 1
         self._enter_step()
         return close
@@ -186,16 +233,18 @@ class Coordinator:
     def _train(self, rank: Rank, reason: str = "") -> Train:
         # Units shrink as the step runs out, so that the trainers finish together.
         limit = 1 if self.plan.trains_singly else len(self.state.ready) // (4 * self.plan.workers)
-        return Train(self._take_unit(rank, max(1, limit)), self.state.version, reason)
+        return self._take_unit(rank, max(1, limit), reason)
 
-    def _take_unit(self, rank: Rank, limit: int) -> tuple[GroupId, ...]:
+    def _take_unit(self, rank: Rank, limit: int, reason: str, team: Team | None = None) -> Train:
         """Up to `limit` ready groups that fit one micro-batch, or one that is larger."""
         ready, room = self.state.ready, self.plan.micro_batch_tokens
         unit: list[GroupId] = []
         while ready and len(unit) < limit and (not unit or ready[0].train_tokens <= room):
             room -= ready[0].train_tokens
-            self.state.untaken_tokens -= ready[0].train_tokens
+            self.state.untaken_tokens -= ready[0].train_tokens / self.plan.epochs
+            self._tokens[ready[0].group] = ready[0].train_tokens
             unit.append(ready.popleft().group)
         rank.training += 1
         self.state.trainers.add(rank.index)
-        return tuple(unit)
+        draft = self.state.updates - 1 if self.state.updates % self.plan.updates_per_step else None
+        return Train(tuple(unit), self.state.version, reason, team, draft, self._reward_std)

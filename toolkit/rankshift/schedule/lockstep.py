@@ -5,7 +5,7 @@ begins. It trains in rounds, in which every member gets a unit, if need be an em
 """
 
 from rankshift.schedule.coordinator import Coordinator, Orders
-from rankshift.schedule.messages import Disband, Role, Team, Train
+from rankshift.schedule.messages import Disband, Role, Team
 from rankshift.schedule.policies import Policy
 from rankshift.schedule.state import Plan, Rank
 
@@ -31,10 +31,10 @@ class LockstepCoordinator(Coordinator):
                 self._team = Team(self._team.number, ())
         return orders + self._feed_samplers() + self._next_round()
 
-    def _step_is_complete(self) -> bool:
+    def _update_is_due(self) -> bool:
         # A member with an empty unit settles no group, and may report last.
         ranks = (self.state.ranks[index] for index in self._team.members)
-        return super()._step_is_complete() and not any(rank.training for rank in ranks)
+        return super()._update_is_due() and not any(rank.training for rank in ranks)
 
     def _samplers_per_step(self) -> float:
         return self.plan.workers - self.state.team_size or self.plan.workers
@@ -70,6 +70,5 @@ class LockstepCoordinator(Coordinator):
         limit, orders = max(1, len(ready) // size), Orders()
         for rank in members:
             reason = self._reason if self._employ(rank, Role.TRAINING) else ""
-            unit = self._take_unit(rank, limit)
-            orders.append((rank.index, Train(unit, state.version, reason, self._team)))
+            orders.append((rank.index, self._take_unit(rank, limit, reason, self._team)))
         return orders

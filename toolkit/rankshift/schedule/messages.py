@@ -32,6 +32,10 @@ class GroupId(NamedTuple):
     step: int
     position: int
     kind: Kind = Kind.TRAINING
+    source: int = 0
+    """Which of the held-out sets."""
+    draw: int = 0
+    """How many flat groups have given this place up."""
 
 
 class Part(NamedTuple):
@@ -84,6 +88,8 @@ class Scored:
     group: GroupId
     divisor: int
     train_tokens: int
+    is_flat: bool = False
+    rewards: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,6 +122,10 @@ class Train:
     version: int
     reason: str = ""
     team: Team | None = None
+    draft: int | None = None
+    """Set after the step's first update: train on what the update of this number has left."""
+    reward_std: float = 0.0
+    """Over the whole step, where the advantage needs that."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,8 +140,8 @@ class Update:
     step: int
     number: int
     """The updates that came before it."""
-    version: int
-    """The one that it publishes."""
+    version: int | None
+    """The one that it publishes. All but a step's last update leave a draft, for trainers alone."""
     divisor: int
     """What the summed loss is divided by: the total of the groups' own."""
     trainers: tuple[int, ...]
@@ -144,6 +154,7 @@ class Close:
 
     step: int
     groups: tuple[GroupId, ...]
+    dropped: tuple[GroupId, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

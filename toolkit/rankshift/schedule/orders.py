@@ -24,10 +24,16 @@ class Fixed:
         pass
 
     def note_generated(self, group: GroupId) -> None:
-        self.state.generated[group.step] += 1
+        # One that may yet give its place away counts only once it is known to stay.
+        self.state.generated[group.step] += not self.plan.max_redraws
+
+    def note_dropped(self, group: GroupId) -> int:
+        """Returns the step under which it is filed."""
+        return group.step
 
     def place(self, event: Scored) -> int | None:
         """Its place in the step being trained, if it belongs to that one."""
+        self.state.generated[event.group.step] += bool(self.plan.max_redraws)
         self.steps[event.group.step][event.group.position] = event
         return event.group.position if event.group.step == self.state.step else None
 
@@ -58,13 +64,19 @@ class FirstDone(Fixed):
     def note_generated(self, group: GroupId) -> None:
         """It counts for a step only once that has taken it."""
 
+    def note_dropped(self, group: GroupId) -> int:
+        self._forget(group)
+        return self.state.step
+
+    def _forget(self, group: GroupId) -> None:
+        self._due -= Counter([self._last_steps.pop(group)])
+
     def place(self, event: Scored) -> int | None:
         members, last = self.steps[self.state.step], self._last_steps[event.group]
         if not self._has_room_for(last):
             self._held.append(event)
             return None
-        del self._last_steps[event.group]
-        self._due -= Counter([last])
+        self._forget(event.group)
         self.state.generated[self.state.step] += 1
         members[len(members)] = event
         return len(members) - 1

@@ -1,13 +1,12 @@
 """From settings to a plan, for a job and for the simulator alike."""
 
-from rankshift.config.learning import RolloutConfig
+from rankshift.config.learning import RolloutConfig, TrainConfig
 from rankshift.schedule.state import Plan
 
 
 def plan_for(
-    rollout: RolloutConfig, reproducible: bool | str, tokens: int, workers: int, steps: int
+    rollout: RolloutConfig, train: TrainConfig, reproducible: bool | str, workers: int, steps: int
 ) -> Plan:
-    """`tokens` are a micro-batch's."""
     repeats_rollout = reproducible is True
     # In fixed order a sample's seed alone decides its tokens, wherever it is handed.
     may_hand_back = rollout.is_first_done or (rollout.traits.keeps_streams and not repeats_rollout)
@@ -17,10 +16,14 @@ def plan_for(
         rollout.prompts_per_step,
         rollout.lag,
         rollout.max_groups,
-        tokens,
+        train.micro_batch_tokens,
         fixed_unit=rollout.fixed_unit if repeats_rollout else None,
         samples=rollout.samples_per_prompt,
         max_age=rollout.max_age if rollout.is_first_done else None,
         hands_back=may_hand_back,
         trains_singly=bool(reproducible),
+        parts=train.updates_per_step,
+        epochs=train.epochs,
+        needs_whole_step=train.advantage == "batch_normalized",
+        max_redraws=rollout.max_redraws * (rollout.drop_flat_groups and not rollout.replay_from),
     )

@@ -20,8 +20,8 @@ class Average:
 
 
 class Rates:
-    def __init__(self, workers: int, groups_per_step: int, samples: int) -> None:
-        self._groups, self._samples = groups_per_step, samples
+    def __init__(self, workers: int, groups_per_step: int, samples: int, epochs: int) -> None:
+        self._groups, self._samples, self._epochs = groups_per_step, samples, epochs
         half_a_step = max(4.0, groups_per_step / 2)
         self._rollout_s_per_group = Average(half_a_step)
         self._train_s_per_token = Average(half_a_step)
@@ -37,7 +37,6 @@ class Rates:
         """When each of the latest groups was scored, and the tokens to train up to then."""
         self._waiting_since: dict[GroupId, float] = {}
         self._scored: Counter[int] = Counter()
-        self._train_tokens: dict[GroupId, int] = {}
 
     def step_work_s(self, role: Role) -> float:
         """How long one rank would take for this role's part of a step."""
@@ -46,7 +45,7 @@ class Rates:
         if not self._train_s_per_token.units:
             # Until a group has been trained, guess that this costs as much as generating it did.
             return self._informative_share.value * self.step_work_s(Role.ROLLOUT)
-        return self._groups * self._train_tokens_per_group.value * self._train_s_per_token.value
+        return self.training_s(self._groups * self._train_tokens_per_group.value)
 
     @property
     def train_group_s(self) -> float:
@@ -58,7 +57,7 @@ class Rates:
         self._started_at.setdefault(step, now)
 
     def training_s(self, tokens: float) -> float:
-        return tokens * self._train_s_per_token.value
+        return self._epochs * tokens * self._train_s_per_token.value
 
     def arrivals(self, now: float) -> tuple[float, float]:
         """Over the last two steps' groups: the tokens to train a second, and a step's seconds."""
@@ -89,13 +88,10 @@ class Rates:
         self._train_tokens_per_group.add(event.train_tokens)
         self._informative_share.add(bool(event.train_tokens))
         self._arrivals.append((now, self._arrivals[-1][1] + event.train_tokens))
-        if event.train_tokens:
-            self._train_tokens[event.group] = event.train_tokens
         self._scored[step := event.group.step] += 1
         if self._scored[step] == self._groups:
             del self._scored[step]
             self.latency_s.add(now - self._started_at.pop(step))
 
-    def note_trained(self, event: Trained) -> None:
-        tokens = sum(map(self._train_tokens.pop, event.groups))
+    def note_trained(self, event: Trained, tokens: int) -> None:
         self._train_s_per_token.add(event.seconds, tokens, events=len(event.groups))

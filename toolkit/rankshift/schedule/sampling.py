@@ -22,14 +22,21 @@ class Sampling:
         """Busy samplers by their version, so that no event has to look at every rank."""
 
     def open(self, step: int, kind: Kind) -> None:
-        groups: Iterable[GroupId] = (
-            self._order.opening(step)
-            if kind is Kind.TRAINING
-            else (GroupId(step, at, kind) for at in range(self._plan.count(step, kind)))
-        )
-        waiting, samples = self._state.waiting, tuple(range(self._plan.sizes(kind)[2]))
+        groups: Iterable[GroupId] = ()
+        if kind is Kind.TRAINING:
+            groups = self._order.opening(step)
+        elif self._plan.evaluation and self._plan.count(step, kind):
+            sets = enumerate(self._plan.evaluation.sets)
+            groups = (GroupId(step, at, kind, n) for n, each in sets for at in range(each.groups))
+        waiting = self._state.waiting
         for group in groups:
-            waiting.insert(bisect_right(waiting, group.step, key=_step), Part(group, samples))
+            waiting.insert(bisect_right(waiting, group.step, key=_step), self._whole(group))
+
+    def redraw(self, flat: GroupId) -> None:
+        self._put_back(self._whole(flat._replace(draw=flat.draw + 1)))
+
+    def _whole(self, group: GroupId) -> Part:
+        return Part(group, tuple(range(self._plan.sizes(group).samples)))
 
     def take_samplers(self) -> tuple[int, ...]:
         """The ranks that have generated since the last call. All may now get more."""
@@ -67,15 +74,10 @@ class Sampling:
 
     def begin(self, rank: Rank, reason: str = "") -> Generate:
         """A free rank's batch."""
-        first, waiting, unit = self._state.waiting[0].group, self._state.waiting, list[Part]()
+        first, unit = self._state.waiting[0].group, list[Part]()
         rank.version, rank.reread_s = self._plan.version_for(first.step), 0.0
         if self._plan.fixed_unit:
-            for _ in range(self._fixed_unit(first)):
-                if waiting and (_step(waiting[0]), waiting[0].group.kind) == (
-                    first.step,
-                    first.kind,
-                ):
-                    unit.append(self._give(rank))
+            unit = [self._give(rank) for _ in range(self._fixed_unit(first))]
         else:
             while not unit or self._fits(rank):
                 unit.append(self._give(rank))
@@ -123,18 +125,18 @@ class Sampling:
         waiting.insert(bisect_left(waiting, _step(part), key=_step), part)
 
     def _fixed_unit(self, first: GroupId) -> int:
-        """Tools answer in any order, so for the same bits a later turn shares no batch."""
-        if first in self._state.unfinished:
+        """Tools and rewards answer in any order, so a later turn or a redraw shares no batch."""
+        if first in self._state.unfinished or first.draw:
             return 1
-        is_training = first.kind is Kind.TRAINING
-        return (is_training and self._plan.fixed_unit) or self._plan.sizes(first.kind)[1]
+        groups, most, _ = self._plan.sizes(first)
+        return min(most, groups - first.position)
 
     def _fits(self, rank: Rank) -> bool:
         """Whether the next part can join its batch."""
         plan, waiting = self._plan, self._state.waiting
         if not waiting or plan.version_for(_step(waiting[0])) != rank.version:
             return False
-        groups, most, samples = plan.sizes(waiting[0].group.kind)
+        groups, most, samples = plan.sizes(waiting[0].group)
         # In first_done order all steps in flight share the same ranks.
         groups *= 1 + plan.lag - plan.version_lag
         share = min(math.ceil(groups / self._samplers()), most)

@@ -2,22 +2,29 @@
 
 from collections import Counter, OrderedDict, deque
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from rankshift.schedule.messages import GroupId, Kind, Part, Role, Scored
 from rankshift.schedule.rates import Rates
+
+
+class Sizes(NamedTuple):
+    """Of a step's training groups, or of a held-out set."""
+
+    groups: int
+    max_groups: int
+    """How many one rank decodes at once or, in a reproducible run, always together."""
+    samples: int
 
 
 @dataclass(frozen=True)
 class Evaluation:
     """Held-out groups. They belong to a step that samples from the version in question."""
 
-    groups: int
+    sets: tuple[Sizes, ...]
     every: int
-    max_groups: int
-    """How many one rank decodes at once or, in a reproducible run, always together."""
     first_version: int = 0
     """An earlier attempt has evaluated those before it."""
-    samples: int = 1
 
 
 @dataclass(frozen=True)
@@ -47,6 +54,18 @@ class Plan:
     """Whether a rank may be taken for training while it generates."""
     trains_singly: bool = False
     """Whether a training unit is always one group, as the same bits need."""
+    parts: int = 1
+    epochs: int = 1
+    """A step makes an update for each of its parts, in each epoch."""
+    needs_whole_step: bool = False
+    """Whether no group can be trained before all of its step are scored."""
+    max_redraws: int = 0
+    oldest_version: int = 0
+    """A run that branches from another has none before it."""
+
+    @property
+    def updates_per_step(self) -> int:
+        return self.parts * self.epochs
 
     @property
     def is_first_done(self) -> bool:
@@ -58,18 +77,17 @@ class Plan:
 
     def version_for(self, step: int) -> int | None:
         """The version that must sample a step's groups, or None for whichever is the newest."""
-        return None if self.is_first_done else max(0, step - self.lag)
+        return None if self.is_first_done else max(self.oldest_version, step - self.lag)
 
     @property
     def end(self) -> int:
         """The last versions are evaluated in steps from `steps` to here, which make no update."""
         return self.steps + self.version_lag + 1 if self.evaluation else self.steps
 
-    def sizes(self, kind: Kind) -> tuple[int, int, int]:
-        """A step's groups of that kind, the most that a rank decodes at once, and one's samples."""
-        if (held_out := self.evaluation) and kind is Kind.EVALUATION:
-            return held_out.groups, held_out.max_groups, held_out.samples
-        return self.groups_per_step, self.max_groups, self.samples
+    def sizes(self, group: GroupId) -> Sizes:
+        if self.evaluation and group.kind is Kind.EVALUATION:
+            return self.evaluation.sets[group.source]
+        return Sizes(self.groups_per_step, self.fixed_unit or self.max_groups, self.samples)
 
     def count(self, step: int, kind: Kind) -> int:
         """The step's groups of a kind."""
@@ -80,7 +98,8 @@ class Plan:
         is_repeat = step > 0 and version == 0
         if not held_out or is_repeat or not held_out.first_version <= version <= self.steps:
             return 0
-        return held_out.groups if version % held_out.every == 0 or version == self.steps else 0
+        is_due = version % held_out.every == 0 or version == self.steps
+        return is_due * sum(each.groups for each in held_out.sets)
 
     def size(self, step: int) -> int:
         return sum(self.count(step, kind) for kind in Kind)
@@ -107,11 +126,14 @@ class Rank:
 
 class State:
     def __init__(self, plan: Plan, roles: list[Role]) -> None:
-        self.plan, self.rates = plan, Rates(plan.workers, plan.groups_per_step, plan.samples)
+        self.plan, self.rates = (
+            plan,
+            Rates(plan.workers, plan.groups_per_step, plan.samples, plan.epochs),
+        )
         self.now = 0.0
         self.step = plan.first_step
         """The step being trained."""
-        self.updates = self.version = plan.first_step
+        self.updates, self.version = plan.first_step * plan.updates_per_step, plan.first_step
         """The updates that have been ordered, and the newest version that they publish."""
         self.ranks = [Rank(index, role) for index, role in enumerate(roles)]
         self.members = Counter(roles)
@@ -128,7 +150,7 @@ class State:
         """By step, the groups that it will train or evaluate and that need no sampler any more."""
         self.ready: deque[Scored] = deque()
         """The groups of the coming update that are scored, and that no trainer has taken."""
-        self.untaken_tokens = 0
+        self.untaken_tokens = 0.0
         """To be trained, in all scored groups that no trainer has taken."""
         self.trainers: set[int] = set()
         """Ranks that have been given training work in this step."""

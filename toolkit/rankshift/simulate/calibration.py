@@ -10,7 +10,7 @@ from rankshift.algorithm.presets import Algorithm
 from rankshift.config.loading import load_config
 from rankshift.errors import InputError
 from rankshift.samples import TOOL_MASK, Group
-from rankshift.simulate.scenario import GroupShape, Steps
+from rankshift.simulate.scenario import OF_TRAIN, GroupShape, Steps
 from rankshift.storage import code, files
 from rankshift.storage.run_folder import RunFolder
 from rankshift.storage.trajectories import read_archive
@@ -42,7 +42,7 @@ def scenario_of(folder: RunFolder) -> dict[str, Any]:
         "steps": config.steps,
         "reproducible": config.reproducible,
         "lockstep": config.train.traits.is_sharded,
-        "micro_batch_tokens": config.train.micro_batch_tokens,
+        **config.train.model_dump(include=OF_TRAIN),
         "rollout": config.rollout.model_dump(),
         "ranks": {"policy": config.ranks.policy},
         "costs": _costs(trace),

@@ -8,13 +8,13 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from rankshift.config.base import Count, NotNegative, Positive, Section
+from rankshift.config.base import Count, NotNegative, Positive, Section, Share
 from rankshift.config.job import PolicyName
-from rankshift.config.learning import RolloutConfig
+from rankshift.config.learning import RolloutConfig, TrainConfig
 from rankshift.schedule.plans import plan_for
 from rankshift.schedule.state import Plan
 
-Share = Annotated[float, Field(ge=0, le=1)]
+OF_TRAIN = {"micro_batch_tokens", "updates_per_step", "epochs"}
 
 
 class Costs(Section):
@@ -97,6 +97,8 @@ class Scenario(Section):
     reproducible: bool | Literal["replay"] = False
     lockstep: bool = False
     micro_batch_tokens: Count = 4096
+    updates_per_step: Count = 1
+    epochs: Count = 1
     cache_tokens: Count | None = None
     rollout: RolloutConfig = RolloutConfig()
     ranks: Ranks = Ranks()
@@ -104,9 +106,8 @@ class Scenario(Section):
     phases: list[Phase] = Field(default_factory=list)
 
     def plan(self, workers: int) -> Plan:
-        plan = plan_for(
-            self.rollout, self.reproducible, self.micro_batch_tokens, workers, self.steps
-        )
+        train = TrainConfig(**self.model_dump(include=OF_TRAIN))
+        plan = plan_for(self.rollout, train, self.reproducible, workers, self.steps)
         return replace(plan, smallest_team=1 if self.lockstep else None)
 
     def limit_s(self, steps: Steps, workers: int) -> float:
@@ -114,14 +115,16 @@ class Scenario(Section):
         costs, rows, context, rest_s = self.costs, 0, 0.0, 0.0
         for group in (group for step in steps for group in step):
             rest_s += costs.prompt_token * group.prompt_tokens
-            rest_s += group.informative * costs.train_s(group)
+            rest_s += group.informative * costs.train_s(group) * self.epochs
             rows += sum(group.lengths) - len(group.lengths)
             context += sum((n - 1) * (group.prompt_tokens + n / 2) for n in group.lengths)
         fullest = max(self.rollout.max_sequences, self.rollout.samples_per_prompt)
         decode_steps = max(rows / fullest, context / (self.cache_tokens or math.inf))
         decode_s = decode_steps * costs.decode_step + rows * costs.decode_row
         decode_s += context * costs.decode_context_token
-        return (rest_s + decode_s) / workers + len(steps) * costs.update
+        return (rest_s + decode_s) / workers + len(
+            steps
+        ) * self.updates_per_step * self.epochs * costs.update
 
 
 def draw_steps(phases: Sequence[Phase], steps: int, rollout: RolloutConfig, seed: int = 0) -> Steps:

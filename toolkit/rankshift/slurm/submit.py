@@ -16,6 +16,7 @@ from submitit.core.utils import FailedJobError
 
 from rankshift import printing
 from rankshift.config import Config
+from rankshift.config.job import RanksConfig
 from rankshift.config.loading import load_config
 from rankshift.errors import InputError, JobError
 from rankshift.launch import signals
@@ -97,6 +98,23 @@ class Submission:
             files.remove(folder.job_log)
             folder.job_log.symlink_to(os.path.relpath(job.paths.stdout, folder.logs))
         return [job.job_id for job in jobs]
+
+
+def call_on_a_node(config: Config, function: Callable[..., None], *arguments: Any) -> None:
+    """Make one call in a job of one task, with the config's partition and memory, and wait."""
+    one = config.slurm.model_copy(
+        update={"nodes": 1, "gpus_per_node": min(1, config.slurm.gpus_per_node)}
+    )
+    config = config.model_copy(update={"slurm": one, "ranks": RanksConfig()})
+    Submission([config]).check()
+    executor = _Executor(RunFolder(config.output).logs / "slurm", python=task_python(one))
+    executor.update_parameters(**request(config), job_name=f"rankshift-{function.__name__}")
+    with _outside_any_job():
+        job = executor.submit(function, *arguments)
+    if (ending := queue.follow(job.job_id, job.paths.stdout, print)) == "FORGOTTEN":
+        ending = "COMPLETED" if job.paths.result_pickle.exists() else ending
+    if ending != "COMPLETED":
+        raise JobError(f"job {job.job_id} ended as {ending}. Its log is {job.paths.stdout}.")
 
 
 def plan_memory(config: Config, inputs: Inputs) -> list[str]:

@@ -3,6 +3,7 @@
 docs/run-folder.md describes the format.
 """
 
+import json
 import zlib
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,25 +16,31 @@ from safetensors.torch import save_file
 
 from rankshift.errors import InputError, JobError
 from rankshift.storage import files
+from rankshift.storage.run_folder import step_of
 
 FORMAT = 1
 _INDEX = "checkpoint.json"
 
 
 class Position(NamedTuple):
-    """How far a run has come in its data."""
+    """How far a run has come."""
 
     step: int = 0
     passed_over: tuple[int, ...] = ()
     """In `first_done` order, the places that are not trained although later ones are."""
+    oldest_version: int = 0
 
 
-class DamagedCheckpointError(Exception):
+class DamagedCheckpointError(InputError):
     pass
 
 
 def _checksum(tensor: torch.Tensor) -> int:
     return zlib.crc32(tensor.view(torch.uint8).numpy().data)
+
+
+def _seal(index: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps(index, sort_keys=True).encode())
 
 
 def write_shard(path: Path, rank: int, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
@@ -56,26 +63,54 @@ def commit(path: Path, shards: Sequence[dict[str, Any]], facts: Mapping[str, Any
     """Finish a checkpoint whose shards have all been written."""
     tensors = {name: entry for shard in shards for name, entry in shard.items()}
     index = {"format": FORMAT, **facts, "tensors": tensors}
-    files.write_json(files.partial_path(path) / _INDEX, index, indent=None)
+    files.write_json(
+        files.partial_path(path) / _INDEX, index | {"crc32": _seal(index)}, indent=None
+    )
     with files.writing(path):
         files.commit(path)
 
 
-def read_into(path: Path, tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
-    """Fill `tensors` by name, and return the facts that were saved beside them."""
-    try:
-        index = files.read_json(path / _INDEX)
-    except InputError as error:
-        raise DamagedCheckpointError(error) from None
-    files.check_format(path, index["format"], FORMAT)
-    entries = index.pop("tensors")
-    for name, tensor in tensors.items():
-        shard = path / entries[name]["file"]
+class Checkpoint:
+    """Read by place in the flat parameters, so the reader's subgroups may be of any size."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.step = path, step_of(path)
+        try:
+            self.facts = facts = files.read_json(path / _INDEX)
+            seal = facts.pop("crc32", None)
+            is_whole = facts["step"] == self.step and seal in (None, _seal(facts))
+            self._entries, self._size = facts["tensors"], facts["subgroup_size"]
+        except (InputError, AttributeError, KeyError, TypeError) as error:
+            raise DamagedCheckpointError(f"{path / _INDEX} is damaged ({error}).") from None
+        files.check_format(path, facts.get("format", 0), FORMAT)
+        if not is_whole:
+            raise DamagedCheckpointError(f"{path / _INDEX} fails its checksum.")
+
+    @property
+    def oldest_version(self) -> int:
+        older = (name.split("/")[0] for name in self._entries if name.startswith("version-"))
+        return min((int(name.removeprefix("version-")) for name in older), default=self.step)
+
+    def check_fits(self, parameters: list[Any], key: str) -> None:
+        """`parameters` is a layout's description."""
+        if json.loads(json.dumps(parameters)) != self.facts["parameters"]:
+            raise InputError(f"{key}: {self.path} is of a model or an adapter of another shape.")
+
+    def read(self, kind: str, start: int, out: torch.Tensor) -> None:
+        """Fill `out` with the masters, a moment or an older version, from element `start` on."""
+        stop = start + len(out)
+        for number in range(start // self._size, -(-stop // self._size)):
+            first, values = number * self._size, self._subgroup(f"{kind}/{number}")
+            values = values[max(0, start - first) : stop - first]
+            out[max(0, first - start) :][: len(values)] = values
+
+    def _subgroup(self, name: str) -> torch.Tensor:
+        shard = self.path / self._entries[name]["file"]
         try:
             with safe_open(shard, "pt") as file:
-                tensor.copy_(file.get_tensor(name))
+                values = file.get_tensor(name)
         except (OSError, SafetensorError) as error:
             raise DamagedCheckpointError(f"cannot read {shard}: {error}.") from None
-        if _checksum(tensor) != entries[name]["crc32"]:
+        if _checksum(values) != self._entries[name]["crc32"]:
             raise DamagedCheckpointError(f"{name} in {shard} fails its checksum.")
-    return index
+        return values

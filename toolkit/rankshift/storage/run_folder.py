@@ -1,6 +1,7 @@
 """The run folder: where each file lives, who may write there, and what a resume keeps."""
 
 import fcntl
+import itertools
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -15,7 +16,12 @@ FORMAT = 1
 
 
 def step_of(path: Path) -> int:
-    return int(path.stem.partition("-")[2])
+    return int(path.name.partition("-")[2].partition(".")[0])
+
+
+def unused_name(stem: str) -> str:
+    names = (f"{stem}{f'-{n}' * (n > 1)}" for n in itertools.count(1))
+    return next(name for name in names if not os.path.exists(name))
 
 
 class RunFolder:
@@ -49,17 +55,12 @@ class RunFolder:
             raise InputError(f"{root} is not a run folder: it has no manifest.json.")
         return folder
 
-    def archive(self, step: int) -> Path:
-        return self._trajectories / f"step-{step:06d}.h5"
+    def archive(self, step: int, kind: str = "step", name: str = "") -> Path:
+        """`kind` is step, dropped or eval. `name` is that of a held-out set."""
+        return self._trajectories / f"{kind}-{step:06d}{name and f'.{name}'}.h5"
 
-    def archives(self) -> list[Path]:
-        return sorted(self._trajectories.glob("step-*[0-9].h5"), key=step_of)
-
-    def eval_archive(self, version: int) -> Path:
-        return self._trajectories / f"eval-{version:06d}.h5"
-
-    def eval_archives(self) -> list[Path]:
-        return sorted(self._trajectories.glob("eval-*[0-9].h5"), key=step_of)
+    def archives(self, kind: str = "step") -> list[Path]:
+        return sorted(sorted(self._trajectories.glob(f"{kind}-[0-9]*.h5")), key=step_of)
 
     def checkpoint(self, step: int) -> Path:
         return self._checkpoints / f"step-{step:06d}"
@@ -159,8 +160,8 @@ class RunFolder:
                 files.remove(partial)
         # A checkpoint holds version `step` itself, so that version's evaluation still stands.
         version = step + 1 if step else 0
-        for archives, first in ((self.archives(), step), (self.eval_archives(), version)):
-            for path in archives:
+        for kind, first in (("step", step), ("dropped", step), ("eval", version)):
+            for path in self.archives(kind):
                 if step_of(path) >= first:
                     files.remove(path)
         for path in self.checkpoints():
@@ -175,6 +176,11 @@ class RunFolder:
                 kept = (line for line in files.read_lines(path) if line["step"] < first)
                 files.write_lines(path, kept)
 
-    def prune_checkpoints(self, keep: int) -> None:
+    def prune_checkpoints(self, keep: int, keep_every: int | None) -> None:
         for path in self.checkpoints()[:-keep]:
-            files.remove(path)
+            if not keep_every or step_of(path) % keep_every:
+                files.remove(path)
+
+    def inherit(self, parent: "RunFolder", step: int) -> None:
+        """A branch's curves begin with those of the run that it starts from."""
+        files.write_lines(self.metrics, parent.read_metrics()[:step])

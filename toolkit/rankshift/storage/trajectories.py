@@ -4,6 +4,7 @@ docs/run-folder.md describes the format.
 """
 
 import io
+import json
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
@@ -57,6 +58,9 @@ def encode(groups: Sequence[Group]) -> bytes:
         file["tokens"] = np.array(
             [pair for s in samples for pair in zip(s.ids, s.logprobs, strict=True)], _TOKEN
         )
+        # Only people read these, so they need no format of their own.
+        notes = [(g.prompt, [sample.scores for sample in g.samples]) for g in groups]
+        file["notes"] = np.frombuffer(json.dumps(notes).encode(), "u1")
         file["text"] = np.frombuffer(b"".join(texts), "u1")
     return image.getvalue()
 
@@ -68,6 +72,7 @@ def decode(image: bytes, origin: Path = Path("a segment")) -> list[Group]:
         prompt_ids = iter(file["prompt_ids"][()].tolist())
         tokens, text = file["tokens"][()], io.BytesIO(file["text"][()].tobytes())
         columns = {name: iter(file[name][()].tolist()) for name in _COLUMNS if name in file}
+        notes = json.loads(file["notes"][()].tobytes()) if "notes" in file else []
     ids, logprobs = iter(tokens["id"].tolist()), iter(tokens["logprob"].tolist())
     samples = (
         Sample(
@@ -80,18 +85,23 @@ def decode(image: bytes, origin: Path = Path("a segment")) -> list[Group]:
         )
         for length, text_bytes, reward, ended in sample_rows
     )
-    return [
+    groups = [
         Group(
             step, at, row, version, list(islice(prompt_ids, length)), list(islice(samples, count))
         )
         for step, at, row, version, length, count in group_rows
     ]
+    for group, (prompt, scores) in zip(groups, notes, strict=False):
+        group.prompt = prompt
+        for sample, own in zip(group.samples, scores, strict=True):
+            sample.scores = own
+    return groups
 
 
 def read_archive(path: Path) -> list[Group]:
     try:
         return decode(path.read_bytes(), path)
-    except (OSError, KeyError) as error:
+    except (OSError, KeyError, ValueError) as error:
         raise InputError(f"{path} is not a whole trajectory file: {error}") from None
 
 
@@ -100,15 +110,21 @@ def read_samples(archives: Iterable[Path]) -> Iterator[dict[str, Any]]:
     for path in archives:
         for group in read_archive(path):
             for number, sample in enumerate(group.samples):
-                yield {
-                    "step": group.step,
-                    "row": group.row,
-                    "sample": number,
-                    "policy_version": min(group.versions_of(sample)),
-                    "prompt_ids": group.prompt_ids,
-                    "completion_ids": sample.ids,
-                    "logprobs": sample.logprobs,
-                    "reward": sample.reward,
-                    "completion": sample.text,
-                    TOKEN_VERSIONS: group.versions_of(sample),
-                } | sample.columns
+                yield (
+                    {
+                        "step": group.step,
+                        "row": group.row,
+                        "sample": number,
+                        "policy_version": min(group.versions_of(sample)),
+                        "prompt_ids": group.prompt_ids,
+                        "completion_ids": sample.ids,
+                        "logprobs": sample.logprobs,
+                        "reward": sample.reward,
+                        "completion": sample.text,
+                        TOKEN_VERSIONS: group.versions_of(sample),
+                        "prompt": group.prompt,
+                        "rewards": sample.scores,
+                    }
+                    | ({"set": path.suffixes[0][1:]} if path.suffixes[1:] else {})
+                    | sample.columns
+                )

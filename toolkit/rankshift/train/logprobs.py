@@ -3,26 +3,38 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from rankshift.config import Config
 from rankshift.models.module import Model
 from rankshift.train.batching import Piece
 from rankshift.train.packing import Packing
 
 
-def completion_logprobs(model: Model, pieces: Sequence[Piece], temperature: float) -> Tensor:
-    """One value for each token, in the order of the pieces and of their samples."""
+class Reading(NamedTuple):
+    """What is taken from each token's logits."""
+
+    temperature: float
+    with_entropy: bool = False
+
+    @classmethod
+    def of(cls, config: Config) -> "Reading":
+        return cls(config.rollout.temperature, bool(config.train.entropy_coef))
+
+
+def completion_logprobs(model: Model, pieces: Sequence[Piece], reading: Reading) -> Tensor:
+    """A row for each sampled token, in order: its log-probability, and perhaps the entropy."""
     if not model.shares_prompts:
-        return torch.cat([_plain(model, piece, temperature) for piece in pieces])
+        return torch.cat([_plain(model, piece, reading) for piece in pieces])
     packing = Packing(model, pieces)
     ids, positions = model.tensor(packing.ids), model.tensor(packing.positions)
     hidden = model.hidden_states(ids, positions, packing.attention)
     hidden = hidden.index_select(0, model.tensor(packing.predictors))
-    with _head_as(model, partial(_pick_in_chunks, model, model.head.forward, temperature)):
+    with _head_as(model, partial(_pick_in_chunks, model, model.head.forward, reading)):
         return model.head(hidden, _targets(model, pieces))
 
 
@@ -43,12 +55,12 @@ def _head_as(model: Model, forward: Callable[..., Tensor]) -> Iterator[None]:
 def _pick_in_chunks(
     model: Model,
     head: Callable[[Tensor], Tensor],
-    temperature: float,
+    reading: Reading,
     hidden: Tensor,
     targets: Tensor,
 ) -> Tensor:
     def through_head(states: Tensor, ids: Tensor) -> Tensor:
-        return _Pick.apply(head(states), ids, temperature)
+        return _Pick.apply(head(states), ids, reading)
 
     # Only the last chunk's logits are kept. The others are computed again in the backward pass.
     rows = max(1, model.device.logits_per_chunk // model.head.out_features)
@@ -61,23 +73,29 @@ class _Pick(torch.autograd.Function):
     """`log_softmax` and `gather` in a single buffer the size of the logits, not in four."""
 
     @staticmethod
-    def forward(ctx: Any, logits: torch.Tensor, ids: torch.Tensor, temperature: float) -> Any:
+    def forward(ctx: Any, logits: Tensor, ids: Tensor, reading: Reading) -> Any:
         logprobs = logits.float()
-        if temperature != 1:
-            logprobs /= temperature
+        if reading.temperature != 1:
+            logprobs /= reading.temperature
         torch.log_softmax(logprobs, dim=1, out=logprobs)
-        ctx.save_for_backward(logprobs, ids)
-        ctx.temperature = temperature
-        return logprobs.gather(1, ids[:, None]).squeeze(1)
+        found, ctx.reading = logprobs.gather(1, ids[:, None]), reading
+        if reading.with_entropy:
+            entropy = -logprobs.exp().mul_(logprobs).nansum(dim=1, keepdim=True)
+            found = torch.cat([found, entropy], dim=1)
+        ctx.save_for_backward(logprobs, ids, found)
+        return found
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        logprobs, ids = ctx.saved_tensors
-        scaled = gradient[:, None] / ctx.temperature
-        return logprobs.exp_().mul_(-scaled).scatter_add_(1, ids[:, None], scaled), None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        logprobs, ids, found = ctx.saved_tensors
+        weights = of_token = gradient[:, :1] / ctx.reading.temperature
+        if ctx.reading.with_entropy:
+            of_entropy = gradient[:, 1:] / ctx.reading.temperature
+            weights = logprobs.clamp(min=-1e4).add_(found[:, 1:]).mul_(of_entropy).add_(of_token)
+        return logprobs.exp_().mul_(-weights).scatter_add_(1, ids[:, None], of_token), None, None
 
 
-def _plain(model: Model, piece: Piece, temperature: float) -> Tensor:
+def _plain(model: Model, piece: Piece, reading: Reading) -> Tensor:
     """A row for each sample. Padding on the right needs no mask in a causal model."""
     samples, targets = piece.samples, _targets(model, [piece])
     longest = max(len(sample.ids) for sample in samples)
@@ -90,7 +108,7 @@ def _plain(model: Model, piece: Piece, temperature: float) -> Tensor:
 
     run = partial(model.module, input_ids=ids[:, :-1], use_cache=False, logits_to_keep=longest)
     if not model.head_gives_logits:
-        return _Pick.apply(select(run().logits), targets, temperature)
-    pick = partial(_pick_in_chunks, model, model.head.forward, temperature)
+        return _Pick.apply(select(run().logits), targets, reading)
+    pick = partial(_pick_in_chunks, model, model.head.forward, reading)
     with _head_as(model, lambda hidden: pick(select(hidden), targets)):
         return run().logits

@@ -1,6 +1,6 @@
 """One micro-batch's loss, whichever backend has computed its log-probabilities."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from rankshift.usercode.functions import Function, blamed_on, find
 
 _KEYWORDS = (
     *("logprobs", "old_logprobs", "ref_logprobs", "ratio", "advantage"),
-    *("clip_low", "clip_high", "kl_coef"),
+    *("clip_low", "clip_high", "kl_coef", "dual_clip"),
 )
 
 
@@ -31,18 +31,19 @@ class Objective:
         self._loss = find(name, code, "train.loss") if is_users else Function(getattr(losses, name))
 
     def __call__(
-        self, pieces: Sequence[Piece], logprobs: Tensor, reference: Tensor | None = None
+        self, pieces: Sequence[Piece], found: Tensor, fixed: Mapping[str, Tensor]
     ) -> tuple[Tensor, Totals]:
-        """Both tensors have a value for each sampled token of the pieces."""
+        """`found` is by the policy, and `fixed` by the `reference` or a step's `first` weights."""
         samples = [pair for p in pieces for pair in zip(p.samples, p.advantages, strict=True)]
         stored = [value for s, _ in samples for value in s.own(s.logprobs)]
-        sampled = upload(stored, logprobs.dtype, logprobs.device)
+        logprobs, sampled = found[:, 0], upload(stored, found.dtype, found.device)
+        columns = {"logprobs": logprobs, "sampled": sampled, **fixed}
+        columns |= {"entropy": found[:, 1]} if self.algorithm.entropy_coef else {}
         sizes = [sample.sampled_tokens for sample, _ in samples]
-        references = [None] * len(sizes) if reference is None else reference.split(sizes)
-        tensors = zip(logprobs.split(sizes), sampled.split(sizes), references, strict=True)
+        split = {name: values.split(sizes) for name, values in columns.items()}
         each = [
-            self._of_sample(*of_sample, advantage)
-            for of_sample, (_, advantage) in zip(tensors, samples, strict=True)
+            self._of_sample(advantage, **{name: parts[at] for name, parts in split.items()})
+            for at, (_, advantage) in enumerate(samples)
         ]
         sums = {name: torch.stack([terms[name] for terms in each]).sum() for name in each[0]}
         gaps = (logprobs.detach() - sampled).abs()
@@ -53,14 +54,22 @@ class Objective:
         return sums["loss"], Totals(counted, largest, len(gaps))
 
     def _of_sample(
-        self, logprobs: Tensor, sampled: Tensor, reference: Tensor | None, advantage: float
+        self,
+        advantage: float,
+        logprobs: Tensor,
+        sampled: Tensor,
+        reference: Tensor | None = None,
+        first: Tensor | None = None,
+        entropy: Tensor | None = None,
     ) -> dict[str, Tensor]:
         """Its loss, and sums over its tokens for the metrics."""
         rule, tokens = self.algorithm, len(logprobs)
-        old = logprobs.detach() if rule.importance_cap else sampled
+        old = (logprobs.detach() if first is None else first) if rule.importance_cap else sampled
         ratio = losses.RATIOS[rule.ratio](logprobs - old)
         values = logprobs, old, reference, ratio, advantage, rule.clip_low, rule.clip_high
-        loss = self._call(dict(zip(_KEYWORDS, (*values, rule.kl_coef), strict=True)))
+        loss = self._call(
+            dict(zip(_KEYWORDS, (*values, rule.kl_coef, rule.dual_clip), strict=True))
+        )
         if rule.importance_cap:
             # A loss of the whole sample is weighted as a whole.
             weights = losses.RATIOS["token" if loss.dim() else "product"](old - sampled)
@@ -78,6 +87,9 @@ class Objective:
             # A loss that takes the reference has a KL term of its own.
             if "ref_logprobs" not in self._loss.named:
                 loss = loss + rule.kl_coef * terms["kl"]
+        if entropy is not None:
+            terms["policy_entropy"] = entropy.sum()
+            loss = loss - rule.entropy_coef * terms["policy_entropy"]
         return terms | {"loss": loss / tokens if rule.average == "sample_means" else loss}
 
     def _call(self, keywords: dict[str, Any]) -> Tensor:
@@ -102,6 +114,6 @@ class Objective:
             )
         if "ref_logprobs" in self._loss.required and not rule.kl_coef:
             raise InputError(f"train.loss: {rule.loss} needs ref_logprobs. Set train.kl_coef.")
-        logprobs = torch.tensor([-1.0, -2.0, -0.5], requires_grad=True)
+        found = torch.tensor([[-1.0, 1.0], [-2.0, 1.0], [-0.5, 1.0]], requires_grad=True)
         piece = Piece([0], [Sample([0, 0, 0], [-1.1, -1.9, -0.5])], [1.0])
-        self([piece], logprobs, logprobs.detach() - 0.1 if rule.kl_coef else None)
+        self([piece], found, {"reference": found[:, 0].detach() - 0.1} if rule.kl_coef else {})

@@ -16,7 +16,7 @@ from rankshift.storage.code import Code
 from rankshift.train.batching import Piece, micro_batches
 from rankshift.train.gradients import GradientSum
 from rankshift.train.in_place import skip_dense_gradients
-from rankshift.train.logprobs import completion_logprobs
+from rankshift.train.logprobs import Reading, completion_logprobs
 from rankshift.train.objective import Objective
 from rankshift.train.trainer import Totals
 
@@ -29,7 +29,7 @@ class TorchTrainer:
         self._objective = Objective(Algorithm.of(config, code), code)
         self._totals, self._reference = Totals(), reference
         self._weights: Weights | None = None
-        # An adapter is small enough to be swapped for the reference's at each micro-batch.
+        # An adapter is small enough to be swapped for the reference's at each unit.
         self._referee = model.replica(reference) if reference and not model.adapter else model
         samples = config.rollout.prompts_per_step * config.rollout.samples_per_prompt
         max_terms = samples if config.reproducible else None
@@ -57,13 +57,26 @@ class TorchTrainer:
         self._model.load(weights)
         self._weights = weights
 
-    def accumulate(self, groups: Sequence[Group]) -> None:
+    def accumulate(self, groups: Sequence[Group], first: Weights | None = None) -> None:
         budget, shares = self._config.train.micro_batch_tokens, self._model.shares_prompts
-        for pieces in micro_batches(groups, self._objective.algorithm, budget, shares):
-            self._sum.begin()
-            with self._model.device.same_bits(bool(self._config.reproducible)):
-                self._backward(pieces)
-            self._sum.check()
+        batches = micro_batches(groups, self._objective.algorithm, budget, shares)
+        with self._model.device.same_bits(bool(self._config.reproducible)):
+            others = {"reference": (self._referee, self._reference), "first": (self._model, first)}
+            fixed = {name: self._under(*pair, batches) for name, pair in others.items() if pair[1]}
+            for at, pieces in enumerate(batches):
+                self._sum.begin()
+                self._backward(pieces, {name: each[at] for name, each in fixed.items()})
+                self._sum.check()
+
+    @torch.no_grad()
+    def _under(self, model: Model, weights: Any, batches: list[list[Piece]]) -> list[torch.Tensor]:
+        """Each micro-batch's log-probabilities under other weights."""
+        assert self._weights
+        model.load(weights)
+        reading = Reading(self._config.rollout.temperature)
+        found = [completion_logprobs(model, pieces, reading)[:, 0] for pieces in batches]
+        self._model.load(self._weights)
+        return found
 
     def gradient(self, span: slice) -> torch.Tensor:
         return self._sum.take(span)
@@ -81,15 +94,9 @@ class TorchTrainer:
         for model in {self._model, self._referee}:
             model.release()
 
-    def _backward(self, pieces: list[Piece]) -> None:
-        temperature, reference = self._config.rollout.temperature, None
-        if self._reference and self._weights:
-            self._referee.load(self._reference)
-            with torch.no_grad():
-                reference = completion_logprobs(self._referee, pieces, temperature)
-            self._model.load(self._weights)
-        logprobs = completion_logprobs(self._model, pieces, temperature)
-        loss, totals = self._objective(pieces, logprobs, reference)
+    def _backward(self, pieces: list[Piece], fixed: dict[str, torch.Tensor]) -> None:
+        found = completion_logprobs(self._model, pieces, Reading.of(self._config))
+        loss, totals = self._objective(pieces, found, fixed)
         # The scale is a power of two, so it changes no digit.
         (loss * self._sum.scale).backward()
         self._totals = Totals.merge([self._totals, totals])

@@ -45,7 +45,7 @@ class Totals:
         low, high = mean("clip_ratio/low_mean"), mean("clip_ratio/high_mean")
         return {
             "loss": self.total("loss") / divisor,
-            **({"kl": mean("kl")} if "kl" in self.sums else {}),
+            **{name: mean(name) for name in ("kl", "policy_entropy") if name in self.sums},
             "clip_ratio/low_mean": low,
             "clip_ratio/high_mean": high,
             "clip_ratio/region_mean": low + high,
@@ -72,8 +72,8 @@ class Trainer(Protocol):
     def load(self, weights: Weights, team: Team | None = None) -> None:
         """Wake if asleep, and train on these weights. A team's members all call it at once."""
 
-    def accumulate(self, groups: Sequence[Group]) -> None:
-        """Add these groups' gradient to the sum."""
+    def accumulate(self, groups: Sequence[Group], first: Weights | None = None) -> None:
+        """Add these groups' gradient to the sum. `first` are the step's, if the loss needs them."""
 
     def gradient(self, span: slice) -> torch.Tensor:
         """This rank's share of the sum over a slice of the flat weights: zero where it has none."""

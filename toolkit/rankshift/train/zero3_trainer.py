@@ -35,7 +35,7 @@ from rankshift.samples import Group, Sample
 from rankshift.schedule.messages import Team
 from rankshift.storage.code import Code
 from rankshift.train.batching import Piece, micro_batches
-from rankshift.train.logprobs import completion_logprobs
+from rankshift.train.logprobs import Reading, completion_logprobs
 from rankshift.train.objective import Objective
 from rankshift.train.trainer import Totals
 
@@ -46,16 +46,16 @@ _FILLER = [Piece([0], [Sample([0], [0.0])], [0.0])]
 class _Root(torch.nn.Module):
     """ZeRO-3 needs one outermost call, in which every rank calls the same layers equally often."""
 
-    def __init__(self, model: Model, temperature: float) -> None:
+    def __init__(self, model: Model, reading: Reading) -> None:
         super().__init__()
-        self.inner, self._model, self._temperature = model.module, model, temperature
+        self.inner, self._model, self._reading = model.module, model, reading
         # torch's own linear saves a view of the gathered weight, which would keep it all alive.
         for layer in self.modules():
             if type(layer) is torch.nn.Linear:
                 layer.forward = partial(_sharded_linear, layer)  # type: ignore[method-assign]
 
     def forward(self, pieces: list[Piece]) -> torch.Tensor:
-        return completion_logprobs(self._model, pieces, self._temperature)
+        return completion_logprobs(self._model, pieces, self._reading)
 
 
 def _sharded_linear(layer: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
@@ -103,7 +103,7 @@ class Zero3Trainer:
         ):
             raise JobError(f"DeepSpeed's shard is not that of version {weights.version}.")
 
-    def accumulate(self, groups: Sequence[Group]) -> None:
+    def accumulate(self, groups: Sequence[Group], first: Weights | None = None) -> None:
         budget, shares = self._config.train.micro_batch_tokens, self._template.shares_prompts
         batches = micro_batches(groups, self._objective.algorithm, budget, shares)
         if not shares:
@@ -111,23 +111,25 @@ class Zero3Trainer:
         most = self._template.tensor([len(batches)])
         dist.all_reduce(most, dist.ReduceOp.MAX)
         batches += [_FILLER] * (int(most) - len(batches))
-        for pieces, reference in zip(batches, self._reference_logprobs(batches), strict=True):
+        others = {"reference": self._reference, "first": first}
+        fixed = {name: self._under(each, batches) for name, each in others.items() if each}
+        for at, pieces in enumerate(batches):
             logprobs = self._engine(pieces)
             if pieces is _FILLER:
                 loss = 0 * logprobs.sum()
             else:
-                loss, totals = self._objective(pieces, logprobs, reference)
+                own = {name: each[at] for name, each in fixed.items()}
+                loss, totals = self._objective(pieces, logprobs, own)
                 self._totals = Totals.merge([self._totals, totals])
             self._engine.backward(loss, scale_wrt_gas=False)
         self._has_gradient = True
 
-    def _reference_logprobs(self, batches: list[list[Piece]]) -> list[torch.Tensor | None]:
-        """The reference takes the shards' place for a moment, and so needs no memory of its own."""
-        if not self._reference or not self._weights:
-            return [None] * len(batches)
-        self._fill(self._reference)
+    def _under(self, weights: Weights, batches: list[list[Piece]]) -> list[torch.Tensor]:
+        """Other weights take the shards' place for a moment, and so need no memory of their own."""
+        assert self._weights
+        self._fill(weights)
         with torch.no_grad():
-            found = [self._engine(pieces) for pieces in batches]
+            found = [self._engine(pieces)[:, 0] for pieces in batches]
         self._fill(self._weights)
         return found
 
@@ -177,7 +179,7 @@ class Zero3Trainer:
         self._form_group(team)
         _forget_earlier_teams(self._template.device.torch)
         model = self._template.replica(weights)
-        root = _Root(model, self._config.rollout.temperature)
+        root = _Root(model, Reading.of(self._config))
         if self._config.train.activation_checkpointing:
             model.recompute_layers()
         settings = _settings(weights.flat.dtype, model.base_layout.elements)

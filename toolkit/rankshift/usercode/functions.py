@@ -83,6 +83,9 @@ def _import_file(source: str, importer: Importer) -> ModuleType:
         if getattr(module, "__dict__", {}).get("__file__") == source:
             return module
     name = path.stem if path.stem not in sys.modules else f"{path.stem}_{len(sys.modules)}"
+    text = importer.code[source].content if source in importer.code else path.read_bytes()
+    if re.search(rb"^\s*from \.", text, re.MULTILINE):
+        name = f"{_package_for(path.parent)}.{path.stem}"
     spec = importer.spec(name, source)
     assert spec and spec.loader
     # As when Python runs the file, it can import the files beside it.
@@ -90,6 +93,16 @@ def _import_file(source: str, importer: Importer) -> ModuleType:
     sys.modules[name] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def _package_for(folder: Path) -> str:
+    """A file with relative imports needs its folder to be a package."""
+    name = "_own_" + re.sub(r"\W", "_", folder.name)
+    while True:
+        package = vars(sys.modules.setdefault(name, ModuleType(name)))
+        if package.setdefault("__path__", [str(folder)]) == [str(folder)]:
+            return name
+        name += "_"
 
 
 @functools.cache

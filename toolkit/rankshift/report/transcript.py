@@ -1,0 +1,17 @@
+"""A sample as text for a person to read."""
+
+from typing import Any
+
+
+def as_text(sample: dict[str, Any]) -> str:
+    scores = "".join(f"  {name} {score}" for name, score in sample["rewards"].items())
+    lines = [
+        f"=== step {sample['step']}, row {sample['row']}, sample {sample['sample']}: "
+        f"reward {sample['reward']}{scores}",
+        *(["--- prompt", sample["prompt"]] if sample["prompt"] else []),
+        *("--- completion", sample["completion"], ""),
+    ]
+    # A model can write a terminal's control codes.
+    return "".join(
+        c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in "\n".join(lines)
+    )
