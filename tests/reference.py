@@ -47,7 +47,7 @@ def logprobs(model, sample, temperature=1.0):
 
 
 def advantages(name, group):
-    rewards = torch.tensor([sample["reward"] for sample in group], dtype=torch.float64)
+    rewards = torch.tensor([sample["reward"] or 0 for sample in group], dtype=torch.float64)
     if name.endswith(":above_median"):
         return rewards - rewards.quantile(0.5)
     if name == "rloo":
@@ -83,6 +83,7 @@ def backward(model, groups, temperature=1.0, config=None, start=None, first=None
     train = config and config.train
     name, terms = train.loss if train else "dapo", []
     kind = train.advantage if train and train.advantage != "auto" else name
+    teacher = train and train.teacher and load_model(train.teacher)
     for group in groups:
         for sample, advantage in zip(group, advantages(kind, group).tolist(), strict=True):
             if (
@@ -93,6 +94,9 @@ def backward(model, groups, temperature=1.0, config=None, start=None, first=None
                 continue
             now = logprobs(model, sample, temperature)
             sampled = own(sample, torch.tensor(sample["logprobs"]))
+            if teacher:
+                gap = logprobs(teacher, sample, temperature).detach() - sampled
+                advantage = advantage + train.teacher_coef * gap
             old = (
                 logprobs(first, sample, temperature).detach()
                 if train and train.importance_cap
@@ -142,7 +146,7 @@ def replay(config, samples, rates=None):
     steps, versions, size = [], [copy.deepcopy(model)], config.rollout.samples_per_prompt
     for _, of_step in groupby(samples, key=lambda sample: sample["step"]):
         batch = list(of_step)
-        std = torch.tensor([sample["reward"] for sample in batch], dtype=torch.float64).std()
+        std = torch.tensor([sample["reward"] or 0 for sample in batch], dtype=torch.float64).std()
         batch = [sample | {"step_std": std} for sample in batch]
         groups = [batch[start : start + size] for start in range(0, len(batch), size)]
         optimizer.param_groups[0]["lr"] = rates[len(steps)] if rates else train.learning_rate

@@ -76,7 +76,7 @@ def test_a_saved_config_reads_back_the_same(load):
         (SMALLEST, ["rewards={function: b, weight: x}"], "rewards.0.weight is 'x'"),
         (SMALLEST, ["eval.pass_reward=math"], "and the rewards are gsm8k"),
         (SMALLEST, ["slurm.time=2h"], "slurm.time: 2h is not a Slurm time."),
-        (SMALLEST, ["model=gpt2"], "model is a section, with the keys name, dtype, "),
+        (SMALLEST, ["model=gpt2"], "model is a section, with the keys name, revision, dtype, "),
         (SMALLEST.replace("data: {path: d.jsonl}", ""), [], "data.path is required."),
         (SMALLEST + "steps: 4", [], "config.yaml, line 6: not valid YAML: steps is given twice."),
         (SMALLEST + "seed: [1", [], "config.yaml, line 6: not valid YAML"),

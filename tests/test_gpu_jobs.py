@@ -25,6 +25,7 @@ CASES = {
     "tools": ("tools", *tiny.WITH_TOOLS, "offload.subgroup_size=32768"),
     "half on the GPU": ("gpt_neox", "offload={gpu_fraction: 0.5, residents: 1}"),
     "all on the GPU": ("gpt2", "offload={gpu_fraction: 1, residents: 0}", "reproducible=true"),
+    "frozen models": ("qwen2", "train.teacher=BIG", "rewards=[{model: JUDGE}]"),
     "resumed": ("qwen2", "steps=4"),
 }
 
@@ -34,12 +35,17 @@ def norms(config):
 
 
 @pytest.fixture(scope="module")
-def runs(make_config):
+def runs(make_config, tiny_model, tmp_path_factory):
     """On the stand-in, two ranks share a node and the third has its own."""
-    on_cpu, on_gpu = (
-        {name: make_config(*RESIZING, *case[1:], model=case[0]) for name, case in CASES.items()}
-        for _ in range(2)
-    )
+    judge = tiny.save_classifier("llama", tmp_path_factory.mktemp("judge"))
+
+    def make(model, *overrides):
+        filled = (
+            o.replace("JUDGE", str(judge)).replace("BIG", str(tiny_model())) for o in overrides
+        )
+        return make_config(*RESIZING, *filled, model=model)
+
+    on_cpu, on_gpu = ({name: make(*case) for name, case in CASES.items()} for _ in range(2))
     sizes = "rollout={prompts_per_step: 6, max_new_tokens: 2}", "offload.gpu_fraction=0.5"
     switching = make_config("ranks.policy=colocated", "steps=12", KL, *sizes)
     jobs.run_together(3, on_cpu.values())

@@ -42,7 +42,7 @@ def answer(make_config, tiny_model):
         for sample in samples:
             sample.columns["token_versions"] = [0] * len(sample.ids)
         episode = Episode((0, 0), None, len(ids), dict(enumerate(strands)), {}, [1], room)
-        with closing(ToolTurns(config, tokenizer, {}, list)) as runner:
+        with closing(ToolTurns(config, tokenizer, {}, list, None)) as runner:
             calling = {n: s for n, s in enumerate(strands) if runner.read(episode, s)}
             runner.answer(replace(episode, strands=calling))
         assert all(s.ids[: len(own)] == own for s, own in zip(samples, ids, strict=True))

@@ -8,7 +8,12 @@ from pathlib import Path
 import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    PreTrainedTokenizerFast,
+)
 
 # A second thread only slows tensors of this size down.
 torch.set_num_threads(1)
@@ -115,6 +120,16 @@ def save_model(name, folder, eos_ids=EOS_IDS, **changes):
     model = AutoModelForCausalLM.from_config(config)
     model.generation_config.eos_token_id = eos_ids
     model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def save_classifier(kind, folder):
+    tokenizer = make_tokenizer()
+    sizes = _LLAMA | {"vocab_size": len(tokenizer), "initializer_range": 0.3}
+    config = AutoConfig.for_model(kind, **sizes, num_labels=1, pad_token_id=EOS)
+    torch.manual_seed(0)
+    AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
 

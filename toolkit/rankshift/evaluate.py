@@ -13,7 +13,12 @@ _NO_TRAINING = [
     "eval.only=true",
     "train={backend: torch, kl_coef: 0, epochs: 1, updates_per_step: 1}",
 ]
-_NO_TRAINING += ["lora.rank=null", "checkpoint.start_from=null", "ranks.policy=elastic"]
+_NO_TRAINING += [
+    "train.teacher=null",
+    "lora.rank=null",
+    "checkpoint.start_from=null",
+    "ranks.policy=elastic",
+]
 
 
 def evaluate(path: Path, overrides: list[str], run: Callable[..., object]) -> dict[str, Any]:

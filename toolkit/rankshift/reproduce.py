@@ -18,6 +18,7 @@ _SCHEDULE_METRICS = (
     "trainers",
     "step_time",
     "epoch",
+    "rewards/",
     "completions/stripped",
     "tools/",
     "reward_timeouts",
@@ -34,6 +35,7 @@ _NOT_REPLAYED = (
     "sha256.rewards",
     "sha256.code",
     "sha256.eval",
+    "sha256.frozen",
     "versions.vllm",
 )
 

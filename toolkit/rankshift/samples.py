@@ -1,8 +1,8 @@
 """A sample and its group: what rollout makes, and training reads."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import compress
+from itertools import compress, groupby
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -10,6 +10,9 @@ TOOL_MASK = "tool_mask"
 """The column with 1 for each token that was sampled, and 0 for each of a tool's output."""
 TOKEN_VERSIONS = "token_versions"
 """The column with the version that sampled each token. Without it, that is the group's."""
+
+TEACHER_LOGPROBS = "teacher_logprobs"
+"""The column with a teacher's log-probability of each sampled token, and 0 for any other."""
 
 
 @dataclass
@@ -25,6 +28,14 @@ class Sample:
 
     scores: dict[str, float | None] = field(default_factory=dict)
     """Each reward's own, without its weight."""
+    turns: list[tuple[bool, str]] = field(default_factory=list)
+    """For people: the text of each of its `stretches`."""
+
+    def stretches(self) -> Iterator[tuple[bool, list[int]]]:
+        """With tools: its ids, cut where they change between the model's own and others."""
+        pairs = zip(self.columns.get(TOOL_MASK, ()), self.ids, strict=False)
+        for is_own, stretch in groupby(pairs, key=lambda pair: pair[0]):
+            yield bool(is_own), [token for _, token in stretch]
 
     @property
     def sampled_tokens(self) -> int:

@@ -5,6 +5,7 @@ user's own is written in the same way: see docs/algorithms.md.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,16 +18,16 @@ RATIOS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def clipped(
-    ratio: Tensor, advantage: float, clip_low: float, clip_high: float, dual_clip: float | None
+    ratio: Tensor, advantage: Any, clip_low: float, clip_high: float, dual_clip: float | None
 ) -> Tensor:
     """PPO's: a ratio that has moved far enough in its advantage's direction gets no gradient."""
-    if dual_clip and advantage < 0:
-        ratio = ratio.clamp(max=dual_clip)
-    return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip_low, 1 + clip_high) * advantage)
+    loss = -torch.minimum(ratio * advantage, ratio.clamp(1 - clip_low, 1 + clip_high) * advantage)
+    # Only a negative advantage makes a positive loss.
+    return loss.clamp(max=dual_clip * abs(advantage)) if dual_clip else loss
 
 
 def cispo(
-    logprobs: Tensor, ratio: Tensor, advantage: float, clip_low: float, clip_high: float
+    logprobs: Tensor, ratio: Tensor, advantage: Any, clip_low: float, clip_high: float
 ) -> Tensor:
     """The ratio is only a weight, so a clipped token keeps its gradient."""
     return -ratio.detach().clamp(1 - clip_low, 1 + clip_high) * advantage * logprobs

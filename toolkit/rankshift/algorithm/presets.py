@@ -22,6 +22,7 @@ class Algorithm:
     clip_high: float = 0.2
     dual_clip: float | None = None
     entropy_coef: float = 0.0
+    teacher_coef: float = 0.0
     kl_coef: float = 0.0
     kl_times_ratio: bool = True
     importance_cap: float | None = None
@@ -38,6 +39,7 @@ class Algorithm:
         keys = vars(preset).keys() & type(train).model_fields.keys() - {"loss"}
         chosen: dict[str, Any] = {k: getattr(train, k) for k in keys if getattr(train, k) != "auto"}
         chosen |= config.rollout.model_dump(include={"max_new_tokens", "flat_reward"})
+        chosen["teacher_coef"] *= bool(train.teacher)
         return replace(preset, **chosen, code=code or {})
 
     @property
@@ -53,7 +55,7 @@ class Algorithm:
         found = self._advantage.of(
             [sample.reward for sample in group.samples], group.step_reward_std
         )
-        needs_all = self.kl_coef or self.entropy_coef or self.is_users
+        needs_all = self.kl_coef or self.entropy_coef or self.teacher_coef or self.is_users
         return [
             (sample, advantage)
             for sample, advantage in zip(group.samples, found, strict=True)

@@ -27,6 +27,7 @@ from rankshift.config.job import (
 )
 from rankshift.config.learning import LoraConfig, RolloutConfig, TrainConfig
 
+TEACHER = "train.teacher"
 # The tag of a reward's form. It shows in pydantic's errors, and is no part of a key.
 FORM = "form: "
 _Reward = Annotated[
@@ -52,8 +53,8 @@ class Config(Section):
     model: ModelConfig
     data: DataConfig
     rewards: Annotated[list[_Reward], BeforeValidator(in_a_list)] = Field(default_factory=list)
-    """A list of [reward functions](rewards.md), whose weighted scores are summed. With none, verl's
-    `data_source` column chooses the scorer."""
+    """A list of [reward functions](rewards.md) and models, whose weighted scores are summed. With
+    none, and no teacher or environment, verl's `data_source` column chooses the scorer."""
     scoring: ScoringConfig = ScoringConfig()
     tools: ToolsConfig = ToolsConfig()
     rollout: RolloutConfig = RolloutConfig()
@@ -117,11 +118,28 @@ class Config(Section):
     def named_rewards(self) -> dict[str, RewardConfig]:
         """Each reward in its long form, by the name that its metrics have."""
         named, seen = {}, Counter[str]()
-        for entry in self.rewards or ["by_data_source"]:
+        needs_none = self.train.teacher or self.tools.environment
+        for entry in self.rewards or ([] if needs_none else ["by_data_source"]):
             reward = RewardConfig(function=entry) if isinstance(entry, str) else entry
-            seen[name := reward.name or reward.function.rpartition(":")[2]] += 1
+            usual = reward.function.rpartition(":")[2] or str(reward.model).rpartition("/")[2]
+            seen[name := reward.name or usual] += 1
             named[name if seen[name] == 1 else f"{name}_{seen[name]}"] = reward
         return named
+
+    @property
+    def reward_functions(self) -> dict[str, RewardConfig]:
+        return {name: reward for name, reward in self.named_rewards.items() if reward.function}
+
+    @property
+    def frozen_models(self) -> dict[str, str]:
+        """Those that run over each group: a reward's by its name, and a teacher as TEACHER."""
+        models = {name: reward.model for name, reward in self.named_rewards.items()}
+        models[TEACHER] = self.train.teacher
+        return {k: name for k, name in models.items() if name and not self.rollout.replay_from}
+
+    @property
+    def has_environments(self) -> bool:
+        return bool(self.tools.environment and not self.rollout.replay_from)
 
     @property
     def engines(self) -> dict[str, Engine]:
@@ -150,7 +168,7 @@ class Config(Section):
             raise ValueError("steps is required, or else epochs")
         if self.eval.only and not self.eval_sets:
             raise ValueError("there is nothing to evaluate. Set eval.path or eval.sets")
-        names = list(self.named_rewards)
+        names = [*self.named_rewards, *filter(None, [self.tools.environment_name])]
         judges = {
             "eval.pass_reward": self.eval.pass_reward,
             "rollout.flat_reward": self.rollout.flat_reward,
@@ -164,7 +182,9 @@ class Config(Section):
                 f"train.updates_per_step is {self.train.updates_per_step}, which does not cut the "
                 f"{self.rollout.prompts_per_step} rollout.prompts_per_step into equal parts"
             )
-        if self.tools.functions and self.rollout.ignore_eos:
+        if self.tools.max_turn_tokens and not self.tools.has_turns:
+            raise ValueError("tools.max_turn_tokens needs tools.functions or tools.environment")
+        if self.tools.has_turns and self.rollout.ignore_eos and not self.tools.max_turn_tokens:
             raise ValueError("under rollout.ignore_eos no turn ends, so no tool would be called")
         if self.rollout.fixed_unit > self.rollout.max_groups:
             raise ValueError(

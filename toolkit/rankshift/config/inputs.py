@@ -2,9 +2,9 @@
 
 import os
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
 from rankshift.config.base import (
     AbsolutePath,
@@ -35,8 +35,15 @@ _Source = Annotated[Text, AfterValidator(_path_or_dataset)]
 Sources = _Source | Annotated[list[_Source], Field(min_length=1)]
 
 
+def _folder_or_id(name: str) -> str:
+    return absolute(name) if name.startswith((".", "~", "/")) or os.path.isdir(name) else name
+
+
+ModelName = Annotated[Text, AfterValidator(_folder_or_id)]
+
+
 class ModelConfig(Section):
-    name: Text
+    name: ModelName
     """A Hugging Face hub id, or a folder. A model's own code is never run."""
     revision: Text | None = None
     """A branch, tag or commit on the hub. A job loads the commit that was found at submission."""
@@ -46,12 +53,6 @@ class ModelConfig(Section):
     """A Jinja file that replaces the model's chat template."""
     chat_template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
     """Given to the chat template, as in `{enable_thinking: false}`."""
-
-    @field_validator("name")
-    @classmethod
-    def _resolve_folder(cls, name: str) -> str:
-        is_folder = name.startswith((".", "~", "/")) or os.path.isdir(name)
-        return absolute(name) if is_folder else name
 
 
 class DataConfig(Section):
@@ -82,12 +83,22 @@ class DataConfig(Section):
 
 
 class RewardConfig(Section):
-    function: Function
+    function: Function = ""
+    model: ModelName | None = None
     weight: float = 1.0
     name: Text | None = None
     args: dict[str, JsonValue] = Field(default_factory=dict)
     columns: dict[str, Text] = Field(default_factory=dict)
     messages: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_kind(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        if bool(values.get("function")) == bool(values.get("model")):
+            raise ValueError("a reward needs either a function or a model")
+        return {key: value for key, value in values.items() if value or key != "function"}
 
 
 class ScoringConfig(Section):
@@ -100,12 +111,29 @@ class ScoringConfig(Section):
 class ToolsConfig(Section):
     functions: Annotated[list[Function], BeforeValidator(in_a_list)] = Field(default_factory=list)
     """[Tools](tools.md) that the model may call, as `file.py:function` or `module:function`."""
+    environment: Function | None = None
+    """A class with [one live object for each sample](environments.md), as `file.py:Class`."""
+    environment_args: dict[str, JsonValue] = Field(default_factory=dict)
+    """Keywords with which each is built."""
+    max_observation_chars: Count = 2**16
+    """What an environment returns is cut here."""
+    max_turn_tokens: Count | None = None
+    """A turn that reaches this many tokens has ended, as if by an EOS."""
     max_turns: Annotated[int, Field(ge=2)] = 4
     """The model's turns in a sample. Calls in the last one are not run."""
     timeout_seconds: Positive = 30.0
     """The time limit of one call."""
     processes: Count = 16
-    """Calls that each rank runs at once."""
+    """Calls of `functions` that each rank runs at once."""
+
+    @property
+    def has_turns(self) -> bool:
+        return bool(self.functions or self.environment)
+
+    @property
+    def environment_name(self) -> str | None:
+        """Of its own reward, in the metrics."""
+        return self.environment and self.environment.rpartition(":")[2]
 
 
 _Samples = Annotated[int, Field(ge=1, le=2**16)]

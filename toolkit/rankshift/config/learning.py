@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, JsonValue, field_validator, model_v
 from rankshift.config import base
 from rankshift.config.base import Auto, Count, Function, NotNegative, Positive, Section, Text
 from rankshift.config.engines import SAMPLERS, TRAINERS, Engine
+from rankshift.config.inputs import ModelName
 
 PRESETS = ("dapo", "grpo", "dr_grpo", "gspo", "cispo", "rloo")
 _ADVANTAGES = ("auto", "normalized", "centered", "leave_one_out", "batch_normalized")
@@ -135,6 +136,10 @@ class TrainConfig(Section):
     """Passes over those parts."""
     entropy_coef: NotNegative = 0.0
     """Times each trained token's entropy, taken off the loss."""
+    teacher: ModelName | None = None
+    """A model to [distil](frozen-models.md#a-teacher), as a hub id or a folder."""
+    teacher_coef: NotNegative = 1.0
+    """Times the teacher's less the sampler's log-probability, added to each token's advantage."""
     kl_coef: NotNegative = 0.0
     """The weight of a KL term against the model that the run started from."""
     kl_times_ratio: bool = True
@@ -171,6 +176,11 @@ class TrainConfig(Section):
     @property
     def traits(self) -> Engine:
         return TRAINERS[self.backend]
+
+    @property
+    def frozen_batch_tokens(self) -> int:
+        """A frozen model keeps no activations, and each pass copies all its weights."""
+        return 8 * self.micro_batch_tokens
 
     @field_validator("loss", mode="before")
     @classmethod

@@ -99,7 +99,7 @@ def claim(
     config = settle(config, inputs := check_inputs())
     sizes = device.memory_bytes, host.total_bytes(), host.shared_memory_bytes()
     machine = Machine(world.size, world.nodes, device.is_gpu, *sizes)
-    memory = MemoryPlan(config, Shape.of(inputs.model.folder, config), machine)
+    memory = MemoryPlan(config, Shape.of(inputs.model.folder, config, inputs.frozen), machine)
     memory.check()
     threads = None if config.ranks.threads == "auto" else config.ranks.threads
     fraction = config.offload.gpu_fraction

@@ -2,17 +2,17 @@
 
 from typing import Any
 
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from rankshift.errors import InputError, first_line
 from rankshift.models.files import ModelFiles
 from rankshift.models.lora import merged_with
 
 
-def load_module(files: ModelFiles, **settings: Any) -> Any:
+def load_module(files: ModelFiles, classifies: bool = False, **settings: Any) -> Any:
     settings |= {"trust_remote_code": False, "ignore_mismatched_sizes": True}
     try:
-        loader: Any = AutoModelForCausalLM
+        loader: Any = AutoModelForSequenceClassification if classifies else AutoModelForCausalLM
         module, report = loader.from_pretrained(files.folder, output_loading_info=True, **settings)
         for adapter in files.adapters:
             module = merged_with(module, adapter)

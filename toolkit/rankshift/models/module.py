@@ -91,19 +91,22 @@ class Model:
         device: Device,
         serves_both_roles: bool = True,
         lora: Config | None = None,
+        classifies: bool = False,
     ) -> None:
         """`lora` is the config of a run that trains an adapter."""
         self.device, self._serves_both_roles = device, serves_both_roles
         self.folder = folder = files.folder
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        self.shares_prompts = can_share_prompts(config)
+        self.shares_prompts = can_share_prompts(config) and not classifies
         attention = "rankshift" if self.shares_prompts else None
-        self.module = load_module(files, dtype=dtype, attn_implementation=attention)
+        self.module = load_module(files, classifies, dtype=dtype, attn_implementation=attention)
         if self.shares_prompts:
             device.tune(self.module)
             # GPT-2 would wait for the device to look for padding, of which there is none.
             self.module.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
-        self.head_gives_logits = self.shares_prompts or head_gives_logits(folder)
+        self.head_gives_logits = self.shares_prompts or (
+            not classifies and head_gives_logits(folder)
+        )
         self.adapter = Adapter(self.module, lora) if lora else None
         named: dict[str, torch.nn.Parameter] = dict(self.module.named_parameters())
         self.parameters = {n: p for n, p in named.items() if p.requires_grad or not lora}

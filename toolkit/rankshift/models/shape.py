@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from rankshift.config import Config
+from rankshift.config import TEACHER, Config
 from rankshift.config.learning import RolloutConfig
 from rankshift.device.kernels import is_plain_rms_norm
+from rankshift.models.files import ModelFiles
 from rankshift.models.lora import Adapter
 from rankshift.models.weights import Layout
 
@@ -23,10 +24,11 @@ def zero3_bucket(parameters: int) -> int:
     return min(2**26, parameters // 4)
 
 
-def _empty_module(folder: Path) -> Any:
+def _empty_module(folder: Path, classifies: bool = False) -> Any:
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+        kind: Any = AutoModelForSequenceClassification if classifies else AutoModelForCausalLM
+        return kind.from_config(config, trust_remote_code=False)
 
 
 def trained_layout(folder: Path, config: Config) -> Layout:
@@ -76,17 +78,21 @@ class Shape:
     is_tied: bool
     adapter: int = 0
     """Parameters that LoRA adds. They are then all that is trained."""
+    frozen: tuple["Shape", ...] = ()
+    """The run's teacher and reward models."""
 
     @classmethod
-    def of(cls, folder: Path, config: Config) -> "Shape":
-        if not config.lora.rank:
-            return cls.read(folder)
-        return replace(cls.read(folder), adapter=trained_layout(folder, config).elements)
+    def of(
+        cls, folder: Path, config: Config, frozen: dict[str, ModelFiles] | None = None
+    ) -> "Shape":
+        others = (cls.read(each.folder, key != TEACHER) for key, each in (frozen or {}).items())
+        adapter = trained_layout(folder, config).elements if config.lora.rank else 0
+        return replace(cls.read(folder), adapter=adapter, frozen=tuple(others))
 
     @classmethod
     @functools.cache
-    def read(cls, folder: Path) -> "Shape":
-        text = (module := _empty_module(folder)).config.get_text_config()
+    def read(cls, folder: Path, classifies: bool = False) -> "Shape":
+        text = (module := _empty_module(folder, classifies)).config.get_text_config()
 
         def size(name: str, default: int) -> int:
             return value if isinstance(value := getattr(text, name, None), int) else default

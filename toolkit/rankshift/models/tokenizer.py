@@ -56,6 +56,7 @@ class Tokenizer:
             raise InputError(f"model.name: {shape.model_type} is not a causal language model.")
         shape = shape.get_text_config()
         self.tools, self._maker = list(tools), PromptMaker(config.data)
+        self._needs_chat = bool(tools or config.tools.environment)
         self._template_kwargs = config.model.chat_template_kwargs
         if path := config.model.chat_template:
             try:
@@ -81,7 +82,7 @@ class Tokenizer:
 
     def encode(self, prompt: Prompt, row: Row | None = None) -> list[int]:
         own = template_settings(row or {})
-        prompt = self._maker.for_model(prompt, needs_chat=bool(self.tools))
+        prompt = self._maker.for_model(prompt, needs_chat=self._needs_chat)
         if isinstance(prompt, str):
             has_bos = self.backend.bos_token and prompt.startswith(self.backend.bos_token)
             return self.encode_rendered(prompt, add_special=not has_bos)

@@ -64,6 +64,18 @@ class Activations:
         norms = shape.queries + shape.keys if shape.norms_heads else 0
         return 4 * shape.hidden + attention + norms + 4 * shape.mlp + lora
 
+    def of_judging(self) -> float:
+        """The most that a frozen model needs: its largest layer, and its work on a batch."""
+        config, longest = self._config, self._prompt + self._answer
+        tokens = min(config.train.frozen_batch_tokens, config.rollout.samples_per_prompt * longest)
+        tokens = max(tokens, longest)
+        return max(
+            self._width * max(each.largest_parameter, each.parameters / each.layers)
+            + self._width * tokens * (6 * each.hidden + 3 * each.mlp)
+            + (4 + self._width) * min(self._chunk, tokens * each.vocabulary)
+            for each in self._shape.frozen
+        )
+
     def of_decoding(self) -> float:
         """The `torch` engine's peak: its fullest cache, and what a step needs beside it."""
         shape, width, rollout = self._shape, self._width, self._config.rollout
@@ -71,7 +83,7 @@ class Activations:
         groups = min(most, rollout.groups_at_once)
         rows, seats = groups * rollout.samples_per_prompt, rollout.samples_per_prompt
         longest_input = self._prompt
-        if self._config.tools.functions:
+        if self._config.tools.has_turns:
             # After its first turn each sample has a lane of its own, and is read again.
             seats, longest_input = 1, self._prompt + self._answer
         entries = rows // seats * (self._prompt + seats * self._answer + GPU_PACE.alignment)

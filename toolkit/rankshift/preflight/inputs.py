@@ -12,6 +12,7 @@ from rankshift.data.dataset import Reader
 from rankshift.errors import InputError
 from rankshift.models.files import ModelFiles, locate
 from rankshift.preflight import libraries
+from rankshift.preflight.frozen_models import find_frozen
 from rankshift.preflight.own_code import OwnCode
 from rankshift.preflight.resume import Resume
 from rankshift.rewards.references import doubter
@@ -39,7 +40,8 @@ def check_inputs(
             readers[key] = Reader(view.data)
     with closing(OwnCode(config, code or {})) as own:
         hashes, model, eval_data = own.check(), _locate(config, with_weights), []
-        check = _tokenizer(config, model, own.tool_schemas).check
+        check = (tokenizer := _tokenizer(config, model, own.tool_schemas)).check
+        frozen = find_frozen(config, model, tokenizer, with_weights)
         if reader:
             own.check_columns(data := reader.read(check, doubter(config), keep=keep_rows), config)
         for key, view in views.items():
@@ -52,8 +54,10 @@ def check_inputs(
     hashes["data"] = data.sha256
     if eval_data:
         hashes["eval"] = " ".join(each.sha256 for each in eval_data)
+    if with_weights and frozen:
+        hashes["frozen"] = {name: each.sha256() for name, each in frozen.items()}
     hashes = _with_model(config, model, hashes) if with_weights else hashes
-    return Inputs(model, data, eval_data, own.tool_schemas, own.code, hashes)
+    return Inputs(model, data, eval_data, own.tool_schemas, own.code, hashes, frozen)
 
 
 def _of_replay(config: Config, code: Code, with_weights: bool) -> Inputs:
@@ -106,8 +110,8 @@ def _tokenizer(config: Config, model: ModelFiles, tools: list[dict[str, Any]]) -
     from rankshift.rollout.tool_format import ToolFormat
 
     tokenizer = Tokenizer(model, config, tools)
-    if tools:
-        with _about("tools.functions"):
+    if config.tools.has_turns:
+        with _about("tools.functions" if config.tools.functions else "tools.environment"):
             ToolFormat(tokenizer).check()
     if config.lora.rank:
         Shape.of(model.folder, config)

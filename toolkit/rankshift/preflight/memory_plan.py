@@ -136,7 +136,8 @@ class MemoryPlan:
             return {}
         ring = 4 * 4 * RING * self._subgroup if self._config.offload.gpu_fraction else 0
         allowance = 2**30 * (_CUDA_GIB + self._config.rollout.traits.gpu_gib)
-        return {"update buffers": ring + in_flight_bytes, ALLOWANCE: allowance}
+        judging = {"frozen models~": self._activations.of_judging()} if self._shape.frozen else {}
+        return judging | {"update buffers": ring + in_flight_bytes, ALLOWANCE: allowance}
 
     def _trainer(self, team: int) -> Parts:
         config, shape, width, machine = self._config, self._shape, self._width, self._machine
@@ -193,6 +194,7 @@ class MemoryPlan:
         config, machine, parameters = self._config, self._machine, self._trained
         ranks = math.ceil(machine.workers / machine.nodes)
         base = self._shape.parameters if config.keeps_pretrained else 0
+        base += sum(shape.parameters for shape in self._shape.frozen)
         state_bytes = 0 if config.eval.only else 16 if machine.has_gpus else 12
         libraries = _RANK_GIB + sum(engine.host_gib for engine in config.engines.values())
         parts: Parts = {

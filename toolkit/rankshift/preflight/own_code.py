@@ -11,6 +11,7 @@ from rankshift.config import Config
 from rankshift.data.dataset import Dataset
 from rankshift.errors import InputError, JobError
 from rankshift.rewards.scoring import reward_arguments, reward_service
+from rankshift.rollout.environment import environment_service
 from rankshift.rollout.tools import tool_service
 from rankshift.samples import Sample
 from rankshift.storage import files
@@ -44,6 +45,8 @@ class OwnCode:
         config, algorithm = self._config, Algorithm.of(self._config)
         if (functions := config.tools.functions) and not config.rollout.replay_from:
             self.tool_schemas = self._ask("tools.functions", tool_service(functions), "schemas")
+        if config.has_environments:
+            self._check_environment()
         if algorithm.is_users:
             loss = Service("rankshift.train.objective:Objective", algorithm, algorithm.loss)
             self._ask("train.loss", loss, "try_out")
@@ -57,8 +60,24 @@ class OwnCode:
             self._ask("ranks.policy", policy, "__str__")
         return hashes
 
+    def _check_environment(self) -> None:
+        config, key = self._config, "tools.environment"
+        schemas, has_reward = self._ask(key, environment_service(config), "describe")
+        self.tool_schemas = self.tool_schemas + schemas
+        names = [schema["function"]["name"] for schema in self.tool_schemas]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise InputError(f"{key}: tools.functions also has a tool called {twice[0]}.")
+        if not (has_reward or config.rewards or config.train.teacher):
+            raise InputError(f"rewards is required, since {key} has no method get_reward.")
+
     def check_columns(self, data: Dataset, view: Config) -> None:
-        given = reward_arguments(data.example, view.data.prompt_column, [Sample([], [])])
+        given = reward_arguments(
+            data.example,
+            view.data.prompt_column,
+            [Sample([], [])],
+            None,
+            [("", None)] * view.has_environments,
+        )
         with _as_bad_input("rewards"):
             self._rewards.ask("check", given)
 

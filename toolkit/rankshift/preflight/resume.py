@@ -115,6 +115,9 @@ class Resume:
         for part, name in (("model", config.model.name), ("data", config.data.path)):
             if earlier and hashes[part] != earlier[part]:
                 raise InputError(f"{name} {_CHANGED}. Restore it, or choose another output.")
+        for name, found in earlier.get("frozen", {}).items():
+            if hashes["frozen"][name] != found:
+                raise InputError(f"{config.frozen_models[name]} {_CHANGED}. Restore it.")
         if any(hashes[part] != earlier[part] for part in earlier.keys() & {"rewards", "code"}):
             change = f"the code of the rewards, tools, loss or advantage {_CHANGED}."
             if config.reproducible:

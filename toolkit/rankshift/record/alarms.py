@@ -50,7 +50,7 @@ class Alarms:
         advice = []
         if cut > 0.5 and self._expects_ends:
             advice.append("Raise rollout.max_new_tokens, if the task needs longer answers.")
-        if flat == 1:
+        if flat == 1 and "teacher_kl" not in line:
             advice.append("The rewards tell no sample from another, so there is nothing to learn.")
         if sum(self._is_time_for(sentence, step) for sentence in advice):
             log.warning(

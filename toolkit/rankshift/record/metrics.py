@@ -10,7 +10,7 @@ from typing import Any
 from rankshift.algorithm.advantages import has_variance, mean_and_std
 from rankshift.config import Config
 from rankshift.rewards.scoring import Scores
-from rankshift.samples import Group
+from rankshift.samples import TEACHER_LOGPROBS, Group
 
 Line = dict[str, Any]
 
@@ -49,7 +49,12 @@ def sample_metrics(config: Config, groups: list[Group], facts: list[GroupFacts])
         line[f"completions/{name}_terminated_length"] = summary(ended)
     line["completions/clipped_ratio"] = fmean(not sample.ended for sample in samples)
     line["entropy"] = -fmean(value for sample in samples for value in sample.own(sample.logprobs))
-    if config.tools.functions:
+    if TEACHER_LOGPROBS in samples[0].columns:
+        taught = (value for s in samples for value in s.own(s.columns[TEACHER_LOGPROBS]))
+        line["teacher_kl"] = -line["entropy"] - fmean(taught)
+    if config.tools.environment:
+        line["tools/lost_episodes"] = len(scores.lost)
+    if config.tools.has_turns:
         calls, failures = (sum(f.counts[name] for f in facts) for name in ("calls", "failures"))
         line["tools/call_frequency"] = calls / len(samples)
         line["tools/failure_frequency"] = failures / max(1, calls)

@@ -134,6 +134,8 @@ class Recorder:
             f"trainers {line['trainers']}  {line['step_time']:.1f} s"
         )
         self._alarms.check(line)
+        if lost := [cause for each in facts for cause in each.scores.lost]:
+            log.warning("%d samples are unscored. The first, because %s", len(lost), lost[0])
 
     def _note_trained(self, groups: list[GroupId]) -> None:
         places = {group.step * self._plan.groups_per_step + group.position for group in groups}

@@ -10,7 +10,7 @@ from typing import Any
 from rankshift.storage import files
 from rankshift.storage.run_folder import RunFolder
 
-_BUSY = ("generate", "train", "update")
+_BUSY = ("generate", "train", "judge", "update")
 # Decode steps that follow each other this closely are shown as one span.
 _JOIN_WITHIN_S = 1e-3
 

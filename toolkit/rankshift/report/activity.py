@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-KINDS = ("idle", "generate", "train", "update", "switch", "checkpoint")
+KINDS = ("idle", "generate", "train", "update", "switch", "checkpoint", "judge")
 IDLE, GENERATE, TRAIN, UPDATE = range(4)
 
 

@@ -14,6 +14,7 @@ COLOURS = {
     "update": "#333333",
     "switch": "#d55e00",
     "checkpoint": "#009e73",
+    "judge": "#cc79a7",
 }
 WIDTH, _LEFT, _RIGHT, _TOP, _BOTTOM = 600, 56, 14, 8, 34
 _PLOT = WIDTH - _LEFT - _RIGHT
@@ -123,7 +124,7 @@ def curves(label: str, series: Sequence[Sequence[tuple[int, float]]]) -> str:
 def legend() -> str:
     parts = []
     for number, (kind, colour) in enumerate(COLOURS.items()):
-        x = _LEFT + 88 * number
+        x = _LEFT + 78 * number
         parts.append(f'<rect x="{x}" y="3" width="12" height="12" fill="{colour}"/>')
         parts.append(text(x + 17, 13, kind, "start"))
     return svg("Colours", 18, parts)

@@ -17,6 +17,7 @@ from rankshift.storage.trajectories import read_samples
 _CURVES = {
     "Reward": "reward",
     "Loss": "loss",
+    "KL to the teacher, in nats a token": "teacher_kl",
     "Completion length": "completions/mean_length",
     "Mean age of a token, in versions": "sampling/token_age/mean",
     "Samples handed back": "sampling/handed_back/samples",

@@ -5,11 +5,13 @@ from typing import Any
 
 def as_text(sample: dict[str, Any]) -> str:
     scores = "".join(f"  {name} {score}" for name, score in sample["rewards"].items())
+    turns = sample.get("turns") or [{"by": "completion", "text": sample["completion"]}]
     lines = [
         f"=== step {sample['step']}, row {sample['row']}, sample {sample['sample']}: "
         f"reward {sample['reward']}{scores}",
         *(["--- prompt", sample["prompt"]] if sample["prompt"] else []),
-        *("--- completion", sample["completion"], ""),
+        *(f"--- {turn['by']}\n{turn['text']}" for turn in turns),
+        "",
     ]
     # A model can write a terminal's control codes.
     return "".join(

@@ -103,6 +103,10 @@ class Rewards:
 
     def __init__(self, entries: dict[str, dict[str, Any]], code: Code) -> None:
         self._rewards = [Reward(name, entry, code) for name, entry in entries.items()]
+        self._code = code
+
+    def asks_for(self, keyword: str) -> bool:
+        return any(keyword in reward.function.asked_for for reward in self._rewards)
 
     def sources(self) -> dict[str, str | None]:
         return {reward.path: reward.function.source for reward in self._rewards}
@@ -116,6 +120,8 @@ class Rewards:
     ) -> tuple[list[Scores], dict[str, list[float]]]:
         """Each reward's scores, and the other numbers that they logged or returned."""
         count = len(given["completions"])
+        if any(snapshots := given.get(key := ON_REQUEST + "environments", ())):
+            given[key] = [snapshot.restore(self._code) for snapshot in snapshots]
         pairs = [(reward, Logged(list)) for reward in self._rewards]
         started = [reward.start(given, state, log) for reward, log in pairs]
         results = iter(settle([result for calls in started for result in calls]))

@@ -15,7 +15,7 @@ from rankshift.samples import Sample
 
 
 def doubter(config: Config) -> Callable[[Entry], str | None]:
-    named = config.named_rewards.items()
+    named = config.reward_functions.items()
     rewards = [Reward(name, r.model_dump(), {}) for name, r in named if r.function == "gsm8k"]
 
     def doubt(entry: Entry) -> str | None:

@@ -24,8 +24,31 @@ class Scores:
     """Each function's own scores, without its weight."""
     logged: dict[str, list[float]] = field(default_factory=dict)
     timeouts: int = 0
+    lost: list[str] = field(default_factory=list)
+    """The cause, for each sample whose environment has failed."""
+
+    def add(self, name: str, weight: float, scores: list[float | None]) -> None:
+        """One more reward of the same samples."""
+        self.by_name[name] = scores
+        self.rewards = [
+            total if score is None else (total or 0.0) + weight * score
+            for total, score in zip(self.rewards, scores, strict=True)
+        ]
+
+    def leave_gaps(self, causes: list[str | None]) -> None:
+        """Put in the samples that were left out, each of which has a cause."""
+        for at, cause in enumerate(causes):
+            for scores in (self.rewards, *self.by_name.values()) if cause else ():
+                scores.insert(at, None)
+        self.lost = list(filter(None, causes))
+
+    def give_to(self, samples: list[Sample]) -> None:
+        for number, sample in enumerate(samples):
+            sample.reward = self.rewards[number]
+            sample.scores = {name: each[number] for name, each in self.by_name.items()}
 
     def extend(self, other: "Scores") -> None:
+        self.lost += other.lost
         self.rewards += other.rewards
         self.timeouts += other.timeouts
         for name, scores in other.by_name.items():
@@ -35,7 +58,7 @@ class Scores:
 
 
 def reward_service(config: Config) -> Service:
-    entries = {name: reward.model_dump() for name, reward in config.named_rewards.items()}
+    entries = {name: reward.model_dump() for name, reward in config.reward_functions.items()}
     for entry in entries.values():
         if entry["function"] in ("length", "overlong"):
             entry["args"].setdefault("limit", config.rollout.max_new_tokens)
@@ -48,8 +71,12 @@ def reward_arguments(
     prompt_column: str,
     samples: list[Sample],
     chats: list[list[Message]] | None = None,
+    environments: list[tuple[Prompt, Any]] | None = None,
 ) -> Arguments:
-    """TRL's keywords. A completion has the form of its prompt, but with tools it is a chat."""
+    """TRL's keywords. A completion has the form of its prompt, but with tools it is a chat.
+
+    `environments` has each sample's own prompt, and what is left of its environment.
+    """
     own = find_column(prompt_column, entry.row)
     columns = {
         ON_REQUEST * (name == own) + name: [value] * len(samples)
@@ -57,12 +84,15 @@ def reward_arguments(
     }
     texts = [sample.text for sample in samples]
     replies = [[{"role": "assistant", "content": text}] for text in texts]
+    prompts = [prompt for prompt, _ in environments or ()] or [entry.prompt] * len(samples)
+    if environments:
+        columns[ON_REQUEST + "environments"] = [left for _, left in environments]
     return columns | {
-        "prompts": [entry.prompt] * len(samples),
+        "prompts": prompts,
         "completions": chats or (texts if isinstance(entry.prompt, str) else replies),
         "completion_ids": [sample.ids for sample in samples],
         ON_REQUEST + "solution_str": texts,
-        ON_REQUEST + "as messages": [(as_chat(entry.prompt), each) for each in chats or replies],
+        ON_REQUEST + "as messages": list(zip(map(as_chat, prompts), chats or replies, strict=True)),
     }
 
 
@@ -74,11 +104,18 @@ class Scorer:
     """Safe to call from several threads."""
 
     def __init__(self, config: Config, code: Code, on_failure: Callable[[], object]) -> None:
-        self._config, self._rewards = config, config.named_rewards
+        self._config, self._rewards = config, config.reward_functions
         self.helpers = HelperPool(reward_service(config), code, on_failure)
+
+    @property
+    def wants_environments(self) -> bool:
+        timeout_s = self._config.scoring.timeout_seconds
+        return self.helpers.ask("asks_for", "environments", seed=0, timeout_s=timeout_s)
 
     def score(self, arguments: Arguments, seeds: list[int], state: dict[str, Any]) -> Scores:
         """`state` has the attributes of TRL's `trainer_state`."""
+        if not (seeds and self._rewards):
+            return Scores([None] * len(seeds), {name: [] for name in self._rewards})
         try:
             return self._call(arguments, seeds[0], state)
         except TimeoutError as error:

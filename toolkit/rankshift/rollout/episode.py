@@ -6,11 +6,12 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any
 
-from rankshift.data.prompts import Message
+from rankshift.data.prompts import Message, Prompt
 from rankshift.data.store import Entry
 from rankshift.rollout.engine import Drawing, Request, Seed, sample_seeds
-from rankshift.samples import TOKEN_VERSIONS, Sample
+from rankshift.samples import TOKEN_VERSIONS, TOOL_MASK, Sample
 from rankshift.schedule.messages import GroupId, Part
+from rankshift.usercode.snapshot import Snapshot
 
 
 class Stage(Enum):
@@ -33,6 +34,24 @@ class Strand:
     """With tools: its turns and their results."""
     counts: Counter[str] = field(default_factory=Counter)
     """For the metrics."""
+    prompt: Prompt | None = None
+    """With what its environment's reset has returned."""
+    lead: int = 0
+    """The tokens of that prompt which the group does not share. The sample begins with them."""
+    lost: str | None = None
+    """Why its environment has failed."""
+    own_reward: float | None = None
+    snapshot: Snapshot | None = None
+
+    def read(self, ids: list[int], version: int) -> None:
+        """Add tokens that are not the model's own. Its next turn begins after them."""
+        self.sample.columns.setdefault(TOOL_MASK, [])
+        self.sample.extend(ids, [0.0] * len(ids), {TOOL_MASK: 0, TOKEN_VERSIONS: version})
+        self.turn_start = len(self.sample.ids)
+
+    @property
+    def turn_tokens(self) -> int:
+        return len(self.sample.ids) - self.turn_start
 
     @property
     def turn_seed(self) -> int:
@@ -53,6 +72,9 @@ class Episode:
     """For each sample, over all its turns and with its tools' output."""
     drawing: Drawing | None = None
     prompt_column: str = "prompt"
+    max_turn_tokens: int | None = None
+    home: int | None = None
+    """The rank on which its environments live."""
 
     @property
     def part(self) -> Part:
@@ -69,7 +91,7 @@ class Episode:
         return replace(self, strands={number: self.strands.pop(number) for number in numbers})
 
     def room(self, strand: Strand) -> int:
-        return self.max_new_tokens - len(strand.sample.ids)
+        return self.max_new_tokens + strand.lead - len(strand.sample.ids)
 
     def requests(self) -> list[Request]:
         """Samples without a token share their prompt. Each other goes on from its own ids."""
@@ -81,4 +103,5 @@ class Episode:
         first, *_ = strands = [self.strands[number] for number in numbers]
         seeds = [each.turn_seed if each.stream is None else each.stream for each in strands]
         ids = self.prompt_ids + first.sample.ids
-        return Request((self.group, *numbers), ids, seeds, self.room(first), self.drawing)
+        room = min(self.room(first), (self.max_turn_tokens or 2**31) - first.turn_tokens)
+        return Request((self.group, *numbers), ids, seeds, room, self.drawing)

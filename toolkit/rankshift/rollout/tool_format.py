@@ -41,6 +41,8 @@ class ToolFormat:
         """One turn as a message. A call that is not well formed stays in its text."""
         tokenizer = self._tokenizer
         plain = {"role": "assistant", "content": tokenizer.text_of(ids)}
+        if not tokenizer.tools:
+            return plain
         if getattr(tokenizer.backend, "response_template", None):
             try:
                 message = tokenizer.backend.parse_response(
@@ -63,15 +65,15 @@ class ToolFormat:
             message = plain | {"content": _TAGGED.sub("", text).strip() if tagged else ""}
         return message | {"tool_calls": calls} if calls and all(calls) else plain
 
-    def results(self, messages: list[Message]) -> list[int]:
+    def results(self, messages: list[Message], has_ended: bool = True) -> list[int]:
         """The ids between the end of the model's turn and the start of its next.
 
         They are cut from a made-up chat, so that the real turns are never rendered or tokenised.
         """
-        chat = _made_up_chat(messages[0]["name"])
+        chat = _made_up_chat(messages[0].get("name"))
         *marks, turn = self._tokenizer.render(chat, for_reply=False).split(_MARK)
         ends = [turn.rindex(end) + len(end) for end in self._ends if end in turn]
-        turn = turn[: max(ends, default=None)]
+        turn = turn[: max(ends, default=None) if has_ended else 0]
         after = self._tokenizer.render(chat + messages).split(_MARK, len(marks))[-1]
         if not after.startswith(turn):
             raise InputError(f"the chat template rewrites a turn when results follow. {_REMEDY}")
@@ -79,8 +81,10 @@ class ToolFormat:
 
     def check(self) -> None:
         """Refuse a chat template with which no call could be made, read or answered."""
-        tokenizer, name = self._tokenizer, self._tokenizer.tools[0]["function"]["name"]
-        chat = _made_up_chat(name)
+        if not (tokenizer := self._tokenizer).tools:
+            self.results([{"role": "user", "content": "Go on."}])
+            return
+        chat = _made_up_chat(name := tokenizer.tools[0]["function"]["name"])
         if name not in (prompt := tokenizer.render(chat[:1])):
             raise InputError(f"the chat template does not show the model its tools. {_REMEDY}")
         result = {"role": "tool", "name": name, "content": "314159"}
@@ -97,9 +101,9 @@ class ToolFormat:
                 )
 
 
-def _made_up_chat(tool: str) -> list[Message]:
+def _made_up_chat(tool: str | None) -> list[Message]:
     call = _as_call({"name": tool, "arguments": {"text": _MARK}})
     return [
         {"role": "user", "content": "Go."},
-        {"role": "assistant", "content": _MARK, "tool_calls": [call]},
+        {"role": "assistant", "content": _MARK} | ({"tool_calls": [call]} if call else {}),
     ]

@@ -4,53 +4,100 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from threading import Semaphore
 
 from rankshift.config import Config
+from rankshift.data.prompts import Message
 from rankshift.errors import JobError
 from rankshift.models.tokenizer import Tokenizer
 from rankshift.rollout.episode import Episode, Stage, Strand
+from rankshift.rollout.live_environments import LiveEnvironments
 from rankshift.rollout.tool_format import ToolFormat
 from rankshift.rollout.tools import Result, failure, tool_service
 from rankshift.samples import TOKEN_VERSIONS, TOOL_MASK
 from rankshift.storage.code import Code
 from rankshift.usercode.helper import HelperPool
 
+# An environment's call only waits, so each gets a thread.
+MOST_WAITING = 4096
+
 
 class ToolTurns:
     def __init__(
-        self, config: Config, tokenizer: Tokenizer, code: Code, on_failure: Callable[[], object]
+        self,
+        config: Config,
+        tokenizer: Tokenizer,
+        code: Code,
+        on_failure: Callable[[], object],
+        environments: LiveEnvironments | None,
     ) -> None:
-        self._config, self._format = config, ToolFormat(tokenizer)
-        self._helpers = HelperPool(tool_service(config.tools.functions), code, on_failure)
-        self._threads = ThreadPoolExecutor(config.tools.processes)
+        self._config, self._format, tools = config, ToolFormat(tokenizer), config.tools
+        self.environments = environments
+        self._functions = {path.rpartition(":")[2] for path in tools.functions}
+        self._helpers = HelperPool(tool_service(tools.functions), code, on_failure)
+        self._places = Semaphore(tools.processes)
+        self._threads = ThreadPoolExecutor(MOST_WAITING if environments else tools.processes)
 
     def read(self, episode: Episode, strand: Strand) -> bool:
-        """Note the turn that has just ended. Returns whether it has calls to be run."""
+        """Note the turn that has just ended. Returns whether it needs an answer."""
         sample, start = strand.sample, strand.turn_start
         sample.columns.setdefault(TOOL_MASK, [1] * len(sample.ids))
         message = self._format.read(sample.ids[start:], episode.prompt_ids + sample.ids[:start])
         strand.chat.append(message)
-        may_go_on = sample.ended and strand.turns < self._config.tools.max_turns
-        return may_go_on and "tool_calls" in message
+        if self.environments:
+            return not strand.lost
+        return self._may_go_on(episode, strand) and "tool_calls" in message
+
+    def open(self, episode: Episode, version: int) -> None:
+        assert self.environments
+        self.environments.open(episode, version, self._threads)
 
     def answer(self, episode: Episode) -> None:
         """Run the samples' calls side by side. Safe from any thread."""
-        list(self._threads.map(partial(self._answer, episode), episode.strands.values()))
+        spread = self._threads.map if len(episode.strands) > 1 else map
+        list(spread(partial(self._answer, episode), episode.strands.values()))
+
+    def _is_whole(self, episode: Episode, strand: Strand) -> bool:
+        """Whether the last turn has ended, by an EOS or at `max_turn_tokens`."""
+        return strand.sample.ended or strand.turn_tokens == episode.max_turn_tokens
+
+    def _may_go_on(self, episode: Episode, strand: Strand) -> bool:
+        return self._is_whole(episode, strand) and strand.turns < self._config.tools.max_turns
 
     def _answer(self, episode: Episode, strand: Strand) -> None:
-        began, sample, messages = time.perf_counter(), strand.sample, []
-        for at, call in enumerate(each["function"] for each in strand.chat[-1]["tool_calls"]):
-            result = self._run(call, strand.turn_seed + at)
-            messages.append({"role": "tool", "name": call["name"], "content": result.text})
-            strand.counts.update(calls=1, failures=result.has_failed)
-        if len(ids := self._format.results(messages)) < episode.room(strand):
-            values = {TOOL_MASK: 0, TOKEN_VERSIONS: sample.columns[TOKEN_VERSIONS][-1]}
-            sample.extend(ids, [0.0] * len(ids), values)
-            strand.chat += messages
-            strand.stage, strand.turn_start = Stage.SAMPLING, len(sample.ids)
-        else:
-            sample.ended, strand.stage = False, Stage.DONE
+        began, sample, strand.stage = time.perf_counter(), strand.sample, Stage.DONE
+        messages = self._messages(episode, strand)
+        if messages and not strand.lost and self._may_go_on(episode, strand):
+            if len(ids := self._format.results(messages, sample.ended)) < episode.room(strand):
+                strand.read(ids, sample.columns[TOKEN_VERSIONS][-1])
+                strand.chat += messages
+                strand.stage = Stage.SAMPLING
+            else:
+                sample.ended = False
+        elif strand.turn_tokens == episode.max_turn_tokens:
+            sample.ended = True
+        if self.environments and strand.stage is Stage.DONE:
+            self.environments.finish(episode, strand)
         strand.counts.update(answers=1, tool_ms=round(1e3 * (time.perf_counter() - began)))
+
+    def _messages(self, episode: Episode, strand: Strand) -> list[Message]:
+        turn, own, messages = strand.chat[-1], self.environments, []
+        if own and "tool_calls" not in turn and self._is_whole(episode, strand):
+            text = own.ask(episode, strand, "reply", turn["content"], seed=strand.turn_seed)
+            return [] if text is None else [{"role": "user", "content": text}]
+        calls = turn.get("tool_calls", ()) if self._may_go_on(episode, strand) else ()
+        for seed, call in enumerate((each["function"] for each in calls), strand.turn_seed):
+            if own and call["name"] not in self._functions:
+                result = own.ask(
+                    episode, strand, "call", call["name"], call["arguments"], seed=seed
+                )
+            else:
+                with self._places:
+                    result = self._run(call, seed)
+            text, has_failed = result or failure("lost")
+            messages.append({"role": "tool", "name": call["name"], "content": text})
+            strand.counts.update(calls=1, failures=has_failed)
+        return messages
 
     def _run(self, call: dict[str, object], seed: int) -> Result:
         timeout_s = self._config.tools.timeout_seconds
@@ -70,6 +117,8 @@ class ToolTurns:
         return failure(cause)
 
     def close(self) -> None:
+        if self.environments:
+            self.environments.forks.stop()
         self._helpers.close()
         self._threads.shutdown()
         self._helpers.close()

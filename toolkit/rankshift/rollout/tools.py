@@ -18,6 +18,25 @@ def failure(cause: str) -> Result:
     return Result(str({"error": cause}), has_failed=True)
 
 
+def valid_text(text: str) -> str:
+    """Without halves of UTF-16 pairs, which no tokenizer takes."""
+    return text.encode(errors="replace").decode()
+
+
+def schema_of(name: str, function: Any, key: str) -> dict[str, Any]:
+    from transformers.utils.chat_template_utils import get_json_schema
+
+    try:
+        schema = get_json_schema(function)
+    except Exception as error:
+        raise InputError(
+            f"{key}: {name} needs type hints, and a docstring with an Args section "
+            f"({first_line(error)})."
+        ) from None
+    schema["function"]["name"] = name
+    return schema
+
+
 def tool_service(paths: list[str]) -> Service:
     return Service("rankshift.rollout.tools:Tools", paths, ", ".join(paths))
 
@@ -33,25 +52,13 @@ class Tools:
             self._functions[name] = find(path, code, "tools.functions").call
 
     def schemas(self) -> list[dict[str, Any]]:
-        from transformers.utils.chat_template_utils import get_json_schema
-
-        schemas = []
-        for name, function in self._functions.items():
-            try:
-                schemas.append(get_json_schema(function))
-            except Exception as error:
-                raise InputError(
-                    f"tools.functions: {name} needs type hints, and a docstring with an Args "
-                    f"section ({first_line(error)})."
-                ) from None
-            schemas[-1]["function"]["name"] = name
-        return schemas
+        return [schema_of(*pair, "tools.functions") for pair in self._functions.items()]
 
     def call(self, name: str, arguments: dict[str, Any]) -> Result:
         if name not in self._functions:
             return failure(f"Tool {name} not found.")
         try:
             (value,) = settle([self._functions[name](**arguments)])
-            return Result(str(value).encode(errors="replace").decode(), has_failed=False)
+            return Result(valid_text(str(value)), has_failed=False)
         except (Exception, SystemExit) as error:
             return failure(str(error))

@@ -56,5 +56,6 @@ class Feed:
             {"global_step": step, "max_steps": config.steps, "epoch": epoch},
             max_new_tokens=entry.max_new_tokens or rollout.max_new_tokens,
             drawing=Drawing.of(rollout),
+            max_turn_tokens=config.tools.max_turn_tokens,
             prompt_column=config.data.prompt_column,
         )

@@ -2,9 +2,12 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
+from threading import Thread
+from typing import Any
 
 from rankshift.algorithm.presets import Algorithm
 from rankshift.config import Config
@@ -12,11 +15,12 @@ from rankshift.errors import JobError
 from rankshift.models.tokenizer import Tokenizer
 from rankshift.processes import allowed_cores
 from rankshift.record.metrics import GroupFacts
-from rankshift.rewards.scoring import Scorer, reward_arguments
-from rankshift.rollout.episode import Episode, Stage
-from rankshift.rollout.tool_turns import ToolTurns
+from rankshift.rewards.scoring import Scorer, Scores, reward_arguments
+from rankshift.rollout.episode import Episode, Stage, Strand
+from rankshift.rollout.live_environments import LiveEnvironments
+from rankshift.rollout.tool_turns import MOST_WAITING, ToolTurns
 from rankshift.runtime.failure import Failures
-from rankshift.runtime.mail import Delivery, Parcel, Report
+from rankshift.runtime.mail import Case, Delivery, Parcel, WorkerMail
 from rankshift.samples import TOKEN_VERSIONS, Group
 from rankshift.schedule.messages import Part, Resumed, Tick
 from rankshift.storage.code import Code
@@ -28,25 +32,47 @@ class Helpers:
         config: Config,
         code: Code,
         tokenizer: Tokenizer,
-        send: Callable[[Report], None],
+        mail: WorkerMail,
         failures: Failures,
     ) -> None:
         self.algorithm = Algorithm.of(config, code)
         self._config, self._tokenizer = config, tokenizer
-        self._send, self._failures = send, failures
-        is_alive, processes = partial(send, Tick()), config.scoring.processes
+        self._send, self._failures = mail.send, failures
+        is_alive, processes = partial(mail.send, Tick()), config.scoring.processes
         self._scorer = None if config.rollout.replay_from else Scorer(config, code, is_alive)
-        has_tools = config.tools.functions and not config.rollout.replay_from
-        self.tools = ToolTurns(config, tokenizer, code, is_alive) if has_tools else None
+        self.tools = self._live = self._desk = None
+        if self._scorer and config.has_environments:
+            self._live = LiveEnvironments(config, tokenizer, code, self._scorer.wants_environments)
+            self._desk = Thread(target=self._answer_all, args=[mail.calls()], daemon=True)
+        if self._scorer and config.tools.has_turns:
+            self.tools = ToolTurns(config, tokenizer, code, is_alive, self._live)
         # Rewards often wait rather than compute, so a core can serve two.
         self._scoring = ThreadPoolExecutor(
             min(8, 2 * len(allowed_cores())) if processes == "auto" else processes
         )
-        self._answering = ThreadPoolExecutor(config.tools.processes)
+        self._answering = ThreadPoolExecutor(MOST_WAITING if self._live else config.tools.processes)
         self._is_closed = False
 
+    @contextmanager
+    def serving(self) -> Iterator[None]:
+        """Answer for this rank's environments, whatever it is busy with, until the hub stops."""
+        if self._desk:
+            self._desk.start()
+        yield
+        if self._desk:
+            self._desk.join()
+        self.close()
+
+    def open(self, episode: Episode, version: int) -> None:
+        assert self.tools
+        work = partial(self._resume_after, partial(self.tools.open, version=version))
+        self._answering.submit(self._guarded, work, episode)
+
     def answer(self, episode: Episode) -> None:
-        self._answering.submit(self._guarded, self._answer, episode)
+        assert self.tools
+        self._answering.submit(
+            self._guarded, partial(self._resume_after, self.tools.answer), episode
+        )
 
     def score(self, episode: Episode) -> None:
         self._scoring.submit(self._guarded, self._score, episode)
@@ -59,6 +85,13 @@ class Helpers:
                 pool.close()
                 threads.shutdown(cancel_futures=True)
                 pool.close()
+        if self._live:
+            self._live.forks.close()
+
+    def _answer_all(self, episodes: Iterator[Episode]) -> None:
+        with self._failures.end_the_job():
+            for episode in episodes:
+                self.answer(episode)
 
     def _guarded(self, work: Callable[[Episode], None], episode: Episode) -> None:
         with self._failures.end_the_job():
@@ -68,32 +101,49 @@ class Helpers:
                 if not self._is_closed:
                     raise
 
-    def _answer(self, episode: Episode) -> None:
-        assert self.tools
-        self.tools.answer(episode)
+    def _resume_after(self, work: Callable[[Episode], None], episode: Episode) -> None:
+        work(episode)
         going_on = Part(episode.group, tuple(episode.at(Stage.SAMPLING)))
         self._send(Parcel(Resumed(going_on, len(episode.at(Stage.DONE))), [episode]))
 
     def _score(self, episode: Episode) -> None:
-        assert self._scorer
-        config, began = self._config, time.perf_counter()
+        config, tokenizer, began = self._config, self._tokenizer, time.perf_counter()
         strands = [episode.strands[number] for number in range(episode.size)]
-        samples, chats = [s.sample for s in strands], [s.chat for s in strands if s.chat]
+        samples = [strand.sample for strand in strands]
         version = min(sample.columns[TOKEN_VERSIONS][0] for sample in samples)
-        for sample in samples:
-            sample.text = self._tokenizer.text_of(sample.ids)
+        for strand, sample in zip(strands, samples, strict=True):
+            sample.text = tokenizer.text_of(sample.ids[strand.lead :])
+            sample.turns = [(own, tokenizer.decode(ids, False)) for own, ids in sample.stretches()]
             if not config.rollout.is_first_done:
                 del sample.columns[TOKEN_VERSIONS]
-        arguments = reward_arguments(episode.entry, episode.prompt_column, samples, chats)
-        scores = self._scorer.score(arguments, [s.seed for s in strands], episode.progress)
-        for number, sample in enumerate(samples):
-            sample.reward = scores.rewards[number]
-            sample.scores = {name: each[number] for name, each in scores.by_name.items()}
+        scores, exchanges = self._rewards(episode, strands)
+        scores.give_to(samples)
         group = Group(
             *episode.group[:2], episode.entry.number, version, episode.prompt_ids, samples
         )
         counts = sum((strand.counts for strand in strands), Counter[str]())
-        group.prompt = self._tokenizer.decode(episode.prompt_ids, skip_special=False)
-        counts["stripped"] = sum(self._tokenizer.strips(s.own(s.ids)) for s in samples)
+        group.prompt = tokenizer.decode(episode.prompt_ids, skip_special=False)
+        counts["stripped"] = sum(tokenizer.strips(s.own(s.ids)) for s in samples)
         facts = GroupFacts(scores, counts, time.perf_counter() - began)
-        self._send(Delivery.of(episode.group, group, self.algorithm, facts))
+        if config.frozen_models:
+            self._send(Case(episode.group, group, facts, exchanges))
+        else:
+            self._send(Delivery.of(episode.group, group, self.algorithm, facts))
+
+    def _rewards(self, episode: Episode, strands: list[Strand]) -> tuple[Scores, list[Any]]:
+        """With each sample's prompt and completion. No reward sees a sample that is lost."""
+        assert self._scorer
+        kept, entry = [strand for strand in strands if not strand.lost], episode.entry
+        arguments = reward_arguments(
+            entry,
+            episode.prompt_column,
+            [strand.sample for strand in kept],
+            [strand.chat for strand in kept if strand.chat],
+            [(strand.prompt or entry.prompt, strand.snapshot) for strand in kept if self._live],
+        )
+        scores = self._scorer.score(arguments, [s.seed for s in kept], episode.progress)
+        if name := self._config.tools.environment_name:
+            scores.add(name, 1.0, [strand.own_reward for strand in kept])
+        scores.leave_gaps([strand.lost for strand in strands])
+        pairs = zip(arguments["prompts"], arguments["completions"], strict=True)
+        return scores, [None if strand.lost else next(pairs) for strand in strands]

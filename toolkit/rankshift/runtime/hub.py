@@ -17,7 +17,17 @@ from rankshift.runtime.replay import Replay
 from rankshift.runtime.start import Start
 from rankshift.schedule.coordinator import Orders
 from rankshift.schedule.lockstep import make_coordinator
-from rankshift.schedule.messages import Close, Command, Event, Generate, GroupId, Stop, Train
+from rankshift.schedule.messages import (
+    Close,
+    Command,
+    Event,
+    Generate,
+    GroupId,
+    Judge,
+    Rewarded,
+    Stop,
+    Train,
+)
 from rankshift.schedule.plans import plan_for
 from rankshift.schedule.state import Evaluation, Plan, Sizes
 from rankshift.storage.checkpoints import Position
@@ -60,6 +70,8 @@ class Hub(threading.Thread):
         self._replayed: deque[tuple[int, Report]] = deque()
         self._buffer: dict[GroupId, tuple[bytes, GroupFacts]] = {}
         self._records: defaultdict[int, StepRecord] = defaultdict(StepRecord)
+        self._cases: dict[GroupId, mail.Case] = {}
+        self._has_homes = config.has_environments
         self._ranks_left, self._is_stopping = 0, False
         rows = len(inputs.data) if inputs.data else None
         self.recorder = Recorder(config, plan, rows, failures.end_the_job)
@@ -106,7 +118,12 @@ class Hub(threading.Thread):
             case mail.Interrupted():
                 # Every update that has been ordered comes before this, on every rank.
                 self._send([(rank, Stop(is_early=True)) for rank in range(self._plan.workers)])
-            case mail.Parcel(event, episodes):
+            case mail.Case(name):
+                self._cases[name] = report
+                self._tell(Rewarded(name))
+            case mail.Parcel(event, episodes, for_home):
+                for episode in for_home:
+                    self._mail.send_home(episode.home or 0, episode)
                 assert isinstance(self._feed, Feed)
                 if whole := tuple(filter(None, map(self._feed.put_back, episodes))):
                     self._mail.send(sender, Order(mail.Score(), whole))
@@ -120,10 +137,12 @@ class Hub(threading.Thread):
     def _tell(self, event: Event) -> None:
         self._send(self._coordinator.handle(event, self._now()))
 
-    def _cargo(self, command: Command) -> tuple[bytes | Episode, ...]:
+    def _cargo(self, command: Command) -> tuple[bytes | Episode | mail.Case, ...]:
         match command:
             case Generate(parts, version) if isinstance(self._feed, Feed):
                 return tuple(self._feed.take(part, version) for part in parts)
+            case Judge(group):
+                return (self._cases.pop(group),)
             case Train(groups):
                 return tuple(self._buffer[group][0] for group in groups)
         return ()
@@ -132,6 +151,8 @@ class Hub(threading.Thread):
         state = self._coordinator.state
         for rank, command in orders:
             self._is_stopping |= isinstance(command, Stop)
+            if isinstance(command, Stop) and self._has_homes:
+                self._mail.send_home(rank, None)
             if isinstance(command, Close):
                 self._records[command.step].groups = {
                     g: self._buffer.pop(g) for g in command.groups

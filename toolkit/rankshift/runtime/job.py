@@ -6,11 +6,12 @@ import signal
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from rankshift.config import Config
+from rankshift.config import TEACHER, Config
 from rankshift.device import Device
 from rankshift.errors import StoppedError
 from rankshift.models.export import export
 from rankshift.models.module import Model
+from rankshift.models.streaming import stream
 from rankshift.models.tokenizer import Tokenizer
 from rankshift.models.weights import Weights
 from rankshift.offload import subgroups
@@ -23,6 +24,7 @@ from rankshift.runtime.checkpointer import Checkpointer
 from rankshift.runtime.failure import Failures, Watchdog
 from rankshift.runtime.helpers import Helpers
 from rankshift.runtime.hub import Hub, make_plan
+from rankshift.runtime.judges import Judges
 from rankshift.runtime.mail import HubMail, WorkerMail
 from rankshift.runtime.rollouts import Rollouts
 from rankshift.runtime.start import Start
@@ -34,6 +36,9 @@ from rankshift.runtime.world import RoleCommunicators, World
 from rankshift.storage import files
 from rankshift.storage.run_folder import RunFolder
 from rankshift.train.trainer import Trainer
+
+# The slot of the weights that the model came with: a KL term's reference, and an adapter's base.
+_BASE = "model.name"
 
 
 class Job:
@@ -69,16 +74,23 @@ class Job:
         layout, size = self.model.layout, config.offload.subgroup_size
         # MPI's file in /dev/shm has a name, which a kill would leave, until all ranks have come.
         world.barrier()
-        base = self.model.base_layout if config.keeps_pretrained else None
-        store = keep(
-            closing(
-                WeightStore(
-                    world.node, layout, dtype, config.versions_kept, base, config.has_drafts
-                )
-            )
+        judges = {
+            name: Model(each, dtype, device, classifies=name != TEACHER)
+            for name, each in inputs.frozen.items()
+        }
+        frozen = judges | ({_BASE: self.model} if config.keeps_pretrained else {})
+        slots = {name: model.base_layout for name, model in frozen.items()}
+        store = WeightStore(
+            world.node, layout, dtype, config.versions_kept, slots, config.has_drafts
         )
-        if store.base:
-            self._share_base(store.base)
+        keep(closing(store))
+        for name, model in frozen.items():
+            self._fill_slot(model, store.frozen[name])
+        if base := store.frozen.get(_BASE):
+            self.model.rest_on(base)
+        for name, model in judges.items():
+            stream(model, store.frozen[name])
+        self.judges = Judges(config, inputs, judges)
         size = subgroups.auto_size(layout.elements) if size == "auto" else size
         dealt = subgroups.deal(layout.elements, size, world.size)
         residents = config.offload.residents
@@ -109,13 +121,11 @@ class Job:
         keep(closing(engine)).load(store[self.first_step])
         self._note_progress()
         send = self.mail.send
-        helpers = keep(closing(Helpers(config, inputs.code, self.tokenizer, send, failures)))
+        helpers = keep(closing(Helpers(config, inputs.code, self.tokenizer, self.mail, failures)))
         self.rollouts = Rollouts(world.rank, config, self.tokenizer, engine, helpers, send)
         probes = [] if config.rollout.replay_from else self.rollouts.warm_up(device.pace.burst)
         self.engine_facts = {"decode_probes": probes, "cache_tokens": engine.cache_tokens}
-        reference = (
-            self.model.reference(store.base) if store.base and config.train.kl_coef else None
-        )
+        reference = self.model.reference(base) if base and config.train.kl_coef else None
         self.trainer: Trainer = pkgutil.resolve_name(config.train.traits.adapter)(
             self.model, config, inputs.code, reference, tensors.form_default_group
         )
@@ -132,13 +142,13 @@ class Job:
         if self.watchdog:
             self.watchdog.reset()
 
-    def _share_base(self, base: Weights) -> None:
+    def _fill_slot(self, model: Model, slot: Weights) -> None:
         """A node's ranks each write a part of the weights that the model came with."""
-        node, elements = self.world.node, base.layout.elements
+        node, elements = self.world.node, slot.layout.elements
         part = slice(*(elements * at // node.size for at in (node.rank, node.rank + 1)))
-        self.model.read_pretrained(part, base.flat[part], base=True)
+        model.read_pretrained(part, slot.flat[part], base=True)
         self.world.barrier()
-        self.model.rest_on(base)
+        self._note_progress()
 
     def run(self, signals: set[signal.Signals]) -> StoppedError | None:
         """`signals` fills as they arrive. Returns the stop, if one has ended the job early."""
@@ -167,6 +177,7 @@ class Job:
             self.communicators,
             self.rollouts,
             self.trainer,
+            self.judges,
             self.optimizer,
             self.timeline,
             after_update=self._save_if_due,

@@ -1,7 +1,8 @@
 """Messages between the workers and the coordinator's thread on rank 0."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from mpi4py import MPI
@@ -24,7 +25,7 @@ from rankshift.schedule.messages import (
 from rankshift.storage import trajectories
 from rankshift.train.batching import train_tokens
 
-_TO_HUB, _TO_WORKER = 1, 2
+_TO_HUB, _TO_WORKER, _TO_HOME = 1, 2, 3
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,19 @@ class Parcel:
 
     event: Generated | Resumed
     episodes: list[Episode]
+    for_home: tuple[Episode, ...] = ()
+    """Their environments live on other ranks. The hub passes them on, behind the event."""
+
+
+@dataclass(frozen=True)
+class Case:
+    """A group whose reward functions have run, on its way to the frozen models."""
+
+    name: GroupId
+    group: Group
+    facts: GroupFacts
+    exchanges: list[tuple[Any, Any] | None]
+    """Each sample's prompt and completion, as a reward gets them. None for one that is lost."""
 
 
 @dataclass(frozen=True)
@@ -81,7 +95,7 @@ class Left:
     """A rank's last message."""
 
 
-Report = Event | Parcel | Delivery | UpdateReport | Interrupted | Left
+Report = Event | Parcel | Case | Delivery | UpdateReport | Interrupted | Left
 
 
 class WorkerMail:
@@ -97,6 +111,11 @@ class WorkerMail:
         message = sleep_until(lambda: self._probe() or self._probe() or has_other_work())
         return message.recv() if isinstance(message, MPI.Message) else None
 
+    def calls(self) -> Iterator[Episode]:
+        """The episodes that come home, until the job stops. A thread of its own reads these."""
+        probe = partial(self._comm.improbe, 0, _TO_HOME)
+        return iter(lambda: sleep_until(probe).recv(), None)
+
     def _probe(self) -> MPI.Message | None:
         return self._comm.improbe(0, _TO_WORKER)
 
@@ -110,6 +129,9 @@ class HubMail:
 
     def send(self, rank: int, order: Order) -> None:
         self._unfinished.append(self._comm.isend(order, rank, _TO_WORKER))
+
+    def send_home(self, rank: int, episode: Episode | None) -> None:
+        self._unfinished.append(self._comm.isend(episode, rank, _TO_HOME))
 
     def receive(self, is_late: Callable[[], bool]) -> tuple[int, Report]:
         """The next report with its sender, or a Tick if `is_late` holds before one comes."""

@@ -51,9 +51,14 @@ class Rollouts:
                 probes.append(dict(zip(("seconds", "rows"), median_low(steps), strict=True)))
         return probes
 
-    def start(self, episodes: Iterable[Episode]) -> None:
+    def start(self, episodes: Iterable[Episode], version: int) -> None:
         began = time.perf_counter()
         for episode in episodes:
+            if self._config.tools.environment and episode.home is None:
+                episode.home = self._rank
+                self._send(Parcel(Generated(self._rank, 0.0, paused=(episode.part,)), []))
+                self.helpers.open(episode, version)
+                continue
             if not episode.prompt_ids:
                 episode.prompt_ids = self._tokenizer.encode(episode.entry.prompt, episode.entry.row)
                 room = self._tokenizer.context - len(episode.prompt_ids)
@@ -125,8 +130,10 @@ class Rollouts:
         parts = tuple(ended), tuple(e.part for e in calling), tuple(e.part for e in back)
         event, self._unreported_s = Generated(self._rank, self._unreported_s, *parts, reread_s), 0.0
         # A group that is all here is scored here. The hub puts the others together.
-        self._send(Parcel(event, back + [e for e in over if e.strands and not e.is_complete]))
-        for episode in calling:
+        back += [episode for episode in over if episode.strands and not episode.is_complete]
+        away = [episode for episode in calling if episode.home not in (None, self._rank)]
+        self._send(Parcel(event, back, tuple(away)))
+        for episode in (episode for episode in calling if episode not in away):
             self.helpers.answer(episode)
         for episode in (episode for episode in over if episode.is_complete):
             self.helpers.score(episode)

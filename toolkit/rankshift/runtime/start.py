@@ -1,6 +1,6 @@
 """What a job is given: its checked inputs, and what rank 0 has settled for everyone."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from rankshift.config import Config
@@ -20,6 +20,7 @@ class Inputs:
     tool_schemas: list[dict[str, Any]]
     code: Code
     hashes: dict[str, Any]
+    frozen: dict[str, ModelFiles] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -20,20 +20,23 @@ class WeightStore:
         layout: Layout,
         dtype: torch.dtype,
         slots: int,
-        base: Layout | None,
+        frozen: dict[str, Layout],
         has_draft: bool = False,
     ) -> None:
-        """With `base`, it also has room for the weights that the model came with."""
+        """It has `slots` for versions, and one for each `frozen` model, which never changes."""
         self.layout, self.slots = layout, slots
         versions = (slots + has_draft) * layout.elements
-        size = (versions + (base.elements if base else 0)) * dtype.itemsize
+        sizes = [versions, *(each.elements for each in frozen.values())]
+        size = sum(sizes) * dtype.itemsize
         own_part = size + mmap.PAGESIZE if node.rank == 0 else 0
         self._window = MPI.Win.Allocate_shared(own_part, comm=node)
         raw = torch.frombuffer(self._window.Shared_query(0)[0], dtype=torch.uint8)
         start = -raw.data_ptr() % mmap.PAGESIZE
         self.memory = raw[start : start + size].view(dtype)
-        self._versions = self.memory[:versions].view(-1, layout.elements)
-        self.base = Weights(PRETRAINED, self.memory[versions:], base) if base else None
+        own, *others = self.memory.split(sizes)
+        self._versions = own.view(-1, layout.elements)
+        pairs = zip(frozen.items(), others, strict=True)
+        self.frozen = {name: Weights(PRETRAINED, flat, each) for (name, each), flat in pairs}
 
     def __getitem__(self, version: int) -> Weights:
         return Weights(version, self._versions[version % self.slots], self.layout)

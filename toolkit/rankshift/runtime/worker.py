@@ -12,12 +12,13 @@ from rankshift.errors import JobError
 from rankshift.models.weights import Weights
 from rankshift.record.timeline import Timeline
 from rankshift.rollout.episode import Episode
+from rankshift.runtime.judges import Judges
 from rankshift.runtime.mail import Interrupted, Left, Order, Score, UpdateReport, WorkerMail
 from rankshift.runtime.rollouts import Rollouts
 from rankshift.runtime.update import Optimizer
 from rankshift.runtime.world import RoleCommunicators
 from rankshift.schedule import messages
-from rankshift.schedule.messages import Disband, Generate, Role, Stop, Team, Train, Update
+from rankshift.schedule.messages import Disband, Generate, Judge, Role, Stop, Team, Train, Update
 from rankshift.storage import trajectories
 from rankshift.train.batching import train_tokens
 from rankshift.train.trainer import Totals, Trainer
@@ -36,6 +37,7 @@ class Worker:
     communicators: RoleCommunicators
     rollouts: Rollouts
     trainer: Trainer
+    judges: Judges
     optimizer: Optimizer
     timeline: Timeline
     after_update: Callable[[int], None]
@@ -49,6 +51,12 @@ class Worker:
     _fingerprints: dict[int, int] = field(default_factory=dict)
 
     def serve(self) -> Stop:
+        with self.rollouts.helpers.serving():
+            stop = self._obey()
+        self.mail.send(Left())
+        return stop
+
+    def _obey(self) -> Stop:
         """Carry out the coordinator's commands until it says stop."""
         while True:
             match self.mail.receive(lambda: self.rollouts.engine.is_busy or self._has_news):
@@ -64,13 +72,14 @@ class Worker:
                 case Order(Score(), episodes):
                     for episode in episodes:
                         self.rollouts.helpers.score(episode)
+                case Order(Judge(), (case,)):
+                    with self.timeline.span("judge", self.step):
+                        self.mail.send(self.judges.run(case))
                 case Order(Disband()):
                     self.disband()
                 case Order(Update() as command):
                     self.update(command)
                 case Order(Stop() as command):
-                    self.rollouts.helpers.close()
-                    self.mail.send(Left())
                     return command
 
     @property
@@ -117,7 +126,7 @@ class Worker:
         self.become(Role.ROLLOUT, self.optimizer.store[command.version])
         with self.timeline.span("generate", self.step):
             self._fingerprints[command.version] = self.rollouts.engine.fingerprint()
-            self.rollouts.start(episodes)
+            self.rollouts.start(episodes, command.version)
 
     def decode(self) -> None:
         with self.timeline.span("generate", self.step) as span:

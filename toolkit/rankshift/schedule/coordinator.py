@@ -14,6 +14,7 @@ from statistics import stdev
 
 from rankshift.errors import JobError
 from rankshift.schedule import messages
+from rankshift.schedule.judging import Judging
 from rankshift.schedule.messages import (
     Command,
     Event,
@@ -43,6 +44,7 @@ class Coordinator:
         """When it wants a Tick, if no other event comes first."""
         self._order = (FirstDone if plan.is_first_done else Fixed)(plan, self.state)
         self._sampling = Sampling(self.state, self._order, self._samplers_per_step)
+        self._judging = Judging(self.state)
         self._evaluated: defaultdict[int, list[GroupId]] = defaultdict(list)
         self._dropped: defaultdict[int, list[GroupId]] = defaultdict(list)
         self._tokens: dict[GroupId, int] = {}
@@ -77,7 +79,10 @@ class Coordinator:
                 return self._advance(state.ranks[index])
             case messages.Resumed():
                 self._sampling.note_resumed(event)
+            case messages.Rewarded(group):
+                self._judging.waiting.append(group)
             case Scored(group):
+                self._judging.note_scored(group)
                 self._sampling.note_scored(group)
                 self._take_in(event)
             case messages.Switched(_, seconds):
@@ -147,7 +152,7 @@ class Coordinator:
             self._enter_update()
         if state.step == self.plan.end:
             return orders + self._to_all(messages.Stop())
-        orders += self._hand_out(reporter)
+        orders += [*self._hand_out(reporter), *self._judging.hand_out()]
         self._check_not_starved()
         return orders
 

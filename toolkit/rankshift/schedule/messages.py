@@ -82,6 +82,13 @@ class Resumed:
 
 
 @dataclass(frozen=True, slots=True)
+class Rewarded:
+    """A group's reward functions have run. It is Scored once the frozen models have too."""
+
+    group: GroupId
+
+
+@dataclass(frozen=True, slots=True)
 class Scored:
     """A group is in the buffer. `train_tokens` is 0 when it has no gradient to give."""
 
@@ -129,6 +136,13 @@ class Train:
 
 
 @dataclass(frozen=True, slots=True)
+class Judge:
+    """Run the frozen models over this group, in whatever role."""
+
+    group: GroupId
+
+
+@dataclass(frozen=True, slots=True)
 class Disband:
     """End the team's process group. All its members get this at once, also those that stay."""
 
@@ -163,5 +177,5 @@ class Stop:
     """Whether a signal has asked for it, and work is left."""
 
 
-Event = Switched | Generated | Resumed | Scored | Trained | Tick
-Command = Generate | Train | Disband | Update | Close | Stop
+Event = Switched | Generated | Resumed | Rewarded | Scored | Trained | Tick
+Command = Generate | Train | Judge | Disband | Update | Close | Stop

@@ -126,7 +126,7 @@ def plan_memory(config: Config, inputs: Inputs) -> list[str]:
     has_gpus = asked.gpus_per_node > 0
     gpu_bytes = asked.gpu_memory_gib * 2**30 if has_gpus and asked.gpu_memory_gib else None
     machine = Machine(slurm_workers(config), asked.nodes, has_gpus, gpu_bytes, asked.mem_bytes)
-    plan = MemoryPlan(config, Shape.of(inputs.model.folder, config), machine)
+    plan = MemoryPlan(config, Shape.of(inputs.model.folder, config, inputs.frozen), machine)
     plan.check()
     plan.check_warning(asked.warning_delay)
     return plan.lines()

@@ -15,12 +15,12 @@ import h5py
 import numpy as np
 
 from rankshift.errors import InputError
-from rankshift.samples import TOKEN_VERSIONS, TOOL_MASK, Group, Sample
+from rankshift.samples import TEACHER_LOGPROBS, TOKEN_VERSIONS, TOOL_MASK, Group, Sample
 from rankshift.storage.files import check_format
 
-FORMAT = 3
+FORMAT = 4
 # Each column's type, and the format that brought it. A file has the lowest format that holds it.
-_COLUMNS = {TOOL_MASK: ("u1", 2), TOKEN_VERSIONS: ("<i4", 3)}
+_COLUMNS = {TOOL_MASK: ("u1", 2), TOKEN_VERSIONS: ("<i4", 3), TEACHER_LOGPROBS: ("<f4", 4)}
 _GROUP = np.dtype(
     [
         (name, "<i8")
@@ -59,7 +59,7 @@ def encode(groups: Sequence[Group]) -> bytes:
             [pair for s in samples for pair in zip(s.ids, s.logprobs, strict=True)], _TOKEN
         )
         # Only people read these, so they need no format of their own.
-        notes = [(g.prompt, [sample.scores for sample in g.samples]) for g in groups]
+        notes = [(g.prompt, [(s.scores, s.turns) for s in g.samples]) for g in groups]
         file["notes"] = np.frombuffer(json.dumps(notes).encode(), "u1")
         file["text"] = np.frombuffer(b"".join(texts), "u1")
     return image.getvalue()
@@ -94,7 +94,7 @@ def decode(image: bytes, origin: Path = Path("a segment")) -> list[Group]:
     for group, (prompt, scores) in zip(groups, notes, strict=False):
         group.prompt = prompt
         for sample, own in zip(group.samples, scores, strict=True):
-            sample.scores = own
+            sample.scores, sample.turns = own
     return groups
 
 
@@ -126,5 +126,10 @@ def read_samples(archives: Iterable[Path]) -> Iterator[dict[str, Any]]:
                         "rewards": sample.scores,
                     }
                     | ({"set": path.suffixes[0][1:]} if path.suffixes[1:] else {})
+                    | ({"turns": list(map(_turn, sample.turns))} if sample.turns else {})
                     | sample.columns
                 )
+
+
+def _turn(pair: tuple[bool, str]) -> dict[str, str]:
+    return {"by": "model" if pair[0] else "environment", "text": pair[1]}

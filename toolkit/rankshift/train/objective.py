@@ -10,7 +10,7 @@ from rankshift.algorithm import losses
 from rankshift.algorithm.presets import Algorithm
 from rankshift.device import upload
 from rankshift.errors import InputError, JobError
-from rankshift.samples import Sample
+from rankshift.samples import TEACHER_LOGPROBS, Sample
 from rankshift.storage.code import Code
 from rankshift.train.batching import Piece
 from rankshift.train.trainer import Totals
@@ -39,6 +39,9 @@ class Objective:
         logprobs, sampled = found[:, 0], upload(stored, found.dtype, found.device)
         columns = {"logprobs": logprobs, "sampled": sampled, **fixed}
         columns |= {"entropy": found[:, 1]} if self.algorithm.entropy_coef else {}
+        if coef := self.algorithm.teacher_coef:
+            taught = [value for s, _ in samples for value in s.own(s.columns[TEACHER_LOGPROBS])]
+            columns["lesson"] = coef * (upload(taught, found.dtype, found.device) - sampled)
         sizes = [sample.sampled_tokens for sample, _ in samples]
         split = {name: values.split(sizes) for name, values in columns.items()}
         each = [
@@ -55,15 +58,17 @@ class Objective:
 
     def _of_sample(
         self,
-        advantage: float,
+        advantage: Any,
         logprobs: Tensor,
         sampled: Tensor,
         reference: Tensor | None = None,
         first: Tensor | None = None,
         entropy: Tensor | None = None,
+        lesson: Tensor | None = None,
     ) -> dict[str, Tensor]:
         """Its loss, and sums over its tokens for the metrics."""
         rule, tokens = self.algorithm, len(logprobs)
+        advantage = advantage if lesson is None else advantage + lesson
         old = (logprobs.detach() if first is None else first) if rule.importance_cap else sampled
         ratio = losses.RATIOS[rule.ratio](logprobs - old)
         values = logprobs, old, reference, ratio, advantage, rule.clip_low, rule.clip_high
@@ -76,8 +81,8 @@ class Objective:
             loss = loss * weights.clamp(max=rule.importance_cap)
         loss, ratios = loss.sum(), ratio.detach().expand(tokens)
         terms = {
-            "clip_ratio/low_mean": (ratios < 1 - rule.clip_low).sum() * (advantage < 0),
-            "clip_ratio/high_mean": (ratios > 1 + rule.clip_high).sum() * (advantage > 0),
+            "clip_ratio/low_mean": ((ratios < 1 - rule.clip_low) * (advantage < 0)).sum(),
+            "clip_ratio/high_mean": ((ratios > 1 + rule.clip_high) * (advantage > 0)).sum(),
         }
         if reference is not None:
             kl = losses.kl(logprobs, reference)
@@ -115,5 +120,6 @@ class Objective:
         if "ref_logprobs" in self._loss.required and not rule.kl_coef:
             raise InputError(f"train.loss: {rule.loss} needs ref_logprobs. Set train.kl_coef.")
         found = torch.tensor([[-1.0, 1.0], [-2.0, 1.0], [-0.5, 1.0]], requires_grad=True)
-        piece = Piece([0], [Sample([0, 0, 0], [-1.1, -1.9, -0.5])], [1.0])
+        sample = Sample([0, 0, 0], [-1.1, -1.9, -0.5], columns={TEACHER_LOGPROBS: [-1.0] * 3})
+        piece = Piece([0], [sample], [1.0])
         self([piece], found, {"reference": found[:, 0].detach() - 0.1} if rule.kl_coef else {})

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, Pipe
+from multiprocessing.reduction import recv_handle, send_handle
 from queue import Empty, LifoQueue
 from typing import Any, NamedTuple
 
@@ -47,12 +48,44 @@ class Service(NamedTuple):
     """What it runs, for messages."""
 
 
-class Helper:
-    """The rank's end of one helper process. Start it from a thread that outlives it."""
+class DiedError(JobError):
+    """The process has ended, and has not said why."""
+
+
+class Line:
+    """The rank's end of a pipe to a process that serves calls."""
+
+    def __init__(self, pipe: Connection, label: str) -> None:
+        self._pipe, self._label = pipe, label
+
+    def ask(
+        self, method: str, *arguments: Any, seed: int = 0, timeout_s: float = _IMPORT_SECONDS
+    ) -> Any:
+        """After any error, it must be closed."""
+        return self._ask((method, arguments, seed), timeout_s)
+
+    def _ask(self, question: Any, timeout_s: float) -> Any:
+        try:
+            self._pipe.send(question)
+            if not self._pipe.poll(timeout_s):
+                raise TimeoutError(f"{self._label} gave no answer in {timeout_s:g} s")
+            answer = self._pipe.recv()
+        except (EOFError, ConnectionError):
+            raise DiedError(f"the process that ran {self._label} {self._ending()}.") from None
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    def _ending(self) -> str:
+        return "ended"
+
+
+class Helper(Line):
+    """One helper process. Start it from a thread that outlives it."""
 
     def __init__(self, service: Service, code: Code) -> None:
-        self._label = service.label
-        self._pipe, theirs = Pipe()
+        ours, theirs = Pipe()
+        super().__init__(ours, service.label)
         with theirs, _signals_held():
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-m", __name__, str(theirs.fileno())],
@@ -67,11 +100,11 @@ class Helper:
             self.close()
             raise
 
-    def ask(
-        self, method: str, *arguments: Any, seed: int = 0, timeout_s: float = _IMPORT_SECONDS
-    ) -> Any:
-        """After any error, the helper must be closed."""
-        return self._ask((method, arguments, seed), timeout_s)
+    def hand(self, pipe: Connection, method: str) -> Any:
+        """Call a method with this pipe, which pickle cannot carry."""
+        self._pipe.send(None)
+        send_handle(self._pipe, pipe.fileno(), self._process.pid)
+        return self.ask(method)
 
     def kill(self) -> None:
         """End the helper, and whatever a function has started. Safe from any thread."""
@@ -83,20 +116,8 @@ class Helper:
         self._process.wait()
         self._pipe.close()
 
-    def _ask(self, question: Any, timeout_s: float) -> Any:
-        try:
-            self._pipe.send(question)
-            if not self._pipe.poll(timeout_s):
-                raise TimeoutError(f"{self._label} gave no answer in {timeout_s:g} s")
-            answer = self._pipe.recv()
-        except (EOFError, ConnectionError):
-            status = self._process.wait()
-            raise JobError(
-                f"the process that ran {self._label} ended with status {status}."
-            ) from None
-        if isinstance(answer, Exception):
-            raise answer
-        return answer
+    def _ending(self) -> str:
+        return f"ended with status {self._process.wait()}"
 
 
 class HelperPool:
@@ -143,24 +164,37 @@ class HelperPool:
             self._idle.get().close()
 
 
-@printing.forgiving()
-def _serve(pipe: Connection) -> None:
+def answer_calls(pipe: Connection, service: Callable[[], Any]) -> None:
+    """Until the pipe closes, or a call fails."""
     try:
-        kind, settings, code = pipe.recv()
-        sys.meta_path.insert(0, importer := Importer(code))
-        service = pkgutil.resolve_name(kind)(settings, code)
-        pipe.send(importer.imported())
+        served, handed = service(), list[Connection]()
         while True:
-            method, arguments, seed = pipe.recv()
+            if not (question := pipe.recv()):
+                handed.append(Connection(recv_handle(pipe)))
+                continue
+            method, arguments, seed = question
             # A function that draws random numbers gets the same ones in whichever helper it runs.
             random.seed(seed)
             if "numpy" in sys.modules:
                 sys.modules["numpy"].random.seed(seed % 2**32)
-            pipe.send(getattr(service, method)(*arguments))
+            pipe.send(getattr(served, method)(*handed, *arguments))
+            handed.clear()
     except (InputError, JobError, TimeoutError) as error:
         pipe.send(error)
     except (EOFError, ConnectionError):
         return
+
+
+@printing.forgiving()
+def _serve(pipe: Connection) -> None:
+    def build() -> Any:
+        kind, settings, code = pipe.recv()
+        sys.meta_path.insert(0, importer := Importer(code))
+        service = pkgutil.resolve_name(kind)(settings, code)
+        pipe.send(importer.imported())
+        return service
+
+    answer_calls(pipe, build)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,101 @@
+"""Environments as they are written for TRL, and some that answer in plain text."""
+
+import asyncio
+import json
+import os
+import random
+import subprocess
+import threading
+import time
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+
+
+class Till:
+    """Keeps a running total, and writes down every call that it gets."""
+
+    def __init__(self, log=None):
+        self.log, self.calls, self.lock = log, [], threading.Lock()
+
+    def reset(self, **row):
+        self.total = 0
+        self.calls.append(["reset", row])
+        return " Use the till."
+
+    def add(self, a: int, b: int) -> str:
+        """Add two numbers to the total.
+
+        Args:
+            a: The first.
+            b: The second.
+        """
+        self.calls.append(["add", a, b])
+        time.sleep(random.SystemRandom().random() / 50)
+        if a == 0:
+            raise ValueError("no zeros")
+        self.total += a + b
+        return f"{len(self.calls)}:{self.total}"
+
+    def get_reward(self):
+        self.calls.append(["get_reward"])
+        return self.total / 100
+
+    def _close(self):
+        if self.log and self.calls:
+            with open(self.log, "a") as file:
+                file.write(json.dumps(self.calls) + "\n")
+
+
+def calls_seen(environments, **_):
+    return [len(each.calls) for each in environments]
+
+
+class Parrot:
+    """Draws a start of its own, and then counts the characters that it has heard."""
+
+    async def reset(self, **_):
+        self.heard, self.turns = random.randrange(10, 100), random.randint(1, 3)
+        return f" from {self.heard}"
+
+    async def __call__(self, text):
+        await asyncio.sleep(random.SystemRandom().random() / 50)
+        self.heard, self.turns = self.heard + len(text), self.turns - 1
+        return str(self.heard) if self.turns else None
+
+    def get_reward(self):
+        return self.heard / 100
+
+
+class Faulty:
+    """The first three to be reset fail. Each starts a process, and leaves its id in `folder`."""
+
+    def __init__(self, folder, fault):
+        self.folder, self.fault, self.number = Path(folder), fault, None
+
+    def reset(self, **_):
+        for self.number in count():
+            with suppress(FileExistsError), open(self.folder / f"{self.number}.pid", "x") as file:
+                file.write(f"{os.getpid()} {subprocess.Popen(['sleep', '600']).pid}")
+                return
+
+    def __call__(self, _):
+        if self.number >= 3:
+            return "x" * 10**6
+        if self.fault == "raises":
+            raise KeyError("planted")
+        if self.fault == "exits":
+            os._exit(3)
+        while self.fault == "prints":
+            print("noise " * 100)
+        return time.sleep(600)
+
+    def get_reward(self):
+        return self.number
+
+    def close(self):
+        (self.folder / f"{self.number}.closed").touch()
+
+
+class Loveless:
+    pass

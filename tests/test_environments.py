@@ -1,0 +1,201 @@
+"""Stateful environments in real jobs: isolation, TRL's protocol, and failures."""
+
+import json
+import re
+from itertools import groupby
+from pathlib import Path
+
+import psutil
+import pytest
+from transformers import AutoTokenizer
+
+import jobs
+import rankshift
+import reference
+import tiny
+from own_work.environments import Till
+
+pytestmark = pytest.mark.engines
+FILE = tiny.TOOLS.with_name("environments.py")
+RESIZING = "ranks={policy: scripted, script: [1, 3, 2]}", "checkpoint={every: 1, keep: 9}"
+FAULTS = ["hangs", "raises", "exits", "prints"]
+
+
+@pytest.fixture(scope="module")
+def runs(make_config, tmp_path_factory):
+    def make(name, *overrides, **args):
+        tools = json.dumps({"environment": f"{FILE}:{name}", "environment_args": args}, default=str)
+        usual = "rewards=[]", "steps=3", "rollout.max_new_tokens=120"
+        return make_config(*usual, f"tools={tools}", *overrides, model="tools")
+
+    runs, counted = {}, f"rewards=[{FILE}:calls_seen]"
+    for order in ("fixed", "first_done"):
+        log = tmp_path_factory.mktemp("log") / "calls.jsonl"
+        settings = *RESIZING, f"rollout.order={order}"
+        runs["till", order] = make("Till", counted, *settings, log=log)
+        runs["parrot", order] = make("Parrot", "tools.max_turn_tokens=6", *settings)
+    for fault in FAULTS:
+        sizes = "rollout={prompts_per_step: 1, samples_per_prompt: 8, lag: 0}", "steps=2"
+        limits = "tools={timeout_seconds: 3, max_observation_chars: 9, max_turn_tokens: 4}"
+        folder = tmp_path_factory.mktemp(fault)
+        runs[fault] = make("Faulty", *sizes, limits, folder=folder, fault=fault)
+    alone = {}
+    for name in ("Till", "Parrot"):
+        runs[name], alone[name, 1] = (make(name, "reproducible=true", *r) for r in (RESIZING, ()))
+    output = jobs.run_together(3, runs.values())
+    jobs.run_together(1, alone.values())
+    return runs | alone | {"output": output}
+
+
+def turns(config):
+    """Each sample, with its stretches of text: whether they are the model's, and what they say."""
+    tokenizer = AutoTokenizer.from_pretrained(config.model.name)
+    for sample in jobs.samples(config):
+        pairs = zip(sample["tool_mask"], sample["completion_ids"], strict=True)
+        parts = [(own, [pair[1] for pair in part]) for own, part in groupby(pairs, lambda p: p[0])]
+        yield sample, [(own, tokenizer.decode(ids)) for own, ids in parts]
+
+
+def calls_in(text):
+    return [(int(a), int(b)) for a, b in re.findall(r'"a": (\d), "b": (\d)', text)]
+
+
+@pytest.mark.parametrize("order", ["fixed", "first_done"])
+def test_an_environment_sees_its_own_samples_calls_and_no_others(runs, order):
+    config, most = runs["till", order], 0
+    for sample, parts in turns(config):
+        number, total = 1, 0
+        for (_, turn), (_, answer) in zip(parts[::2], parts[1::2], strict=False):
+            expected = ""
+            for a, b in calls_in(turn):
+                number, total = number + 1, total + (a + b if a else 0)
+                result = f"{number}:{total}" if a else {"error": "no zeros"}
+                expected += f"[tool]{result}</s>"
+            assert answer == expected + "[assistant]"
+        most = max(most, len(parts) // 2)
+        if not calls_in(parts[-1][1]):
+            assert sample["rewards"] == {"calls_seen": number + 1, "Till": total / 100}
+    assert most >= 2
+    closed = Path(config.tools.environment_args["log"]).read_text().splitlines()
+    assert len(closed) == len(jobs.samples(config))
+
+
+@pytest.mark.parametrize("order", ["fixed", "first_done"])
+def test_plain_text_answers_follow_each_samples_own_start(runs, order):
+    config, starts = runs["parrot", order], set()
+    tokenizer = AutoTokenizer.from_pretrained(config.model.name)
+    for sample, parts in turns(config):
+        whole = sample["prompt"] + "".join(text for _, text in parts)
+        starts.add(heard := int(re.search(r" from (\d+)</s>\[assistant\]", whole)[1]))
+        pairs = zip(sample["tool_mask"], sample["completion_ids"], strict=True)
+        own = [[p[1] for p in part] for is_own, part in groupby(pairs, lambda p: p[0]) if is_own]
+        said = []
+        for ids in own:
+            said.append(str(heard := heard + len(tokenizer.decode(ids, skip_special_tokens=True))))
+        assert re.findall(r"\[user\](\d+)</s>", whole) == said[:-1]
+        assert sample["reward"] == heard / 100 or sample["row"] == 5  # which has one token
+    assert len(starts) > 20
+
+
+@pytest.mark.parametrize("order", ["fixed", "first_done"])
+@pytest.mark.parametrize("name", ["till", "parrot"])
+def test_only_the_models_own_tokens_are_trained(runs, name, order):
+    config = runs[name, order]
+    reference.check_run(config, *reference.replay(config, jobs.samples(config)), tolerance=1e-4)
+    assert [line["trainers"] for line in jobs.metrics(config)] == [1, 3, 2]
+
+
+@pytest.mark.parametrize("name", ["Till", "Parrot"])
+def test_the_bits_are_the_same_on_1_and_3_workers(runs, name):
+    assert jobs.learned(runs[name]) == jobs.learned(runs[name, 1])
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_an_environment_that_fails_costs_its_own_sample_only(runs, fault):
+    samples, folder = jobs.samples(runs[fault]), Path(runs[fault].tools.environment_args["folder"])
+    scored = [{s["reward"] for s in samples if s["step"] == step} for step in (0, 1)]
+    assert scored == [{None, 3, 4, 5, 6, 7}, set(range(8, 16))]
+    assert [line["tools/lost_episodes"] for line in jobs.metrics(runs[fault])] == [3, 0]
+    assert all(line["grad_norm"] > 0 for line in jobs.metrics(runs[fault]))
+    assert "[user]xxxxxxxxx [cut]</s>" in samples[-1]["turns"][1]["text"]
+    closed = {path.stem for path in folder.glob("*.closed")}
+    assert closed >= set(map(str, range(3 if fault == "exits" else 0, 16)))
+    pids = {int(pid) for path in folder.glob("*.pid") for pid in path.read_text().split()}
+    alive = [p for p in psutil.process_iter(["status"]) if p.pid in pids]
+    assert (len(pids), [p for p in alive if p.info["status"] != psutil.STATUS_ZOMBIE]) == (32, [])
+    assert len(runs["output"]) < 300_000
+
+
+def test_samples_and_the_report_show_an_episode_turn_by_turn(runs, tmp_path):
+    config = runs["till", "fixed"]
+    for sample, parts in turns(config):
+        if len(parts) > 1:
+            assert [turn["text"] for turn in sample["turns"]] == [text for _, text in parts]
+    status, output = jobs.cli("samples", config.output, "--text")
+    assert (status, "--- environment\n[tool]" in output) == (0, True), output
+    assert jobs.cli("report", config.output, "--output", page := tmp_path / "report.html")[0] == 0
+    assert "--- environment" in page.read_text()
+
+
+def test_trl_makes_the_same_calls_in_the_same_order(runs, tmp_path):
+    """TRL's trainer is made to write the calls that the job's model wrote."""
+    from datasets import Dataset
+    from trl import GRPOConfig, GRPOTrainer, chat_template_utils
+
+    config, made = runs["till", "fixed"], []
+    rows = list(map(json.loads, Path(config.data.path).read_text().splitlines()))
+    logged = Path(config.tools.environment_args["log"]).read_text().splitlines()
+    # TRL's tools need a chat.
+    episodes = [
+        (rows[sample["row"]], [calls_in(text) for _, text in parts[:-1:2]])
+        for sample, parts in turns(config)
+        if not calls_in(parts[-1][1]) and sample["row"] % 3 == 0
+    ]
+    tokenizer = tiny.make_tokenizer()
+    tokenizer.add_special_tokens({"eos_token": "<|im_end|>"})
+    tokenizer.chat_template = chat_template_utils.qwen3_chat_template
+    model = reference.load_model(config.model.name)
+    model.config.max_position_embeddings = 9999
+
+    def write_next_turn(prompts, *_, **__):
+        calls = [{"name": "add", "arguments": {"a": a, "b": b}} for a, b in next(script, [])]
+        text = "\n".join(f"<tool_call>\n{json.dumps(call)}\n</tool_call>" for call in calls)
+        ids = tokenizer.encode(f"{text or 'Done.'}<|im_end|>", add_special_tokens=False)
+        return [ids.copy() for _ in prompts], None
+
+    settings = GRPOConfig(
+        tmp_path, use_cpu=True, bf16=False, num_generations=2, max_completion_length=9000
+    )
+    trainer = GRPOTrainer(
+        model,
+        args=settings,
+        train_dataset=Dataset.from_list([rows[0]]),
+        processing_class=tokenizer,
+        environment_factory=lambda: made.append(Till()) or made[-1],
+    )
+    trainer._generate_single_turn = write_next_turn
+    for row, calls in episodes:
+        script = iter(calls)
+        for each in made:
+            each.calls.clear()
+        trainer.model.train()
+        trainer._generate_and_score_completions([row | {"max_new_tokens": None}] * 2)
+        theirs = [json.dumps(each.calls) for each in made if each.calls]
+        assert len(theirs) == 2
+        assert theirs[0] in logged
+    assert max(len(calls) for _, calls in episodes) >= 2
+
+
+@pytest.mark.parametrize(
+    ("tools", "message"),
+    [
+        (f"{{environment: {FILE}:Loveless}}", "has no method reset"),
+        (f"{{environment: {FILE}:Faulty}}", "missing 2 required positional arguments"),
+        (f"{{environment: {FILE}:Parot}}", "Did you mean Parrot?"),
+    ],
+)
+def test_an_environment_that_cannot_work_is_refused_before_step_0(make_config, tools, message):
+    config = make_config(f"tools={tools}", model="tools")
+    with pytest.raises(rankshift.InputError, match=re.escape(message)):
+        rankshift.run(config)
+    assert not Path(config.output).exists()

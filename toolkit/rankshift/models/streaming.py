@@ -1,0 +1,41 @@
+"""Runs a frozen model from its slot in the weight store, with one layer at a time on the device.
+
+So a rank needs no room for the model, and no change of role.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from rankshift.models.module import Model
+from rankshift.models.weights import Weights
+
+
+def stream(model: Model, weights: Weights) -> None:
+    model.view(weights)
+    # Else each layer would keep its keys and values.
+    model.module.config.use_cache = False
+    device = model.device.torch
+    for buffer in model.module.buffers():
+        buffer.data = buffer.to(device)
+    for layer, parameters in _layers(model.module):
+        at_rest = [(parameter, parameter.data) for parameter in parameters]
+        layer.register_forward_pre_hook(partial(_place, at_rest, device))
+        layer.register_forward_hook(partial(_place, at_rest, torch.device("cpu")))
+
+
+def _layers(module: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, list[Any]]]:
+    # A layer may use a child's weights without calling the child.
+    is_whole = isinstance(module, GradientCheckpointingLayer)
+    if parameters := list(module.parameters(recurse=is_whole)):
+        yield module, parameters
+    for child in () if is_whole else module.children():
+        yield from _layers(child)
+
+
+def _place(at_rest: list[tuple[Any, torch.Tensor]], device: torch.device, *_: Any) -> None:
+    for parameter, view in at_rest:
+        parameter.data = view.to(device, non_blocking=True)

@@ -1,0 +1,56 @@
+"""Finds the teacher and the reward models, and refuses one that could not do its part."""
+
+from typing import Any
+
+from rankshift.config import TEACHER, Config
+from rankshift.errors import InputError
+from rankshift.models.files import ModelFiles, locate
+
+
+def find_frozen(
+    config: Config, student: ModelFiles, tokenizer: Any, with_weights: bool
+) -> dict[str, ModelFiles]:
+    found = {}
+    for key, name in config.frozen_models.items():
+        try:
+            found[key] = files = locate(name, with_weights)
+            if key == TEACHER:
+                _check_teacher(config, files, student, tokenizer)
+            else:
+                _check_reward_model(config, files)
+        except InputError as error:
+            cause = str(error).removeprefix("model.name: ")
+            raise InputError(f"{key if key == TEACHER else 'rewards'}: {cause}") from None
+    return found
+
+
+def _check_teacher(config: Config, files: ModelFiles, student: ModelFiles, ours: Any) -> None:
+    from rankshift.models.shape import Shape  # torch takes seconds to import
+    from rankshift.models.tokenizer import Tokenizer
+
+    theirs, name = Tokenizer(files, config), config.train.teacher
+    vocabulary = theirs.backend.get_vocab()
+    for token, number in sorted(ours.backend.get_vocab().items()):
+        if vocabulary.get(token) != number:
+            raise InputError(
+                f"{name} has another vocabulary: {token!r} is token {number} of the model, and "
+                f"{vocabulary.get(token, 'none')} of the teacher."
+            )
+    if (rows := Shape.read(files.folder).vocabulary) < Shape.read(student.folder).vocabulary:
+        raise InputError(f"{name} has {rows} embeddings, fewer than the model can sample.")
+    if theirs.context < ours.context:
+        # Its positions would run out in the middle of a run.
+        longest = config.data.max_prompt_tokens or ours.context
+        if config.tools.environment or longest + config.rollout.max_new_tokens > theirs.context:
+            raise InputError(
+                f"{name} reads only {theirs.context} tokens. Keep data.max_prompt_tokens and "
+                "rollout.max_new_tokens together under that."
+            )
+
+
+def _check_reward_model(config: Config, files: ModelFiles) -> None:
+    from rankshift.rewards.model import Reader
+
+    reader = Reader(files, config)
+    if config.tools.has_turns and not reader.backend.chat_template:
+        raise InputError(f"{files.folder} has no chat template, which turns need.")

@@ -1,0 +1,153 @@
+"""A process for each live object of the user's, so that one can hang or die alone.
+
+A helper imports the user's code once, and forks. That takes milliseconds, and shares its memory.
+"""
+
+import os
+import resource
+import select
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection, Pipe
+
+from rankshift.errors import JobError
+from rankshift.processes import die_with_parent
+from rankshift.storage.code import Code
+from rankshift.usercode.helper import Helper, Line, Service, answer_calls
+
+CLOSING_SECONDS = 5.0
+MOST_PRINTED_BYTES = 2**16
+
+
+class _Leave(KeyboardInterrupt):
+    """Neither `except Exception` nor an event loop holds it up."""
+
+
+class Forking:
+    """A service whose every copy has a process of its own."""
+
+    def close(self) -> None:
+        """The copy's last call, however it ends."""
+
+    def fork(self, pipe: Connection) -> int:
+        try:
+            pid = os.fork()
+        except OSError as error:
+            raise JobError(f"cannot start a process for each sample: {error}.") from None
+        # On both sides, since either may be first.
+        os.setpgid(pid, pid)
+        if pid:
+            return pid
+        try:
+            die_with_parent()
+            os.set_inheritable(pipe.fileno(), False)
+            with _capped_output():
+                self._live(pipe)
+        finally:
+            os._exit(0)
+
+    def reap(self, pid: int) -> None:
+        os.waitpid(pid, 0)
+
+    def _live(self, pipe: Connection) -> None:
+        def leave(*_: object) -> None:
+            raise _Leave
+
+        try:
+            signal.signal(signal.SIGHUP, leave)
+            answer_calls(pipe, lambda: self)
+        finally:
+            with suppress(_Leave):
+                signal.signal(signal.SIGHUP, signal.SIG_IGN)
+            self.close()
+
+
+@contextmanager
+def _capped_output() -> Iterator[None]:
+    def relay() -> None:
+        room = MOST_PRINTED_BYTES
+        while data := os.read(source, 2**16):
+            with suppress(OSError):
+                os.write(log, data[:room])
+            if not (room := max(0, room - len(data))):
+                # This also slows a writer that never stops.
+                time.sleep(0.01)
+
+    log, (source, sink) = os.dup(2), os.pipe()
+    os.dup2(sink, 1)
+    os.dup2(sink, 2)
+    os.close(sink)
+    (thread := threading.Thread(target=relay, daemon=True)).start()
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.closerange(1, 3)
+        thread.join(0.1)
+
+
+class Fork(Line):
+    def __init__(self, pipe: Connection, label: str, pid: int) -> None:
+        super().__init__(pipe, label)
+        self.pid, self._hang_up = pid, select.poll()
+        self._hang_up.register(pipe, select.POLLRDHUP)
+
+    def signal(self, number: signal.Signals) -> None:
+        """SIGKILL also reaches what it has started."""
+        with suppress(ProcessLookupError):
+            (os.killpg if number == signal.SIGKILL else os.kill)(self.pid, number)
+
+    def wait(self, until: float) -> None:
+        self._hang_up.poll(max(0, 1e3 * (until - time.monotonic())))
+
+
+class Forks:
+    """Safe to call from several threads. A fork's pipe closes when nothing refers to it."""
+
+    def __init__(self, service: Service, code: Code) -> None:
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        self._label, self._parent, self._lock = (
+            service.label,
+            Helper(service, code),
+            threading.Lock(),
+        )
+        self._live: set[Fork] = set()
+        self.is_closed = False
+
+    def start(self) -> Fork:
+        ours, theirs = Pipe()
+        with theirs, self._lock:
+            if self.is_closed:
+                raise JobError("the job is ending.")
+            self._live.add(fork := Fork(ours, self._label, self._parent.hand(theirs, "fork")))
+        return fork
+
+    def end(self, *forks: Fork) -> None:
+        """Each gets a few seconds to close."""
+        with self._lock:
+            ending = self._live.intersection(forks)
+            self._live -= ending
+        deadline = time.monotonic() + CLOSING_SECONDS
+        for fork in ending:
+            fork.signal(signal.SIGHUP)
+        for fork in ending:
+            fork.wait(deadline)
+            fork.signal(signal.SIGKILL)
+            with self._lock:
+                if not self.is_closed:
+                    self._parent.ask("reap", fork.pid)
+
+    def stop(self) -> None:
+        """Calls that are under way fail."""
+        with self._lock:
+            self.is_closed = True
+        self.end(*self._live.copy())
+
+    def close(self) -> None:
+        """Call it when no thread is left that could be ending a fork."""
+        self._parent.close()
