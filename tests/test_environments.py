@@ -134,7 +134,7 @@ def test_samples_and_the_report_show_an_episode_turn_by_turn(runs, tmp_path):
     status, output = jobs.cli("samples", config.output, "--text")
     assert (status, "--- environment\n[tool]" in output) == (0, True), output
     assert jobs.cli("report", config.output, "--output", page := tmp_path / "report.html")[0] == 0
-    assert "--- environment" in page.read_text()
+    assert "<small>environment</small><pre>[tool]" in page.read_text()
 
 
 def test_trl_makes_the_same_calls_in_the_same_order(runs, tmp_path):

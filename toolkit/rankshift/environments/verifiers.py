@@ -81,13 +81,19 @@ class Verifiers:
         run = self._env.run(self._tasks[int(task)], SimpleNamespace(**{name: agent}))
         self._running = asyncio.create_task(run)
         self._running.add_done_callback(lambda _: agent.for_model.put_nowait(None))
-        return await agent.for_model.get()
+        return await self._next()
 
     async def __call__(self, text: str) -> str | None:
         self._agent.from_model.put_nowait(text)
-        return await self._agent.for_model.get()
+        return await self._next()
 
     async def get_reward(self) -> float:
         self._agent.from_model.put_nowait(None)
         await self._running
         return self._agent.trace.reward
+
+    async def _next(self) -> str | None:
+        if self._running.done() or (text := await self._agent.for_model.get()) is None:
+            await self._running
+            return None
+        return text

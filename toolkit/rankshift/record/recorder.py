@@ -128,8 +128,9 @@ class Recorder:
         files.append_line(self._folder.schedule, schedule)
         line = {"step": step} | sample_metrics(self._config, groups, facts) | ours
         line = self._append(self._folder.metrics, line)
+        goal = "teacher_kl" if line["reward"] is None and "teacher_kl" in line else "reward"
         log.info(
-            f"step {step + 1}/{self._config.steps}  reward {_shown(line['reward'], 3)}  "
+            f"step {step + 1}/{self._config.steps}  {goal} {_shown(line[goal], 3)}  "
             f"loss {_shown(line['loss'], 4)}  length {line['completions/mean_length']:.1f}  "
             f"trainers {line['trainers']}  {line['step_time']:.1f} s"
         )
