@@ -38,6 +38,10 @@ def own(sample, values):
 def distributions(model, sample, temperature=1.0):
     prompt, completion = sample["prompt_ids"], sample["completion_ids"]
     logits = model(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]
+    if switch := getattr(model.config, "original_max_position_embeddings", None):
+        # Under LongRoPE, each token is predicted from the tokens before it alone.
+        short = model(torch.tensor([(prompt + completion)[:switch]])).logits[0, len(prompt) - 1 :]
+        logits = torch.cat([short[: len(logits)], logits[len(short) :]])
     return torch.log_softmax(logits / temperature, dim=-1)
 
 

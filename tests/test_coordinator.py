@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rankshift.config.job import RanksConfig
-from rankshift.schedule.lockstep import make_coordinator
+from rankshift.schedule.lockstep import MOST_KEPT_TEAMS, make_coordinator
 from rankshift.schedule.messages import (
     HUB,
     Disband,
@@ -38,8 +38,8 @@ class FakeRank:
         self.inbox, self.outbox = deque(), deque()
         self.batch, self.calling = [], []
         self.role = self.version = self.team = None
-        self.group = None
-        """The team whose process group it is in, also while it generates."""
+        self.groups = set()
+        """The teams whose process groups it is in, also while it generates."""
         self.stopped = False
 
 
@@ -110,7 +110,7 @@ class FakeJob:
     def team_is_ready(self, rank):
         """A round of a team starts, and its group ends, only when every member has come to it."""
         if isinstance(rank.inbox[0], Disband):
-            heads = [self.ranks[index].inbox for index in rank.group.members]
+            heads = [self.ranks[index].inbox for index in rank.inbox[0].members]
             return all(inbox and isinstance(inbox[0], Disband) for inbox in heads)
         team = getattr(rank.inbox[0], "team", None)
         heads = [self.ranks[index].inbox for index in team.members] if team else []
@@ -172,13 +172,10 @@ class FakeJob:
         team = getattr(rank.inbox[0], "team", None)
         assert bool(team) == (bool(self.plan.smallest_team) and isinstance(rank.inbox[0], Train))
         if isinstance(rank.inbox[0], Disband):
-            team = rank.group
-        elif team:
-            # A new group replaces the old one, whose members must all be here to end it.
-            assert all(
-                group is None or group.members == team.members
-                for group in (self.ranks[member].group for member in team.members)
-            )
+            for member in rank.inbox[0].members:
+                self.carry_out(member, self.ranks[member])
+            return
+        if team:
             # Either all members shard anew or none does, and never while they hold a gradient.
             (rebuilds,) = {self.ranks[member].team != team for member in team.members}
             assert not (rebuilds and self.trainers)
@@ -201,7 +198,9 @@ class FakeJob:
                     self.away.update(rank.batch)
                     rank.batch = []
                 assert groups or command.team
-                rank.team = rank.group = command.team
+                rank.team = command.team
+                rank.groups |= {command.team.members} if command.team else set()
+                assert len(rank.groups) <= MOST_KEPT_TEAMS
                 assert all(self.scored[group].train_tokens for group in groups)
                 assert len(groups) == 1 or not self.plan.trains_singly
                 self.become(index, rank, "training", command.reason)
@@ -210,9 +209,9 @@ class FakeJob:
                 self.since_update += groups
                 self.trainers.add(index)
                 rank.outbox.append(Trained(index, groups, self.rng.random()))
-            case Disband():
+            case Disband(members):
                 assert index not in self.trainers
-                rank.team = rank.group = None
+                rank.groups.remove(members)
             case Update():
                 assert all(
                     other is rank or other.inbox.popleft() == command for other in self.ranks

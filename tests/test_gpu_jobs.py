@@ -25,6 +25,8 @@ CASES = {
     "tools": ("tools", *tiny.WITH_TOOLS, "offload.subgroup_size=32768"),
     "half on the GPU": ("gpt_neox", "offload={gpu_fraction: 0.5, residents: 1}"),
     "all on the GPU": ("gpt2", "offload={gpu_fraction: 1, residents: 0}", "reproducible=true"),
+    "sum on the host": ("llama", "offload.host_sum_fraction=0.4", "reproducible=true"),
+    "experts": ("Qwen3-MoE", "train.replay_routing=true", "offload.subgroup_size=65536"),
     "frozen models": ("qwen2", "train.teacher=BIG", "rewards=[{model: JUDGE}]"),
     "resumed": ("qwen2", "steps=4"),
 }

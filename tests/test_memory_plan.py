@@ -38,7 +38,9 @@ def models(tmp_path_factory):
 
 def planned(models, name, *overrides):
     config = rankshift.load_config(jobs.ROOT / f"examples/qwen_{name}.yaml", overrides)
-    return "\n".join(plan_memory(config, SimpleNamespace(model=ModelFiles(models[name]))))
+    return "\n".join(
+        plan_memory(config, SimpleNamespace(model=ModelFiles(models[name]), frozen={}))
+    )
 
 
 @pytest.mark.parametrize("name", QWEN)

@@ -36,6 +36,7 @@ CASES = {
         "steps=2",
     ),
     "vLLM, ZeRO-3, untied": ("wide_untied", VLLM, ZERO, *RESIZING, "rollout.lag=0"),
+    "vLLM, ZeRO-3, experts": ("Qwen3-MoE", VLLM, ZERO, *RESIZING, "steps=2"),
     "vLLM, ZeRO-3, first done": ("wide_untied", VLLM, ZERO, *RESIZING, *FIRST_DONE),
     "vLLM, replay, n-grams": (
         "wide_tied",
@@ -146,7 +147,8 @@ def test_30_resizes_leak_no_memory_or_process_groups(make_config):
     ("overrides", "message"),
     [
         (["rollout.engine_args.max_model_length=9"], "Did you mean max_model_len?"),
-        (["rollout.engine_args.tensor_parallel_size=2"], "sets tensor_parallel_size itself"),
+        (["rollout.engine_args.tensor_parallel_size=2"], "set rollout.tensor_parallel"),
+        (["rollout.tensor_parallel=3"], "does not divide the model's 4 heads"),
         (["rollout.engine_args.speculative_config={method: eagle}"], "has weights of its own"),
         (["rollout.engine_args.max_model_len=16"], "the model takes 1 to 15"),
         (

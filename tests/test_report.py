@@ -98,7 +98,7 @@ def check_page(html):
 
 def test_idle_time_is_split_by_what_it_waited_for():
     assert Activity(SPANS).shares() == pytest.approx(
-        {"generate": 0.2, "train": 0.2, "update": 0.1, "switch": 0, "checkpoint": 0}
+        {"generate": 0.2, "train": 0.2, "update": 0.1, "switch": 0, "checkpoint": 0, "judge": 0}
         | {"idle: waiting for samples": 0.2, "idle: waiting for training": 0.2}
         | {"idle: waiting for rewards or messages": 0.1}
     )

@@ -115,7 +115,7 @@ def test_running_samples_take_a_new_version_and_no_new_prompt_hits_their_cache(s
 
 def with_adapter(config):
     """A model under LoRA, an adapter that is not zero, and peft's own model with that adapter."""
-    model = Model(locate(config.model.name), torch.float32, Device(), lora=config)
+    model = Model(locate(config.model.name), torch.float32, Device(), run=config)
     model.read_pretrained(
         slice(0, len(base := torch.zeros(model.base_layout.elements))), base, True
     )

@@ -11,6 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoModelForSequenceClassification,
     PreTrainedTokenizerFast,
 )
@@ -84,6 +85,46 @@ OTHERS = {
 }
 
 
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    **dict.fromkeys(("head_dim", "linear_key_head_dim", "linear_value_head_dim"), 16),
+    **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 2),
+}
+_WINDOWS = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6}
+_LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 24}
+FAMILIES = {
+    "Llama": OTHERS["wide_tied"],
+    "Qwen3-MoE": ("qwen3_moe", _WIDE | _EXPERTS | {"num_experts": 64, "head_dim": 32}),
+    "DeepSeek-V3": (
+        "deepseek_v3",
+        _LLAMA
+        | _EXPERTS
+        | {"n_routed_experts": 8, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 1}
+        | {"num_key_value_heads": 4, "q_lora_rank": 16, "kv_lora_rank": 16}
+        | {"qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8},
+    ),
+    "OLMo 2": ("olmo2", _LLAMA),
+    "Phi-3": ("phi3", _LLAMA),
+    "Phi-3 with LongRoPE": (
+        "phi3",
+        _WIDE
+        | {"original_max_position_embeddings": 24}
+        | {"rope_parameters": _LONG_ROPE | {"short_factor": [1.0] * 16, "long_factor": [4.0] * 16}},
+    ),
+    "Gemma 3": ("gemma3_text", _LLAMA | _WINDOWS | {"head_dim": 8}),
+    "gpt-oss": (
+        "gpt_oss",
+        _LLAMA | _WINDOWS | {"head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2},
+    ),
+    "Qwen3.5": ("qwen3_5_text", _LLAMA | _HYBRID),
+    "Qwen3-Next": (
+        "qwen3_next",
+        _LLAMA | _HYBRID | _EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 32},
+    ),
+}
+
+
 def gsm8k():
     """GSM8K's training set, for the long tests that use it."""
     beside = Path(__file__).parents[2] / "shared/data/gsm8k/train.jsonl"
@@ -103,7 +144,7 @@ def make_tokenizer():
 
 
 def save_model(name, folder, eos_ids=EOS_IDS, **changes):
-    kind, sizes = (SHARING | PLAIN | OTHERS)[name]
+    kind, sizes = (SHARING | PLAIN | OTHERS | FAMILIES)[name]
     tokenizer = make_tokenizer()
     if name == "tools":
         tokenizer.add_tokens(CALLS)
@@ -121,6 +162,19 @@ def save_model(name, folder, eos_ids=EOS_IDS, **changes):
     model.generation_config.eos_token_id = eos_ids
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+    return folder
+
+
+def save_with_vision(folder):
+    """A Qwen3.5 checkpoint as they are published."""
+    tokenizer = make_tokenizer()
+    text = FAMILIES["Qwen3.5"][1] | {"vocab_size": len(tokenizer), "initializer_range": 0.1}
+    sizes = dict.fromkeys(("hidden_size", "intermediate_size", "out_hidden_size"), 32)
+    vision = sizes | {"depth": 1, "num_heads": 2, "num_position_embeddings": 16, "patch_size": 2}
+    config = AutoConfig.for_model("qwen3_5", text_config=text, vision_config=vision)
+    AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    (folder / "preprocessor_config.json").write_text('{"patch_size": 2}')
     return folder
 
 

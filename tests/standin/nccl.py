@@ -54,8 +54,13 @@ class ProcessGroupNCCL:
     def reduce(self, tensors, options):
         return self._run("reduce", tensors, options)
 
-    def broadcast(self, tensors, options):
-        return self._run("broadcast", tensors, options)
+    def alltoall_base(self, received, values, *counts):
+        if any(gpu.place_of(tensor) is None for tensor in (received, values)):
+            raise DeviceError("NCCL's alltoall is given a host tensor")
+        _meet(self._gloo, f"alltoall of {values.dtype}")
+        with gpu.raw():
+            (work := self._gloo.alltoall_base(received, values, *counts)).wait()
+        return work
 
     def allreduce(self, tensors):
         return self._run("allreduce", tensors)

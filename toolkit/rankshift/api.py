@@ -47,9 +47,9 @@ def run_with(config: Config, code: Code, checked: Inputs | None = None) -> dict[
         return run_task(config, code, partial(requeue.after_stop, config.output))
     if not Resume(config).is_finished():
         if config.ranks.workers != "auto":
-            config.ranks.check_split(config.ranks.workers)
+            config.check_split(config.ranks.workers)
         config = settle(config, inputs := checked or check_inputs(config, code))
-        config.ranks.check_split(workers := local.local_workers(config))
+        config.check_split(workers := local.local_workers(config))
         try:
             with console.display() as show:
                 local.launch(config, inputs, workers, show)

@@ -37,7 +37,7 @@ def export_step(root: Path, step: int | None, output: Path, submit: bool = False
 
     usual = "float32" if manifest["hardware"]["device"] == "cpu" else "bfloat16"
     dtype = getattr(torch, usual if config.model.dtype == "auto" else config.model.dtype)
-    model = Model(files, dtype, Device(), lora=config if config.lora.rank else None)
+    model = Model(files, dtype, Device(), run=config)
     (checkpoint := Checkpoint(kept[step])).check_fits(model.layout.describe(), "model.name")
     checkpoint.read("master", 0, flat := torch.empty(model.layout.elements, dtype=dtype))
     model.view(Weights(step, flat, model.layout))

@@ -76,7 +76,7 @@ def _config_to_repeat(original: RunFolder, overrides: list[str], submit: bool) -
         values["offload"]["gpu_fraction"] = manifest.get("gpu_fraction", 0)
     if values["reproducible"] == "replay":
         stored = {"replay_from": str(root), "order": "fixed", "lag": 0, "engine": "torch"}
-        values["rollout"] |= stored | {"engine_args": {}}
+        values["rollout"] |= stored | {"engine_args": {}, "tensor_parallel": 1}
         values["eval"] = {}
     if any(override.startswith("slurm.site=") for override in overrides):
         # A profile fills only the keys that are left out.

@@ -10,7 +10,8 @@ TOOL_MASK = "tool_mask"
 """The column with 1 for each token that was sampled, and 0 for each of a tool's output."""
 TOKEN_VERSIONS = "token_versions"
 """The column with the version that sampled each token. Without it, that is the group's."""
-
+EXPERTS = "experts"
+"""The column with the experts that predicted each token, as models/routing.py packs them."""
 TEACHER_LOGPROBS = "teacher_logprobs"
 """The column with a teacher's log-probability of each sampled token, and 0 for any other."""
 
@@ -41,6 +42,10 @@ class Sample:
     def sampled_tokens(self) -> int:
         return sum(self.columns[TOOL_MASK]) if TOOL_MASK in self.columns else len(self.ids)
 
+    @property
+    def experts(self) -> list[bytes]:
+        return self.columns.get(EXPERTS) or [b""] * len(self.ids)
+
     def extend(self, ids: list[int], logprobs: list[float], values: dict[str, Any]) -> None:
         """Add tokens that share one value in each column."""
         self.ids, self.logprobs = self.ids + ids, self.logprobs + logprobs
@@ -49,9 +54,11 @@ class Sample:
 
     def go_on_with(self, more: "Sample") -> None:
         """Add what an engine has sampled since."""
+        if EXPERTS in more.columns:
+            self.columns.setdefault(EXPERTS, [b""] * len(self.ids))
         self.ids, self.logprobs = self.ids + more.ids, self.logprobs + more.logprobs
         self.ended = more.ended
-        for name, column in self.columns.items():
+        for name, column in self.columns.items() if more.ids else ():
             column += [1] * len(more.ids) if name == TOOL_MASK else more.columns[name]
 
     def own(self, values: Iterable[T]) -> list[T]:

@@ -31,9 +31,10 @@ _MAX_RUNS = 10_000
 # Slurm's default MaxArraySize is 1,001.
 _MAX_ARRAY = 1000
 _READ_BY_PREFLIGHT = (
-    *("model", "data", "rewards", "tools.functions", "lora", "eval", "tracking", "ranks.policy"),
+    *("model", "data", "rewards", "lora", "eval", "tracking", "ranks.policy"),
     *("train.backend", "train.loss", "train.kl_coef", "train.advantage", "rollout.engine"),
     *("rollout.engine_args", "rollout.max_new_tokens", "rollout.replay_from"),
+    *("rollout.tensor_parallel", "train.replay_routing", "train.teacher", "tools"),
 )
 
 

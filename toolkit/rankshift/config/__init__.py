@@ -26,6 +26,7 @@ from rankshift.config.job import (
     TrackingConfig,
 )
 from rankshift.config.learning import LoraConfig, RolloutConfig, TrainConfig
+from rankshift.errors import InputError
 
 TEACHER = "train.teacher"
 # The tag of a reward's form. It shows in pydantic's errors, and is no part of a key.
@@ -145,6 +146,18 @@ class Config(Section):
     def engines(self) -> dict[str, Engine]:
         """By the key that chooses each."""
         return {"rollout.engine": self.rollout.traits, "train.backend": self.train.traits}
+
+    def check_split(self, workers: int) -> None:
+        """Refuse a policy, or cells, that this many workers cannot have."""
+        ranks, cell = self.ranks, self.rollout.tensor_parallel
+        ranks.check_split(workers)
+        named = {"static": [ranks.trainers], "scripted": ranks.script}.get(ranks.policy) or []
+        counts = [(workers, "workers"), *((count, "trainers") for count in named)]
+        for count, what in counts:
+            if count and count % cell:
+                raise InputError(
+                    f"rollout.tensor_parallel is {cell}, which does not divide {count} {what}."
+                )
 
     def get(self, dotted_key: str) -> Any:
         return operator.attrgetter(dotted_key)(self)

@@ -15,6 +15,10 @@ class Engine(NamedTuple):
     """Whether a team of trainers holds the model between them, and moves in lockstep."""
     reserves_memory: bool = False
     """Whether it takes its share of a GPU at once, and sizes its own cache, by `engine_args`."""
+    splits_layers: bool = False
+    """Whether the ranks of a cell can hold it between them."""
+    fixes_long_rope: bool = False
+    """Whether it chooses between LongRoPE's two rotations once, by its context's length."""
     keeps_streams: bool = False
     """Whether a sample that it hands back keeps its stream of random numbers."""
     host_gib: float = 0.0
@@ -30,6 +34,8 @@ SAMPLERS = {
         tested_version="0.32.0",
         check="rankshift.rollout.vllm_engine:check",
         reserves_memory=True,
+        splits_layers=True,
+        fixes_long_rope=True,
         host_gib=0.5,
         gpu_gib=2.0,
     ),

@@ -26,6 +26,9 @@ class OffloadConfig(Section):
     )
     """Parameters in a subgroup, which is also the largest transfer: a multiple of 1024. `auto` is
     2^20 to 2^24, by the model's size."""
+    host_sum_fraction: Annotated[float, Field(ge=0, le=1)] | Auto = "auto"
+    """Reproducible runs: the share of a trainer's gradient sum that stays in host memory. `auto` is
+    what the GPU has no room for. It changes no bit."""
     residents: Annotated[int, Field(ge=0)] | Auto = "auto"
     """Subgroups that a trainer keeps in GPU memory between updates. `auto` is as many as fit."""
 

@@ -22,6 +22,8 @@ class RolloutConfig(Section):
     engine_args: dict[str, JsonValue] = Field(default_factory=dict)
     """For `vllm`: its engine arguments, by name. An override can set one, as in
     `rollout.engine_args.max_model_len=4096`."""
+    tensor_parallel: Count = 1
+    """For `vllm`: the ranks of a [cell](engines.md#cells), which hold one engine between them."""
     prompts_per_step: Count = 32
     """Groups in a step."""
     samples_per_prompt: Annotated[int, Field(ge=2)] = 8
@@ -71,6 +73,8 @@ class RolloutConfig(Section):
                 f"prompts_per_step x samples_per_prompt x (lag + 1) is over the limit of "
                 f"{_MOST_SAMPLES_IN_FLIGHT:,} samples"
             )
+        if self.tensor_parallel > 1 and not self.traits.splits_layers:
+            raise ValueError("tensor_parallel needs rollout.engine=vllm")
         if self.is_first_done and self.max_age < self.lag:
             raise ValueError(f"max_age is {self.max_age}, and must be at least lag, {self.lag}")
         return self
@@ -170,6 +174,8 @@ class TrainConfig(Section):
     """`null` or 0 turns clipping off."""
     micro_batch_tokens: Count = 4096
     """Tokens in one forward and backward pass. Lower it to save memory. A sample is never split."""
+    replay_routing: bool = False
+    """For a [model with experts](models.md#experts): train each token on those that sampled it."""
     activation_checkpointing: bool = False
     """Compute each layer again in the backward pass, to save memory."""
 

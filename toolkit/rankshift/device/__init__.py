@@ -170,17 +170,12 @@ class Device:
         """`host` as the device reads it: a copy on a GPU, and the same memory on a CPU."""
         return reuse.copy_(host) if self.is_gpu and reuse is not None else host.to(self.torch)
 
-    def stow(self, values: torch.Tensor, host: torch.Tensor | None) -> torch.Tensor:
+    def stow(self, values: torch.Tensor, host: torch.Tensor) -> None:
         """Add a device tensor to a sum in host memory, through one bounded staging buffer."""
-        if not self.is_gpu:
-            return values if host is None else host.add_(values)
-        put = torch.Tensor.copy_ if host is None else torch.Tensor.add_
-        host = torch.empty_like(values, device="cpu") if host is None else host
-        size = min(self.block_elements, len(values))
-        staging = torch.empty(size, dtype=values.dtype, pin_memory=True)
+        size = max(1, min(self.block_elements, len(values)))
+        staging = torch.empty(size, dtype=values.dtype, pin_memory=self.is_gpu)
         for total, block in zip(host.split(size), values.split(size), strict=True):
-            put(total, staging[: len(block)].copy_(block))
-        return host
+            total.add_(staging[: len(block)].copy_(block))
 
     def release_cached_memory(self) -> None:
         if self.is_gpu:

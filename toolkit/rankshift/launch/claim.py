@@ -24,6 +24,7 @@ from rankshift.preflight.memory_plan import Machine, MemoryPlan
 from rankshift.preflight.resume import Resume
 from rankshift.preflight.settle import settle, warn_of_idle_steps
 from rankshift.printing import log
+from rankshift.runtime.cell import check_places
 from rankshift.runtime.failure import Failures
 from rankshift.runtime.job import Job
 from rankshift.runtime.start import Inputs, Start
@@ -90,7 +91,8 @@ def claim(
         raise InputError(
             f"ranks.workers is {config.ranks.workers}, and the launcher started {world.size} ranks."
         )
-    config.ranks.check_split(world.size)
+    config.check_split(world.size)
+    check_places(world, config.rollout.tensor_parallel)
     if gpus and (len(gpus) < world.size or max(Counter(gpus).values()) > config.ranks.per_gpu):
         raise InputError(
             f"the launcher started {world.size} ranks, and they see {len(set(gpus))} GPUs. "
@@ -128,6 +130,8 @@ def claim(
     code.write(folder.code, inputs.code)
     files.write_bytes(folder.config, dump_config(config).encode())
     team = memory.team if config.train.traits.is_sharded else None
+    offload = config.offload.model_copy(update={"host_sum_fraction": memory.host_sum_fraction})
+    config = config.model_copy(update={"offload": offload})
     return Start(config, inputs, threads, fraction, team, memory.gpu_share)
 
 

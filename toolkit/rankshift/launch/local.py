@@ -43,7 +43,9 @@ def local_workers(config: Config) -> int:
         threads = 1 if ranks.threads == "auto" else ranks.threads
         # A rank without a group to generate would only cost memory.
         useful = max(2, config.rollout.prompts_per_step)
-        return gpus * ranks.per_gpu or max(1, min(len(allowed_cores()) // threads, useful))
+        cell = config.rollout.tensor_parallel
+        cells = max(1, min(len(allowed_cores()) // threads // cell, useful))
+        return gpus * ranks.per_gpu or cells * cell
     if 0 < gpus * ranks.per_gpu < ranks.workers:
         raise InputError(
             f"ranks.workers is {ranks.workers}, and the {gpus} GPUs here take {ranks.per_gpu} "

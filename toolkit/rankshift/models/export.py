@@ -1,14 +1,18 @@
 """Writes the trained model as `from_pretrained` loads it."""
 
 import hashlib
+import json
+import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import safe_open
-from transformers import GenerationConfig
+from safetensors.torch import save_file
+from transformers import AutoConfig, GenerationConfig
 
 from rankshift.config import Config
 from rankshift.models.module import Model
@@ -33,22 +37,46 @@ def export(
     if model.adapter and merged:
         model.adapter.merge()
     if merged or not model.adapter:
-        write(to, partial(_save, model.module))
+        write(to, partial(_save, model.module, model.folder))
     return _sha256(to)
 
 
-def _save(module: Any, folder: Path) -> None:
+def _save(module: Any, source: Path, folder: Path) -> None:
     # transformers loads generation settings that it then refuses to save. They stay as they came.
     settings, module.generation_config = module.generation_config, GenerationConfig()
     module.save_pretrained(folder)
     settings.to_json_file(folder / "generation_config.json")
+    if (original := AutoConfig.from_pretrained(source)).get_text_config() is not original:
+        _add_the_rest(source, folder)
+
+
+def _add_the_rest(source: Path, folder: Path) -> None:
+    """Of a multimodal checkpoint only the text part was loaded. The rest goes out as it came."""
+    for path in (source / "config.json", *source.glob("*processor*.json")):
+        shutil.copyfile(path, folder / path.name)
+    saved = _files_by_tensor(folder)
+    rest = {name: path for name, path in _files_by_tensor(source).items() if name not in saved}
+    if not rest or rest.keys() >= _files_by_tensor(source).keys():
+        return
+    tensors = {name: safe_open(path, "pt").get_tensor(name) for name, path in rest.items()}
+    save_file(tensors, folder / "model-untrained.safetensors", {"format": "pt"})
+    # Under that name transformers would read it alone.
+    with suppress(FileNotFoundError):
+        (folder / "model.safetensors").rename(folder / "model-trained.safetensors")
+    places = {name: path.name for name, path in _files_by_tensor(folder).items()}
+    index = {"metadata": {}, "weight_map": places}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+def _files_by_tensor(folder: Path) -> dict[str, Path]:
+    shards = {path: safe_open(path, "pt") for path in folder.glob("*.safetensors")}
+    return {name: path for path, shard in shards.items() for name in shard.keys()}  # noqa: SIM118
 
 
 def _sha256(folder: Path) -> str:
-    shards = [safe_open(path, "pt") for path in folder.glob("*.safetensors")]
-    shard_of = {name: shard for shard in shards for name in shard.keys()}  # noqa: SIM118
     digest = hashlib.sha256()
-    for name in sorted(shard_of):
+    for name, path in sorted(_files_by_tensor(folder).items()):
         digest.update(name.encode())
-        digest.update(shard_of[name].get_tensor(name).flatten().view(torch.uint8).numpy().data)
+        values = safe_open(path, "pt").get_tensor(name)
+        digest.update(values.flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()

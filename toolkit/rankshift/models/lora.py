@@ -9,6 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 from rankshift.config import Config
 from rankshift.errors import InputError, first_line
+from rankshift.models.routing import expert_blocks
 
 _NAME = "default"
 
@@ -21,12 +22,6 @@ class Adapter:
 
         lora, head = config.lora, module.get_output_embeddings()
         assert lora.rank
-        settings = peft.LoraConfig(
-            task_type="CAUSAL_LM",
-            r=lora.rank,
-            lora_alpha=lora.rank if lora.alpha == "auto" else lora.alpha,
-            target_modules="all-linear" if lora.targets == ["all-linear"] else lora.targets,
-        )
         linear = [
             name
             for name, layer in module.named_modules()
@@ -39,6 +34,14 @@ class Adapter:
                     f"lora.targets: {target} is not a linear layer inside the model. "
                     f"Those are {', '.join(sorted({name.split('.')[-1] for name in linear}))}."
                 )
+        targets: Any = "all-linear" if lora.targets == ["all-linear"] else lora.targets
+        has_experts = bool(expert_blocks(module))
+        settings = peft.LoraConfig(
+            task_type="CAUSAL_LM",
+            r=lora.rank,
+            lora_alpha=lora.rank if lora.alpha == "auto" else lora.alpha,
+            target_modules=_beside_experts(linear, lora.targets) if has_experts else targets,
+        )
         # Every rank must start from the same adapter, and it must follow from the run's seed.
         with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
             torch.default_generator.manual_seed(config.seed % 2**63)
@@ -74,6 +77,13 @@ class Adapter:
     def merge(self) -> None:
         """Add the adapter to the module's own weights, in place, and take its layers out."""
         self._peft.merge_and_unload()
+
+
+def _beside_experts(linear: list[str], targets: list[str]) -> list[str]:
+    """peft takes these three names to mean the experts' and routers' own tensors, anywhere."""
+    ends = {name.rpartition(".")[2] for name in linear} if targets == ["all-linear"] else targets
+    feed_forward = ("gate_proj", "up_proj", "down_proj")
+    return sorted(end for end in ends if end in targets or end not in feed_forward)
 
 
 def merged_with(module: Any, adapter: Path) -> Any:

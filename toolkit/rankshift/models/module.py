@@ -3,12 +3,10 @@
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
-from transformers import AttentionInterface, AutoConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rankshift.config import Config
@@ -16,59 +14,12 @@ from rankshift.device import Device, upload
 from rankshift.errors import JobError
 from rankshift.models.files import ModelFiles
 from rankshift.models.loading import load_module
+from rankshift.models.long_rope import switch_length
 from rankshift.models.lora import Adapter, plain_name
+from rankshift.models.routing import Routing
 from rankshift.models.shape import head_gives_logits
+from rankshift.models.sharing import Attention, packed, try_sharing
 from rankshift.models.weights import Layout, Weights, fingerprint
-
-# Models whose tokens meet only in plain causal attention, and whose logits are a linear head's.
-_SHARING_MODELS = {"gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3"}
-
-
-class Attention(Protocol):
-    """Decides which tokens of a packed sequence see which."""
-
-    def __call__(
-        self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float
-    ) -> torch.Tensor:
-        """Attend. Arguments and result have the shape (tokens, heads, head size)."""
-
-
-def attend(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    scale: float,
-    mask: torch.Tensor | None = None,
-) -> torch.Tensor:
-    """Attention over one sequence of (tokens, heads, head size). Causal when there is no mask."""
-    if (copies := query.shape[1] // key.shape[1]) > 1:
-        key, value = (t.unsqueeze(2).expand(-1, -1, copies, -1).flatten(1, 2) for t in (key, value))
-    query, key, value = (tensor.transpose(0, 1).unsqueeze(0) for tensor in (query, key, value))
-    output = F.scaled_dot_product_attention(
-        query, key, value, mask, is_causal=mask is None, scale=scale
-    )
-    return output.squeeze(0).transpose(0, 1)
-
-
-def _call_packing(
-    module: Any, *tensors: Any, packing: Attention, scaling: float, **_: Any
-) -> tuple[torch.Tensor, None]:
-    query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in tensors[:3])
-    return packing(module.layer_idx, query, key, value, scaling).unsqueeze(0), None
-
-
-AttentionInterface.register("rankshift", _call_packing)
-
-
-def can_share_prompts(config: Any) -> bool:
-    """Whether a group's samples can share one computation of their prompt."""
-    rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
-    return (
-        config.model_type in _SHARING_MODELS
-        and not getattr(config, "sliding_window", None)
-        # These two change every position's rotation with the longest sequence of the batch.
-        and rope not in ("dynamic", "longrope")
-    )
 
 
 def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -90,23 +41,22 @@ class Model:
         dtype: torch.dtype,
         device: Device,
         serves_both_roles: bool = True,
-        lora: Config | None = None,
+        run: Config | None = None,
         classifies: bool = False,
     ) -> None:
-        """`lora` is the config of a run that trains an adapter."""
+        """`run` is the config of the run that trains it."""
         self.device, self._serves_both_roles = device, serves_both_roles
-        self.folder = folder = files.folder
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        self.shares_prompts = can_share_prompts(config) and not classifies
-        attention = "rankshift" if self.shares_prompts else None
-        self.module = load_module(files, classifies, dtype=dtype, attn_implementation=attention)
+        self.folder, lora = files.folder, run if run and run.lora.rank else None
+        self.module = load_module(files, classifies, dtype=dtype)
+        self.why_plain = "it is a classifier" if classifies else try_sharing(self.module)
+        self.shares_prompts = not self.why_plain
         if self.shares_prompts:
             device.tune(self.module)
-            # GPT-2 would wait for the device to look for padding, of which there is none.
-            self.module.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
         self.head_gives_logits = self.shares_prompts or (
-            not classifies and head_gives_logits(folder)
+            not classifies and head_gives_logits(self.folder)
         )
+        self.rope_switch = switch_length(self.module, run.rollout if run else None)
+        self.module.routing = Routing(self.module, bool(run and run.train.replay_routing))
         self.adapter = Adapter(self.module, lora) if lora else None
         named: dict[str, torch.nn.Parameter] = dict(self.module.named_parameters())
         self.parameters = {n: p for n, p in named.items() if p.requires_grad or not lora}
@@ -214,6 +164,11 @@ class Model:
             self.parameters[name].data = view
 
     @property
+    def routing(self) -> Routing:
+        # It lies on the module, so that a replica gets its own.
+        return self.module.routing
+
+    @property
     def version(self) -> int:
         assert self._loaded
         return self._loaded.version
@@ -228,16 +183,11 @@ class Model:
     @property
     def has_flash(self) -> bool:
         """Whether its packed sequences can take the flash kernel."""
-        config = self.module.config
-        size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        config = self.module.config.get_text_config()
+        size = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None)
+        size = size or config.hidden_size // config.num_attention_heads
         return self.device.has_flash(self.module.dtype, size)
 
     def hidden_states(self, ids: torch.Tensor, positions: torch.Tensor, packing: Attention) -> Any:
         """What the head reads, for a packed sequence. Only for a model that shares prompts."""
-        output = self.module.base_model(
-            input_ids=ids[None],
-            position_ids=positions[None],
-            use_cache=False,
-            packing=packing,
-        )
-        return output.last_hidden_state.squeeze(0)
+        return packed(self.module, ids, positions, packing)

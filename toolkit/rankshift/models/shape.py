@@ -13,6 +13,7 @@ from rankshift.config.learning import RolloutConfig
 from rankshift.device.kernels import is_plain_rms_norm
 from rankshift.models.files import ModelFiles
 from rankshift.models.lora import Adapter
+from rankshift.models.routing import expert_blocks
 from rankshift.models.weights import Layout
 
 # Prompts are not tokenised before a run, so estimates take them to be this long.
@@ -24,7 +25,7 @@ def zero3_bucket(parameters: int) -> int:
     return min(2**26, parameters // 4)
 
 
-def _empty_module(folder: Path, classifies: bool = False) -> Any:
+def empty_module(folder: Path, classifies: bool = False) -> Any:
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     with torch.device("meta"):
         kind: Any = AutoModelForSequenceClassification if classifies else AutoModelForCausalLM
@@ -32,7 +33,7 @@ def _empty_module(folder: Path, classifies: bool = False) -> Any:
 
 
 def trained_layout(folder: Path, config: Config) -> Layout:
-    module = _empty_module(folder)
+    module = empty_module(folder)
     if config.lora.rank:
         with torch.device("meta"):
             Adapter(module, config)
@@ -43,7 +44,7 @@ def trained_layout(folder: Path, config: Config) -> Layout:
 
 def head_gives_logits(folder: Path) -> bool:
     """Whether the model returns its head's output as it is. Some scale it, or cap it."""
-    module, outputs = _empty_module(folder).eval(), []
+    module, outputs = empty_module(folder).eval(), []
     if type(head := module.get_output_embeddings()) is not torch.nn.Linear:
         return False
     # The layers have no part in the answer, and experts cannot run without values.
@@ -76,6 +77,8 @@ class Shape:
     is_like_llama: bool
     norms_heads: bool
     is_tied: bool
+    in_experts: int = 0
+    """Parameters that transformers joins from many tensors, and so copies as it loads them."""
     adapter: int = 0
     """Parameters that LoRA adds. They are then all that is trained."""
     frozen: tuple["Shape", ...] = ()
@@ -92,11 +95,14 @@ class Shape:
     @classmethod
     @functools.cache
     def read(cls, folder: Path, classifies: bool = False) -> "Shape":
-        text = (module := _empty_module(folder, classifies)).config.get_text_config()
+        text = (module := empty_module(folder, classifies)).config.get_text_config()
 
         def size(name: str, default: int) -> int:
             return value if isinstance(value := getattr(text, name, None), int) else default
 
+        blocks, mlp = expert_blocks(module).values(), size("intermediate_size", 0)
+        if blocks:
+            mlp = size("moe_intermediate_size", mlp) * size("num_experts_per_tok", 1)
         layers, hidden = size("num_hidden_layers", 1), size("hidden_size", 1)
         heads = size("num_attention_heads", 1)
         head_size = size("head_dim", hidden // heads)
@@ -105,7 +111,7 @@ class Shape:
             max(parameter.numel() for parameter in module.parameters()),
             layers,
             hidden,
-            size("intermediate_size", 4 * hidden),
+            mlp or 4 * hidden,
             size("vocab_size", 1),
             size("max_position_embeddings", 2048),
             heads * head_size,
@@ -113,6 +119,7 @@ class Shape:
             any(map(is_plain_rms_norm, module.modules())),
             any(name.endswith(".q_norm") for name, _ in module.named_modules()),
             bool(getattr(module.config, "tie_word_embeddings", False)),
+            sum(p.numel() for block in blocks for p in block.experts.parameters()),
         )
 
     @property

@@ -2,8 +2,10 @@
 
 import math
 import zlib
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -19,6 +21,16 @@ def _round_up(number: int, multiple: int) -> int:
     return math.ceil(number / multiple) * multiple
 
 
+class Shard(NamedTuple):
+    """Values of one parameter that one of a ZeRO-3 team holds."""
+
+    name: str
+    member: int
+    span: slice
+    offset: int
+    """Where they begin in the member's part of the parameter."""
+
+
 class Layout:
     """Where each parameter lies in the flat tensor. Tied parameters appear once."""
 
@@ -29,6 +41,21 @@ class Layout:
             self.places[name] = (slice(start, start + parameter.numel()), parameter.shape)
             start += _round_up(parameter.numel(), _PARAMETER_ALIGNMENT)
         self.elements = _round_up(start, SUBGROUP_ALIGNMENT)
+        self._in_order = [(name, place) for name, (place, _) in self.places.items()]
+
+    def shards(self, span: slice, members: int) -> Iterator[Shard]:
+        """Those inside a span, in order. ZeRO-3 cuts each parameter into equal parts."""
+        first = bisect_right(self._in_order, span.start, key=lambda each: each[1].stop)
+        for name, place in self._in_order[first:]:
+            if place.start >= span.stop:
+                return
+            size = math.ceil((place.stop - place.start) / members)
+            start, end = max(place.start, span.start), min(place.stop, span.stop)
+            while start < end:
+                member, offset = divmod(start - place.start, size)
+                stop = min(end, start - offset + size)
+                yield Shard(name, member, slice(start, stop), offset)
+                start = stop
 
     def views(self, flat: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
         for name, (span, shape) in self.places.items():

@@ -105,16 +105,15 @@ def _about(key: str) -> Iterator[None]:
 def _tokenizer(config: Config, model: ModelFiles, tools: list[dict[str, Any]]) -> Any:
     """Once the model has been found fit for the tools, the adapter and the engine."""
     # transformers takes seconds to import.
-    from rankshift.models.shape import Shape
     from rankshift.models.tokenizer import Tokenizer
+    from rankshift.preflight.model import check_model
     from rankshift.rollout.tool_format import ToolFormat
 
     tokenizer = Tokenizer(model, config, tools)
     if config.tools.has_turns:
         with _about("tools.functions" if config.tools.functions else "tools.environment"):
             ToolFormat(tokenizer).check()
-    if config.lora.rank:
-        Shape.of(model.folder, config)
+    check_model(model.folder, config)
     if check := config.rollout.traits.check:
         pkgutil.resolve_name(check)(model.folder, config.rollout)
     return tokenizer

@@ -58,6 +58,7 @@ class MemoryPlan:
         self._sum_width = 8 if config.reproducible else 4
         self._is_sharded = config.train.traits.is_sharded
         self._reserves = config.rollout.traits.reserves_memory
+        self._cell = config.rollout.tensor_parallel
         self._trained = shape.adapter or shape.parameters
         size = config.offload.subgroup_size
         self._subgroup = auto_size(self._trained) if size == "auto" else size
@@ -67,7 +68,9 @@ class MemoryPlan:
         chunk = logits_per_chunk(self._gpu_bytes if machine.has_gpus else None)
         self._activations = Activations(config, shape, self._width, chunk, machine.has_gpus)
         self.gpu_share = self._engines_share()
+        self.host_sum_fraction = 0.0
         self.team = self._smallest_team()
+        self.host_sum_fraction = self._sum_on_host()
         self.trainer, self.sampler = self._trainer(self.team), self._sampler()
         self.host = self._host()
 
@@ -87,10 +90,11 @@ class MemoryPlan:
         machine, store = self._machine, {"weights": self.host["weight store"]}
         sharding = "Use more trainers" if self._is_sharded else "Use train.backend=deepspeed"
         spreading = "Use more nodes or memory, or a lower rollout.lag"
+        splitting = "Use rollout.engine=vllm with a larger rollout.tensor_parallel"
         lower = "gpu_memory_utilization" * self._reserves
         sharers = self._config.ranks.per_gpu
         part = f" (one of {sharers} parts, by ranks.per_gpu)" * (sharers > 1)
-        _check(f"a rollout GPU{part}", self.sampler, self._limit, "Use a smaller model", lower)
+        _check(f"a rollout GPU{part}", self.sampler, self._limit, splitting, lower)
         if not self._config.eval.only:
             _check(f"a trainer's GPU{part}", self.trainer, self._limit, sharding)
         _check("each node", self.host, machine.host_bytes, spreading)
@@ -117,12 +121,19 @@ class MemoryPlan:
         room = self._gpu_bytes / self._config.ranks.per_gpu - sum(self._beside_engine().values())
         return min(max(math.floor(100 * room / self._gpu_bytes) / 100, 0.01), 0.9)
 
+    def _sum_on_host(self) -> float:
+        asked, parts = self._config.offload.host_sum_fraction, self._trainer(self.team)
+        if not (self._config.reproducible and self._machine.has_gpus):
+            return 0.0
+        over = sum(parts.values()) - 0.95 * (self._limit or self._gpu_bytes)
+        return min(max(0.0, over / parts["gradient sum"]), 1.0) if asked == "auto" else asked
+
     def _smallest_team(self) -> int:
         ranks, workers, limit = self._config.ranks, self._machine.workers, self._limit
         if ranks.policy in ("static", "scripted", "colocated"):
             named = {"static": [ranks.trainers], "scripted": ranks.script}.get(ranks.policy)
             return min(filter(None, named or [workers]))
-        sizes = range(1, workers + 1)
+        sizes = range(self._cell, workers + 1, self._cell)
         fitting = (n for n in sizes if not limit or sum(self._trainer(n).values()) <= 0.95 * limit)
         return next(fitting, workers)
 
@@ -143,7 +154,7 @@ class MemoryPlan:
         config, shape, width, machine = self._config, self._shape, self._width, self._machine
         parts: Parts = {
             "weights": width * (shape.parameters + shape.adapter),
-            "gradient sum": self._sum_width * self._trained,
+            "gradient sum": self._sum_width * self._trained * (1 - self.host_sum_fraction),
         }
         if config.train.kl_coef and machine.has_gpus and not (shape.adapter or self._is_sharded):
             parts["reference"] = width * shape.parameters
@@ -180,13 +191,13 @@ class MemoryPlan:
     def _sampler(self) -> Parts:
         rollout, shape = self._config.rollout, self._shape
         if not self._reserves:
-            weights = self._width * (shape.parameters + shape.adapter)
+            weights: float = self._width * (shape.parameters + shape.adapter)
             cache, rest = self._activations.of_decoding(), self._on_any_gpu(self._in_flight_bytes)
         elif self._machine.has_gpus:
-            weights, rest = self._width * shape.parameters, self._beside_engine()
+            weights, rest = self._width * shape.parameters / self._cell, self._beside_engine()
             cache = max(0, self.gpu_share * self._gpu_bytes - weights)
         else:
-            weights, rest = self._width * shape.parameters, {}
+            weights, rest = self._width * shape.parameters / self._cell, {}
             cache = shape.cpu_cache_bytes(self._width, rollout)
         return {"weights": weights, "keys and values~": cache} | rest
 
@@ -203,7 +214,11 @@ class MemoryPlan:
             * (parameters * (config.versions_kept + config.has_drafts) + base),
             "libraries~": ranks * 2**30 * libraries,
         }
+        if self._shape.in_experts:
+            parts["experts, while loading~"] = ranks * self._width * self._shape.in_experts
         if machine.has_gpus:
+            if share := self.host_sum_fraction:
+                parts["gradient sums~"] = ranks * share * (8 + self._width) * parameters
             if not self._is_sharded and config.ranks.policy not in ("static", "colocated"):
                 parts["parked gradients~"] = ranks * self.trainer["gradient sum"]
             return parts

@@ -13,8 +13,10 @@ _MAY_CHANGE = {
     *("epochs", "model.revision"),
     *("output", "steps", "ranks", "slurm", "checkpoint", "scoring", "eval", "tracking"),
     *("tools.timeout_seconds", "tools.processes", "lora.export", "offload.residents"),
+    "offload.host_sum_fraction",
     *(
         "rollout.engine_args",
+        "rollout.tensor_parallel",
         "rollout.max_age",
         "rollout.max_sequences",
         "rollout.prompts_per_unit",

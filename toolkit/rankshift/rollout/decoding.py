@@ -10,7 +10,8 @@ import torch
 
 from rankshift.device.graphs import Step
 from rankshift.device.kernels import HIDDEN, attend_in_parts
-from rankshift.models.module import Model, attend
+from rankshift.models.module import Model
+from rankshift.models.sharing import attend
 from rankshift.rollout.engine import Key
 
 
@@ -35,6 +36,14 @@ class Decoder(Protocol):
 
     def clear(self) -> None:
         """Forget every group."""
+
+
+def _with_routes(model: Model, logits: torch.Tensor) -> torch.Tensor:
+    """Where routing is replayed, the experts of each row's last input follow its logits."""
+    if not model.routing.replays:
+        return logits
+    routes = model.routing.last_pass().unflatten(0, (len(logits), -1))[:, -1]
+    return torch.cat([logits.float(), routes.flatten(1).float()], dim=1)
 
 
 # What a cache entry belongs to, where that is not a sample's number.
@@ -72,7 +81,7 @@ class SharedDecoder:
         model = self._model
         positions = model.tensor(np.arange(len(prompt_ids)))
         hidden = model.hidden_states(model.tensor(prompt_ids), positions, remember)
-        return model.head(hidden[-1:]).expand(samples, -1)
+        return _with_routes(model, model.head(hidden[-1:])).expand(samples, -1)
 
     def arrange(self, batch: Mapping[Key, list[Row]], steps: int) -> Step:
         counts = np.array([len(rows) for rows in batch.values()])
@@ -199,7 +208,7 @@ class _SharedStep:
         self._positions.add_(1).clamp_(max=self._last_positions)
         self._write.add_(self._row_strides)
         self._ends.add_(self._lane_strides)
-        return self._model.head(hidden)
+        return _with_routes(self._model, self._model.head(hidden))
 
 
 def _mask(visible: torch.Tensor, parts: int, copies: int, dtype: torch.dtype) -> torch.Tensor:
@@ -252,8 +261,9 @@ class PlainDecoder:
     def _next_logits(self, state: _PlainGroup) -> torch.Tensor:
         # A model that returns no cache of this kind reads its whole sequence again.
         inputs = {"input_ids": state.ids}
-        if state.cache is not None:
+        # At that length the cache's keys would be rotated in the old way.
+        if state.cache is not None and state.ids.shape[1] - 1 != self._model.rope_switch:
             inputs = {"input_ids": state.ids[:, -1:], "past_key_values": state.cache}
         output = self._model.module(**inputs, use_cache=True, logits_to_keep=1)
         state.cache = output.get("past_key_values")
-        return output.logits[:, -1]
+        return _with_routes(self._model, output.logits[:, -1])

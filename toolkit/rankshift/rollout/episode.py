@@ -9,7 +9,7 @@ from typing import Any
 from rankshift.data.prompts import Message, Prompt
 from rankshift.data.store import Entry
 from rankshift.rollout.engine import Drawing, Request, Seed, sample_seeds
-from rankshift.samples import TOKEN_VERSIONS, TOOL_MASK, Sample
+from rankshift.samples import EXPERTS, TOKEN_VERSIONS, TOOL_MASK, Sample
 from rankshift.schedule.messages import GroupId, Part
 from rankshift.usercode.snapshot import Snapshot
 
@@ -46,7 +46,9 @@ class Strand:
     def read(self, ids: list[int], version: int) -> None:
         """Add tokens that are not the model's own. Its next turn begins after them."""
         self.sample.columns.setdefault(TOOL_MASK, [])
-        self.sample.extend(ids, [0.0] * len(ids), {TOOL_MASK: 0, TOKEN_VERSIONS: version})
+        self.sample.extend(
+            ids, [0.0] * len(ids), {TOOL_MASK: 0, TOKEN_VERSIONS: version, EXPERTS: b""}
+        )
         self.turn_start = len(self.sample.ids)
 
     @property

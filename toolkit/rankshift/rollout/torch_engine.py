@@ -16,11 +16,12 @@ from rankshift.config.learning import RolloutConfig
 from rankshift.device.graphs import Step
 from rankshift.errors import JobError
 from rankshift.models.module import Model
+from rankshift.models.routing import pack
 from rankshift.models.weights import Weights
 from rankshift.rollout.decoding import Decoder, PlainDecoder, Row, SharedDecoder
 from rankshift.rollout.engine import Drawing, Key, Progress, Request, Seat, Seed, Work
 from rankshift.rollout.sampling import draw
-from rankshift.samples import TOKEN_VERSIONS, Sample
+from rankshift.samples import EXPERTS, TOKEN_VERSIONS, Sample
 
 
 @dataclass
@@ -142,20 +143,23 @@ class TorchEngine:
         return _Stretch(rows, advance, self._model.tensor([r.sample.ids[-1] for r in rows]), steps)
 
     def _draw(self, rows: list[_Running], logits: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        drawn, at = [], 0
+        """Each row's token, its log-probability and, if they are replayed, its experts."""
+        drawn, at, routing, routes = [], 0, self._model.routing, list[torch.Tensor]()
+        if routing.replays:
+            width = len(routing.layers) * routing.top_k
+            logits, *routes = logits[:, :-width], logits[:, -width:].clone()
         for drawing, alike in groupby(rows, lambda row: row.request.drawing or self._drawing):
             generators = [row.generator for row in alike]
             drawn.append(draw(logits[at : (at := at + len(generators))], drawing, generators))
-        return drawn[0] if len(drawn) == 1 else tuple(map(torch.cat, zip(*drawn, strict=True)))
+        joined = drawn[0] if len(drawn) == 1 else map(torch.cat, zip(*drawn, strict=True))
+        return (*joined, *routes)
 
     def _extend(self, rows: list[_Running], drawn: list[tuple[torch.Tensor, ...]]) -> int:
         """Give each row its tokens up to its end, and count them. This waits for the device."""
-        tokens, logprobs = torch.stack(
-            [torch.stack(each, dim=1).double() for each in zip(*drawn, strict=True)]
-        ).tolist()
-        count = 0
-        for row, *of_row in zip(rows, tokens, logprobs, strict=True):
-            for token, logprob in zip(*of_row, strict=True):
+        columns = [torch.stack(each, dim=1).double() for each in zip(*drawn, strict=True)]
+        count, table = 0, torch.cat([each.view(len(rows), len(drawn), -1) for each in columns], 2)
+        for row, of_row in zip(rows, table.tolist(), strict=True):
+            for token, logprob, *experts in of_row:
                 if not row.tokens_left:
                     break
                 if not math.isfinite(logprob):
@@ -163,6 +167,8 @@ class TorchEngine:
                 row.sample.ids.append(int(token))
                 row.sample.logprobs.append(logprob)
                 row.sample.columns[TOKEN_VERSIONS].append(self._model.version)
+                if experts:
+                    row.sample.columns.setdefault(EXPERTS, []).append(pack(np.array(experts)))
                 row.sample.ended = token in self._eos_ids
                 count += 1
         return count

@@ -2,6 +2,7 @@
 
 Comparing its parameters would miss a stale copy that a kernel has packed for itself. So each layer
 multiplies a one-hot vector, which gives back a column of its weights exactly, in any dtype.
+A cell's ranks join their parts of it.
 """
 
 import re
@@ -11,26 +12,40 @@ from typing import Any
 
 import torch
 from transformers.pytorch_utils import Conv1D
-from vllm.model_executor.layers.linear import LinearBase
+from vllm.distributed import get_tp_group
+from vllm.model_executor.layers.linear import (
+    ColumnParallelLinear,
+    LinearBase,
+    RowParallelLinear,
+)
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from rankshift.errors import JobError
 from rankshift.models.weights import Weights
 
-_HEAD = "the output head"
+_HEAD, _OWN = "the output head", ", from this rank's first input"
+_SPLIT_BY_OUTPUT = ColumnParallelLinear, VocabParallelEmbedding
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
 
 def check_weights(served: Any, stored: dict[str, torch.Tensor], weights: Weights) -> int:
     """Raise if a layer differs from its `stored` column. Returns a checksum of what was read."""
     checksum = 0
-    for key, found in _served_columns(served, weights.flat.dtype):
+    for key, found, owner in _served_columns(served, weights.flat.dtype):
         layer = key.split(".")[-2] if "." in key else key
         keys = [key] if key in stored else [key.replace(layer, p) for p in _FUSED.get(layer, ())]
         # A layer that vLLM names or shapes in a way of its own goes unchecked.
         if not keys or not all(map(stored.__contains__, keys)):
             continue
-        expected, found = torch.cat([stored[key] for key in keys]).float(), found.float().cpu()
+        # Where a cell has more ranks than there are key heads, several hold each.
+        if (copies := getattr(owner, "num_kv_head_replicas", 1)) > 1:
+            keys += keys[1:] * (copies - 1)
+        columns = [stored[key] for key in keys]
+        if isinstance(owner, RowParallelLinear) and key.endswith("weight"):
+            columns = [stored[key + _OWN] for key in keys]
+        elif len(found) < sum(map(len, columns)) or isinstance(owner, _SPLIT_BY_OUTPUT):
+            found = _joined(found, owner)
+        expected, found = torch.cat(columns).float(), found.float().cpu()
         # vLLM pads the vocabulary at its end, and may reorder a fused layer's rows.
         if not torch.equal(found[: len(expected)].sort().values, expected.sort().values):
             raise JobError(
@@ -39,6 +54,11 @@ def check_weights(served: Any, stored: dict[str, torch.Tensor], weights: Weights
             )
         checksum = zlib.crc32(found.numpy().tobytes(), checksum)
     return checksum
+
+
+def _joined(part: torch.Tensor, owner: Any) -> torch.Tensor:
+    is_split = getattr(owner, "tp_size", 2) > 1
+    return get_tp_group().all_gather(part.contiguous(), dim=0) if is_split else part
 
 
 def _key(name: str) -> str:
@@ -51,14 +71,17 @@ def stored_columns(module: Any, name: str, tensor: torch.Tensor) -> dict[str, to
     """What the check needs of one parameter that vLLM is being given."""
     layer = module.get_submodule(name.rpartition(".")[0])
     is_head = getattr(layer, name.rpartition(".")[2]) is module.get_output_embeddings().weight
+    columns = {_key(name): tensor} if tensor.dim() == 1 else {}
     if tensor.dim() == 2:
         is_transposed = isinstance(getattr(layer, "base_layer", layer), Conv1D)
-        tensor = tensor[0] if is_transposed else tensor[:, 0]
-    keys = [_key(name)] * (tensor.dim() == 1) + [_HEAD] * is_head
-    return {key: tensor.to("cpu", copy=True) for key in keys}
+        inputs, cell = tensor if is_transposed else tensor.t(), get_tp_group()
+        own = inputs[len(inputs) // cell.world_size * cell.rank_in_group]
+        columns = {_key(name): inputs[0], _key(name) + _OWN: own}
+        columns |= {_HEAD: inputs[0]} if is_head else {}
+    return {key: column.to("cpu", copy=True) for key, column in columns.items()}
 
 
-def _served_columns(served: Any, dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:
+def _served_columns(served: Any, dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor, Any]]:
     device = next(served.parameters()).device
 
     def through(layer: Any, width: int) -> torch.Tensor:
@@ -67,11 +90,11 @@ def _served_columns(served: Any, dtype: torch.dtype) -> Iterator[tuple[str, torc
 
     for name, layer in served.named_modules():
         if isinstance(layer, LinearBase):
-            yield _key(f"{name}.weight"), through(layer, layer.input_size)
+            yield _key(f"{name}.weight"), through(layer, layer.input_size_per_partition), layer
         elif isinstance(layer, VocabParallelEmbedding):
-            yield _key(f"{name}.weight"), layer.weight[:, 0]
+            yield _key(f"{name}.weight"), layer.weight[:, 0], layer
     if head := getattr(served, "lm_head", None):
-        yield _HEAD, through(head, head.embedding_dim)
+        yield _HEAD, through(head, head.embedding_dim), head
     for name, parameter in served.named_parameters():
         if parameter.dim() == 1 and parameter.numel():
-            yield _key(name), parameter.detach()
+            yield _key(name), parameter.detach(), served.get_submodule(name.rpartition(".")[0])

@@ -22,7 +22,7 @@ import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 from transformers.core_model_loading import revert_weight_conversion
 from vllm import EngineArgs, LLMEngine, ModelRegistry, SamplingParams, envs
-from vllm.distributed import parallel_state
+from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.sampling_params import RequestOutputKind
 from vllm.usage.usage_lib import UsageContext
@@ -30,27 +30,26 @@ from vllm.usage.usage_lib import UsageContext
 from rankshift.config.learning import RolloutConfig
 from rankshift.errors import InputError, JobError, did_you_mean, first_line
 from rankshift.models.module import Model
+from rankshift.models.routing import pack
 from rankshift.models.shape import Shape
 from rankshift.models.weights import Weights
 from rankshift.processes import launched_rank
 from rankshift.rollout.engine import Drawing, Progress, Request, Seat, Seed, Work, sample_seeds
 from rankshift.rollout.vllm_check import check_weights, stored_columns
-from rankshift.samples import TOKEN_VERSIONS, Sample
+from rankshift.samples import EXPERTS, TOKEN_VERSIONS, Sample
 
-# What is learned depends on these, or the rank's one GPU does. The config cannot change them.
+# What is learned depends on these, or the ranks' own GPUs do. The config cannot change them.
 _FIXED = {
     # Log-probabilities otherwise ignore the temperature.
     "logprobs_mode": "processed_logprobs",
     "generation_config": "vllm",
     "skip_tokenizer_init": True,
     "trust_remote_code": False,
-    "distributed_executor_backend": "uni",
-    "tensor_parallel_size": 1,
     "pipeline_parallel_size": 1,
     "data_parallel_size": 1,
     "quantization": None,
 }
-_FROM_THE_CONFIG = ("model", "dtype", "enable_sleep_mode")
+_FROM_THE_CONFIG = ("model", "dtype", "enable_sleep_mode", "distributed_executor_backend")
 _CACHE_ROOT = Path(envs.VLLM_CACHE_ROOT)
 
 
@@ -58,6 +57,8 @@ def check(folder: Path, config: RolloutConfig) -> None:
     """Refuse a model or an argument that vLLM would not take."""
     known = [field.name for field in dataclasses.fields(EngineArgs)]
     for name in config.engine_args:
+        if name == "tensor_parallel_size":
+            raise InputError(f"rollout.engine_args: for {name}, set rollout.tensor_parallel.")
         if name in _FIXED or name in _FROM_THE_CONFIG:
             raise InputError(f"rollout.engine_args: rankshift sets {name} itself. Leave it out.")
         if name not in known:
@@ -68,7 +69,14 @@ def check(folder: Path, config: RolloutConfig) -> None:
             "rollout.engine_args: speculative_config must have `method: ngram`. Any other draft "
             "has weights of its own, which sleep would drop and no update would follow."
         )
-    kind: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(AutoConfig.from_pretrained(folder))]
+    kind: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(shape := AutoConfig.from_pretrained(folder))]
+    text, cell = shape.get_text_config(), config.tensor_parallel
+    heads, keys = text.num_attention_heads, getattr(text, "num_key_value_heads", None) or cell
+    if heads % cell or (keys % cell and cell % keys):
+        raise InputError(
+            f"rollout.tensor_parallel is {cell}, which does not divide the model's {heads} heads "
+            f"and {keys} key heads."
+        )
     # What vLLM lacks, it can run through transformers, if the model's attention can be replaced.
     if (
         kind.__name__ not in ModelRegistry.get_supported_archs()
@@ -84,6 +92,7 @@ def engine_arguments(model: Model, config: RolloutConfig, gpu_share: float) -> d
         "enable_prefix_caching": True,
         # The weights come from the store, so no rank reads the files for vLLM.
         "load_format": "dummy",
+        "language_model_only": True,
     }
     if is_gpu:
         defaults |= {"gpu_memory_utilization": gpu_share}
@@ -92,6 +101,10 @@ def engine_arguments(model: Model, config: RolloutConfig, gpu_share: float) -> d
         cache_bytes = Shape.read(model.folder).cpu_cache_bytes(dtype.itemsize, config)
         defaults |= {"enforce_eager": True, "kv_cache_memory_bytes": cache_bytes}
     ours = {"model": str(model.folder), "dtype": dtype, "enable_sleep_mode": is_gpu}
+    ours["tensor_parallel_size"] = cell = config.tensor_parallel
+    ours["distributed_executor_backend"] = "external_launcher" if cell > 1 else "uni"
+    if model.routing.replays:
+        ours["enable_return_routed_experts"] = True
     if Drawing.of(config).is_truncated:
         # The processed ones would be normalised over what top-p and top-k leave.
         ours["logprobs_mode"] = "raw_logprobs"
@@ -113,7 +126,9 @@ class VllmEngine:
         self._model, self._drawing, self._eos_ids = model, Drawing.of(config), eos_ids
         warnings.filterwarnings("ignore", "`torch.distributed.reduce_op`", FutureWarning)
         arguments = engine_arguments(model, config, gpu_share)
-        # Each rank is rank 0 of its own vLLM, and a compiled graph holds its device's number.
+        if config.tensor_parallel > 1:
+            _join_the_cell(model.device.torch)
+        # Each cell is the whole world to its vLLM, and a compiled graph holds its device's number.
         own = f"rank-{launched_rank()}-{model.device.torch}".replace(":", "")
         os.environ["VLLM_CACHE_ROOT"] = str(_CACHE_ROOT / own)
         threads = torch.get_num_threads()
@@ -142,7 +157,6 @@ class VllmEngine:
         self._cooled_by = config.temperature if self._drawing.is_truncated else 1.0
         if self._cooled_by != 1:
             self.llm.apply_model(partial(_divide_logits, by=self._cooled_by))
-        self._default_group = torch.distributed.group.WORLD
         self._version: int | None = None
         self._is_asleep = False
         self._fingerprint = self._unread_tokens = 0
@@ -226,6 +240,7 @@ class VllmEngine:
             ignore_eos=True,
             stop_token_ids=sorted(self._eos_ids),
             output_kind=RequestOutputKind.FINAL_ONLY,
+            routed_experts_prompt_start=len(request.prompt_ids) - 1,
         )
         # The salt keeps a prompt from hitting what older weights have left in the prefix cache.
         prompt = {"prompt_token_ids": request.prompt_ids, "cache_salt": f"v{self._version}"}
@@ -235,8 +250,9 @@ class VllmEngine:
         read, self._unread_tokens = self._unread_tokens, 0
         lengths = [request.num_computed_tokens for request in self._scheduler.running]
         finished = dict(
-            self._leave(output.request_id, output.outputs[0].token_ids, output.outputs[0].logprobs)
+            self._leave(output.request_id, own.token_ids, own.logprobs, [own.routed_experts])
             for output in self.llm.step()
+            for own in output.outputs
         )
         return Progress(finished, Work(read) if read else Work(0, 1, len(lengths), sum(lengths)))
 
@@ -244,21 +260,25 @@ class VllmEngine:
         taken, names = {}, list(self._running)
         for state in self.llm.output_processor.request_states.values():
             ids, running = state.detokenizer.output_token_ids, self._running[state.external_req_id]
-            seat, sample = self._leave(
-                state.external_req_id, ids, state.logprobs_processor.logprobs
-            )
+            steps, routes = state.logprobs_processor.logprobs, state.routed_experts_chunks
+            seat, sample = self._leave(state.external_req_id, ids, steps, routes)
             # Its generator cannot travel, and the same seed would draw the same numbers again.
             seed = running.request.seeds[running.number]
             taken[seat] = sample, sample_seeds(seed, (len(ids),), 1)[0] if ids else seed
         self.llm.abort_request(names)
         return taken
 
-    def _leave(self, name: str, ids: Sequence[int], steps: Any) -> tuple[Seat, Sample]:
+    def _leave(
+        self, name: str, ids: Sequence[int], steps: Any, routes: list[Any]
+    ) -> tuple[Seat, Sample]:
         running = self._running.pop(name)
         logprobs = [step[token].logprob for token, step in zip(ids, steps, strict=True)]
         versions = (running.versions + [self._version] * len(ids))[: len(ids)]
         ended = bool(ids) and ids[-1] in self._eos_ids
         sample = Sample(list(ids), logprobs, ended, columns={TOKEN_VERSIONS: versions})
+        if (routing := self._model.routing).replays:
+            rows = [row[routing.layers] for part in routes if part is not None for row in part]
+            sample.columns[EXPERTS] = ([*map(pack, rows)] + [b""] * len(ids))[: len(ids)]
         return (running.request.group, running.number), sample
 
     def sleep(self) -> None:
@@ -273,15 +293,17 @@ class VllmEngine:
         # On CUDA, freeing what sleep has unmapped would unmap it a second time.
         if self._is_asleep:
             self.llm.wake_up()
-        # A ZeRO-3 team has ended vLLM's process groups, and vLLM would fail to end them again.
-        if torch.distributed.group.WORLD is not self._default_group:
-            for reference in parallel_state._groups.values():
-                for name in ("device_group", "cpu_group"):
-                    getattr(reference(), "__dict__", {}).pop(name, None)
         self.llm.engine_core.shutdown()
         if (kind := self._decoder_class).__bases__ != self._as_it_was[0]:
             kind.__bases__, kind.__init__ = self._as_it_was
             del kind.__call__
+
+
+def _join_the_cell(device: torch.device) -> None:
+    """The cell is torch's default group already."""
+    os.environ.update(RANK=str(torch.distributed.get_rank()), LOCAL_RANK=str(device.index or 0))
+    # On a CPU, all cells of a host would give their shared memory one name. They use gloo.
+    CpuCommunicator._all_group_ranks_share_shm_group_name = lambda _: False
 
 
 def _divide_logits(served: Any, by: float) -> None:

@@ -1,5 +1,6 @@
 """The coordinator's thread on rank 0. It also keeps the trajectory buffer."""
 
+import math
 import threading
 import time
 from collections import defaultdict, deque
@@ -10,6 +11,7 @@ from rankshift.record.metrics import GroupFacts
 from rankshift.record.recorder import Recorder, StepRecord
 from rankshift.rollout.episode import Episode
 from rankshift.runtime import mail
+from rankshift.runtime.cell import for_ranks
 from rankshift.runtime.failure import Failures, Watchdog
 from rankshift.runtime.feed import Feed
 from rankshift.runtime.mail import HubMail, Order, Report
@@ -46,7 +48,8 @@ def make_plan(config: Config, start: Start, position: Position, workers: int) ->
         done = (line["step"] for line in RunFolder(config.output).read_evaluations())
         first = max(max(done, default=-1) + 1, position.oldest_version)
         evaluation = Evaluation(tuple(sets), config.eval.every, first)
-    plan = replace(plan, smallest_team=start.smallest_team, evaluation=evaluation)
+    team = start.smallest_team and math.ceil(start.smallest_team / plan.cell)
+    plan = replace(plan, smallest_team=team, evaluation=evaluation)
     step, passed_over, oldest = position
     return replace(plan, first_step=step, passed_over=passed_over, oldest_version=oldest)
 
@@ -64,7 +67,9 @@ class Hub(threading.Thread):
         """Build it after the run folder has been rewound to the plan's first step."""
         super().__init__(daemon=True)
         inputs, self._plan = start.inputs, plan
-        self._coordinator = make_coordinator(plan, make_policy(config.ranks, inputs.code))
+        self._coordinator = make_coordinator(
+            plan, make_policy(config.ranks, inputs.code, plan.cell)
+        )
         self._mail, self._failures, self._watchdog = post, failures, watchdog
         self._feed = Feed(config, inputs) if inputs.data else Replay(config, inputs.code)
         self._replayed: deque[tuple[int, Report]] = deque()
@@ -81,7 +86,7 @@ class Hub(threading.Thread):
             self._origin, step = time.perf_counter(), self._plan.first_step
             self.recorder.start()
             self._send(self._coordinator.start())
-            while self._ranks_left < self._plan.workers:
+            while self._ranks_left < self._plan.ranks:
                 # Steps can be reported by different ranks, and so out of order.
                 step = self._record_from(step)
                 replayed = self._replayed and self._replayed.popleft()
@@ -148,7 +153,7 @@ class Hub(threading.Thread):
         return ()
 
     def _send(self, orders: Orders) -> None:
-        state = self._coordinator.state
+        state, cell = self._coordinator.state, self._plan.cell
         for rank, command in orders:
             self._is_stopping |= isinstance(command, Stop)
             if isinstance(command, Stop) and self._has_homes:
@@ -163,8 +168,8 @@ class Hub(threading.Thread):
             elif isinstance(command, Generate) and isinstance(self._feed, Replay):
                 self._replayed += ((rank, report) for report in self._feed.answer(rank, command))
             else:
-                self._mail.send(rank, Order(command, self._cargo(command)))
+                self._mail.send(rank, Order(for_ranks(command, cell), self._cargo(command)))
             is_real = isinstance(self._feed, Feed)
             if isinstance(command, Generate | Train) and command.reason and is_real:
-                move = {"rank": rank, "to": state.ranks[rank].role, "reason": command.reason}
+                move = {"rank": rank * cell, "to": state.ranks[rank].role, "reason": command.reason}
                 self._records[state.step].moves.append(move)

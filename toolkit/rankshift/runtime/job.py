@@ -5,6 +5,7 @@ import pkgutil
 import signal
 from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import cast
 
 from rankshift.config import TEACHER, Config
 from rankshift.device import Device
@@ -20,7 +21,9 @@ from rankshift.offload.updater import Updater
 from rankshift.printing import log
 from rankshift.record.timeline import Timeline, Trace, Usage
 from rankshift.rollout.engine import RolloutEngine
+from rankshift.runtime.cell import Cell, LeadingEngine
 from rankshift.runtime.checkpointer import Checkpointer
+from rankshift.runtime.default_groups import DefaultGroups
 from rankshift.runtime.failure import Failures, Watchdog
 from rankshift.runtime.helpers import Helpers
 from rankshift.runtime.hub import Hub, make_plan
@@ -63,12 +66,12 @@ class Job:
         # The watchdog's message is clearer than the group's own time-out, so it must come first.
         tensors = keep(closing(TensorGroup(world, device, timeout_s=2 * stall_s + 60)))
         self.communicators = keep(closing(RoleCommunicators(world)))
+        self.cell = keep(closing(Cell(world, config.rollout.tensor_parallel, self.mail)))
+        self.groups = keep(closing(DefaultGroups(tensors, self.cell.members)))
 
         dtype = device.dtype(config.model.dtype)
         is_all_torch = not any(engine.extra for engine in config.engines.values())
-        self.model = Model(
-            inputs.model, dtype, device, is_all_torch, config if config.lora.rank else None
-        )
+        self.model = Model(inputs.model, dtype, device, is_all_torch, config)
         self._note_progress()
         self.tokenizer = Tokenizer(inputs.model, config, inputs.tool_schemas)
         layout, size = self.model.layout, config.offload.subgroup_size
@@ -122,14 +125,21 @@ class Job:
         self._note_progress()
         send = self.mail.send
         helpers = keep(closing(Helpers(config, inputs.code, self.tokenizer, self.mail, failures)))
-        self.rollouts = Rollouts(world.rank, config, self.tokenizer, engine, helpers, send)
+        self.rollouts = Rollouts(self.cell.number, config, self.tokenizer, engine, helpers, send)
         probes = [] if config.rollout.replay_from else self.rollouts.warm_up(device.pace.burst)
-        self.engine_facts = {"decode_probes": probes, "cache_tokens": engine.cache_tokens}
+        self.rollouts.engine = cast(RolloutEngine, LeadingEngine(engine, self.cell))
+        self.engine_facts = {
+            "decode_probes": probes,
+            "cache_tokens": engine.cache_tokens,
+            "parameters": layout.elements,
+            "weight_bytes": dtype.itemsize,
+        }
         reference = self.model.reference(base) if base and config.train.kl_coef else None
         self.trainer: Trainer = pkgutil.resolve_name(config.train.traits.adapter)(
-            self.model, config, inputs.code, reference, tensors.form_default_group
+            self.model, config, inputs.code, reference, self.groups.use
         )
-        # Both go before the engine, which needs its memory back to shut down.
+        # These go before the engine, which needs its memory back to shut down.
+        resources.callback(self.groups.end_teams)
         resources.callback(self.trainer.sleep)
         resources.callback(updater.swap_out)
         self.hub: Hub | None = None
@@ -161,7 +171,7 @@ class Job:
             self.trace = Trace(self.folder, self.earlier, self.engine_facts)
             plan, post = (
                 make_plan(config, self.start, self.position, world.size),
-                HubMail(world.comm),
+                HubMail(world.comm, config.rollout.tensor_parallel),
             )
             self.hub = Hub(config, self.start, plan, post, self.failures, self.watchdog)
         world.barrier()
@@ -174,7 +184,9 @@ class Job:
             config,
             signals,
             self.mail,
+            self.cell,
             self.communicators,
+            self.groups,
             self.rollouts,
             self.trainer,
             self.judges,
@@ -207,8 +219,8 @@ class Job:
             f"{world.nodes} node{'s' * (world.nodes > 1)}, policy {config.ranks.policy}"
             + (f", resuming after {self.first_step} steps" if self.first_step else "")
         )
-        if not self.model.shares_prompts:
-            log.info("this model takes the plain path, which computes a prompt for each sample")
+        if reason := self.model.why_plain:
+            log.info(f"the model takes the plain path, with a prompt for each sample: {reason}")
 
     def _save_if_due(self, steps: int) -> None:
         if self.checkpointer.is_due(steps):

@@ -80,10 +80,18 @@ class Score:
 
 
 @dataclass(frozen=True)
+class Call:
+    """From a cell's leader: what it is about to ask of its engine."""
+
+    method: str
+    arguments: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
 class Order:
     """A command, with its segments or episodes."""
 
-    command: Command | Score
+    command: Command | Score | Call
     cargo: tuple[Any, ...] = ()
 
 
@@ -106,6 +114,9 @@ class WorkerMail:
         """Safe from any thread."""
         sleep_until(self._comm.isend(report, 0, _TO_HUB).Test)
 
+    def pass_on(self, rank: int, order: Order) -> None:
+        sleep_until(self._comm.isend(order, rank, _TO_WORKER).Test)
+
     def receive(self, has_other_work: Callable[[], bool]) -> Order | None:
         """The next order, or None if `has_other_work` holds before one comes."""
         message = sleep_until(lambda: self._probe() or self._probe() or has_other_work())
@@ -117,21 +128,24 @@ class WorkerMail:
         return iter(lambda: sleep_until(probe).recv(), None)
 
     def _probe(self) -> MPI.Message | None:
-        return self._comm.improbe(0, _TO_WORKER)
+        return self._comm.improbe(MPI.ANY_SOURCE, _TO_WORKER)
 
 
 class HubMail:
     """Never blocks on a worker: a large message moves only when its receiver comes for it."""
 
-    def __init__(self, comm: MPI.Intracomm) -> None:
-        self._comm = comm
+    def __init__(self, comm: MPI.Intracomm, cell_size: int) -> None:
+        self._comm, self._cell_size = comm, cell_size
         self._unfinished: list[MPI.Request] = []
 
-    def send(self, rank: int, order: Order) -> None:
-        self._unfinished.append(self._comm.isend(order, rank, _TO_WORKER))
+    def send(self, cell: int, order: Order) -> None:
+        self._unfinished.append(self._comm.isend(order, cell * self._cell_size, _TO_WORKER))
 
-    def send_home(self, rank: int, episode: Episode | None) -> None:
-        self._unfinished.append(self._comm.isend(episode, rank, _TO_HOME))
+    def send_home(self, cell: int, episode: Episode | None) -> None:
+        """None goes to all of the cell's ranks."""
+        for seat in range(1 if episode else self._cell_size):
+            rank = cell * self._cell_size + seat
+            self._unfinished.append(self._comm.isend(episode, rank, _TO_HOME))
 
     def receive(self, is_late: Callable[[], bool]) -> tuple[int, Report]:
         """The next report with its sender, or a Tick if `is_late` holds before one comes."""
@@ -141,7 +155,8 @@ class HubMail:
         )
         if MPI.Request.Testsome(self._unfinished):
             self._unfinished = list(filter(None, self._unfinished))
-        return status.source, message.recv() if isinstance(message, MPI.Message) else Tick()
+        sender = status.source // self._cell_size
+        return sender, message.recv() if isinstance(message, MPI.Message) else Tick()
 
     def flush(self) -> None:
         sleep_until(lambda: MPI.Request.Testall(self._unfinished))

@@ -3,9 +3,8 @@
 import ipaddress
 import os
 import socket
-import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -15,7 +14,6 @@ import torch.distributed as dist
 from rankshift.device import Device
 from rankshift.offload.subgroups import IN_FLIGHT, Subgroup
 from rankshift.runtime.world import World
-from rankshift.schedule.messages import Team
 
 Tensors = Callable[[Subgroup], torch.Tensor]
 Arrivals = Iterator[tuple[Subgroup, torch.Tensor]]
@@ -40,15 +38,11 @@ def own_address(here: str, hosts: Iterable[str]) -> str:
         return route.getsockname()[0]
 
 
-def _end_default_group() -> None:
-    """With NCCL this is a collective: it returns only when all of the group's members call it."""
-    if dist.is_initialized():
-        dist.destroy_process_group()
-
-
 class TensorGroup:
     def __init__(self, world: World, device: Device, timeout_s: float) -> None:
-        self._device, self._rank = device, world.rank
+        self._device, self._rank, self._size = device, world.rank, world.size
+        self.moved_bytes = 0
+        """Sent and received, so far."""
         self._timeout = timeout = timedelta(seconds=timeout_s)
         if world.hosts == 1:
             # For the groups that vLLM and DeepSpeed make.
@@ -67,16 +61,39 @@ class TensorGroup:
             timeout=timeout,
             master_listen_fd=listener.detach() if listener else None,
         )
-        self._found_default_group = dist.is_initialized()
         self._group = device.process_group(self._store, world.rank, world.size, address, timeout)
 
     def reduce_to_owners(self, subgroups: Iterable[Subgroup], share: Tensors) -> Arrivals:
         """Yield each subgroup with a tensor which, on its owner, sums all ranks' shares."""
-        return self._stream(subgroups, share, self._group.reduce, dist.ReduceOptions)
+        moving: deque[tuple[Subgroup, torch.Tensor, Any]] = deque()
 
-    def broadcast_from_owners(self, subgroups: Iterable[Subgroup], buffer: Tensors) -> Arrivals:
-        """Yield each subgroup with its buffer, filled with what its owner's held."""
-        return self._stream(subgroups, buffer, self._group.broadcast, dist.BroadcastOptions)
+        def land(leave: int) -> Arrivals:
+            while len(moving) > leave:
+                subgroup, tensor, work = moving.popleft()
+                work.wait()
+                yield subgroup, tensor
+
+        for subgroup in subgroups:
+            tensor, options = self.on_wire(share(subgroup)), dist.ReduceOptions()
+            options.rootRank = subgroup.owner
+            moving.append((subgroup, tensor, self._group.reduce([tensor], options)))
+            self.moved_bytes += tensor.nbytes * min(2, self._size - 1)
+            yield from land(leave=IN_FLIGHT - 1)
+        yield from land(leave=0)
+
+    def on_wire(self, values: torch.Tensor) -> torch.Tensor:
+        return values.to(self._device.wire)
+
+    def swap(
+        self, values: torch.Tensor, to: Mapping[int, int], sources: Mapping[int, int]
+    ) -> torch.Tensor:
+        """All ranks call it. `values` and the result are cut by these counts, in rank order."""
+        counts = [[each.get(rank, 0) for rank in range(self._size)] for each in (sources, to)]
+        values = self.on_wire(values)
+        received = values.new_empty(sum(sources.values()))
+        self._group.alltoall_base(received, values, *counts, dist.AllToAllOptions()).wait()
+        self.moved_bytes += values.itemsize * sum(sum(each) - each[self._rank] for each in counts)
+        return received
 
     def sum(self, values: list[float]) -> list[float]:
         tensor = torch.tensor(values, dtype=torch.float64, device=self._device.wire)
@@ -91,42 +108,16 @@ class TensorGroup:
     def barrier(self) -> None:
         self.sum([0.0])
 
-    def form_default_group(self, team: Team | None) -> None:
-        """Make a team torch's default group. vLLM, which made its own, needs none once it runs."""
-        _end_default_group()
-        if team is None:
-            return
-        # Each call would wrap the hook once more.
-        hook = sys.excepthook
+    def make_default(self, name: str, members: Sequence[int]) -> None:
+        """Make torch's default group. No two in a job may have one name."""
         dist.init_process_group(
             self._device.backend,
-            store=dist.PrefixStore(f"team {team.number}", self._store),
-            rank=team.members.index(self._rank),
-            world_size=len(team.members),
+            store=dist.PrefixStore(name, self._store),
+            rank=members.index(self._rank),
+            world_size=len(members),
             timeout=self._timeout,
         )
-        sys.excepthook = hook
 
     def close(self) -> None:
-        if not self._found_default_group:
-            _end_default_group()
         self._group.shutdown()
         del self._group, self._store
-
-    def _stream(
-        self, subgroups: Iterable[Subgroup], tensor_of: Tensors, start: Any, options_type: Any
-    ) -> Arrivals:
-        moving: deque[tuple[Subgroup, torch.Tensor, Any]] = deque()
-
-        def land(leave: int) -> Arrivals:
-            while len(moving) > leave:
-                subgroup, tensor, work = moving.popleft()
-                work.wait()
-                yield subgroup, tensor
-
-        for subgroup in subgroups:
-            tensor, options = tensor_of(subgroup).to(self._device.wire), options_type()
-            options.rootRank = subgroup.owner
-            moving.append((subgroup, tensor, start([tensor], options)))
-            yield from land(leave=IN_FLIGHT - 1)
-        yield from land(leave=0)

@@ -4,6 +4,7 @@ All ranks enter it, whatever their roles, because all own subgroups.
 """
 
 import math
+import time
 
 import torch
 
@@ -16,6 +17,7 @@ from rankshift.offload.performance import Traffic
 from rankshift.offload.pipeline import Task
 from rankshift.offload.subgroups import Subgroup, SubgroupState
 from rankshift.offload.updater import Updater
+from rankshift.runtime.exchange import Exchange
 from rankshift.runtime.tensor_group import TensorGroup
 from rankshift.runtime.weight_store import WeightStore
 from rankshift.runtime.world import World
@@ -47,6 +49,9 @@ class Optimizer:
             tensors,
         )
         self.store, self.subgroups, self.updater = store, subgroups, updater
+        self._exchange = Exchange(config, world, tensors, store.layout, subgroups)
+        self.costs: dict[str, float] = {}
+        """Of the last update, for the trace."""
         self.applied = 0
         """Updates so far. AdamW does not count one whose gradient was not finite."""
         self.owned = [subgroup for subgroup in subgroups if subgroup.owner == world.rank]
@@ -74,7 +79,8 @@ class Optimizer:
         width = weights.flat.itemsize
         traffic = Traffic("in place" if trains else "host", width, 0 if mirror is None else width)
         self.updater.place(list(self.states.values()), traffic, may_stay=trains)
-        gradients, norm = self._reduce(trainer, command.divisor * trainer.gradient_scale, trains)
+        began, earlier_bytes, self.costs = time.perf_counter(), self._tensors.moved_bytes, {}
+        gradients, norm = self._reduce(trainer, command, trains)
         if not math.isfinite(norm):
             self._skip(weights)
             return norm
@@ -86,8 +92,17 @@ class Optimizer:
             on_device = gradient is not self._host_gradients.get(subgroup.index, gradient)
             places = weights.flat[subgroup.span], None if mirror is None else mirror[subgroup.span]
             tasks.append(Task(self.states[subgroup.index], settings, gradient, on_device, *places))
+        reduced = time.perf_counter()
         self.updater.run(tasks)
+        adamw_s = time.perf_counter() - reduced
         self.publish(weights)
+        self.costs = {
+            "gpu_share": self.updater.gpu_share,
+            "resident_share": self.updater.resident_share,
+            "adamw_seconds": adamw_s,
+            "moving_seconds": time.perf_counter() - began - adamw_s,
+            "moved_bytes": self._tensors.moved_bytes - earlier_bytes,
+        }
         if model:
             others = [s.span for s in self.subgroups if s.owner != self._world.rank]
             model.prefetch(weights, others)
@@ -101,31 +116,17 @@ class Optimizer:
 
     def publish(self, version: Weights) -> None:
         """Complete a version on every node, once each owner has written its part on its own."""
-        world, weights = self._world, version.flat
-
-        def buffer(subgroup: Subgroup) -> torch.Tensor:
-            if subgroup.owner == world.rank:
-                return weights[subgroup.span].to(self._device.wire)
-            return torch.empty(subgroup.size, dtype=weights.dtype, device=self._device.wire)
-
-        if world.nodes > 1:
-            for subgroup, values in self._tensors.broadcast_from_owners(self.subgroups, buffer):
-                is_remote = world.places[subgroup.owner].node != world.places[world.rank].node
-                if is_remote and subgroup.index % world.node.size == world.node.rank:
-                    weights[subgroup.span].copy_(values)
+        self._exchange.spread(version.flat)
         self._tensors.barrier()
 
     def _reduce(
-        self, trainer: Trainer, divisor: float, trains: bool
+        self, trainer: Trainer, command: Update, trains: bool
     ) -> tuple[list[torch.Tensor], float]:
         """The owned subgroups' gradients, each where it will be used, and the norm of all."""
         pipeline = self.updater.pipeline
         squares = torch.zeros(len(self.subgroups), dtype=torch.float64, device=self._device.torch)
-        gradients = []
-        sums = self._tensors.reduce_to_owners(self.subgroups, lambda s: trainer.gradient(s.span))
-        for subgroup, total in sums:
-            if subgroup.owner != self._world.rank:
-                continue
+        gradients, divisor = [], command.divisor * trainer.gradient_scale
+        for subgroup, total in self._exchange.gradients(trainer, command.trainers):
             gradient = total.to(self._device.torch).float().div_(divisor)
             squares[subgroup.index] = _squared_norm(gradient)
             # A trainer's activations have just left. A rollout engine has not made such room.

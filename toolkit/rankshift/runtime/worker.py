@@ -12,8 +12,10 @@ from rankshift.errors import JobError
 from rankshift.models.weights import Weights
 from rankshift.record.timeline import Timeline
 from rankshift.rollout.episode import Episode
+from rankshift.runtime.cell import Cell
+from rankshift.runtime.default_groups import DefaultGroups
 from rankshift.runtime.judges import Judges
-from rankshift.runtime.mail import Interrupted, Left, Order, Score, UpdateReport, WorkerMail
+from rankshift.runtime.mail import Call, Interrupted, Left, Order, Score, UpdateReport, WorkerMail
 from rankshift.runtime.rollouts import Rollouts
 from rankshift.runtime.update import Optimizer
 from rankshift.runtime.world import RoleCommunicators
@@ -34,7 +36,9 @@ class Worker:
     config: Config
     signals: set[signal.Signals]
     mail: WorkerMail
+    cell: Cell
     communicators: RoleCommunicators
+    groups: DefaultGroups
     rollouts: Rollouts
     trainer: Trainer
     judges: Judges
@@ -47,7 +51,6 @@ class Worker:
     _team: Team | None = None
     _skipped_in_a_row: int = 0
     _has_told: bool = False
-    _disbanding_s: float = 0.0
     _fingerprints: dict[int, int] = field(default_factory=dict)
 
     def serve(self) -> Stop:
@@ -59,7 +62,7 @@ class Worker:
     def _obey(self) -> Stop:
         """Carry out the coordinator's commands until it says stop."""
         while True:
-            match self.mail.receive(lambda: self.rollouts.engine.is_busy or self._has_news):
+            match self.mail.receive(lambda: self._decodes or self._has_news):
                 case None if self._has_news:
                     self._has_told = True
                     self.mail.send(Interrupted())
@@ -75,12 +78,24 @@ class Worker:
                 case Order(Judge(), (case,)):
                     with self.timeline.span("judge", self.step):
                         self.mail.send(self.judges.run(case))
-                case Order(Disband()):
-                    self.disband()
+                case Order(Call(method, arguments)):
+                    with self.timeline.span("generate", self.step) as span:
+                        result = getattr(self.rollouts.engine, method)(*arguments)
+                        span.details = result.work._asdict() if method == "step" else {}
+                case Order(Disband(members) as command):
+                    self.cell.tell(command)
+                    self.trainer.disband(members)
+                    self.groups.end(members)
                 case Order(Update() as command):
+                    self.cell.tell(command)
                     self.update(command)
                 case Order(Stop() as command):
+                    self.cell.tell(command)
                     return command
+
+    @property
+    def _decodes(self) -> bool:
+        return self.cell.leads and self.rollouts.engine.is_busy
 
     @property
     def _has_news(self) -> bool:
@@ -104,10 +119,8 @@ class Worker:
                         release()
                 with self.timeline.part(span, "load"):
                     load()
-            if self._disbanding_s:
-                span.details["disband_seconds"] = self._disbanding_s
-            self.mail.send(messages.Switched(self.rank, span.seconds + self._disbanding_s))
-            self._disbanding_s = 0.0
+            if self.cell.leads:
+                self.mail.send(messages.Switched(self.cell.number, span.seconds))
         elif (role, version) != (self._role, self._version):
             with self.timeline.span("generate" if role is Role.ROLLOUT else "train", self.step):
                 # The rollout engine starts awake, from its warm-up.
@@ -116,13 +129,8 @@ class Worker:
                 load()
         self._role, self._version, self._team = role, version, team
 
-    def disband(self) -> None:
-        """The first part of each member's next switch."""
-        began = self.timeline.now()
-        self.trainer.disband()
-        self._disbanding_s = self.timeline.now() - began
-
     def generate(self, command: Generate, episodes: tuple[Episode, ...]) -> None:
+        self.cell.tell(command)
         self.become(Role.ROLLOUT, self.optimizer.store[command.version])
         with self.timeline.span("generate", self.step):
             self._fingerprints[command.version] = self.rollouts.engine.fingerprint()
@@ -134,6 +142,7 @@ class Worker:
 
     def train(self, command: Train, segments: tuple[bytes, ...]) -> None:
         self.rollouts.hand_back()
+        segments = self.cell.deal(command, segments)
         store, draft = self.optimizer.store, command.draft
         first = store[command.version]
         self.become(Role.TRAINING, first if draft is None else store.draft(draft), command.team)
@@ -151,7 +160,10 @@ class Worker:
                 "prompt_tokens": prompts,
                 "completion_tokens": tokens - prompts,
             }
-        self.mail.send(messages.Trained(self.rank, command.groups, span.seconds))
+        self.cell.meet()
+        if self.cell.leads:
+            seconds = self.timeline.now() - span.start_s
+            self.mail.send(messages.Trained(self.cell.number, command.groups, seconds))
 
     def update(self, command: Update) -> None:
         with self.timeline.span("update", self.step) as span:
@@ -159,11 +171,7 @@ class Worker:
             rate = learning_rate(self.config, command.step)
             norm = self.optimizer.update(command, rate, self.trainer, trains)
             self._check_recovers(norm, command.step)
-            updater = self.optimizer.updater
-            span.details = {
-                "gpu_share": updater.gpu_share,
-                "resident_share": updater.resident_share,
-            }
+            span.details = self.optimizer.costs | {"trainers": len(command.trainers)}
             self._check_engines_agree(command.samplers)
             totals = self._gather_totals(command.trainers or (0,))
         if totals is not None:
@@ -200,14 +208,15 @@ class Worker:
         """Where a step was sampled by the version that trained on it, the two must agree."""
         rollout, train, step = self.config.rollout, self.config.train, command.step
         is_later = command.number % (train.updates_per_step * train.epochs)
-        if not rollout.traits.extra or (rollout.lag and step) or is_later or not totals.tokens:
+        if rollout.replay_from or (rollout.lag and step) or is_later or not totals.tokens:
             return
+        has_own = bool(rollout.traits.extra)
         limit = _GAP_LIMITS_NATS[self.optimizer.store.memory.itemsize]
         if (gap := totals.total("gap") / totals.tokens) > limit:
             raise JobError(
                 f"in step {step}, {rollout.engine} and the trainer had the same version, and their "
                 f"log-probabilities differ by {gap:.2f} on average. They do not compute the same "
-                "model. Check rollout.engine_args, or use rollout.engine=torch."
+                "model." + " Check rollout.engine_args, or use rollout.engine=torch." * has_own
             )
 
     def _check_engines_agree(self, samplers: tuple[int, ...]) -> None:

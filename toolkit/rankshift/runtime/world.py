@@ -56,6 +56,10 @@ class World:
         nodes = [place.node for place in self.places]
         self.node = MPI.Intracomm(self.comm.Split(nodes.index(here.node), self.rank))
         self.nodes, self.hosts = len(set(nodes)), len({place.host for place in self.places})
+        self.ranks_by_node = [
+            [rank for rank, node in enumerate(nodes) if node == each]
+            for each in dict.fromkeys(nodes)
+        ]
         self.barrier()
         _unlink_mpich_segments()
 

@@ -182,7 +182,7 @@ class Coordinator:
             served.append(state.ranks[order[0]])
         for rank in served:
             # One unit queues ahead, unless a rank that comes free sooner could be left without any.
-            has_room = rank.training == 1 and state.backlog(Role.TRAINING) > 2 * self.plan.workers
+            has_room = rank.training == 1 and state.backlog(Role.TRAINING) > 2 * self.plan.ranks
             if has_room and self.policy.keeps(rank, state):
                 orders.append((rank.index, self._train(rank)))
         return [*orders, *self._sampling.top_up(lambda rank: self.policy.keeps(rank, state))]
@@ -211,8 +211,18 @@ class Coordinator:
         self._enter_step()
         return close
 
+    @property
+    def _unit_is_filling(self) -> bool:
+        """Whether some of a cell would get no group, and more are on their way."""
+        state = self.state
+        return 0 < len(state.ready) < min(
+            self.plan.cell, self._unsettled - len(self._tokens)
+        ) and any(rank.generating for rank in state.ranks)
+
     def _recruit(self, role: Role) -> tuple[int, Command] | None:
         state = self.state
+        if role is Role.TRAINING and self._unit_is_filling:
+            return None
         if not state.backlog(role) or not (recruit := self.policy.recruit(role, state)):
             return None
         rank, reason, not_before = recruit
@@ -237,14 +247,14 @@ class Coordinator:
 
     def _train(self, rank: Rank, reason: str = "") -> Train:
         # Units shrink as the step runs out, so that the trainers finish together.
-        limit = 1 if self.plan.trains_singly else len(self.state.ready) // (4 * self.plan.workers)
+        limit = 1 if self.plan.trains_singly else len(self.state.ready) // (4 * self.plan.ranks)
         return self._take_unit(rank, max(1, limit), reason)
 
     def _take_unit(self, rank: Rank, limit: int, reason: str, team: Team | None = None) -> Train:
-        """Up to `limit` ready groups that fit one micro-batch, or one that is larger."""
-        ready, room = self.state.ready, self.plan.micro_batch_tokens
-        unit: list[GroupId] = []
-        while ready and len(unit) < limit and (not unit or ready[0].train_tokens <= room):
+        """For each of its ranks: up to `limit` groups that fit a micro-batch, or a larger one."""
+        ready, cell, unit = self.state.ready, self.plan.cell, list[GroupId]()
+        room, limit = self.plan.micro_batch_tokens * cell, limit * cell
+        while ready and len(unit) < limit and (len(unit) < cell or ready[0].train_tokens <= room):
             room -= ready[0].train_tokens
             self.state.untaken_tokens -= ready[0].train_tokens / self.plan.epochs
             self._tokens[ready[0].group] = ready[0].train_tokens

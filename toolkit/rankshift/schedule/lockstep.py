@@ -9,6 +9,9 @@ from rankshift.schedule.messages import Disband, Role, Team
 from rankshift.schedule.policies import Policy
 from rankshift.schedule.state import Plan, Rank
 
+# Each keeps a communicator, with its buffers, on its members' GPUs.
+MOST_KEPT_TEAMS = 3
+
 
 def make_coordinator(plan: Plan, policy: Policy) -> Coordinator:
     return (LockstepCoordinator if plan.smallest_team else Coordinator)(plan, policy)
@@ -19,16 +22,20 @@ class LockstepCoordinator(Coordinator):
         super().__init__(plan, policy)
         self._settled_step: int | None = None
         self._team, self._reason = Team(0, ()), ""
+        self._kept: dict[int, tuple[int, ...]] = {}
+        """The teams that have a process group, by their size, the longest unused first."""
 
     def _hand_out(self, reporter: Rank | None) -> Orders:
         state, orders = self.state, Orders()
         if self._settled_step != state.step:
             self._settled_step = state.step
             state.team_size, self._reason = self.policy.team_size(state)
-            # The members have just been sent the update, so none has to wait for another.
             if len(self._team.members) != state.team_size:
-                orders += [(index, Disband()) for index in self._team.members]
                 self._team = Team(self._team.number, ())
+            if state.team_size not in self._kept and len(self._kept) == MOST_KEPT_TEAMS:
+                # The members have just been sent the update, so none has to wait for another.
+                oldest = self._kept.pop(next(iter(self._kept)))
+                orders += [(index, Disband(oldest)) for index in oldest]
         return orders + self._feed_samplers() + self._next_round()
 
     def _update_is_due(self) -> bool:
@@ -59,15 +66,16 @@ class LockstepCoordinator(Coordinator):
         # A member that had to generate a later turn would lose its shard of the gradient.
         if size == self.plan.workers and not state.step_is_generated:
             return []
-        if not ready or len(ready) < min(size, self._unsettled):
+        if not ready or len(ready) < min(size * self.plan.cell, self._unsettled):
             return []
         if not all(state.can_take(rank, Role.TRAINING) for rank in members):
             return []
         indexes = tuple(rank.index for rank in members)
         if indexes != self._team.members or any(rank.role is Role.ROLLOUT for rank in members):
             self._team = Team(self._team.number + 1, indexes)
+            self._kept[size] = self._kept.pop(size, indexes)
         # Every round gathers all weights, so rounds are as full as a micro-batch allows.
-        limit, orders = max(1, len(ready) // size), Orders()
+        limit, orders = max(1, len(ready) // (size * self.plan.cell)), Orders()
         for rank in members:
             reason = self._reason if self._employ(rank, Role.TRAINING) else ""
             orders.append((rank.index, self._take_unit(rank, limit, reason, self._team)))

@@ -144,7 +144,9 @@ class Judge:
 
 @dataclass(frozen=True, slots=True)
 class Disband:
-    """End the team's process group. All its members get this at once, also those that stay."""
+    """End an earlier team's process group. All its members get this at once."""
+
+    members: tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True)

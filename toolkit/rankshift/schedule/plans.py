@@ -11,7 +11,7 @@ def plan_for(
     # In fixed order a sample's seed alone decides its tokens, wherever it is handed.
     may_hand_back = rollout.is_first_done or (rollout.traits.keeps_streams and not repeats_rollout)
     return Plan(
-        workers,
+        workers // rollout.tensor_parallel,
         steps,
         rollout.prompts_per_step,
         rollout.lag,
@@ -26,4 +26,5 @@ def plan_for(
         epochs=train.epochs,
         needs_whole_step=train.advantage == "batch_normalized",
         max_redraws=rollout.max_redraws * (rollout.drop_flat_groups and not rollout.replay_from),
+        cell=rollout.tensor_parallel,
     )

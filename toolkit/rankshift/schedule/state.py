@@ -62,6 +62,12 @@ class Plan:
     max_redraws: int = 0
     oldest_version: int = 0
     """A run that branches from another has none before it."""
+    cell: int = 1
+    """The ranks behind each of the `workers`. They generate as one, and train a unit's groups."""
+
+    @property
+    def ranks(self) -> int:
+        return self.workers * self.cell
 
     @property
     def updates_per_step(self) -> int:

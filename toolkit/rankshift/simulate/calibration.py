@@ -1,5 +1,7 @@
 """Learns a simulator's costs and load from a finished run."""
 
+import math
+from collections.abc import Callable
 from itertools import combinations, groupby
 from statistics import mean, median
 from typing import Any
@@ -37,16 +39,19 @@ def scenario_of(folder: RunFolder) -> dict[str, Any]:
     if manifest is None or folder.read_summary() is None:
         raise InputError(f"{folder.root} has not finished, so its costs are not known.")
     config, trace = load_config(manifest["config"]), files.read_json(folder.trace)
-    return {
-        "workers": manifest["hardware"]["workers"],
+    hardware, facts = manifest["hardware"], trace["otherData"]
+    sizes = {name: facts[name] for name in ("parameters", "weight_bytes") if name in facts}
+    return sizes | {
+        "workers": hardware["workers"],
+        "ranks_per_node": math.ceil(hardware["workers"] / hardware["nodes"]),
         "steps": config.steps,
         "reproducible": config.reproducible,
         "lockstep": config.train.traits.is_sharded,
         **config.train.model_dump(include=OF_TRAIN),
         "rollout": config.rollout.model_dump(),
         "ranks": {"policy": config.ranks.policy},
-        "costs": _costs(trace),
-        "cache_tokens": trace["otherData"].get("cache_tokens"),
+        "costs": _costs(trace, hardware["workers"]),
+        "cache_tokens": facts.get("cache_tokens"),
     }
 
 
@@ -69,7 +74,7 @@ def steps_of(folder: RunFolder) -> Steps:
     return [list(map(shape, read_archive(path))) for path in folder.archives()]
 
 
-def _costs(trace: dict[str, Any]) -> dict[str, float]:
+def _costs(trace: dict[str, Any], workers: int) -> dict[str, float]:
     def spans(name: str) -> Spans:
         return [(e["args"], e["dur"] / 1e6) for e in trace["traceEvents"] if e["name"] == name]
 
@@ -80,15 +85,32 @@ def _costs(trace: dict[str, Any]) -> dict[str, float]:
         ({"decode_steps": steps, "decode_rows": steps * probe["rows"]}, steps * probe["seconds"])
         for probe in facts["decode_probes"]
     ]
-    updates: dict[float, list[float]] = {}
-    for work, seconds in spans("update"):
-        updates.setdefault(work["step"], []).append(seconds)
-    switches = [seconds + work.get("disband_seconds", 0) for work, seconds in spans("switch")]
+    switches = [seconds for _, seconds in spans("switch")]
     return {
         **_match_total(_fit(generating + probes, _GENERATE), generating, _GENERATE),
         **_match_total(_fit(spans("train"), _TRAIN), spans("train"), _TRAIN),
-        "update": mean(map(mean, updates.values())),
+        **_of_updates(spans("update"), facts.get("parameters", 0) / workers),
         "switch": median(switches) if switches else 0.0,
+    }
+
+
+def _of_updates(spans: Spans, owned: float) -> dict[str, float]:
+    """What grows with a rank's parameters, what grows with the bytes that move, and the rest."""
+    by_step: dict[float, list[dict[str, float]]] = {}
+    for work, _ in spans:
+        if "moved_bytes" in work:
+            by_step.setdefault(work["step"], []).append(work)
+
+    def usual(pick: Callable[..., float], name: str) -> float:
+        return mean([pick(work[name] for work in each) for each in by_step.values()] or [0])
+
+    # The rank that came last has waited for no other.
+    adamw_s, moved = usual(mean, "adamw_seconds"), usual(max, "moved_bytes")
+    moving_s = usual(min, "moving_seconds") if moved else 0.0
+    return {
+        "update": max(0.0, mean(seconds for _, seconds in spans) - adamw_s - moving_s),
+        "update_parameter": adamw_s / (owned or 1),
+        "update_byte": moving_s / (moved or 1),
     }
 
 

@@ -70,17 +70,18 @@ def static_splits(scenario: Scenario, steps: Steps, workers: int) -> dict[int, O
     def outcome(trainers: int) -> Outcome:
         return simulate(scenario, steps, workers, Static(trainers))
 
-    if workers <= _EVERY_SPLIT_UP_TO:
-        return {trainers: outcome(trainers) for trainers in range(1, workers)}
+    cell = scenario.rollout.tensor_parallel
+    if (cells := workers // cell) <= _EVERY_SPLIT_UP_TO:
+        return {trainers * cell: outcome(trainers) for trainers in range(1, cells)}
     # More trainers help up to a point and then hurt, so look ever closer around the best so far.
     groups = (group for step in steps for group in step if group.informative)
     share = sum(map(scenario.costs.train_s, groups)) / workers / scenario.limit_s(steps, workers)
-    best, stride = min(max(1, round(share * workers)), workers - 1), workers // 16
-    while stride >= max(1, workers // 128):
-        near = [n for n in (best, best - stride, best + stride) if 0 < n < workers]
+    best, stride = min(max(1, round(share * cells)), cells - 1), cells // 16
+    while stride >= max(1, cells // 128):
+        near = [n for n in (best, best - stride, best + stride) if 0 < n < cells]
         better = min(near, key=lambda trainers: outcome(trainers).wall_seconds)
         best, stride = better, stride // 2 if better == best else stride
-    return {best: outcome(best)}
+    return {best * cell: outcome(best)}
 
 
 def compare_policies(

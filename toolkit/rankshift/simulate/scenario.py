@@ -11,8 +11,10 @@ from pydantic import Field
 from rankshift.config.base import Count, NotNegative, Positive, Section, Share
 from rankshift.config.job import PolicyName
 from rankshift.config.learning import RolloutConfig, TrainConfig
+from rankshift.errors import InputError
 from rankshift.schedule.plans import plan_for
 from rankshift.schedule.state import Plan
+from rankshift.schedule.traffic import Traffic
 
 OF_TRAIN = {"micro_batch_tokens", "updates_per_step", "epochs"}
 
@@ -28,6 +30,8 @@ class Costs(Section):
     train_prompt_token: NotNegative
     train_completion_token: NotNegative
     update: NotNegative
+    update_parameter: NotNegative = 0.0
+    update_byte: NotNegative = 0.0
     switch: NotNegative
     message: Positive = 0.002
     jitter: Share = 0.0
@@ -100,12 +104,27 @@ class Scenario(Section):
     updates_per_step: Count = 1
     epochs: Count = 1
     cache_tokens: Count | None = None
+    parameters: Annotated[int, Field(ge=0)] = 0
+    weight_bytes: Count = 2
+    ranks_per_node: Count = 4
     rollout: RolloutConfig = RolloutConfig()
     ranks: Ranks = Ranks()
     costs: Costs
     phases: list[Phase] = Field(default_factory=list)
 
+    @property
+    def traffic(self) -> Traffic:
+        widths = self.weight_bytes, 8 if self.reproducible else 4
+        return Traffic(self.parameters, self.ranks_per_node, *widths, self.lockstep)
+
+    def update_s(self, workers: int, trainers: int) -> float:
+        costs, moved = self.costs, self.traffic.of_trainer(workers, max(1, trainers))
+        adamw_s = costs.update_parameter * self.parameters / workers
+        return costs.update + adamw_s + costs.update_byte * moved
+
     def plan(self, workers: int) -> Plan:
+        if workers % (cell := self.rollout.tensor_parallel):
+            raise InputError(f"rollout.tensor_parallel is {cell}, and does not divide {workers}.")
         train = TrainConfig(**self.model_dump(include=OF_TRAIN))
         plan = plan_for(self.rollout, train, self.reproducible, workers, self.steps)
         return replace(plan, smallest_team=1 if self.lockstep else None)
@@ -114,7 +133,7 @@ class Scenario(Section):
         """All the work at full batches, divided by the ranks, plus the updates."""
         costs, rows, context, rest_s = self.costs, 0, 0.0, 0.0
         for group in (group for step in steps for group in step):
-            rest_s += costs.prompt_token * group.prompt_tokens
+            rest_s += costs.prompt_token * group.prompt_tokens * self.rollout.tensor_parallel
             rest_s += group.informative * costs.train_s(group) * self.epochs
             rows += sum(group.lengths) - len(group.lengths)
             context += sum((n - 1) * (group.prompt_tokens + n / 2) for n in group.lengths)
@@ -122,9 +141,9 @@ class Scenario(Section):
         decode_steps = max(rows / fullest, context / (self.cache_tokens or math.inf))
         decode_s = decode_steps * costs.decode_step + rows * costs.decode_row
         decode_s += context * costs.decode_context_token
-        return (rest_s + decode_s) / workers + len(
-            steps
-        ) * self.updates_per_step * self.epochs * costs.update
+        updates = len(steps) * self.updates_per_step * self.epochs
+        update_s = min(self.update_s(workers, trainers) for trainers in (1, workers))
+        return (rest_s + decode_s * self.rollout.tensor_parallel) / workers + updates * update_s
 
 
 def draw_steps(phases: Sequence[Phase], steps: int, rollout: RolloutConfig, seed: int = 0) -> Steps:

@@ -52,10 +52,10 @@ class Simulation:
     """An update holds every rank for the same time, so it is counted beside the clock."""
 
     def __init__(self, scenario: Scenario, steps: Steps, workers: int, policy: Policy) -> None:
-        self.coordinator = make_coordinator(scenario.plan(workers), policy)
+        self.coordinator = make_coordinator(plan := scenario.plan(workers), policy)
         self._scenario, self._costs, self._steps = scenario, scenario.costs, steps
         cache = scenario.cache_tokens or math.inf
-        self._ranks = [_Rank(index, Batch(self._costs, cache)) for index in range(workers)]
+        self._ranks = [_Rank(index, Batch(self._costs, cache)) for index in range(plan.workers)]
         self._agenda: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
         self._order, self._rng = itertools.count(), random.Random(0)
         # Luck belongs to a group and not to a moment, so that every policy meets the same.
@@ -63,7 +63,7 @@ class Simulation:
         self._tokens: dict[tuple[GroupId, int], int] = {}
         """What each sample holds while it is between two ranks."""
         self._ended: Counter[GroupId] = Counter()
-        self._now = self._busy_s = 0.0
+        self._now = self._busy_s = self._updating_s = 0.0
         self._tick_at = math.inf
         self._resizes = 0
 
@@ -73,9 +73,9 @@ class Simulation:
         while self.coordinator.state.step < plan.steps:
             self._now, _, action, arguments = heapq.heappop(self._agenda)
             action(*arguments)
-        updating_s = self.coordinator.state.updates * self._costs.update
+        updating_s, resizes = self._updating_s, self._resizes * plan.cell
         wall_s = self._now + updating_s
-        return Outcome(wall_s, (self._busy_s / plan.workers + updating_s) / wall_s, self._resizes)
+        return Outcome(wall_s, (self._busy_s / plan.workers + updating_s) / wall_s, resizes)
 
     def _at(self, time: float, action: Callable[..., None], *arguments: Any) -> None:
         heapq.heappush(self._agenda, (time, next(self._order), action, arguments))
@@ -94,6 +94,10 @@ class Simulation:
                 self._generate(self._ranks[index], command.parts)
             elif isinstance(command, Train):
                 self._train(self._ranks[index], command)
+            elif isinstance(command, messages.Update) and not index:
+                plan = self.coordinator.plan
+                trainers = len(command.trainers) * plan.cell
+                self._updating_s += self._scenario.update_s(plan.ranks, trainers)
 
     def _jitter(self) -> float:
         sigma = self._costs.jitter
@@ -117,13 +121,14 @@ class Simulation:
             rank.revision += 1
             self._report(rank, rank.batch.take_back())
         self._become(rank, Role.TRAINING, command.team)
-        luck = self._luck[Role.TRAINING]
-        seconds = sum(
+        luck, cell = self._luck[Role.TRAINING], self.coordinator.plan.cell
+        each_s = [
             luck[group.step][group.position] * self._costs.train_s(self._shape(group))
             for group in command.groups
-        )
+        ]
+        seconds = max(sum(each_s[seat::cell]) for seat in range(cell))
         rank.free_at += seconds
-        self._busy_s += seconds
+        self._busy_s += sum(each_s) / cell
         self._at(rank.free_at, self._tell, messages.Trained(rank.index, command.groups, seconds))
 
     def _generate(self, rank: _Rank, parts: tuple[Part, ...]) -> None:

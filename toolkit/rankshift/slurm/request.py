@@ -19,8 +19,13 @@ def slurm_workers(config: Config) -> int:
     slurm, workers = config.slurm, config.ranks.workers
     gpus = slurm.nodes * slurm.gpus_per_node
     per_gpu = config.ranks.per_gpu
+    cell, on_a_node = config.rollout.tensor_parallel, slurm.gpus_per_node * per_gpu
+    if on_a_node % cell:
+        raise InputError(
+            f"rollout.tensor_parallel is {cell}, which does not divide a node's {on_a_node} ranks."
+        )
     if workers == "auto":
-        return gpus * per_gpu or slurm.nodes
+        return gpus * per_gpu or slurm.nodes * cell
     if gpus and workers != gpus * per_gpu:
         raise InputError(
             f"ranks.workers is {workers}, and the job asks for {gpus} GPUs, each of which gets "

@@ -17,6 +17,7 @@ from submitit.core.utils import FailedJobError
 from rankshift import printing
 from rankshift.config import Config
 from rankshift.config.job import RanksConfig
+from rankshift.config.learning import RolloutConfig
 from rankshift.config.loading import load_config
 from rankshift.errors import InputError, JobError
 from rankshift.launch import signals
@@ -48,7 +49,7 @@ class Submission:
         """Several configs make an array, whose script and logs go under `home`."""
         self._configs, first = configs, configs[0]
         for config in configs:
-            config.ranks.check_split(slurm_workers(config))
+            config.check_split(slurm_workers(config))
         home = home or Path(first.output)
         if set(f"{home}") & set("%\\\n") or "\n" in os.getcwd():
             raise InputError("output: Slurm cannot write logs to a path with %, \\ or a line end.")
@@ -105,7 +106,9 @@ def call_on_a_node(config: Config, function: Callable[..., None], *arguments: An
     one = config.slurm.model_copy(
         update={"nodes": 1, "gpus_per_node": min(1, config.slurm.gpus_per_node)}
     )
-    config = config.model_copy(update={"slurm": one, "ranks": RanksConfig()})
+    config = config.model_copy(
+        update={"slurm": one, "ranks": RanksConfig(), "rollout": RolloutConfig()}
+    )
     Submission([config]).check()
     executor = _Executor(RunFolder(config.output).logs / "slurm", python=task_python(one))
     executor.update_parameters(**request(config), job_name=f"rankshift-{function.__name__}")

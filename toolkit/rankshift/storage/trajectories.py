@@ -15,12 +15,17 @@ import h5py
 import numpy as np
 
 from rankshift.errors import InputError
-from rankshift.samples import TEACHER_LOGPROBS, TOKEN_VERSIONS, TOOL_MASK, Group, Sample
+from rankshift.samples import EXPERTS, TEACHER_LOGPROBS, TOKEN_VERSIONS, TOOL_MASK, Group, Sample
 from rankshift.storage.files import check_format
 
-FORMAT = 4
+FORMAT = 5
 # Each column's type, and the format that brought it. A file has the lowest format that holds it.
-_COLUMNS = {TOOL_MASK: ("u1", 2), TOKEN_VERSIONS: ("<i4", 3), TEACHER_LOGPROBS: ("<f4", 4)}
+_COLUMNS = {
+    TOOL_MASK: ("u1", 2),
+    TOKEN_VERSIONS: ("<i4", 3),
+    TEACHER_LOGPROBS: ("<f4", 4),
+    EXPERTS: ("S", 5),
+}
 _GROUP = np.dtype(
     [
         (name, "<i8")
@@ -127,7 +132,7 @@ def read_samples(archives: Iterable[Path]) -> Iterator[dict[str, Any]]:
                     }
                     | ({"set": path.suffixes[0][1:]} if path.suffixes[1:] else {})
                     | ({"turns": list(map(_turn, sample.turns))} if sample.turns else {})
-                    | sample.columns
+                    | {name: each for name, each in sample.columns.items() if name != EXPERTS}
                 )
 
 

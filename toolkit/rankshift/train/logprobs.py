@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
@@ -32,8 +33,10 @@ def completion_logprobs(model: Model, pieces: Sequence[Piece], reading: Reading)
         return torch.cat([_plain(model, piece, reading) for piece in pieces])
     packing = Packing(model, pieces)
     ids, positions = model.tensor(packing.ids), model.tensor(packing.positions)
+    model.routing.force(packing.experts, model.tensor)
     hidden = model.hidden_states(ids, positions, packing.attention)
-    hidden = hidden.index_select(0, model.tensor(packing.predictors))
+    model.routing.count(predictors := model.tensor(packing.predictors))
+    hidden = hidden.index_select(0, predictors)
     with _head_as(model, partial(_pick_in_chunks, model, model.head.forward, reading)):
         return model.head(hidden, _targets(model, pieces))
 
@@ -96,19 +99,40 @@ class _Pick(torch.autograd.Function):
 
 
 def _plain(model: Model, piece: Piece, reading: Reading) -> Tensor:
-    """A row for each sample. Padding on the right needs no mask in a causal model."""
-    samples, targets = piece.samples, _targets(model, [piece])
-    longest = max(len(sample.ids) for sample in samples)
-    ids = model.tensor([piece.prompt_ids + s.ids + [0] * (longest - len(s.ids)) for s in samples])
-    places = [s.own([n * longest + at for at in range(len(s.ids))]) for n, s in enumerate(samples)]
-    predictors = model.tensor([place for of_sample in places for place in of_sample])
+    if not model.rope_switch:
+        return _in_rows(model, piece, reading, range(2**31))
+    # Both passes are always made, since ZeRO-3's ranks must make the same calls.
+    short = max(0, model.rope_switch + 1 - len(piece.prompt_ids))
+    found = [_in_rows(model, piece, reading, each) for each in (range(short), range(short, 2**31))]
+    is_long = [at >= short for s in piece.samples for at in s.own(range(len(s.ids)))]
+    order = np.argsort(is_long, kind="stable").argsort()
+    return torch.cat(found).index_select(0, model.tensor(order))
+
+
+def _in_rows(model: Model, piece: Piece, reading: Reading, wanted: range) -> Tensor:
+    """Of the tokens at these places. Padding on the right needs no mask in a causal model."""
+    samples, prompt = piece.samples, piece.prompt_ids
+    places = [(n, at) for n, s in enumerate(samples) for at in s.own(range(len(s.ids)))]
+    places = [(n, at) for n, at in places if at in wanted]
+    longest = min(wanted.stop, max(len(sample.ids) for sample in samples))
+    if not places:
+        samples, prompt, longest = samples[:1], prompt[:1], 1
+    ids = [prompt + (s.ids + [0] * longest)[: longest - 1] for s in samples]
+    rows = ([b""] * (len(prompt) - 1) + (s.experts + [b""] * longest)[:longest] for s in samples)
+    model.routing.force([each for row in rows for each in row], model.tensor)
+    targets = model.tensor([samples[n].ids[at] for n, at in places])
+    predictors = model.tensor([n * longest + at for n, at in places])
 
     def select(values: Tensor) -> Tensor:
         return values[:, -longest:].flatten(0, 1).index_select(0, predictors)
 
-    run = partial(model.module, input_ids=ids[:, :-1], use_cache=False, logits_to_keep=longest)
+    def run() -> Tensor:
+        output = model.module(input_ids=model.tensor(ids), use_cache=False, logits_to_keep=longest)
+        model.routing.count(predictors + (predictors // longest + 1) * (len(prompt) - 1))
+        return output.logits
+
     if not model.head_gives_logits:
-        return _Pick.apply(select(run().logits), targets, reading)
+        return _Pick.apply(select(run()), targets, reading)
     pick = partial(_pick_in_chunks, model, model.head.forward, reading)
     with _head_as(model, lambda hidden: pick(select(hidden), targets)):
-        return run().logits
+        return run()

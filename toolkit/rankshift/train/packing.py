@@ -15,7 +15,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from rankshift.device.kernels import flash
-from rankshift.models.module import Attention, Model, attend
+from rankshift.models.module import Model
+from rankshift.models.sharing import Attention, attend
 from rankshift.train.batching import Piece
 
 # Past this, a completion's mask would outweigh its activations.
@@ -34,6 +35,7 @@ class Packing:
     def __init__(self, model: Model, pieces: Sequence[Piece]) -> None:
         self.ids: list[int] = []
         self.positions: list[int] = []
+        self.experts: list[bytes] = []
         self.predictors: list[int] = []
         """For each sampled token, the place of the token that comes before it."""
         lengths = [self._add(piece) for piece in pieces]
@@ -43,6 +45,8 @@ class Packing:
         prompt = len(piece.prompt_ids)
         self.ids += piece.prompt_ids
         self.positions += range(prompt)
+        # The samples may have come from several passes over the prompt. One speaks for all.
+        self.experts += [b""] * (prompt - 1) + piece.samples[0].experts[:1]
         prompt_end = len(self.ids) - 1
         for sample in piece.samples:
             inputs = sample.ids[:-1]
@@ -50,6 +54,7 @@ class Packing:
                 [prompt_end, *range(len(self.ids), len(self.ids) + len(inputs))]
             )
             self.ids += inputs
+            self.experts += sample.experts[1:]
             self.positions += range(prompt, prompt + len(inputs))
         return Lengths(prompt, [len(s.ids) - 1 for s in piece.samples if len(s.ids) > 1])
 

@@ -33,7 +33,9 @@ class TorchTrainer:
         self._referee = model.replica(reference) if reference and not model.adapter else model
         samples = config.rollout.prompts_per_step * config.rollout.samples_per_prompt
         max_terms = samples if config.reproducible else None
-        self._sum = GradientSum(model.layout, model.device, max_terms)
+        on_host = config.offload.host_sum_fraction
+        on_host = on_host if max_terms and on_host != "auto" else 0.0
+        self._sum = GradientSum(model.layout, model.device, max_terms, on_host)
         for name, parameter in model.parameters.items():
             parameter.register_post_accumulate_grad_hook(partial(self._collect, name))
         if model.module.dtype == self._sum.dtype:
@@ -60,6 +62,9 @@ class TorchTrainer:
     def accumulate(self, groups: Sequence[Group], first: Weights | None = None) -> None:
         budget, shares = self._config.train.micro_batch_tokens, self._model.shares_prompts
         batches = micro_batches(groups, self._objective.algorithm, budget, shares)
+        if self._model.routing.replays and not shares:
+            # A layer that is computed again must find its own pass's experts.
+            batches = [[piece] for batch in batches for piece in batch]
         with self._model.device.same_bits(bool(self._config.reproducible)):
             others = {"reference": (self._referee, self._reference), "first": (self._model, first)}
             fixed = {name: self._under(*pair, batches) for name, pair in others.items() if pair[1]}
@@ -75,6 +80,7 @@ class TorchTrainer:
         model.load(weights)
         reading = Reading(self._config.rollout.temperature)
         found = [completion_logprobs(model, pieces, reading)[:, 0] for pieces in batches]
+        model.routing.finish()
         self._model.load(self._weights)
         return found
 
@@ -86,7 +92,7 @@ class TorchTrainer:
         totals, self._totals = self._totals, Totals()
         return totals
 
-    def disband(self) -> None:
+    def disband(self, members: tuple[int, ...]) -> None:
         """It trains alone."""
 
     def sleep(self) -> None:
@@ -99,6 +105,7 @@ class TorchTrainer:
         loss, totals = self._objective(pieces, found, fixed)
         # The scale is a power of two, so it changes no digit.
         (loss * self._sum.scale).backward()
+        totals.loads = self._model.routing.finish()
         self._totals = Totals.merge([self._totals, totals])
 
     def _collect(self, name: str, parameter: torch.Tensor) -> None:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -21,6 +21,8 @@ class Totals:
     """`loss`; `gap`, between the sampler's and the trainer's log-probabilities; and by metric."""
     largest_gap: float = 0.0
     tokens: int = 0
+    loads: Any = None
+    """For a model with experts: an array with the tokens of each layer's each one."""
 
     @classmethod
     def merge(cls, parts: Iterable["Totals"]) -> "Totals":
@@ -30,6 +32,8 @@ class Totals:
                 merged.sums.setdefault(name, []).extend(values)
             merged.largest_gap = max(merged.largest_gap, part.largest_gap)
             merged.tokens += part.tokens
+            if part.loads is not None:
+                merged.loads = part.loads + (0 if merged.loads is None else merged.loads)
         return merged
 
     def total(self, name: str) -> float:
@@ -43,7 +47,11 @@ class Totals:
             return self.total(name) / max(1, self.tokens)
 
         low, high = mean("clip_ratio/low_mean"), mean("clip_ratio/high_mean")
-        return {
+        experts: dict[str, float | None] = {}
+        if (loads := self.loads) is not None:
+            experts["experts/max_load"] = float((loads.max(axis=1) / loads.mean(axis=1)).mean())
+            experts["experts/idle_share"] = float((loads == 0).mean())
+        return experts | {
             "loss": self.total("loss") / divisor,
             **{name: mean(name) for name in ("kl", "policy_entropy") if name in self.sums},
             "clip_ratio/low_mean": low,
@@ -76,13 +84,13 @@ class Trainer(Protocol):
         """Add these groups' gradient to the sum. `first` are the step's, if the loss needs them."""
 
     def gradient(self, span: slice) -> torch.Tensor:
-        """This rank's share of the sum over a slice of the flat weights: zero where it has none."""
+        """This rank's sum over a slice of the flat weights, or its `shards` of that, joined."""
 
     def finish_step(self) -> Totals:
         """Drop the sum, and return what was counted beside it."""
 
-    def disband(self) -> None:
-        """Leave the team, if it has one. All members call it at once."""
+    def disband(self, members: tuple[int, ...]) -> None:
+        """Let go of this team's process group, which is about to end."""
 
     def sleep(self) -> None:
         """Give up device memory. A sum in progress waits in host memory."""

@@ -115,13 +115,14 @@ class Zero3Trainer:
         fixed = {name: self._under(each, batches) for name, each in others.items() if each}
         for at, pieces in enumerate(batches):
             logprobs = self._engine(pieces)
-            if pieces is _FILLER:
-                loss = 0 * logprobs.sum()
-            else:
+            loss, totals = 0 * logprobs.sum(), Totals()
+            if pieces is not _FILLER:
                 own = {name: each[at] for name, each in fixed.items()}
                 loss, totals = self._objective(pieces, logprobs, own)
-                self._totals = Totals.merge([self._totals, totals])
             self._engine.backward(loss, scale_wrt_gas=False)
+            loads = self._engine.module.inner.routing.finish()
+            totals.loads = None if pieces is _FILLER else loads
+            self._totals = Totals.merge([self._totals, totals])
         self._has_gradient = True
 
     def _under(self, weights: Weights, batches: list[list[Piece]]) -> list[torch.Tensor]:
@@ -139,13 +140,13 @@ class Zero3Trainer:
             parameter.ds_tensor[: span.stop - span.start].copy_(weights.flat[span])
 
     def gradient(self, span: slice) -> torch.Tensor:
-        share = torch.zeros(span.stop - span.start, device=self._template.device.torch)
-        for parameter, own in self._shards() if self._has_gradient else ():
-            if (start := max(span.start, own.start)) < (stop := min(span.stop, own.stop)):
-                values = safe_get_local_grad(parameter)[start - own.start : stop - own.start]
-                # DeepSpeed has taken the mean over the team.
-                share[start - span.start : stop - span.start] = values * dist.get_world_size()
-        return share
+        parts, size = [torch.empty(0, device=self._template.device.torch)], dist.get_world_size()
+        for name, member, own, offset in self._template.layout.shards(span, size):
+            if member == dist.get_rank():
+                held = safe_get_local_grad(self._parameters[name])
+                parts.append(held[offset : offset + own.stop - own.start])
+        # DeepSpeed has taken the mean over the team.
+        return torch.cat(parts).mul_(size)
 
     def finish_step(self) -> Totals:
         if self._has_gradient:
@@ -154,15 +155,16 @@ class Zero3Trainer:
         totals, self._totals, self._has_gradient = self._totals, Totals(), False
         return totals
 
-    def disband(self) -> None:
-        self.sleep()
-        self._form_group(None)
+    def disband(self, members: tuple[int, ...]) -> None:
+        if self._team and self._team.members == members:
+            self.sleep()
 
     def sleep(self) -> None:
         # A team stays together until its update, so there is no sum to keep.
         if self._engine is not None:
             self._engine.destroy()
             self._engine, self._parameters, self._team = None, {}, None
+            self._form_group(None)
             _let_go_of_engines()
             gc.collect()
             self._template.device.release_cached_memory()
@@ -183,8 +185,8 @@ class Zero3Trainer:
         if self._config.train.activation_checkpointing:
             model.recompute_layers()
         settings = _settings(weights.flat.dtype, model.base_layout.elements)
-        # From the store, one parameter at a time: no trainer ever holds them all on its device.
-        deepspeed.zero.Init(module=root, config_dict_or_path=settings)
+        with mock.patch.object(deepspeed.zero.Init, "_convert_to_zero_parameters", _take_shards):
+            deepspeed.zero.Init(module=root, config_dict_or_path=settings)
         for buffer in root.buffers():
             buffer.data = buffer.to(model.device.torch)
         # ZeRO-3 computes gradients only beside an optimizer.
@@ -192,6 +194,14 @@ class Zero3Trainer:
         with mock.patch.multiple(DeepSpeedZeroOptimizer_Stage3, **_WITHOUT_MASTERS):
             self._engine, *_ = deepspeed.initialize(model=root, optimizer=idle, config=settings)
         self._parameters, self._team = model.parameters, team
+
+
+def _take_shards(zero: Any, parameters: Any) -> None:
+    """Each member reads its own from the store. DeepSpeed would upload all, and broadcast them."""
+    for parameter in (each for each in parameters if not hasattr(each, "ds_id")):
+        zero._convert_to_deepspeed_param(parameter)
+        parameter.partition()
+        parameter.data = parameter.data.to(zero.local_device)
 
 
 def _empty_masters(zero: Any) -> None:
@@ -217,7 +227,9 @@ def _forget_earlier_teams(device: torch.device) -> None:
     """DeepSpeed expects one world for a process's life, and keeps it in globals."""
     rank, size = dist.get_rank(), dist.get_world_size()
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK=str(device.index or 0))
-    deepspeed_groups._WORLD_GROUP = deepspeed_groups.mpu = deepspeed.comm.comm.cdb = None
+    deepspeed_groups.mpu = deepspeed.comm.comm.cdb = None
+    # It would make a second communicator of the same ranks.
+    deepspeed_groups._WORLD_GROUP = dist.group.WORLD
     # Members compare these counts, and may have been in different numbers of teams.
     deepspeed.zero.Init.param_id = 0
     parameter_offload.DeepSpeedZeRoOffload._register_deepspeed_module.__defaults__[0][0] = 0

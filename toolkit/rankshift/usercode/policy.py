@@ -16,12 +16,12 @@ from rankshift.usercode.functions import blamed_on, find
 _LONGEST_DELAY_S = 5.0
 
 
-def make_policy(config: RanksConfig, code: Code) -> Policy:
+def make_policy(config: RanksConfig, code: Code, cell: int = 1) -> Policy:
     match config:
         case RanksConfig(policy="static", trainers=int(trainers)):
-            return Static(trainers)
+            return Static(trainers // cell)
         case RanksConfig(policy="scripted", script=list(script)):
-            return Scripted(script)
+            return Scripted([trainers // cell for trainers in script])
         case RanksConfig(policy="colocated"):
             return Colocated()
     return OwnPolicy(config.policy, code) if ":" in config.policy else Elastic()

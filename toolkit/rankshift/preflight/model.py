@@ -1,0 +1,30 @@
+"""Refuses a model that cannot work, from its config alone."""
+
+from pathlib import Path
+
+from transformers import AutoConfig
+
+from rankshift.config import Config
+from rankshift.errors import InputError, first_line
+from rankshift.models.routing import Routing
+from rankshift.models.shape import Shape, empty_module
+
+
+def check_model(folder: Path, config: Config) -> None:
+    name = config.model.name
+    try:
+        settings = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        Shape.read(folder)
+    # Each architecture fails in its own way.
+    except Exception as error:
+        raise InputError(f"model.name: cannot build {name}: {first_line(error)}") from None
+    if getattr(settings, "quantization_config", None):
+        raise InputError(
+            f"model.name: {name} is quantized, and so cannot be trained. Save a copy in bfloat16."
+        )
+    if settings.is_encoder_decoder or getattr(settings, "is_decoder", True) is False:
+        raise InputError(f"model.name: {name} is no causal language model.")
+    if config.train.replay_routing and not Routing(empty_module(folder), True).layers:
+        raise InputError(f"train.replay_routing: {name} has no experts whose routing is known.")
+    if config.lora.rank:
+        Shape.of(folder, config)

@@ -1,0 +1,27 @@
+"""The bytes that a rank sends and receives in an update, as runtime/exchange.py moves them."""
+
+import math
+from typing import NamedTuple
+
+
+class Traffic(NamedTuple):
+    parameters: int
+    ranks_per_node: int
+    weight_bytes: int
+    gradient_bytes: int
+    is_sharded: bool
+
+    def of_sampler(self, workers: int) -> float:
+        """Its own subgroups' gradients come in, and weights go to and from each other node."""
+        others = math.ceil(workers / self.ranks_per_node) - 1
+        return self.parameters / workers * (self.gradient_bytes + 2 * others * self.weight_bytes)
+
+    def of_trainer(self, workers: int, trainers: int) -> float:
+        """It moves the most, and so decides how long the update takes."""
+        if trainers == workers and not self.is_sharded:
+            gradients = min(2, workers - 1) - 1 / workers
+        else:
+            summing = 0 if self.is_sharded else 2 * (trainers - 1) / trainers
+            # What it holds of its own subgroups is neither sent nor received.
+            gradients = summing + (1 - 2 / workers) / trainers
+        return self.of_sampler(workers) + gradients * self.parameters * self.gradient_bytes
