@@ -175,6 +175,8 @@ class VllmEngine:
         # The cache wakes last, so that its memory is free for the load's temporary tensors.
         if self._is_asleep:
             self.llm.wake_up(["weights"])
+        if not self._model.device.is_gpu:
+            self.llm.apply_model(_forget_expert_kernels)
         columns: dict[str, torch.Tensor] = {}
         tensors = self._as_in_a_checkpoint(weights, columns)
         self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": tensors})
@@ -310,6 +312,13 @@ def _divide_logits(served: Any, by: float) -> None:
     """Raw log-probabilities ignore the sampler's temperature, so the model applies it."""
     plain = served.compute_logits
     served.compute_logits = lambda *arguments: plain(*arguments).float() / by
+
+
+def _forget_expert_kernels(served: torch.nn.Module) -> None:
+    """On a CPU the experts' weights are packed only as their kernel is made."""
+    for method in (getattr(layer, "quant_method", None) for layer in served.modules()):
+        if hasattr(method, "moe_kernel"):
+            vars(method)["moe_kernel"] = None
 
 
 def _repack_heads(served: torch.nn.Module) -> None:
