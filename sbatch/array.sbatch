@@ -1,6 +1,6 @@
 #!/bin/bash
 # A run for each seed, in runs/seed-N:  sbatch --array=0-4 sbatch/array.sbatch my.yaml [key=value ...]
-# Activate rankshift's environment first. The config's slurm section is not read.
+# Activate rankshift's environment first. Of the config's slurm section, only retries and min_nodes count.
 #SBATCH --array=0-2
 #SBATCH --nodes=1
 #SBATCH --gpus-per-node=4
@@ -11,6 +11,8 @@
 # Five minutes before the limit, the job saves and goes back to the queue.
 #SBATCH --signal=USR2@300 --requeue --open-mode=append
 
+# This makes srun start the ranks again after a failure.
+eval "$(rankshift batch-loop "$@" output="runs/seed-$SLURM_ARRAY_TASK_ID")"
 # With Open MPI, use --mpi=pmix. `rankshift doctor` checks the choice.
 srun --mpi=pmi2 --kill-on-bad-exit=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" \
     rankshift run "$@" seed="$SLURM_ARRAY_TASK_ID" output="runs/seed-$SLURM_ARRAY_TASK_ID"

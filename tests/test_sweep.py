@@ -114,9 +114,7 @@ def test_the_table_has_means_intervals_and_missing_runs_and_keeps_text_as_text(t
 def test_retries_are_bounded_and_need_a_gain(tmp_path, monkeypatch, reached, retried):
     folder = RunFolder(tmp_path)
     folder.logs.mkdir()
-    monkeypatch.setattr(
-        requeue, "_requeue", lambda _, job, event: attempts.note(folder, event, job=job)
-    )
+    monkeypatch.setattr(requeue, "now", lambda _, job, event: attempts.note(folder, event, job=job))
     for steps in reached:
         attempts.note_start(folder, workers=1)
         files.write_lines(folder.metrics, [{}] * steps)
@@ -138,9 +136,7 @@ def test_term_requeues_a_job_that_nobody_has_cancelled(tmp_path, monkeypatch, st
 def test_a_requeued_job_that_fails_before_its_start_is_tried_once_more(tmp_path, monkeypatch):
     folder = RunFolder(tmp_path)
     folder.logs.mkdir()
-    monkeypatch.setattr(
-        requeue, "_requeue", lambda _, job, event: attempts.note(folder, event, job=job)
-    )
+    monkeypatch.setattr(requeue, "now", lambda _, job, event: attempts.note(folder, event, job=job))
     attempts.note_start(folder, workers=1)
     files.write_lines(folder.metrics, [{}])
     attempts.note(folder, "requeued")

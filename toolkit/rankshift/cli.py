@@ -1,6 +1,7 @@
 """The `rankshift` command. Asking for help loads neither torch nor MPI."""
 
 import json
+import shlex
 import signal
 import sys
 from contextlib import redirect_stdout
@@ -24,7 +25,7 @@ from rankshift.report.sweep_table import Table
 from rankshift.report.transcript import as_text
 from rankshift.reproduce import reproduce
 from rankshift.simulate import forecast
-from rankshift.slurm import status
+from rankshift.slurm import restart, status
 from rankshift.slurm.doctor import examine
 from rankshift.storage import sweep_folder
 from rankshift.storage.run_folder import RunFolder, step_of
@@ -80,6 +81,14 @@ def submit(
         print(api.batch_script(settings))
     else:
         api.submit(settings, wait=wait)
+
+
+@app.command("batch-loop")
+def batch_loop(config: ConfigFile, overrides: Overrides = None) -> None:
+    """For your own batch script: print a shell function `srun` that restarts failed ranks."""
+    settings = load_config(config, overrides or ())
+    keys = settings.slurm.model_dump_json(include={"min_nodes", "retries", "warning_seconds"})
+    print(restart.shell(shlex.join([sys.executable, "-P"]), True, settings.output, keys))
 
 
 @app.command("sweep")
@@ -175,9 +184,9 @@ def samples(
     """Print a run's samples in order, one JSON line each."""
     # End quietly when the reader, such as `head`, has had enough.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    archives = RunFolder.existing(folder).archives(
-        "eval" if held_out else "dropped" if dropped else "step"
-    )
+    with redirect_stdout(sys.stderr):
+        (found := RunFolder.existing(folder)).warn_of_lost_samples()
+    archives = found.archives("eval" if held_out else "dropped" if dropped else "step")
     if step is not None and not (archives := [a for a in archives if step_of(a) == step]):
         raise InputError(f"--step: {folder} has no such samples of step {step}.")
     for sample in read_samples(archives):

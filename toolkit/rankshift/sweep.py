@@ -5,6 +5,7 @@ import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -22,7 +23,7 @@ from rankshift.printing import log
 from rankshift.runtime.start import Inputs
 from rankshift.slurm import queue, status
 from rankshift.slurm.request import request, task_python
-from rankshift.slurm.submit import Submission, plan_memory
+from rankshift.slurm.submit import QueueFullError, Submission, plan_memory
 from rankshift.storage import sweep_folder
 from rankshift.storage.run_folder import RunFolder
 from rankshift.storage.sweep_folder import Cell
@@ -68,9 +69,19 @@ def run(
     sweep_folder.write(root, sweep.grid)
     done = len(cells) - len(due) - sum(live)
     log.info(f"{len(cells)} runs: {done} finished, {sum(live)} under way, {len(due)} to start")
-    for members, submission in arrays:
-        jobs = submission.send([inputs[config.output].code for config in members])
-        log.info(f"submitted job {jobs[0].partition('_')[0]}, with {len(jobs)} of them")
+    began, queued = time.monotonic(), 0
+    for members in arrays:
+        while members:
+            sent = _send_most(members, inputs, sweep, len(due))
+            members, queued = members[sent:], queued + sent
+            if not (sent or wait):
+                break
+            time.sleep(0 if sent else queue.pause_s(time.monotonic() - began) + 1)
+    if arrays and queued < len(due):
+        log.warning(
+            f"the site allows no more jobs in the queue, and {len(due) - queued} runs are left. "
+            "Run the same command later, or with --wait, which submits them as there is room."
+        )
     while run_here and due:
         try:
             run_here(config := due.pop(0), {}, inputs[config.output])
@@ -116,20 +127,28 @@ def _states(cells: list[Cell]) -> list[str]:
     return [each.state for each in status.of_many([cell.folder for cell in cells])]
 
 
-def _arrays(configs: list[Config], sweep: Sweep) -> list[tuple[list[Config], Submission]]:
-    """One for each shape of allocation. They share the limit on parallel jobs by their sizes."""
+def _arrays(configs: list[Config], sweep: Sweep) -> list[list[Config]]:
+    """One for each shape of allocation."""
     shapes: defaultdict[str, list[Config]] = defaultdict(list)
     for config in configs:
         shapes[json.dumps([request(config), task_python(config.slurm)])].append(config)
-    arrays = []
     for alike in shapes.values():
-        for members in (alike[at : at + _MAX_ARRAY] for at in range(0, len(alike), _MAX_ARRAY)):
-            parallel = max(1, sweep.max_parallel * len(members) // len(configs))
-            arrays.append(
-                (members, submission := Submission(members, Path(sweep.output), parallel))
-            )
-            submission.check()
-    return arrays
+        with suppress(QueueFullError):
+            Submission(alike, Path(sweep.output)).check()
+    return list(shapes.values())
+
+
+def _send_most(members: list[Config], inputs: dict[str, Inputs], sweep: Sweep, due: int) -> int:
+    """As many as the site takes in one array. Arrays share `max_parallel` by their sizes."""
+    size = min(len(members), _MAX_ARRAY)
+    while part := members[:size]:
+        submission = Submission(part, Path(sweep.output), max(1, sweep.max_parallel * size // due))
+        with suppress(QueueFullError):
+            jobs = submission.send([inputs[config.output].code for config in part])
+            log.info(f"submitted job {jobs[0].partition('_')[0]}, with {size} of them")
+            break
+        size //= 2
+    return size
 
 
 def _check_inputs(configs: list[Config], on_slurm: bool) -> dict[str, Inputs]:
@@ -146,7 +165,9 @@ def _check_inputs(configs: list[Config], on_slurm: bool) -> dict[str, Inputs]:
 
 def _conclude(root: Path, cells: list[Cell]) -> None:
     began, jobs = time.monotonic(), list(filter(None, (c.folder.read_job_id() for c in cells)))
-    while jobs := [job.id for job in queue.ask(jobs).values() if job.is_live]:
+    while jobs := [
+        job.id for job in queue.ask(jobs).values() if job.is_live and job.state != queue.HELD
+    ]:
         time.sleep(queue.pause_s(time.monotonic() - began) + 1)
     if left := [
         cell for cell, state in zip(cells, _states(cells), strict=True) if state != "finished"

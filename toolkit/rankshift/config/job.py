@@ -52,6 +52,9 @@ class RanksConfig(Section):
     stall_seconds: Positive = 1800.0
     """End the job when no rank finishes any work for this long."""
 
+    silence_seconds: Positive = 60.0
+    """End the job when a rank's process shows no sign of life for this long."""
+
     def check_split(self, workers: int) -> None:
         """Refuse a policy that cannot run on this many workers."""
         if self.policy == "static":
@@ -77,8 +80,11 @@ class RanksConfig(Section):
 class CheckpointConfig(Section):
     every: Count = 50
     """Steps between checkpoints. The last step always gets one."""
+    every_minutes: Positive | None = 3.0
+    """Also save, [in the background](run-folder.md#checkpoints), when this long has passed since the
+    last checkpoint. `null` turns that off."""
     keep: Count = 2
-    """Checkpoints to keep."""
+    """Checkpoints to keep. The newest stays beside them, if only the clock has asked for it."""
     keep_every: Count | None = None
     """Each step that is a multiple of this gets a checkpoint, which is kept for good."""
     start_from: base.AbsolutePath | None = None
@@ -131,7 +137,10 @@ class SlurmConfig(Section):
     """How long before its time limit a job saves and requeues. At most a quarter of `slurm.time` is
     used."""
     retries: Annotated[int, Field(ge=0)] = 3
-    """How often a job that crashes or stalls is tried again."""
+    """How often a job is requeued when [restarts](failures.md) have not helped. 0 also turns those
+    off."""
+    min_nodes: Count | None = None
+    """[Go on inside the allocation](failures.md) while this many nodes are left. By default all."""
     modules: list[Line] = Field(default_factory=list)
     """Loaded in the job, in order."""
     env: dict[str, Annotated[str, BeforeValidator(as_text)]] = Field(default_factory=dict)

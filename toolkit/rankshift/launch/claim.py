@@ -37,6 +37,7 @@ def join(
     config: Config,
     check_inputs: Callable[[], Inputs],
     after_stop: Callable[[StoppedError], None],
+    is_restart: bool,
 ) -> dict[str, Any]:
     """Run the job as one of a launcher's ranks. All return its summary, or raise the same error.
 
@@ -47,12 +48,14 @@ def join(
         device = Device(world.node.rank, config.ranks.per_gpu)
         folder = RunFolder(config.output)
         # The folder is not ours yet, so a failure here leaves no record in it.
-        with Failures(None, world.rank).end_the_job():
+        with Failures(None, world).end_the_job():
             gpus = list(filter(None, world.gather(device.identity)))
             verdict: Start | InputError | None = None
             try:
                 if world.rank == 0:
-                    verdict = claim(config, check_inputs, world, device, gpus, resources)
+                    verdict = claim(
+                        config, check_inputs, world, device, gpus, resources, is_restart
+                    )
             except InputError as error:
                 verdict = error
             # Rank 0 keeps its own, which holds the file of rows open.
@@ -62,7 +65,7 @@ def join(
             raise verdict
         stop = None
         if verdict:
-            with (failures := Failures(folder.failure, world.rank)).end_the_job():
+            with (failures := Failures(folder.failure, world)).end_the_job():
                 stop = Job(verdict.config, world, device, failures, verdict, resources).run(
                     signals.received
                 )
@@ -83,6 +86,7 @@ def claim(
     device: Device,
     gpus: list[str],
     resources: ExitStack,
+    is_restart: bool,
 ) -> Start | None:
     """None when the run is finished. `gpus` names the GPU of each rank that has one."""
     if (resume := Resume(config)).is_finished():
@@ -111,9 +115,11 @@ def claim(
         fraction = resume.frozen.get("fraction", fraction)
     folder = RunFolder(config.output)
     resources.enter_context(folder.lock())
-    attempts.note_start(folder, world.size, len(set(gpus)))
+    attempts.note_start(folder, world.size, len(set(gpus)), is_restart)
     files.remove(folder.failure)
     resources.enter_context(_logging_to(folder.log))
+    if folder.summary.exists() and (damage := folder.damage_to_model()):
+        log.warning(f"{damage} It is written again.")
     for line in memory.lines():
         log.info(line)
     warn_of_idle_steps(config)

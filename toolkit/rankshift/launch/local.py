@@ -134,6 +134,8 @@ def launch(config: Config, inputs: Inputs, workers: int, show: Callable[[str], N
         caught.insert(0, signal.Signals[lines[-1]["signal"]])
     if caught and (job.returncode or not folder.summary.exists()):
         stop = StoppedError(caught[-1], folder.saved_steps())
+        if len(lines) > earlier and lines[-1]["event"] == "start":
+            attempts.note(folder, "stopped", signal=stop.by.name, steps=stop.steps)
         if stop.by == signal.SIGINT:
             show(f"stopped: {stop}")
             raise KeyboardInterrupt

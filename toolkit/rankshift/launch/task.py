@@ -21,6 +21,26 @@ from rankshift.storage.run_folder import RunFolder
 
 OWN_LAUNCH = "RANKSHIFT_OWN_LAUNCH"
 """Under our launcher, the folder through which it speaks with its ranks. Their output is theirs."""
+FULL_SIZE = "RANKSHIFT_FULL_SIZE"
+"""In a restart inside an allocation: the nodes and tasks that it began with."""
+
+
+def _for_those_left(config: Config) -> Config:
+    """A split that names its trainers keeps its proportions on fewer nodes."""
+    ranks, cell, now = config.ranks, config.rollout.tensor_parallel, launched_tasks() or 1
+    if not (full := os.environ.get(FULL_SIZE)) or (before := int(full.split()[1])) == now:
+        return config
+
+    def scaled(trainers: int) -> int:
+        return max(1, trainers * now // before // cell) * cell
+
+    changes = {
+        "workers": "auto",
+        "trainers": ranks.trainers and scaled(ranks.trainers),
+        "script": ranks.script and list(map(scaled, ranks.script)),
+        "policy": "elastic" if ranks.policy == "static" and now == cell else ranks.policy,
+    }
+    return config.model_copy(update={"ranks": ranks.model_copy(update=changes)})
 
 
 def run_task(
@@ -37,7 +57,7 @@ def run_task(
     with signals.handled(signals.received.add):
         from rankshift.launch.claim import join
 
-        summary = join(config, inputs, after_stop)
+        summary = join(_for_those_left(config), inputs, after_stop, FULL_SIZE in os.environ)
     return summary if private or launched_rank() else conclude(config)
 
 

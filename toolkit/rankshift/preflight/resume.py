@@ -71,7 +71,11 @@ class Resume:
                     "Choose another output."
                 )
         if summary and summary["steps"] == config.steps and (config.steps or config.eval.only):
-            return True
+            if config.eval.only or not (damage := folder.damage_to_model()):
+                return True
+            if folder.saved_steps() != config.steps:
+                log.warning(f"{damage} No checkpoint is left to write it from.")
+                return True
         folder.check_writable([folder.evaluations] + [folder.adapter] * bool(config.lora.rank))
         folder.check_unused()
         return False

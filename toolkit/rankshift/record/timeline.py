@@ -2,11 +2,13 @@
 
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from rankshift.printing import log
+from rankshift.record.slow_ranks import slow_ranks
 from rankshift.storage import files
 from rankshift.storage.run_folder import RunFolder
 
@@ -90,19 +92,23 @@ class Timeline:
 class Trace:
     """The Chrome trace, on rank 0. A span is sent, added up and encoded only once."""
 
-    def __init__(self, folder: RunFolder, usage: Usage, facts: dict[str, Any]) -> None:
+    def __init__(
+        self, folder: RunFolder, usage: Usage, facts: dict[str, Any], name: Callable[[int], str]
+    ) -> None:
         """It keeps what earlier jobs did before this one's clock started."""
         self._folder, self.usage, self._facts = folder, usage, facts
+        self._name, self._known_slow = name, set[int]()
         earlier = folder.read_spans() if usage.wall_seconds else []
         self._events = [json.dumps(e) for e in earlier if e["ts"] < int(usage.wall_seconds * 1e6)]
 
     def extend(self, spans_by_rank: list[list[Span]]) -> None:
         self.usage = self.usage.plus(spans_by_rank)
-        self._events += [
-            json.dumps(_event(rank, span))
-            for rank, spans in enumerate(spans_by_rank)
-            for span in spans
-        ]
+        new = [_event(rank, span) for rank, spans in enumerate(spans_by_rank) for span in spans]
+        self._events += map(json.dumps, new)
+        for rank, finding in slow_ranks(new).items():
+            if rank not in self._known_slow:
+                self._known_slow.add(rank)
+                log.warning(f"{self._name(rank)} {finding}.")
         events, facts = ", ".join(self._events), json.dumps(self._facts)
         text = f'{{"traceEvents": [{events}], "otherData": {facts}}}\n'
         files.write_bytes(self._folder.trace, text.encode())

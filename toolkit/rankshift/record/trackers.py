@@ -12,6 +12,9 @@ from rankshift.printing import log
 from rankshift.storage import files
 from rankshift.storage.run_folder import RunFolder
 
+# The network may be gone, and the job holds its GPUs until this has passed.
+_FINISH_S = 60
+
 
 def _scalars(line: dict[str, Any]) -> dict[str, float]:
     """Named as transformers' Trainer names them, so that TRL's dashboards fit."""
@@ -52,7 +55,6 @@ class _WeightsAndBiases:
 
         # Every attempt at a run has the same id, and a new run in the same place has another.
         first = files.read_lines(folder.attempts)[0]["time"]
-        is_online = config.tracking.wandb_mode == "online"
         self._run = wandb.init(
             project=config.tracking.wandb_project,
             id=hashlib.sha256(f"{config.output} {first}".encode()).hexdigest()[:16],
@@ -61,8 +63,8 @@ class _WeightsAndBiases:
             # A job's variables can hold secrets.
             config=config.model_dump(exclude={"slurm": {"env"}}),
             mode=config.tracking.wandb_mode,
-            resume="allow" if is_online else None,
-            settings=wandb.Settings(console="off"),
+            resume="allow",
+            settings=wandb.Settings(console="off", finish_timeout=_FINISH_S),
         )
         # Its own step only counts up, and a resume goes back.
         self._run.define_metric("*", step_metric="train/global_step")

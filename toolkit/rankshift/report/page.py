@@ -8,8 +8,10 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from rankshift.errors import InputError, did_you_mean
+from rankshift.record.slow_ranks import slow_ranks
 from rankshift.report import charts
 from rankshift.report.activity import Activity
+from rankshift.report.failures import failures_of, useful_share
 from rankshift.storage import files
 from rankshift.storage.run_folder import RunFolder
 from rankshift.storage.trajectories import read_samples
@@ -67,6 +69,7 @@ def write_report(folders: list[RunFolder], output: Path, metric: str = "reward")
 
 
 def _describe(folder: RunFolder) -> dict[str, Any]:
+    folder.warn_of_lost_samples()
     spans, schedule = folder.read_spans(), files.read_lines(folder.schedule)
     samples = list(read_samples(folder.archives()[-1:]))
     samples.sort(key=lambda sample: -math.inf if sample["reward"] is None else sample["reward"])
@@ -78,6 +81,9 @@ def _describe(folder: RunFolder) -> dict[str, Any]:
         "evaluations": folder.read_evaluations(),
         "activity": Activity(spans) if any(span["name"] == "update" for span in spans) else None,
         "moves": [move | {"step": line["step"]} for line in schedule for move in line["moves"]],
+        "failures": failures_of(folder),
+        "useful_share": useful_share(folder),
+        "slow_ranks": slow_ranks(spans),
         "samples": {"best": samples[-1], "worst": samples[0]} if samples else {},
         "config": folder.config.read_text() if folder.config.exists() else "",
     }

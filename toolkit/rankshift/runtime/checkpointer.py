@@ -1,7 +1,15 @@
-"""Saves and restores the state of a job, on all ranks at once."""
+"""Saves and restores the state of a job, on all ranks at once.
 
+The state changes only in an update. So a thread writes it from where it lies, and only the next
+update may have to wait.
+"""
+
+import os
+import time
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
+from threading import Thread
 
 import torch
 
@@ -10,35 +18,75 @@ from rankshift.errors import JobError
 from rankshift.models.module import Model
 from rankshift.offload.subgroups import MOMENTS, Subgroup
 from rankshift.printing import log
-from rankshift.record.timeline import Usage
+from rankshift.record.timeline import Span, Usage
+from rankshift.runtime.failure import Failures
 from rankshift.runtime.update import Optimizer
 from rankshift.runtime.world import World
 from rankshift.storage import checkpoints
 from rankshift.storage.checkpoints import Checkpoint, Position
 from rankshift.storage.run_folder import RunFolder
 
+# However slow the file system, the clock's checkpoints cost at most this share of the run.
+_MOST_WAITING = 0.02
+Vouch = Callable[[int, list[list[Span]]], tuple[tuple[int, ...], Usage]]
+"""On rank 0: puts so many steps' records on disk, and returns `passed_over` and the totals."""
+
 
 class Checkpointer:
-    def __init__(self, config: Config, world: World, optimizer: Optimizer) -> None:
-        self._config, self._world, self._optimizer = config, world, optimizer
-        self._folder, self._oldest = RunFolder(config.output), 0
+    def __init__(
+        self, config: Config, world: World, optimizer: Optimizer, failures: Failures
+    ) -> None:
+        self._config, self._world, self._optimizer = config, world.aside(), optimizer
+        self._folder, self._oldest, self._failures = RunFolder(config.output), 0, failures
+        self._writer: Thread | None = None
+        self._saved_at, self._waited_s, self._has_warned = time.monotonic(), 0.0, False
 
     def is_due(self, step: int) -> bool:
+        """All ranks ask, while none is writing. Rank 0's clock decides."""
+        minutes, since_s = self._config.checkpoint.every_minutes, time.monotonic() - self._saved_at
+        is_time = minutes and since_s >= max(60 * minutes, self._waited_s / _MOST_WAITING)
+        return self._is_regular(step) or bool(minutes and self._world.broadcast(is_time))
+
+    def _is_regular(self, step: int) -> bool:
         settings = self._config.checkpoint
         is_kept = settings.keep_every and step % settings.keep_every == 0
         return is_kept or step % settings.every == 0 or step == self._config.steps
 
-    def save(self, step: int, passed_over: tuple[int, ...], usage: Usage | None) -> None:
-        """Only rank 0 needs more than the step. Older checkpoints go when this one is whole."""
-        path, optimizer = self._folder.checkpoint(step), self._optimizer
-        optimizer.updater.write_back()
-        tensors = {
-            f"{kind}/{subgroup.index}": tensor
-            for subgroup in optimizer.owned
-            for kind, tensor in self._tensors(subgroup, step).items()
-        }
-        shards = self._world.gather(checkpoints.write_shard(path, self._world.rank, tensors))
-        if usage is not None:
+    def begin(self, step: int, spans: list[Span], vouch: Vouch, is_last: bool = False) -> None:
+        self._optimizer.updater.write_back()
+        is_timed = not (is_last or self._is_regular(step))
+        self._writer = Thread(target=self._save, args=[step, spans, vouch, is_timed], daemon=True)
+        self._writer.start()
+
+    @property
+    def is_writing(self) -> bool:
+        return bool(self._writer)
+
+    def wait(self) -> None:
+        if self._writer:
+            began = time.monotonic()
+            self._writer.join()
+            self._writer, self._waited_s = None, time.monotonic() - began
+
+    def close(self) -> None:
+        self._world.comm.Free()
+
+    def _save(self, step: int, spans: list[Span], vouch: Vouch, is_timed: bool) -> None:
+        with self._failures.end_the_job():
+            path, optimizer, began = (
+                self._folder.checkpoint(step),
+                self._optimizer,
+                time.monotonic(),
+            )
+            tensors = {
+                f"{kind}/{subgroup.index}": tensor
+                for subgroup in optimizer.owned
+                for kind, tensor in self._tensors(subgroup, step).items()
+            }
+            shard = checkpoints.write_shard(path, self._world.rank, tensors)
+            if not (parts := self._world.gather((shard, spans))):
+                return
+            passed_over, usage = vouch(step, [spans for _, spans in parts])
             facts = {
                 "step": step,
                 "passed_over": passed_over,
@@ -47,10 +95,22 @@ class Checkpointer:
                 "applied": optimizer.applied,
                 "subgroup_size": optimizer.subgroups[0].size,
                 "parameters": optimizer.store.layout.describe(),
+                "save_seconds": (seconds := time.monotonic() - began),
             }
-            checkpoints.commit(path, shards, facts)
-            self._folder.prune_checkpoints(
-                self._config.checkpoint.keep, self._config.checkpoint.keep_every
+            checkpoints.commit(path, [shard for shard, _ in parts], facts, is_timed)
+            settings = self._config.checkpoint
+            self._folder.prune_checkpoints(settings.keep, settings.keep_every)
+            self._saved_at = time.monotonic()
+            self._check_fits_the_warning(seconds)
+
+    def _check_fits_the_warning(self, seconds: float) -> None:
+        """The warning may come while one checkpoint is being written, and asks for another."""
+        delay_s = self._config.slurm.warning_delay
+        if "SLURM_JOB_ID" in os.environ and 2 * seconds > delay_s and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                f"a checkpoint takes {seconds:.0f} s, and the warning comes {delay_s} s before the "
+                f"time limit. Raise slurm.warning_seconds to {3 * seconds:.0f}."
             )
 
     def restore(self, model: Model) -> tuple[Position, Usage]:
@@ -78,6 +138,7 @@ class Checkpointer:
                     state.master.copy_(weights.flat[subgroup.span])
         for version in (*self._older_versions(position.step), position.step):
             optimizer.publish(optimizer.store[version])
+        self._saved_at = time.monotonic()
         return position, usage
 
     def _read_newest(self, paths: list[Path]) -> Checkpoint | None:

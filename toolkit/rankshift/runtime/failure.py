@@ -1,26 +1,37 @@
 """A failure on any rank ends the whole job at once, and its first cause is printed once."""
 
 import os
+import re
+import signal
 import sys
-import threading
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
 
 from mpi4py import MPI
 
 from rankshift.errors import InputError, JobError
+from rankshift.runtime.world import World
 
 # Long enough for the rank that failed first to be heard, before another ends the job.
 _GRACE_S = 5.0
+# gloo's and NCCL's words, and the signal with which mpiexec ends the others.
+_AFTER_A_DEATH = re.compile(r"by peer|remote process exited|Broken pipe|^KeyboardInterrupt")
+
+
+def _has_ended(pid: int | None) -> bool:
+    try:
+        return bool(pid) and Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2][1] in "ZX"
+    except OSError:
+        return True
 
 
 class Failures:
-    def __init__(self, record: Path | None, rank: int) -> None:
-        self._record, self._rank = record, rank
+    def __init__(self, record: Path | None, world: World) -> None:
+        self._record, self._world, self._name = record, world, world.name(world.rank)
 
     @contextmanager
     def end_the_job(self) -> Iterator[None]:
@@ -28,11 +39,23 @@ class Failures:
         try:
             yield
         except (InputError, JobError) as error:
-            self.abort(f"rank {self._rank} failed: {error}\n")
-        except BaseException:
-            self.abort(f"rank {self._rank} failed:\n{traceback.format_exc()}")
+            self.abort(f"{self._name} failed: {error}\n")
+        except BaseException as error:
+            if _AFTER_A_DEATH.search(repr(error)):
+                self._look_for_the_dead()
+            self.abort(f"{self._name} failed:\n{traceback.format_exc()}")
 
-    def abort(self, cause: str) -> NoReturn:
+    def _look_for_the_dead(self) -> None:
+        """srun names one on another node, and ends this rank meanwhile."""
+        for _ in range(int(_GRACE_S / 0.05)):
+            for rank in range(self._world.size):
+                if _has_ended(self._world.pid_of(rank)):
+                    self.abort(f"{self._world.name(rank)} was killed, perhaps for memory.\n")
+            with suppress(KeyboardInterrupt):
+                time.sleep(0.05)
+
+    def abort(self, cause: str, frozen: int | None = None) -> NoReturn:
+        """A `frozen` rank would not hear a launcher's signal to end."""
         if self._is_first(cause):
             sys.stderr.write(cause)
             sys.stderr.flush()
@@ -40,6 +63,9 @@ class Failures:
             time.sleep(0.2)
         else:
             time.sleep(_GRACE_S)
+        if frozen is not None and (pid := self._world.pid_of(frozen)):
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
         MPI.COMM_WORLD.Abort(JobError.exit_status)
 
@@ -52,27 +78,3 @@ class Failures:
         except OSError as error:
             return not isinstance(error, FileExistsError)
         return True
-
-
-class Watchdog:
-    """Ends a job in which nothing has been heard for too long."""
-
-    def __init__(self, failures: Failures, limit_s: float) -> None:
-        self._failures, self._limit_s = failures, limit_s
-        self._closed = threading.Event()
-        self.reset()
-        threading.Thread(target=self._watch, daemon=True).start()
-
-    def reset(self) -> None:
-        self._deadline = time.monotonic() + self._limit_s
-
-    def close(self) -> None:
-        self._closed.set()
-
-    def _watch(self) -> None:
-        while not self._closed.wait(self._deadline - time.monotonic()):
-            if time.monotonic() >= self._deadline:
-                self._failures.abort(
-                    f"the job stalled: no rank finished any work in {self._limit_s:g} s. "
-                    "If its work takes that long, raise ranks.stall_seconds.\n"
-                )

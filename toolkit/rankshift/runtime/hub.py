@@ -12,11 +12,12 @@ from rankshift.record.recorder import Recorder, StepRecord
 from rankshift.rollout.episode import Episode
 from rankshift.runtime import mail
 from rankshift.runtime.cell import for_ranks
-from rankshift.runtime.failure import Failures, Watchdog
+from rankshift.runtime.failure import Failures
 from rankshift.runtime.feed import Feed
 from rankshift.runtime.mail import HubMail, Order, Report
 from rankshift.runtime.replay import Replay
 from rankshift.runtime.start import Start
+from rankshift.runtime.watchdog import Watchdog
 from rankshift.schedule.coordinator import Orders
 from rankshift.schedule.lockstep import make_coordinator
 from rankshift.schedule.messages import (

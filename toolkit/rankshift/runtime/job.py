@@ -19,12 +19,12 @@ from rankshift.offload import subgroups
 from rankshift.offload.accelerator import accelerator_for
 from rankshift.offload.updater import Updater
 from rankshift.printing import log
-from rankshift.record.timeline import Timeline, Trace, Usage
+from rankshift.record.timeline import Span, Timeline, Trace, Usage
 from rankshift.rollout.engine import RolloutEngine
 from rankshift.runtime.cell import Cell, LeadingEngine
 from rankshift.runtime.checkpointer import Checkpointer
 from rankshift.runtime.default_groups import DefaultGroups
-from rankshift.runtime.failure import Failures, Watchdog
+from rankshift.runtime.failure import Failures
 from rankshift.runtime.helpers import Helpers
 from rankshift.runtime.hub import Hub, make_plan
 from rankshift.runtime.judges import Judges
@@ -33,10 +33,11 @@ from rankshift.runtime.rollouts import Rollouts
 from rankshift.runtime.start import Start
 from rankshift.runtime.tensor_group import TensorGroup
 from rankshift.runtime.update import Optimizer
+from rankshift.runtime.watchdog import Watchdog
 from rankshift.runtime.weight_store import WeightStore
 from rankshift.runtime.worker import Worker
 from rankshift.runtime.world import RoleCommunicators, World
-from rankshift.storage import files
+from rankshift.storage import attempts, files
 from rankshift.storage.run_folder import RunFolder
 from rankshift.train.trainer import Trainer
 
@@ -61,7 +62,7 @@ class Job:
         self.folder, self.mail = RunFolder(config.output), WorkerMail(world.comm)
         keep = resources.enter_context
         stall_s = config.ranks.stall_seconds
-        self.watchdog = None if world.rank else keep(closing(Watchdog(failures, stall_s)))
+        self.watchdog = keep(closing(Watchdog(world, failures, config.ranks)))
         device.configure(start.threads or world.cores_per_rank, config.repeats_rollout)
         # The watchdog's message is clearer than the group's own time-out, so it must come first.
         tensors = keep(closing(TensorGroup(world, device, timeout_s=2 * stall_s + 60)))
@@ -110,7 +111,7 @@ class Job:
         keep(closing(updater.memory)).pin(store.memory)
         self.optimizer = Optimizer(config, world, device, tensors, store, dealt, updater)
 
-        self.checkpointer = Checkpointer(config, world, self.optimizer)
+        self.checkpointer = keep(closing(Checkpointer(config, world, self.optimizer, failures)))
         self.position, self.earlier = self.checkpointer.restore(self.model)
         self.first_step = self.position.step
         self._note_progress()
@@ -149,8 +150,7 @@ class Job:
 
     def _note_progress(self) -> None:
         """Loading, compiling and saving are each slow at size. None counts against the next."""
-        if self.watchdog:
-            self.watchdog.reset()
+        self.watchdog.reset()
 
     def _fill_slot(self, model: Model, slot: Weights) -> None:
         """A node's ranks each write a part of the weights that the model came with."""
@@ -163,12 +163,12 @@ class Job:
     def run(self, signals: set[signal.Signals]) -> StoppedError | None:
         """`signals` fills as they arrive. Returns the stop, if one has ended the job early."""
         config, world = self.config, self.world
-        if self.watchdog:
+        if not world.rank:
             self.folder.rewind(self.first_step)
             if (parent := config.checkpoint.start_from) and not self.folder.checkpoints():
                 self.folder.inherit(RunFolder(Path(parent).parents[1]), self.first_step)
             self._announce()
-            self.trace = Trace(self.folder, self.earlier, self.engine_facts)
+            self.trace = Trace(self.folder, self.earlier, self.engine_facts, world.name)
             plan, post = (
                 make_plan(config, self.start, self.position, world.size),
                 HubMail(world.comm, config.rollout.tensor_parallel),
@@ -178,6 +178,7 @@ class Job:
         self._note_progress()
         self.timeline = Timeline(self.earlier.wall_seconds)
         if self.hub:
+            attempts.note_working(self.folder)
             self.hub.start()
         worker = Worker(
             world.rank,
@@ -192,12 +193,16 @@ class Job:
             self.judges,
             self.optimizer,
             self.timeline,
+            before_update=self._wait_for_checkpoint,
             after_update=self._save_if_due,
             step=self.first_step,
         )
-        stop = worker.serve()
+        with self.watchdog.strict():
+            stop = worker.serve()
+        self._wait_for_checkpoint()
         if worker.step > self.saved_steps:
-            self._save(worker.step)
+            self._save(worker.step, is_last=True)
+            self._wait_for_checkpoint()
         # Again, so that the trace has the last checkpoint's span.
         usage = self._write_trace()
         if self.hub:
@@ -226,13 +231,23 @@ class Job:
         if self.checkpointer.is_due(steps):
             self._save(steps)
 
-    def _save(self, steps: int) -> None:
+    def _save(self, steps: int, is_last: bool = False) -> None:
         self.saved_steps = steps
         with self.timeline.span("checkpoint", steps - 1):
-            # A checkpoint vouches for the metrics and trajectories of every step before it.
-            passed_over = self.hub.recorder.wait_for(steps) if self.hub else ()
-            self.checkpointer.save(steps, passed_over, self._write_trace())
+            self.checkpointer.begin(steps, self.timeline.hand_over(), self._vouch, is_last)
+
+    def _vouch(self, steps: int, spans: list[list[Span]]) -> tuple[tuple[int, ...], Usage]:
+        """A checkpoint vouches for the metrics and trajectories of every step before it."""
+        assert self.hub
+        passed_over = self.hub.recorder.wait_for(steps)
+        self.trace.extend(spans)
         self._note_progress()
+        return passed_over, self.trace.usage
+
+    def _wait_for_checkpoint(self) -> None:
+        if self.checkpointer.is_writing:
+            with self.timeline.span("checkpoint", self.saved_steps - 1):
+                self.checkpointer.wait()
 
     def _write_trace(self) -> Usage | None:
         """On rank 0, also returns the totals so far."""

@@ -44,6 +44,7 @@ class Worker:
     judges: Judges
     optimizer: Optimizer
     timeline: Timeline
+    before_update: Callable[[], None]
     after_update: Callable[[int], None]
     step: int
     _role: Role | None = None
@@ -166,6 +167,7 @@ class Worker:
             self.mail.send(messages.Trained(self.cell.number, command.groups, seconds))
 
     def update(self, command: Update) -> None:
+        self.before_update()
         with self.timeline.span("update", self.step) as span:
             trains = self._role is Role.TRAINING
             rate = learning_rate(self.config, command.step)

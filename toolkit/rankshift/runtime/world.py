@@ -3,6 +3,7 @@
 MPI's blocking calls spin on a core while they wait, so every long wait here sleeps instead.
 """
 
+import copy
 import os
 import socket
 import time
@@ -34,6 +35,8 @@ class Place(NamedTuple):
     host: str
     node: str
     cores: frozenset[int]
+    pid: int
+    pid_space: str
 
 
 class World:
@@ -51,7 +54,8 @@ class World:
         self.rank, self.size = self.comm.rank, size
         host = socket.gethostname()
         # Slurm nodes can share a host, as a test cluster's do.
-        here = Place(host, os.environ.get("SLURMD_NODENAME", host), allowed_cores())
+        process = os.getpid(), f"{host} {os.readlink('/proc/self/ns/pid')}"
+        here = Place(host, os.environ.get("SLURMD_NODENAME", host), allowed_cores(), *process)
         self.places = self.allgather(here)
         nodes = [place.node for place in self.places]
         self.node = MPI.Intracomm(self.comm.Split(nodes.index(here.node), self.rank))
@@ -70,6 +74,21 @@ class World:
         sharing = sum(p.host == here.host and bool(p.cores & here.cores) for p in self.places)
         granted = int(os.environ.get("SLURM_CPUS_PER_TASK", len(here.cores)))
         return max(1, min(granted, len(here.cores) // sharing))
+
+    def name(self, rank: int) -> str:
+        """slurm/restart.py reads the node from it."""
+        return f"rank {rank}" + f" on {self.places[rank].node}" * (self.nodes > 1)
+
+    def pid_of(self, rank: int) -> int | None:
+        """Where this rank can see the other's process."""
+        other = self.places[rank]
+        return other.pid if other.pid_space == self.places[self.rank].pid_space else None
+
+    def aside(self) -> "World":
+        """The same ranks, for another thread. Its `comm` must be freed."""
+        twin = copy.copy(self)
+        twin.comm = self.comm.Dup()
+        return twin
 
     def barrier(self) -> None:
         sleep_until(self.comm.Ibarrier().Test)

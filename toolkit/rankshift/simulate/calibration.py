@@ -56,6 +56,7 @@ def scenario_of(folder: RunFolder) -> dict[str, Any]:
 
 
 def steps_of(folder: RunFolder) -> Steps:
+    folder.warn_of_lost_samples()
     config = load_config((folder.read_manifest() or {})["config"])
     algorithm = Algorithm.of(config, code.read(folder.code))
     lines = {line["step"]: line for line in files.read_lines(folder.schedule)}

@@ -1,5 +1,8 @@
 """Follows a job through `squeue` and its log. submitit's own state needs `sacct`."""
 
+import math
+import os
+import re
 import shutil
 import subprocess
 import time
@@ -7,11 +10,16 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from rankshift.config.job import SlurmConfig
+
 _ENDED = {
     *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL"),
     *("OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT", "FORGOTTEN"),
 }
 _LONGEST_PAUSE_S = 30.0
+HELD = "REQUEUE_HOLD"
+"""It stays in the queue, and will not start by itself."""
+_HOLDS = re.compile(r"JobHoldMaxRequeue|requeued?.+held|SPECIAL_EXIT|REQUEUE_HOLD", re.IGNORECASE)
 
 
 class Job(NamedTuple):
@@ -19,6 +27,12 @@ class Job(NamedTuple):
     state: str
     """Slurm's word. FORGOTTEN once Slurm has dropped the job, and UNKNOWN when Slurm is silent."""
     time_left: str | None = None
+    nodes: str = ""
+
+    @property
+    def seconds_left(self) -> float:
+        is_known = self.time_left and self.time_left[0].isdigit()
+        return SlurmConfig(time=str(self.time_left)).time_seconds if is_known else math.inf
 
     @property
     def is_live(self) -> bool:
@@ -26,29 +40,52 @@ class Job(NamedTuple):
 
 
 def ask(job_ids: Sequence[str]) -> dict[str, Job]:
-    """One question for them all. `sacct` is asked only about jobs that `squeue` has forgotten."""
+    """One question for each cluster. An id may end in @CLUSTER."""
     jobs = {job_id: Job(job_id, "FORGOTTEN") for job_id in job_ids}
-    if not jobs or not shutil.which("squeue"):
-        return jobs
-    wanted = "--jobs=" + ",".join({job_id.partition("_")[0] for job_id in jobs})
-    live = _run("squeue", "--noheader", "--array", "--states=all", "--format=%i|%T|%L", wanted)
+    for cluster in {job_id.partition("@")[2] for job_id in jobs if shutil.which("squeue")}:
+        own = {at.partition("@")[0]: at for at in jobs if at.partition("@")[2] == cluster}
+        for job in _on(cluster, set(own)):
+            if job.id in own:
+                jobs[own[job.id]] = job._replace(id=own[job.id])
+    return jobs
+
+
+def _on(cluster: str, ids: set[str]) -> list[Job]:
+    """`sacct` is asked only about jobs that `squeue` has forgotten."""
+    wanted = ["--noheader", "--jobs=" + ",".join({job_id.partition("_")[0] for job_id in ids})]
+    wanted += [f"--clusters={cluster}"] * bool(cluster)
+    live = _run("squeue", "--array", "--states=all", "--format=%i|%T|%L|%N|%r", *wanted)
     if live.returncode and "Invalid job id" not in live.stderr:
-        return {job_id: Job(job_id, "UNKNOWN") for job_id in jobs}
-    found = [Job(*line.split("|")) for line in live.stdout.splitlines()]
-    if jobs.keys() - {job.id for job in found} and shutil.which("sacct"):
-        past = _run(
-            "sacct", "--noheader", "--parsable2", "--allocations", "--format=JobID,State", wanted
-        )
+        return [Job(job_id, "UNKNOWN") for job_id in ids]
+    found = [
+        Job(job_id, HELD if _HOLDS.search(f"{word} {reason}") else word, left, nodes)
+        for job_id, word, left, nodes, reason in _rows(live.stdout, 5)
+    ]
+    if ids - {job.id for job in found} and shutil.which("sacct"):
+        past = _run("sacct", "--parsable2", "--allocations", "--format=JobID,State", *wanted)
         # A state may have more words, as in "CANCELLED by 1000".
-        records = [
-            Job(*line.split()[0].split("|")) for line in past.stdout.splitlines() if "|" in line
-        ]
+        rows = _rows(past.stdout, 2)
+        records = [Job(each, words.split()[0]) for name, words in rows for each in _tasks(name)]
         found = [job for job in records if not job.is_live] + found
-    return jobs | {job.id: job for job in found if job.id in jobs}
+    return found
+
+
+def _rows(text: str, fields: int) -> list[list[str]]:
+    return [line.split("|", fields - 1) for line in text.splitlines() if "|" in line]
+
+
+def _tasks(name: str) -> list[str]:
+    """Tasks that never started share a record, such as 12_[3-9,11%4]."""
+    if not (ranges := re.fullmatch(r"(\d+)_\[([\d,-]+)(%\d+)?\]", name)):
+        return [name]
+    ends = [list(map(int, part.split("-"))) for part in ranges[2].split(",")]
+    return [f"{ranges[1]}_{task}" for each in ends for task in range(each[0], each[-1] + 1)]
 
 
 def _run(*command: str) -> subprocess.CompletedProcess[str]:
-    return subprocess.run(command, capture_output=True, text=True)
+    # A user's defaults, such as SQUEUE_PARTITION, would hide jobs.
+    env = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SACCT_"))}
+    return subprocess.run(command, capture_output=True, text=True, env=env)
 
 
 def state(job_id: str) -> str:
@@ -83,6 +120,6 @@ def follow(job_id: str, log: Path, show: Callable[[str], None]) -> str:
                     (b"submitit INFO (", b"submitit WARNING (", b"submitit ERROR (")
                 ):
                     show(line.decode(errors="replace"))
-        if known in _ENDED:
+        if known in (*_ENDED, HELD):
             return known
         time.sleep(1)

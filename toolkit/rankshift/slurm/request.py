@@ -56,6 +56,8 @@ def request(config: Config) -> dict[str, Any]:
     extra: dict[str, Any] = {"time": slurm.time, "chdir": os.getcwd(), "requeue": True}
     if not gpus:
         extra["ntasks"] = slurm_workers(config)
+    if (slurm.min_nodes or slurm.nodes) < slurm.nodes:
+        extra["no-kill"] = True
     for option in slurm.sbatch_options:
         name, _, value = option.removeprefix("--").partition("=")
         extra[name] = value or True

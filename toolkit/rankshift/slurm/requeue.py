@@ -1,6 +1,6 @@
-"""Sends a job back to the queue: after its time-limit warning, and after a crash or a stall.
+"""Sends a job back to the queue: after its time-limit warning, and when restarts cannot help.
 
-A crash leaves no rank to do that, so the batch script runs this module when srun has failed.
+The batch scripts of release 0.1.0 run this module when srun has failed.
 """
 
 import os
@@ -13,7 +13,7 @@ from submitit.core.utils import DelayedSubmission, JobPaths
 from rankshift.errors import StoppedError, first_line
 from rankshift.printing import log, print_log
 from rankshift.slurm import queue
-from rankshift.storage import attempts
+from rankshift.storage import attempts, files
 from rankshift.storage.run_folder import RunFolder
 
 
@@ -33,7 +33,7 @@ def after_warning(folder: RunFolder) -> None:
     if not (job_id := own_job_id()):
         return
     if attempts.has_gained(folder):
-        _requeue(folder, job_id, "requeued")
+        now(folder, job_id, "requeued")
     else:
         log.warning("the job gained no step in its time, so it is not requeued. Raise slurm.time.")
 
@@ -44,7 +44,7 @@ def after_crash(folder: RunFolder, job_id: str, retries: int) -> None:
     # A preemption's grace time, or a node that comes back, sends TERM to a job that stays RUNNING.
     was_pushed_out = last == "stopped" and lines[-1]["signal"] == "SIGTERM"
     # After any other event, this attempt has stopped in good order, or none has ever begun.
-    if not (last in ("start", "requeued") or was_pushed_out) or folder.summary.exists():
+    if not (last in ("start", "failed", "requeued") or was_pushed_out) or folder.summary.exists():
         return
     used = sum(line["event"] == "retried" and line["job"] == job_id for line in lines)
     # An attempt that fails before its start has the gain of the one before it, once.
@@ -53,19 +53,21 @@ def after_crash(folder: RunFolder, job_id: str, retries: int) -> None:
     elif used >= retries:
         log.info("the job has used its %d retries (slurm.retries)", retries)
     else:
-        _requeue(folder, job_id, "retried")
+        now(folder, job_id, "retried")
 
 
-def _requeue(folder: RunFolder, job_id: str, event: str) -> None:
+def now(folder: RunFolder, job_id: str, event: str) -> None:
     # scontrol would also bring back a job that has just been cancelled.
     if queue.state(job_id) not in ("RUNNING", "UNKNOWN"):
         return
     cause = folder.failure.read_text() if folder.failure.exists() else None
+    earlier = attempts.read(folder)
     attempts.note(folder, event, job=job_id, cause=cause)
     log.info("requeueing job %s, to resume after %d steps", job_id, folder.saved_steps())
     try:
         subprocess.run(["scontrol", "requeue", job_id], capture_output=True, text=True, check=True)
     except (OSError, subprocess.CalledProcessError) as error:
+        files.write_lines(folder.attempts, earlier)
         reason = getattr(error, "stderr", "").strip() or first_line(error)
         log.warning("Slurm does not requeue it (%s). Submit the same config again.", reason)
 

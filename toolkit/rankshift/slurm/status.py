@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 from rankshift.errors import InputError
+from rankshift.report.failures import failures_of, useful_share
 from rankshift.slurm import queue
 from rankshift.storage import attempts
 from rankshift.storage.run_folder import RunFolder
@@ -26,6 +28,8 @@ class Status:
     device_hours: float
     restarts: int
     cause: str | None
+    failures: list[dict[str, Any]]
+    useful_share: float | None
 
     def text(self) -> str:
         lines = {
@@ -42,8 +46,19 @@ class Status:
         if self.device:
             used = "CPU rank-hours" if self.device == "cpu" else "GPU-hours"
             lines[used] = f"{self.device_hours:.2f}"
-        lines |= {"restarts": str(self.restarts or ""), "first cause": self.cause or ""}
+        lines["useful time"] = f"{self.useful_share:.0%}" if self.useful_share else ""
+        lines["restarts"] = str(self.restarts or "")
+        for number, failure in enumerate(self.failures, 1):
+            cost = "after {step} steps, cost {lost_steps} of them and {seconds:.0f} s: {cause}"
+            lines[f"failure {number}"] = cost.format(**failure)
+        lines |= {"first cause": self.cause or "", "to go on": self._remedy}
         return "\n".join(f"{name:16}{value}" for name, value in lines.items() if value)
+
+    @property
+    def _remedy(self) -> str:
+        if self.slurm_state == queue.HELD:
+            return f"Slurm holds the job after its requeues. Run: scontrol release {self.job}"
+        return "submit or run the same config again" if self.state == "stopped" else ""
 
 
 def of_run(root: Path) -> Status:
@@ -80,10 +95,14 @@ def _describe(folder: RunFolder, job: queue.Job | None) -> Status:
         device_hours=attempts.rank_seconds(folder, is_running=state == "running") / 3600,
         restarts=max(0, sum(line["event"] == "start" for line in lines) - 1),
         cause=_cause(folder) if state == "failed" else None,
+        failures=failures_of(folder),
+        useful_share=useful_share(folder, is_running=state == "running"),
     )
 
 
 def _state(folder: RunFolder, job: queue.Job | None, last_event: str | None) -> str:
+    if job and job.state == queue.HELD:
+        return "stopped"
     if job and job.is_live:
         return "running" if job.state in ("RUNNING", "COMPLETING") else "queued"
     if folder.is_in_use():

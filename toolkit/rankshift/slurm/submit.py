@@ -1,7 +1,7 @@
 """Turns configs of one shape into a Slurm job, or into an array, through submitit."""
 
 import os
-import shlex
+import re
 import shutil
 import signal
 import subprocess
@@ -24,15 +24,34 @@ from rankshift.launch import signals
 from rankshift.launch.task import errors_as_exit_status, run_task
 from rankshift.processes import clean_environment, launched_rank
 from rankshift.runtime.start import Inputs
-from rankshift.slurm import queue, requeue
+from rankshift.slurm import queue, requeue, restart
 from rankshift.slurm.request import request, slurm_workers, task_python
 from rankshift.storage import files
 from rankshift.storage.code import Code
 from rankshift.storage.run_folder import RunFolder
 
+# The variables that would win over a script's option, where their name is not the option's.
+_VARIABLES = {
+    "time": ["TIMELIMIT"],
+    "mem": ["MEM_PER_NODE"],
+    "array": ["ARRAY_INX"],
+    "requeue": ["REQUEUE", "NO_REQUEUE"],
+}
+
+
+class QueueFullError(InputError):
+    """The site allows this user no more jobs in the queue."""
+
 
 class _Executor(submitit.SlurmExecutor):
     """submitit 1.5, able to show its script, and to do so on a machine without Slurm."""
+
+    at_cluster = ""
+    """Where sbatch says that it has sent the job, if that is another cluster."""
+
+    def _get_job_id_from_submission_command(self, string: Any) -> str:  # type: ignore[override]
+        self.at_cluster = "".join(f"@{c}" for c in re.findall(r"on cluster ([\w.-]+)", str(string)))
+        return super()._get_job_id_from_submission_command(string)
 
     @classmethod
     def affinity(cls) -> int:
@@ -54,13 +73,12 @@ class Submission:
         if set(f"{home}") & set("%\\\n") or "\n" in os.getcwd():
             raise InputError("output: Slurm cannot write logs to a path with %, \\ or a line end.")
         self._logs, python = home / "logs/slurm", task_python(first.slurm)
-        retry = f"{python} -m rankshift.slurm.requeue {shlex.quote(str(self._logs))}"
+        parameters = request(first)
+        no_kill = "no-kill" in parameters["additional_parameters"]
+        parameters["setup"].append(restart.shell(python, no_kill, str(self._logs)))
         self._executor = _Executor(self._logs, python=python)
         self._executor.update_parameters(
-            **request(first),
-            job_name=f"rankshift-{home.name}",
-            array_parallelism=parallel,
-            teardown=["status=$?", f'[ "$status" = 0 ] || {retry}', 'exit "$status"'],
+            **parameters, job_name=f"rankshift-{home.name}", array_parallelism=parallel
         )
 
     def script(self) -> str:
@@ -70,13 +88,9 @@ class Submission:
         """Refuse a request that Slurm can never meet."""
         if not shutil.which("sbatch"):
             raise InputError("sbatch is not on PATH. To run without Slurm, use `rankshift run`.")
-        trial = subprocess.run(
-            ["sbatch", "--test-only"],
-            input=self.script(),
-            capture_output=True,
-            text=True,
-            env=clean_environment(),
-        )
+        with _as_the_script_says(script := self.script()):
+            command = ["sbatch", "--test-only"]
+            trial = subprocess.run(command, input=script, capture_output=True, text=True)
         if trial.returncode:
             raise _refusal(trial.stderr)
 
@@ -89,13 +103,13 @@ class Submission:
         self._logs.mkdir(parents=True, exist_ok=True)
         values = [config.model_dump() for config in self._configs]
         runs = [partial(run_as_task, hashes=files.known_hashes)] * len(values)
-        with _outside_any_job():
+        with _as_the_script_says(self.script()):
             try:
                 jobs = self._executor.map_array(_task, runs, values, codes)
             except FailedJobError as error:
                 raise _refusal(str(error)) from None
         for folder, job in zip(folders, jobs, strict=True):
-            files.write_bytes(folder.job_id, job.job_id.encode())
+            files.write_bytes(folder.job_id, (job.job_id + self._executor.at_cluster).encode())
             files.remove(folder.job_log)
             folder.job_log.symlink_to(os.path.relpath(job.paths.stdout, folder.logs))
         return [job.job_id for job in jobs]
@@ -112,9 +126,11 @@ def call_on_a_node(config: Config, function: Callable[..., None], *arguments: An
     Submission([config]).check()
     executor = _Executor(RunFolder(config.output).logs / "slurm", python=task_python(one))
     executor.update_parameters(**request(config), job_name=f"rankshift-{function.__name__}")
-    with _outside_any_job():
+    with _as_the_script_says(executor.script()):
         job = executor.submit(function, *arguments)
-    if (ending := queue.follow(job.job_id, job.paths.stdout, print)) == "FORGOTTEN":
+    if (
+        ending := queue.follow(job.job_id + executor.at_cluster, job.paths.stdout, print)
+    ) == "FORGOTTEN":
         ending = "COMPLETED" if job.paths.result_pickle.exists() else ending
     if ending != "COMPLETED":
         raise JobError(f"job {job.job_id} ended as {ending}. Its log is {job.paths.stdout}.")
@@ -139,16 +155,23 @@ def check_not_queued(folder: RunFolder) -> None:
     if (job_id := folder.read_job_id()) and queue.is_live(job_id):
         raise InputError(
             f"job {job_id} is already queued or running for {folder.root}. "
-            f"Wait for it, or run: scancel {job_id}"
+            f"Wait for it, or run: scancel {job_id.replace('@', ' --clusters=')}"
         )
 
 
 def wait(config: Config, job_id: str, show: Callable[[str], None]) -> None:
     """Follow a job through all its requeues."""
     folder = RunFolder(config.output)
-    ending, summary = queue.follow(job_id, folder.job_log, show), folder.read_summary()
+    ending, summary = (
+        queue.follow(folder.read_job_id() or job_id, folder.job_log, show),
+        folder.read_summary(),
+    )
     if summary and summary["steps"] == config.steps:
         return
+    if ending == queue.HELD:
+        raise JobError(
+            f"Slurm holds job {job_id} after its requeues. Run: scontrol release {job_id}"
+        )
     cause = f"Its log is {folder.job_log}. Submit the same config again to resume."
     if folder.failure.exists():
         cause = folder.failure.read_text().rstrip()
@@ -161,13 +184,20 @@ def _refusal(stderr: str) -> InputError:
     reasons = [
         line.removeprefix("sbatch: ").removeprefix("error: ") for line in stderr.splitlines()
     ]
-    return InputError(f"Slurm refuses the request: {'; '.join(reasons)}. Check the slurm section.")
+    kind = QueueFullError if "MaxSubmit" in stderr else InputError
+    return kind(f"Slurm refuses the request: {'; '.join(reasons)}. Check the slurm section.")
 
 
 @contextmanager
-def _outside_any_job() -> Iterator[None]:
-    """Hide an enclosing job's variables from sbatch. submitit's own way hides SLURM_CONF too."""
-    hidden = {name: os.environ.pop(name) for name in os.environ.keys() - clean_environment().keys()}
+def _as_the_script_says(script: str) -> Iterator[None]:
+    """Hide from sbatch an enclosing job's variables, and the user's own that overrule the script.
+
+    submitit's way hides SLURM_CONF too.
+    """
+    options = [*re.findall(r"(?m)^#SBATCH --([\w-]+)", script), "export", "array", "wait", "error"]
+    names = (n for o in options for n in _VARIABLES.get(o, [o.upper().replace("-", "_")]))
+    kept = clean_environment().keys() - {f"SBATCH_{name}" for name in names}
+    hidden = {name: os.environ.pop(name) for name in os.environ.keys() - kept}
     try:
         yield
     finally:

@@ -12,13 +12,15 @@ def read(folder: RunFolder) -> list[dict[str, Any]]:
     return files.read_lines(folder.attempts)
 
 
-def note(folder: RunFolder, event: str, **facts: Any) -> None:
+def note(folder: RunFolder, event: str, /, **facts: Any) -> None:
     lines = [*read(folder), {"event": event, "time": time.time(), **facts}]
     files.write_lines(folder.attempts, lines)
 
 
-def note_start(folder: RunFolder, workers: int, gpus: int = 0) -> None:
-    """Call it before this attempt has written anything else."""
+def note_start(folder: RunFolder, workers: int, gpus: int = 0, is_restart: bool = False) -> None:
+    """Call it before this attempt has written anything else. A restart has held its nodes."""
+    if [line["event"] for line in read(folder)[-1:]] == ["start"] and not folder.summary.exists():
+        note_failure(folder, read_cause(folder), _last_sign_of_life(folder))
     note(
         folder,
         "start",
@@ -27,8 +29,29 @@ def note_start(folder: RunFolder, workers: int, gpus: int = 0) -> None:
         gpus=gpus,
         checkpoint=folder.saved_steps(),
         steps=len(folder.read_metrics()),
-        earlier_rank_seconds=rank_seconds(folder),
+        earlier_rank_seconds=rank_seconds(folder, is_running=is_restart),
+        earlier_seconds=held_seconds(folder, is_running=is_restart),
+        is_restart=is_restart,
     )
+
+
+def note_working(folder: RunFolder) -> None:
+    """All is loaded, and the first rollout begins."""
+    *earlier, start = read(folder)
+    files.write_lines(folder.attempts, [*earlier, start | {"working": time.time()}])
+
+
+def read_cause(folder: RunFolder) -> str:
+    return folder.failure.read_text() if folder.failure.exists() else "no rank said why\n"
+
+
+def note_failure(folder: RunFolder, cause: str, at: float, **facts: Any) -> None:
+    last, metrics, lost_s = [{}, *read(folder)][-1], folder.read_metrics(), 0.0
+    if "working" in last:
+        kept = range(last["checkpoint"], folder.saved_steps())
+        lost_s = at - last["working"] - sum(m["step_time"] for m in metrics if m["step"] in kept)
+    facts |= {"step": len(metrics), "checkpoint": folder.saved_steps()}
+    note(folder, "failed", time=at, cause=cause, lost_seconds=max(0.0, lost_s), **facts)
 
 
 def last_start(folder: RunFolder) -> dict[str, Any] | None:
@@ -52,7 +75,22 @@ def rank_seconds(folder: RunFolder, is_running: bool = False) -> float:
             if summary and manifest
             else 0.0
         )
-    written = (folder.log, folder.trace, folder.summary, folder.failure)
-    ends = [time.time()] if is_running else [p.stat().st_mtime for p in written if p.exists()]
-    seconds = max([start["time"], *ends]) - start["time"]
+    seconds = _last_seconds(folder, start, is_running)
     return start["earlier_rank_seconds"] + (start.get("gpus") or start["workers"]) * seconds
+
+
+def held_seconds(folder: RunFolder, is_running: bool = False) -> float | None:
+    """The same by the clock. Release 0.1.0 did not count it."""
+    if not (start := last_start(folder)):
+        return None if folder.manifest.exists() else 0.0
+    earlier = start.get("earlier_seconds")
+    return None if earlier is None else earlier + _last_seconds(folder, start, is_running)
+
+
+def _last_seconds(folder: RunFolder, start: dict[str, Any], is_running: bool) -> float:
+    return max(0.0, (time.time() if is_running else _last_sign_of_life(folder)) - start["time"])
+
+
+def _last_sign_of_life(folder: RunFolder) -> float:
+    written = (folder.log, folder.trace, folder.summary, folder.failure)
+    return max((path.stat().st_mtime for path in written if path.exists()), default=0.0)

@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 
 from rankshift.errors import InputError, JobError
 from rankshift.storage import files
-from rankshift.storage.run_folder import step_of
+from rankshift.storage.run_folder import TIMED, step_of
 
 FORMAT = 1
 _INDEX = "checkpoint.json"
@@ -59,7 +59,9 @@ def write_shard(path: Path, rank: int, tensors: dict[str, torch.Tensor]) -> dict
     return entries
 
 
-def commit(path: Path, shards: Sequence[dict[str, Any]], facts: Mapping[str, Any]) -> None:
+def commit(
+    path: Path, shards: Sequence[dict[str, Any]], facts: Mapping[str, Any], is_timed: bool
+) -> None:
     """Finish a checkpoint whose shards have all been written."""
     tensors = {name: entry for shard in shards for name, entry in shard.items()}
     index = {"format": FORMAT, **facts, "tensors": tensors}
@@ -67,6 +69,8 @@ def commit(path: Path, shards: Sequence[dict[str, Any]], facts: Mapping[str, Any
         files.partial_path(path) / _INDEX, index | {"crc32": _seal(index)}, indent=None
     )
     with files.writing(path):
+        if is_timed:
+            (files.partial_path(path) / TIMED).touch()
         files.commit(path)
 
 

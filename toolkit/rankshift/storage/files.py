@@ -1,15 +1,18 @@
 """What is on disk is whole or absent: write under a temporary name, sync, rename."""
 
+import functools
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from rankshift.errors import InputError, JobError
+from rankshift.printing import log
 
 known_hashes: dict[str, str] = {}
 """A model takes minutes to hash. So a sweep's runs share these, and a job gets its submitter's."""
@@ -89,11 +92,25 @@ def write_lines(path: Path, lines: Iterable[dict[str, Any]]) -> None:
 def read_lines(path: Path) -> list[dict[str, Any]]:
     """The JSON lines of a file that may not exist, without a last one that a kill cut short."""
     try:
-        return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]]
+        # A node that dies can leave NULs in the place of what it had not synced.
+        *texts, _ = re.split(rb"[\n\0]+", content := path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
         return []
-    except (OSError, ValueError) as error:
+    except OSError as error:
         raise InputError(f"cannot read {path}: {error}.") from None
+    lines = []
+    for text in texts:
+        with suppress(ValueError):
+            lines.append(json.loads(text))
+    lines = [line for line in lines if isinstance(line, dict)]
+    if len(lines) < len(texts) or b"\0" in content:
+        _warn_once(f"{path} is damaged, and only its {len(lines)} whole lines are used.")
+    return lines
+
+
+@functools.cache
+def _warn_once(text: str) -> None:
+    log.warning(text)
 
 
 def check_format(path: Path, found: int, known: int) -> None:

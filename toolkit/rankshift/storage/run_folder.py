@@ -5,14 +5,26 @@ import itertools
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
-from rankshift.errors import InputError
+from safetensors import SafetensorError, safe_open
+
+from rankshift.errors import InputError, first_line
 from rankshift.printing import log
 from rankshift.storage import files
 
 FORMAT = 1
+TIMED = "timed"
+"""An empty file in a checkpoint that only the clock has asked for."""
+_IN_A_MANIFEST = (
+    *("format", "versions", "threads", "sha256.model", "sha256.data"),
+    *("hardware.nodes", "hardware.workers", "hardware.device"),
+    *("config.steps", "config.reproducible", "config.model.name", "config.ranks.policy"),
+    *("config.data", "config.rollout", "config.offload", "config.slurm"),
+)
 
 
 def step_of(path: Path) -> int:
@@ -74,16 +86,22 @@ class RunFolder:
         return max(map(step_of, self.checkpoints()), default=0)
 
     def read_job_id(self) -> str | None:
-        """The Slurm job that was last submitted for this run."""
+        """The Slurm job that was last submitted for this run, as ID or ID@CLUSTER."""
         return self.job_id.read_text() if self.job_id.exists() else None
 
     def read_manifest(self) -> dict[str, Any] | None:
         if not self.manifest.exists():
             return None
         manifest = files.read_json(self.manifest)
-        if not isinstance(manifest, dict) or "rankshift" not in manifest.get("versions", ()):
+        is_ours = isinstance(manifest, dict) and "rankshift" in manifest.get("versions", ())
+        if not (is_ours or (isinstance(manifest, dict) and self.attempts.exists())):
             return None
-        files.check_format(self.manifest, manifest["format"], FORMAT)
+        files.check_format(self.manifest, manifest.get("format", FORMAT), FORMAT)
+        for key in _IN_A_MANIFEST:
+            try:
+                reduce(getitem, key.split("."), manifest)
+            except (KeyError, TypeError):
+                raise InputError(f"{self.manifest} has lost its {key}. Restore it.") from None
         return manifest
 
     def read_summary(self) -> dict[str, Any] | None:
@@ -96,7 +114,30 @@ class RunFolder:
         return files.read_lines(self.evaluations)
 
     def read_spans(self) -> list[dict[str, Any]]:
-        return files.read_json(self.trace)["traceEvents"] if self.trace.exists() else []
+        try:
+            return files.read_json(self.trace)["traceEvents"] if self.trace.exists() else []
+        except InputError as error:
+            log.warning(f"{error} The timeline so far is lost.")
+            return []
+
+    def warn_of_lost_samples(self) -> None:
+        parent = (self.read_manifest() or {})["config"].get("checkpoint", {}).get("start_from")
+        steps = [line["step"] for line in self.read_metrics()]
+        own = steps[step_of(Path(parent)) if parent else 0 :]
+        if lost := [self.archive(step) for step in own if not self.archive(step).exists()]:
+            log.warning(f"{len(lost)} steps' samples are lost. The first missing is {lost[0]}.")
+
+    def damage_to_model(self) -> str | None:
+        """What a reader of `model/` would stumble over."""
+        try:
+            names = [path.name for path in self.model.glob("*.safetensors")]
+            for path in self.model.glob("*.json"):
+                names += files.read_json(path).get("weight_map", {}).values()
+            for name in set(names) or ["model.safetensors"]:
+                safe_open(self.model / name, "numpy")
+        except (InputError, OSError, SafetensorError) as error:
+            return f"{self.model} is not whole ({first_line(error).rstrip('.')})."
+        return None if any(self.model.glob("*config.json")) else f"{self.model} has no config."
 
     def describe_failure(self, what_happened: str) -> str:
         if self.failure.exists():
@@ -177,8 +218,11 @@ class RunFolder:
                 files.write_lines(path, kept)
 
     def prune_checkpoints(self, keep: int, keep_every: int | None) -> None:
-        for path in self.checkpoints()[:-keep]:
-            if not keep_every or step_of(path) % keep_every:
+        """The clock's checkpoints push out no other."""
+        *older, _ = every = self.checkpoints()
+        kept = sorted(every, key=lambda path: not (path / TIMED).exists())[-keep:]
+        for path in older:
+            if path not in kept and (not keep_every or step_of(path) % keep_every):
                 files.remove(path)
 
     def inherit(self, parent: "RunFolder", step: int) -> None:

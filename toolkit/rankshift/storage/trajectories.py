@@ -43,8 +43,8 @@ def encode(groups: Sequence[Group]) -> bytes:
     with h5py.File(image, "w") as file:
         file.attrs["format"] = 1
         for name, (dtype, since) in _COLUMNS.items():
-            if values := [value for sample in samples for value in sample.columns.get(name, ())]:
-                file.attrs["format"], file[name] = since, np.array(values, dtype)
+            if parts := [np.array(s.columns[name], dtype) for s in samples if name in s.columns]:
+                file.attrs["format"], file[name] = since, np.concatenate(parts)
         file["groups"] = np.array(
             [
                 (g.step, g.position, g.row, g.version, len(g.prompt_ids), len(g.samples))
@@ -60,9 +60,9 @@ def encode(groups: Sequence[Group]) -> bytes:
             _SAMPLE,
         )
         file["prompt_ids"] = np.array([token for g in groups for token in g.prompt_ids], "<i4")
-        file["tokens"] = np.array(
-            [pair for s in samples for pair in zip(s.ids, s.logprobs, strict=True)], _TOKEN
-        )
+        # A sample at a time: one call for a whole step would hold up this process's other threads.
+        tokens = [np.array([*zip(s.ids, s.logprobs, strict=True)], _TOKEN) for s in samples]
+        file["tokens"] = np.concatenate([np.empty(0, _TOKEN), *tokens])
         # Only people read these, so they need no format of their own.
         notes = [(g.prompt, [(s.scores, s.turns) for s in g.samples]) for g in groups]
         file["notes"] = np.frombuffer(json.dumps(notes).encode(), "u1")

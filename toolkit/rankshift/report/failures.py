@@ -1,0 +1,38 @@
+"""A run's failures, what each cost, and the share of its time that was useful."""
+
+from pathlib import Path
+from typing import Any
+
+from rankshift.storage import attempts
+from rankshift.storage.run_folder import RunFolder, step_of
+
+
+def failures_of(folder: RunFolder) -> list[dict[str, Any]]:
+    """`seconds` is the work that was lost, and the time until the next began, without the queue."""
+    lines, found = attempts.read(folder), []
+    for at, line in enumerate(lines):
+        if line["event"] != "failed":
+            continue
+        then = next((each for each in lines[at + 1 :] if each["event"] in ("start", "failed")), {})
+        since = line["time"] if then.get("is_restart") else then.get("time", 0)
+        seconds = line["lost_seconds"] + then.get("working", since) - since
+        steps = max(0, line["step"] - line["checkpoint"])
+        cause = _gist(line["cause"])
+        found.append(
+            {"step": line["step"], "cause": cause, "lost_steps": steps, "seconds": seconds}
+        )
+    return found
+
+
+def useful_share(folder: RunFolder, is_running: bool = False) -> float | None:
+    """The steps that stand, over all the time that attempts have held their ranks."""
+    if not (held_s := attempts.held_seconds(folder, is_running)):
+        return None
+    parent = (folder.read_manifest() or {"config": {}})["config"].get("checkpoint", {})
+    first = step_of(Path(parent["start_from"])) if parent.get("start_from") else 0
+    return min(1.0, sum(line["step_time"] for line in folder.read_metrics()[first:]) / held_s)
+
+
+def _gist(cause: str) -> str:
+    first, *rest = cause.strip().splitlines() or [""]
+    return f"{first} {rest[-1]}" if first.endswith("failed:") and rest else first.split(". ")[0]
