@@ -1,9 +1,10 @@
-"""A private Slurm of two nodes on this host's loopback, without accounting."""
+"""A private Slurm of a few nodes on this host's loopback, without accounting."""
 
 import getpass
 import os
 import random
 import shutil
+import signal
 import socket
 import subprocess
 import tempfile
@@ -16,7 +17,7 @@ import psutil
 SETTINGS = """
 ClusterName=test
 SlurmctldHost=localhost(127.0.0.1)
-SlurmctldPort={ports[0]}
+SlurmctldPort={port}
 SlurmUser={user}
 SlurmdUser={user}
 AuthType=auth/munge
@@ -38,10 +39,9 @@ SlurmdTimeout=6
 ReturnToService=2
 KillWait=10
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
-NodeName=n1 NodeHostname=localhost NodeAddr=127.0.0.1 Port={ports[1]} CPUs=8 Gres=gpu:2
-NodeName=n2 NodeHostname=localhost NodeAddr=127.0.0.1 Port={ports[2]} CPUs=8 Gres=gpu:2
-PartitionName=main Nodes=n1,n2 Default=YES State=UP
+PartitionName=main Nodes=ALL Default=YES State=UP
 """
+NODE = "NodeName={} NodeHostname=localhost NodeAddr=127.0.0.1 Port={} CPUs=8 Gres=gpu:2\n"
 
 
 def wait_until(condition, timeout=60):
@@ -78,13 +78,20 @@ def _daemon(root, name, *arguments):
         process.wait(30)
 
 
+def processes_on(node):
+    ours = {"SLURM_CONF": os.environ["SLURM_CONF"], "SLURMD_NODENAME": node}.items()
+    every = psutil.process_iter(["environ"])
+    return [process for process in every if ours <= (process.info["environ"] or {}).items()]
+
+
 @contextmanager
-def running():
-    """Start the cluster, and point SLURM_CONF at it until the block ends. Gives `reboot`."""
+def running(count=2):
+    """Start the cluster, and point SLURM_CONF at it until the block ends. Gives `without`."""
+    names = [f"n{number + 1}" for number in range(count)]
     with ExitStack() as stack:
         # A socket's path must be short, which pytest's folders are not.
         root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm-")))
-        for folder in ("state", "n1", "n2"):
+        for folder in ("state", *names):
             (root / folder).mkdir()
         for gpu in ("gpu0", "gpu1"):
             (root / gpu).symlink_to(os.devnull)
@@ -92,7 +99,9 @@ def running():
         (root / "munge.key").write_bytes(os.urandom(128))
         (root / "munge.key").chmod(0o600)
         facts = {"user": getpass.getuser(), "first_job": random.SystemRandom().randrange(10**7)}
-        (root / "slurm.conf").write_text(SETTINGS.format(root=root, ports=_free_ports(3), **facts))
+        port, *ports = _free_ports(count + 1)
+        listed = "".join(map(NODE.format, names, ports))
+        (root / "slurm.conf").write_text(listed + SETTINGS.format(root=root, port=port, **facts))
         stack.callback(os.environ.update, SLURM_CONF=os.environ["SLURM_CONF"])
         os.environ["SLURM_CONF"] = str(root / "slurm.conf")
 
@@ -105,25 +114,27 @@ def running():
         def start_node(name):
             return stack.enter_context(_daemon(root, "slurmd", "-D", "-N", name))
 
-        nodes = {name: start_node(name) for name in ("n1", "n2")}
+        nodes = {name: start_node(name) for name in names}
 
-        def reboot(name):
-            """Kill a node's daemon and all that runs there. It returns once Slurm has noticed."""
-            for process in psutil.process_iter(["environ"]):
-                env = process.info["environ"] or {}
-                ours = env.get("SLURM_CONF") == os.environ["SLURM_CONF"]
-                if ours and env.get("SLURMD_NODENAME") == name:
+        @contextmanager
+        def without(name):
+            """Kill a node's daemon and all that runs there, as a power cut would."""
+            victims = processes_on(name)
+            victims += [p.parent() for p in victims if p.parent().name() == "slurmstepd"]
+            # None may live to tell of another's death.
+            for number in (signal.SIGSTOP, signal.SIGKILL):
+                for process in (nodes[name], *victims):
                     with suppress(psutil.NoSuchProcess):
-                        if (parent := process.parent()) and parent.name() == "slurmstepd":
-                            parent.kill()
-                        process.kill()
-            nodes[name].kill()
-            wait_until(lambda: "down" in ask("sinfo", "-h", "-n", name, "-o", "%T"), 90)
-            nodes[name] = start_node(name)
+                        process.send_signal(number)
+            try:
+                wait_until(lambda: "down" in ask("sinfo", "-h", "-n", name, "-o", "%T"), 90)
+                yield
+            finally:
+                nodes[name] = start_node(name)
 
-        wait_until(lambda: ask("sinfo", "-h", "-o", "%D %t").strip() == "2 idle")
+        wait_until(lambda: ask("sinfo", "-h", "-o", "%D %t").strip() == f"{count} idle")
         try:
-            yield reboot
+            yield without
         finally:
             for job in ask("squeue", "-h", "-o", "%i").split():
                 ask("scancel", job)

@@ -55,14 +55,16 @@ def test_one_rank_raises_or_exits(config, place, action):
 @pytest.mark.slurm
 def test_one_rank_is_killed_and_no_shared_memory_stays(config):
     before = set(Path("/dev/shm").iterdir())
-    ends_badly(config, f"{SWITCHING}=kill")
+    assert "rank 0 failed" not in ends_badly(config, f"{SWITCHING}=kill")
     assert set(Path("/dev/shm").iterdir()) <= before
 
 
 @pytest.mark.slurm
 def test_a_stall_ends_the_job(config):
     impatient = rankshift.load_config(config, ["ranks.stall_seconds=4"])
-    assert ends_badly(impatient, f"{SWITCHING}=hang").count("the job stalled") == 1
+    output = ends_badly(impatient, f"{SWITCHING}=hang")
+    assert output.count("the job stalled") == output.count("rank 1 is stuck") == 1
+    assert "time.sleep(600)" in output
 
 
 def test_a_reward_that_raises_on_every_rank_is_reported_once(config, capsys):

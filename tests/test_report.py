@@ -47,9 +47,9 @@ def make_run(make_config, tmp_path):
         folder.logs.mkdir(parents=True)
         folder.rewind(0)
         facts = {"format": 1, "versions": {"rankshift": "0"}, "config": config.model_dump()}
-        folder.manifest.write_text(
-            json.dumps(facts | {"hardware": {"workers": 2, "device": "cpu"}})
-        )
+        facts |= {"threads": 1, "sha256": {"model": {}, "data": ""}}
+        facts["hardware"] = {"nodes": 1, "workers": 2, "device": "cpu"}
+        folder.manifest.write_text(json.dumps(facts))
         folder.config.write_text(dump_config(config))
         if finished:
             samples = [

@@ -1,4 +1,4 @@
-"""`rankshift submit` on a real Slurm of two nodes, which has no `sacct`."""
+"""`rankshift submit` on a real Slurm of three nodes, which has no `sacct`."""
 
 import json
 import os
@@ -31,12 +31,17 @@ from slurm_cluster import ask, wait_until
 pytestmark = pytest.mark.slurm
 RECORD = '(env; scontrol show step $SLURM_JOB_ID.0) > "$0/env.$SLURM_PROCID"; exec "$@"'
 TWO_NODES = "slurm={nodes: 2, gpus_per_node: 0, time: '00:10:00'}"
+ON_THREE = (
+    "slurm={nodes: 3, gpus_per_node: 0, time: '01:00:00'}",
+    f"rewards={tiny.REWARDS}:gated",
+    "checkpoint={every: 2, keep: 9}",
+)
 
 
 @pytest.fixture(scope="module", autouse=True)
-def reboot():
-    with slurm_cluster.running() as reboot:
-        yield reboot
+def without():
+    with slurm_cluster.running(3) as without:
+        yield without
 
 
 @pytest.fixture(scope="module")
@@ -152,13 +157,58 @@ def test_each_gpu_of_the_request_gets_a_rank(repeat, local_run):
     assert jobs.learned(config) == jobs.learned(local_run)
 
 
-def test_a_job_comes_back_from_a_warning_a_crash_and_a_lost_node(
-    repeat, local_run, gate, reboot, tmp_path
+def about(job, field):
+    return re.search(rf"\b{field}=(\S+)", ask("scontrol", "show", "job", job))[1]
+
+
+def rank_on(node):
+    marked = (p for p in slurm_cluster.processes_on(node) if "PMI_RANK" in p.environ())
+    return next(process for process in marked if "submitit.core._submit" in process.cmdline())
+
+
+def test_a_killed_rank_a_frozen_rank_and_a_lost_node_each_cost_a_restart_in_the_allocation(
+    repeat, local_run, gate, without
+):
+    config = repeat(*ON_THREE, "slurm.min_nodes=2", "ranks.silence_seconds=10")
+    gate(config, 1)
+    job = rankshift.submit(config)
+    reaches(config, 1, starts=1)
+    rank_on("n2").kill()
+    wait_until(lambda: "failed" in events(config))
+    gate(config, 4)
+    reaches(config, 4, starts=2)
+    rank_on("n1").suspend()
+    wait_until(lambda: events(config).count("failed") == 2)
+    gate(config, 7)
+    reaches(config, 7, starts=3)
+    with without("n3"):
+        gate(config, 99)
+        submit.wait(config, job, print)
+    assert jobs.learned(config) == jobs.learned(local_run)
+    assert events(config) == ["start", "failed"] * 3 + ["start"]
+    assert (about(job, "JobState"), about(job, "Restarts")) == ("COMPLETED", "0")
+    assert attempts.last_start(RunFolder(config.output))["workers"] == 2
+    found = status(config.output)
+    killed, frozen, lost = (failure["cause"] for failure in found["failures"])
+    assert killed.startswith("rank 1 on n2")
+    assert frozen.startswith("the job stalled: rank 0 on n1 has been silent")
+    assert lost == "n3 stopped answering."
+    costs = [failure["seconds"] for failure in found["failures"]]
+    held_s = attempts.held_seconds(RunFolder(config.output))
+    assert min(costs) > 1
+    assert 0 < found["useful_share"] < 1 - sum(costs) / held_s
+    assert jobs.cli("report", config.output)[0] == 0
+    assert lost in Path(config.output, "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("node", "least"), [("n1", 2), pytest.param("n3", 3, marks=pytest.mark.long)]
+)
+def test_a_job_comes_back_from_a_warning_and_from_losing_its_batch_node_or_one_too_many(
+    repeat, local_run, gate, without, tmp_path, node, least
 ):
     rewards = Path(shutil.copy(tiny.REWARDS, tmp_path))
-    config = repeat(
-        TWO_NODES, f"rewards={rewards}:gated", "checkpoint={every: 2, keep: 9}", "rollout.lag=1"
-    )
+    config = repeat(*ON_THREE, f"rewards={rewards}:gated", f"slurm.min_nodes={least}")
     gate(config, 1)
     job = rankshift.submit(config)
     rewards.write_text("raise SystemExit('edited while the job waited')")
@@ -169,28 +219,27 @@ def test_a_job_comes_back_from_a_warning_a_crash_and_a_lost_node(
     (saved,) = RunFolder(config.output).checkpoints()[-1:]
     assert saved.name == f"step-{len(jobs.metrics(config)):06d}"
 
-    gate(config, 5)
-    reaches(config, 5, starts=2)
-    os.kill(attempts.last_start(RunFolder(config.output))["pid"], signal.SIGKILL)
-    wait_until(lambda: "retried" in events(config))
-
-    gate(config, 9)
-    reaches(config, 9, starts=3)
-    reboot("n2")
+    gate(config, 6)
+    reaches(config, 6, starts=2)
+    assert about(job, "BatchHost") == "n1"
+    with without(node):
+        wait_until(lambda: about(job, "Restarts") == "2")
     gate(config, 99)
     submit.wait(config, job, print)
     assert jobs.learned(config) == jobs.learned(local_run)
-    assert events(config)[:6] == ["start", "stopped", "requeued", "start", "retried", "start"]
+    assert events(config)[:4] == ["start", "stopped", "requeued", "start"]
     found = status(config.output)
-    assert (found["state"], found["step"], found["restarts"]) == ("finished", 12, 3)
-    assert found["device_hours"] > 2 * jobs.summary(config)["wall_seconds"] / 3600
+    assert (found["state"], found["step"], found["restarts"]) == ("finished", 12, 2)
+    assert len(found["failures"]) == 1
+    assert found["device_hours"] > 3 * jobs.summary(config)["wall_seconds"] / 3600
 
 
-def test_waiting_ends_and_nothing_is_retried_when_no_step_is_gained(make_config):
+def test_the_same_error_three_times_stops_the_run_and_ends_the_waiting(make_config):
     config = make_config(TWO_NODES, "slurm.nodes=1", f"rewards={tiny.REWARDS}:raises")
     code, printed = jobs.cli("submit", "--wait", jobs.config_file(config))
     assert code == 1
-    assert printed.count("ZeroDivisionError") == printed.count("not tried again") == 1
+    assert events(config) == ["start", "failed"] * 3
+    assert printed.count("the same error has come 3 times") == 1
     assert re.search(r"error: job \d+ ended as FAILED", printed)
     assert re.search(
         "(?s)^state +failed.*first cause.*ZeroDivisionError", jobs.cli("status", config.output)[1]
@@ -213,9 +262,15 @@ def test_a_second_job_is_refused_and_scancel_saves_and_stops_for_good(repeat, lo
     assert (found["state"], found["slurm_state"]) == ("stopped", "CANCELLED")
     assert (events(config), found["saved_step"]) == (["start", "stopped"], found["step"])
 
-    # The scripts for people who call sbatch themselves resume it.
-    gate(config, 99)
-    assert "resuming after" in sbatch("several-nodes", config, "--nodes=2", "--ntasks-per-node=1")
+    # The scripts for people who call sbatch themselves resume it, and start it again too.
+    gate(config, 7)
+    with ThreadPoolExecutor() as pool:
+        printed = pool.submit(sbatch, "several-nodes", config, "--nodes=2", "--ntasks-per-node=1")
+        reaches(config, 7, starts=2)
+        os.kill(attempts.last_start(RunFolder(config.output))["pid"], signal.SIGKILL)
+        gate(config, 99)
+    assert "starting again on 2 nodes" in printed.result()
+    assert events(config)[2:] == ["start", "failed", "start"]
     assert jobs.learned(config) == jobs.learned(local_run)
 
 
@@ -347,7 +402,7 @@ def test_a_real_time_limit_requeues_until_a_slice_gains_nothing(repeat, gate):
     assert "gained no step in its time" in RunFolder(config.output).job_log.read_text()
 
 
-@pytest.mark.parametrize("setting", ["slurm.nodes=3", "slurm.gpus_per_node=9", "slurm.partition=x"])
+@pytest.mark.parametrize("setting", ["slurm.nodes=4", "slurm.gpus_per_node=9", "slurm.partition=x"])
 def test_a_request_that_slurm_cannot_meet_is_bad_input(make_config, setting):
     config = make_config(TWO_NODES, setting)
     code, printed = jobs.cli("submit", jobs.config_file(config))

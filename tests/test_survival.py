@@ -2,15 +2,10 @@
 
 import json
 import os
-import random
 import shutil
-import signal
 import tempfile
-import time
-from contextlib import suppress
 from pathlib import Path
 
-import psutil
 import pytest
 import torch
 from transformers import get_scheduler
@@ -168,24 +163,3 @@ def test_the_update_uses_the_rate_that_is_logged(story):
 def test_a_resume_that_would_change_the_rates_is_refused(story, changes, message):
     with pytest.raises(rankshift.InputError, match=message):
         rankshift.run(rankshift.load_config(story["runs"]["unbroken"], changes))
-
-
-@pytest.mark.parametrize("kills", [2, pytest.param(30, marks=pytest.mark.long)])
-def test_sigkill_at_random_moments_and_random_worker_counts_change_no_bit(make_config, kills):
-    settings = "reproducible=true", "steps=100000", "rollout.max_new_tokens=4"
-    killed, unbroken = make_config(*settings, "checkpoint.every=1"), make_config(*settings)
-    rng, folder = random.Random(kills), RunFolder(killed.output)
-    for _ in range(kills):
-        process = jobs.start_ranks(rng.randint(1, 3), [killed])
-        # From rank 0 taking the folder, or from the first step. Either way, some time later.
-        mark = rng.choice(["memory plan", "step ", "step "])
-        assert any(line.startswith(mark) for line in process.stdout)
-        time.sleep(rng.uniform(0, 0.6))
-        for victim in psutil.Process(process.pid).children(recursive=True):
-            with suppress(psutil.NoSuchProcess):
-                victim.send_signal(signal.SIGKILL)
-        jobs.finish(process)
-    assert folder.saved_steps() > 0
-    killed, unbroken = (until(folder.saved_steps() + 2, config) for config in (killed, unbroken))
-    jobs.run_together(2, [killed, unbroken])
-    assert jobs.learned(killed) == jobs.learned(unbroken)

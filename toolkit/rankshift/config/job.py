@@ -81,8 +81,8 @@ class CheckpointConfig(Section):
     every: Count = 50
     """Steps between checkpoints. The last step always gets one."""
     every_minutes: Positive | None = 3.0
-    """Also save, [in the background](run-folder.md#checkpoints), when this long has passed since the
-    last checkpoint. `null` turns that off."""
+    """Also save, [in the background](run-folder.md#checkpoints), when this long has passed
+    since the last checkpoint. `null` turns that off."""
     keep: Count = 2
     """Checkpoints to keep. The newest stays beside them, if only the clock has asked for it."""
     keep_every: Count | None = None

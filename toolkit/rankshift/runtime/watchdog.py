@@ -103,8 +103,8 @@ class Watchdog:
         if not self._world.rank and self._idle_s >= self._config.stall_seconds:
             stuck = min(sorted(self._beats), key=lambda rank: self._beats[rank].is_waiting)
             self._failures.abort(
-                f"the job stalled: {self._world.name(stuck)} is stuck, and no rank has finished any "
-                f"work in {self._config.stall_seconds:g} s. If its work takes that long, raise "
+                f"the job stalled: {self._world.name(stuck)} is stuck, and no rank has finished "
+                f"any work in {self._config.stall_seconds:g} s. If its work takes that long, raise "
                 f"ranks.stall_seconds. Its stack:\n{self._stack_of(stuck)}"
             )
 

@@ -51,7 +51,8 @@ class Totals:
         if (loads := self.loads) is not None:
             experts["experts/max_load"] = float((loads.max(axis=1) / loads.mean(axis=1)).mean())
             experts["experts/idle_share"] = float((loads == 0).mean())
-        return experts | {
+        return {
+            **experts,
             "loss": self.total("loss") / divisor,
             **{name: mean(name) for name in ("kl", "policy_entropy") if name in self.sums},
             "clip_ratio/low_mean": low,
