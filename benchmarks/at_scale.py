@@ -1,7 +1,6 @@
-"""Simulates the six shapes at GPU scale, and measures what the coordinator costs there."""
+"""Simulates the six shapes at GPU scale."""
 
 import argparse
-import time
 from itertools import product
 from multiprocessing import Pool
 from statistics import mean
@@ -11,7 +10,6 @@ from rankshift.schedule.elastic import Elastic
 from rankshift.schedule.policies import Colocated
 from rankshift.simulate import forecast
 from rankshift.simulate.scenario import Scenario, Steps, draw_steps
-from rankshift.simulate.simulator import Simulation
 
 SWITCHES_S = (0.1, 3.0, 10.0)
 # Only the proportions count. These were measured with pythia-14m on a CPU.
@@ -70,31 +68,11 @@ def compare(shape: str, workers: int, costs: str) -> str:
     )
 
 
-def coordinator_cost(workers: int) -> str:
-    scenario, steps = build("steady", workers, "measured", 0.1)
-    simulation = Simulation(scenario, steps, workers, Elastic())
-    handle, seconds = simulation.coordinator.handle, []
-
-    def timed(*arguments: object) -> object:
-        began = time.perf_counter()
-        orders = handle(*arguments)
-        seconds.append(time.perf_counter() - began)
-        return orders
-
-    simulation.coordinator.handle = timed
-    wall_s = simulation.run().wall_seconds
-    return (
-        f"measured: at {workers} ranks an event takes {mean(seconds) * 1e6:.0f} us. "
-        f"All {len(seconds)} events take {sum(seconds) / wall_s:.2%} of the simulated run."
-    )
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workers", type=int, nargs="+", default=[8, 64, 1024])
     parser.add_argument("--costs", choices=COSTS, default="measured")
     args = parser.parse_args()
-    print(coordinator_cost(max(args.workers)))
     print("simulated: elastic's speed over the best other policy, by the cost of a switch")
     print(f"{'ranks':>6} {'':15}{'step s':>8}" + "".join(f"{s:6g} s" for s in SWITCHES_S))
     with Pool() as pool:

@@ -1,55 +1,49 @@
-"""How long a checkpoint stops training, beside a plain synced write of as many bytes."""
+"""A run with a checkpoint at every step, which takes half a step to write, beside one with none.
+
+A trial finds the number of prompts that makes a step that long. The writing needs a core, as a GPU
+node has to spare, so by default one rank runs on two.
+"""
 
 import argparse
-import os
 import tempfile
-import time
+from itertools import product
 from pathlib import Path
 from statistics import median
 
 import rankshift
-from rankshift.demo import demo_config
+import shapes
+from rankshift.storage.checkpoints import Checkpoint
 from rankshift.storage.run_folder import RunFolder
 
-
-def plain_write_s(path: Path, size: int) -> float:
-    block, began = os.urandom(2**24), time.perf_counter()
-    with path.open("wb") as file:
-        for start in range(0, size, len(block)):
-            file.write(block[: size - start])
-        file.flush()
-        os.fsync(file.fileno())
-    seconds = time.perf_counter() - began
-    path.unlink()
-    return seconds
+WAYS = {"none": "{every: 1000, every_minutes: null}", "each": "{every: 1}"}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--folder", default=".", help="on the file system to measure")
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--workers", type=int, default=1)
+    parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
-    settings = [
-        f"model.name={args.model}",
-        f"steps={args.repeats}",
-        "rollout={prompts_per_step: 2, samples_per_prompt: 2}",
-        "checkpoint={every: 1, keep: 1}",
-        "ranks.workers=2",
-    ]
     with tempfile.TemporaryDirectory(dir=args.folder) as scratch:
-        folder = RunFolder(Path(scratch, "run"))
-        rankshift.run(rankshift.load_config(demo_config(), [f"output={folder.root}", *settings]))
-        size = sum(path.stat().st_size for path in folder.checkpoints()[-1].iterdir())
-        plain_s = median(plain_write_s(Path(scratch, "plain"), size) for _ in range(args.repeats))
-        spans = [span for span in folder.read_spans() if span["name"] == "checkpoint"]
-    stop_s = median(
-        max(span["dur"] for span in spans if span["args"]["step"] == step) / 1e6
-        for step in range(args.repeats)
-    )
+        base = shapes.write("steady", Path(scratch).resolve())
+
+        def run(name: str, way: str, prompts: int, steps: int) -> tuple[float, float]:
+            """The seconds of a step, and of a save beside it."""
+            folder = RunFolder(Path(scratch, name))
+            sizes = f"rollout.prompts_per_step={prompts}", f"ranks.workers={args.workers}"
+            settings = f"output={folder.root}", f"checkpoint={WAYS[way]}", f"steps={steps}"
+            summary = rankshift.run(rankshift.load_config(base, [*settings, *sizes]))
+            save_s = Checkpoint(folder.checkpoints()[0]).facts["save_seconds"]
+            return summary["wall_seconds"] / steps, save_s
+
+        step_s, save_s = run("trial", "each", 4, 8)
+        prompts, found = max(1, round(4 * 2 * save_s / step_s)), {way: [] for way in WAYS}
+        for repeat, way in product(range(args.repeats), WAYS):
+            found[way].append(run(f"{way}-{repeat}", way, prompts, 32))
+    (plain_s, _), (step_s, save_s) = (map(median, zip(*found[way], strict=True)) for way in WAYS)
     print(
-        f"measured, medians of {args.repeats}: {size / 2**30:.2f} GiB stop the slowest rank for "
-        f"{stop_s:.2f} s. A plain write takes {plain_s:.2f} s. The ratio is {stop_s / plain_s:.2f}."
+        f"measured, medians of {args.repeats}, {prompts} prompts: a step takes {plain_s:.3f} s, "
+        f"and {step_s:.3f} s beside a save of {save_s:.2f} s. That is {step_s / plain_s:.3f}x."
     )
 
 

@@ -61,11 +61,12 @@ def peak_memory(command: list[str], env: dict[str, str] | None = None, every_s: 
 def run_rankshift(
     config: dict[str, Any], *overrides: str, env: dict[str, str] | None = None
 ) -> dict[str, Any]:
-    """The summary of a run in a new folder, with its metrics and peak memory."""
+    """The summary of a run in a new folder, with its metrics, spans and peak memory."""
     with tempfile.TemporaryDirectory() as scratch:
         path, output = Path(scratch, "config.yaml"), Path(scratch, "run")
         path.write_text(json.dumps(config | {"output": str(output)}))
         peak = peak_memory([sys.executable, "-m", "rankshift", "run", str(path), *overrides], env)
         metrics = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
         summary = json.loads((output / "summary.json").read_text())
-        return summary | {"metrics": metrics, "peak_bytes": peak}
+        spans = json.loads((output / "trace.json").read_text())["traceEvents"]
+        return summary | {"metrics": metrics, "spans": spans, "peak_bytes": peak}

@@ -1,5 +1,5 @@
-# 32B parameters on eight nodes of four 80 GB GPUs. A rollout rank holds the whole model, so it
-# decodes fewer samples at once. A checkpoint has 393 GB, so the time-limit warning comes early.
+# 32B parameters on eight nodes of four 80 GB GPUs. Two GPUs decode together.
+# A checkpoint has 393 GB, so the time-limit warning comes early.
 #
 #     rankshift submit examples/qwen_32b.yaml --dry-run data.path=/path/to/gsm8k/train.jsonl
 output: runs/qwen-32b
@@ -9,12 +9,12 @@ data: {path: train.jsonl, prompt_column: question, chat: true}
 rewards: [gsm8k]
 rollout:
   engine: vllm
+  tensor_parallel: 2
   engine_args: {max_model_len: 4096}
   prompts_per_step: 256
   max_new_tokens: 1024
   order: first_done
   lag: 3
-  max_sequences: 64
 train: {backend: deepspeed, micro_batch_tokens: 8192, activation_checkpointing: true}
 checkpoint: {every: 20}
 slurm:

@@ -16,10 +16,19 @@ from rankshift.preflight.memory_plan import Machine, MemoryPlan
 from rankshift.slurm.submit import plan_memory
 
 # Billions of parameters; then hidden size, MLP size, layers, heads, key heads and vocabulary.
-QWEN = {
+SIZES = {
     "1.5b": (1.54, 1536, 8960, 28, 12, 2, 151936),
     "7b": (7.61, 3584, 18944, 28, 28, 4, 152064),
     "32b": (32.8, 5120, 27648, 64, 40, 8, 152064),
+    "8b": (8.19, 4096, 12288, 36, 32, 8, 151936),
+    "30b_a3b": (30.5, 2048, 6144, 48, 32, 4, 151936),
+    "70b": (70.6, 8192, 28672, 80, 64, 8, 128256),
+}
+KINDS = {
+    "1.5b": {"tie_word_embeddings": True},
+    "8b": {"model_type": "qwen3"},
+    "30b_a3b": {"model_type": "qwen3_moe", "head_dim": 128},
+    "70b": {"model_type": "llama"},
 }
 NAMES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 
@@ -27,27 +36,28 @@ NAMES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     """Folders with a config and a tokenizer, and no weights."""
-    folders = {name: tmp_path_factory.mktemp("qwen") for name in QWEN}
-    for name, (_, *sizes) in QWEN.items():
+    folders = {name: tmp_path_factory.mktemp("qwen") for name in SIZES}
+    for name, (_, *sizes) in SIZES.items():
         values = dict(zip((*NAMES, "num_key_value_heads", "vocab_size"), sizes, strict=True))
-        config = AutoConfig.for_model("qwen2", tie_word_embeddings=name == "1.5b", **values)
+        config = AutoConfig.for_model(**{"model_type": "qwen2"} | values | KINDS.get(name, {}))
         config.save_pretrained(folders[name])
         tiny.make_tokenizer().save_pretrained(folders[name])
     return folders
 
 
 def planned(models, name, *overrides):
-    config = rankshift.load_config(jobs.ROOT / f"examples/qwen_{name}.yaml", overrides)
+    (example,) = jobs.ROOT.glob(f"examples/*_{name.replace('8b', '7b')}.yaml")
+    config = rankshift.load_config(example, overrides)
     return "\n".join(
         plan_memory(config, SimpleNamespace(model=ModelFiles(models[name]), frozen={}))
     )
 
 
-@pytest.mark.parametrize("name", QWEN)
+@pytest.mark.parametrize("name", [name for name in SIZES if name != "8b"])
 def test_each_example_fits_the_machine_that_it_names(models, name, monkeypatch):
     monkeypatch.setattr(api.log, "warning", pytest.fail)
     millions = re.search(r"for ([\d,]+)M", planned(models, name))[1].replace(",", "")
-    assert int(millions) / 1000 == pytest.approx(QWEN[name][0], rel=0.005)
+    assert int(millions) / 1000 == pytest.approx(SIZES[name][0], rel=0.005)
 
 
 @pytest.mark.parametrize(
@@ -61,7 +71,7 @@ def test_each_example_fits_the_machine_that_it_names(models, name, monkeypatch):
 def test_the_exact_parts_are_the_bytes_of_each_parameter(
     models, make_config, name, reproducible, trainer, sampler, state, store
 ):
-    config = make_config(f"reproducible={reproducible}")
+    config = make_config(f"reproducible={reproducible}", "offload.host_sum_fraction=0")
     plan = MemoryPlan(config, Shape.read(models[name]), Machine(16, 4, has_gpus=True))
     found = [
         plan.trainer["weights"] + plan.trainer["gradient sum"],
@@ -81,13 +91,20 @@ def test_the_exact_parts_are_the_bytes_of_each_parameter(
             r"trainer's GPU needs at least 43\.\d GiB, and has 40.*deepspeed",
         ),
         ("32b", "ranks={policy: static, trainers: 2}", "Use more trainers"),
-        ("32b", "slurm.gpu_memory_gib=40", "a rollout GPU needs at least 62"),
+        ("32b", "slurm.gpu_memory_gib=24", "a rollout GPU needs at least 31.*tensor_parallel"),
         ("32b", "slurm.mem=100G", "each node needs at least 122.* Use more nodes"),
     ],
 )
 def test_what_cannot_fit_is_refused_with_what_to_change(models, name, override, message):
     with pytest.raises(rankshift.InputError, match=message):
         planned(models, name, override)
+
+
+def test_a_reproducible_8b_run_fits_an_80_gb_gpu_with_part_of_its_sum_on_the_host(models, warnings):
+    machine = "slurm={gpu_memory_gib: 79, mem: 470G}"
+    plan = planned(models, "8b", "train.backend=torch", "reproducible=replay", machine)
+    assert float(re.search(r"trainer GPU: ([\d.]+)", plan)[1]) < 79
+    assert not warnings
 
 
 def test_elastic_keeps_enough_trainers_to_hold_the_model(models):

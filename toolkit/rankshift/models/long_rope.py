@@ -11,12 +11,15 @@ import torch.nn.functional as F
 from rankshift.config.learning import RolloutConfig
 
 
+def has_long_rope(text: Any) -> bool:
+    return (getattr(text, "rope_parameters", None) or {}).get("rope_type") == "longrope"
+
+
 def switch_length(module: Any, rollout: RolloutConfig | None) -> int | None:
     """The most tokens that get the short rotation, where a pass has to mind that."""
-    text = module.config.get_text_config()
-    if (rope := getattr(text, "rope_parameters", None) or {}).get("rope_type") != "longrope":
+    if not has_long_rope(text := module.config.get_text_config()):
         return None
-    length = rope["original_max_position_embeddings"]
+    length = text.rope_parameters["original_max_position_embeddings"]
     if not (rollout and rollout.traits.fixes_long_rope):
         return length
     if (rollout.max_model_len or text.max_position_embeddings) > length:

@@ -84,17 +84,18 @@ def stored_columns(module: Any, name: str, tensor: torch.Tensor) -> dict[str, to
 def _served_columns(served: Any, dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor, Any]]:
     device = next(served.parameters()).device
 
-    def through(layer: Any, width: int) -> torch.Tensor:
+    def through(layer: Any, width: int, dtype: torch.dtype) -> torch.Tensor:
         one_hot = torch.eye(1, width, dtype=dtype, device=device)
         return layer.quant_method.apply(layer, one_hot, None)[0]
 
     for name, layer in served.named_modules():
         if isinstance(layer, LinearBase):
-            yield _key(f"{name}.weight"), through(layer, layer.input_size_per_partition), layer
+            width = getattr(layer, "input_size_per_partition", layer.input_size)
+            yield _key(f"{name}.weight"), through(layer, width, layer.params_dtype), layer
         elif isinstance(layer, VocabParallelEmbedding):
             yield _key(f"{name}.weight"), layer.weight[:, 0], layer
     if head := getattr(served, "lm_head", None):
-        yield _HEAD, through(head, head.embedding_dim), head
+        yield _HEAD, through(head, head.embedding_dim, dtype), head
     for name, parameter in served.named_parameters():
         if parameter.dim() == 1 and parameter.numel():
             yield _key(name), parameter.detach(), served.get_submodule(name.rpartition(".")[0])

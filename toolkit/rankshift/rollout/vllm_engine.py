@@ -29,6 +29,7 @@ from vllm.usage.usage_lib import UsageContext
 
 from rankshift.config.learning import RolloutConfig
 from rankshift.errors import InputError, JobError, did_you_mean, first_line
+from rankshift.models.long_rope import has_long_rope
 from rankshift.models.module import Model
 from rankshift.models.routing import pack
 from rankshift.models.shape import Shape
@@ -94,6 +95,9 @@ def engine_arguments(model: Model, config: RolloutConfig, gpu_share: float) -> d
         "load_format": "dummy",
         "language_model_only": True,
     }
+    if has_long_rope(text := model.module.config.get_text_config()):
+        # vLLM would stop at the length up to which the short rotation holds.
+        defaults["max_model_len"] = text.max_position_embeddings
     if is_gpu:
         defaults |= {"gpu_memory_utilization": gpu_share}
     else:

@@ -1,0 +1,48 @@
+"""What a ZeRO-3 resize to a team that has met before costs, beside the release. Needs DeepSpeed."""
+
+import argparse
+import tempfile
+from pathlib import Path
+from statistics import median
+
+import measure
+import shapes
+
+STEPS = 8
+
+
+def resize_s(spans: list[dict]) -> float:
+    """The slowest member's load, in the steps whose team is not new."""
+    loads = [s["args"] for s in spans if s["name"] == "switch"]
+    return median(
+        max(each["load_seconds"] for each in loads if each["step"] == step) for step in range(2, STEPS)
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--repeats", type=int, default=3)
+    args = parser.parse_args()
+    settings = (
+        *(f"model.name={args.model}", f"steps={STEPS}", "train.backend=deepspeed"),
+        "ranks={workers: 2, policy: scripted, script: [1, 2]}",
+        "rollout={prompts_per_step: 1, samples_per_prompt: 2}",
+    )
+    with tempfile.TemporaryDirectory() as scratch:
+        config = shapes.write("steady", root := Path(scratch))
+        ways = {"the release": measure.release(root), "now": None}
+        seconds: dict[str, list[float]] = {name: [] for name in ways}
+        for name, env in list(ways.items()) * args.repeats:
+            seconds[name].append(
+                resize_s(measure.run_rankshift(config, *settings, env=env)["spans"])
+            )
+    before_s, now_s = map(median, seconds.values())
+    print(
+        f"measured, medians of {args.repeats}: {now_s:.2f} s, and {before_s:.2f} s on the release. "
+        f"That is {before_s / now_s:.2f}x."
+    )
+
+
+if __name__ == "__main__":
+    main()
