@@ -15,7 +15,8 @@ def resize_s(spans: list[dict]) -> float:
     """The slowest member's load, in the steps whose team is not new."""
     loads = [s["args"] for s in spans if s["name"] == "switch"]
     return median(
-        max(each["load_seconds"] for each in loads if each["step"] == step) for step in range(2, STEPS)
+        max(each["load_seconds"] for each in loads if each["step"] == step)
+        for step in range(2, STEPS)
     )
 
 

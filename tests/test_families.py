@@ -144,6 +144,7 @@ def test_a_checkpoint_with_a_vision_tower_goes_out_in_the_form_in_which_it_came(
     [
         ({"quantization_config": {"quant_method": "fp8"}}, "seed=0", "is quantized"),
         ({"hidden_act": "none such"}, "seed=0", "cannot build"),
+        ({"model_type": "bert"}, "seed=0", "no causal language model"),
         ({}, "train.replay_routing=true", "has no experts"),
     ],
 )

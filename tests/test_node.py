@@ -68,7 +68,7 @@ def test_each_rank_gets_its_own_granted_device(monkeypatch, is_amd, listed, expe
 
 def test_ranks_that_would_share_a_gpu_are_refused(make_config):
     with pytest.raises(rankshift.InputError, match="started 2 ranks, and they see 1 GPUs"):
-        claim.claim(make_config(), None, SimpleNamespace(size=2), None, ["GPU-a", "GPU-a"], None)
+        claim.claim(make_config(), None, SimpleNamespace(size=2), None, ["a", "a"], None, False)
 
 
 def test_ranks_per_gpu_sets_how_many_ranks_start_and_how_they_talk(make_config):

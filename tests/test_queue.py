@@ -113,6 +113,7 @@ def fail(program, make_config, tmp_path, monkeypatch):
     program("srun", "echo up")
     monkeypatch.setenv("SLURM_JOB_NODELIST", "n1,n2,n3")
     monkeypatch.setenv("SLURM_JOB_NUM_NODES", "3")
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
     (folder := RunFolder(tmp_path)).logs.mkdir()
 
     def fail(steps, cause, settings="{}", left="1:00:00"):

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from transformers import AutoConfig
+from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoConfig
 
 from rankshift.config import Config
 from rankshift.errors import InputError, first_line
@@ -22,7 +22,8 @@ def check_model(folder: Path, config: Config) -> None:
         raise InputError(
             f"model.name: {name} is quantized, and so cannot be trained. Save a copy in bfloat16."
         )
-    if settings.is_encoder_decoder or getattr(settings, "is_decoder", True) is False:
+    is_masked = type(settings) in MODEL_FOR_MASKED_LM_MAPPING
+    if settings.is_encoder_decoder or (is_masked and not getattr(settings, "is_decoder", False)):
         raise InputError(f"model.name: {name} is no causal language model.")
     if config.train.replay_routing and not Routing(empty_module(folder), True).layers:
         raise InputError(f"train.replay_routing: {name} has no experts whose routing is known.")
