@@ -319,6 +319,7 @@ def fake_jobs(draw):
         trains_singly=bool(unit),
         hands_back=max_age is not None or (not unit and draw(st.booleans())),
         first_step=first,
+        cell=1 if unit else draw(st.sampled_from([1, 1, 2, 4])),
         parts=draw(st.sampled_from([n for n in (1, 2, 3) if size % n == 0])),
         epochs=draw(st.integers(1, 2)),
         needs_whole_step=draw(st.booleans()),

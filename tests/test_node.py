@@ -67,8 +67,9 @@ def test_each_rank_gets_its_own_granted_device(monkeypatch, is_amd, listed, expe
 
 
 def test_ranks_that_would_share_a_gpu_are_refused(make_config):
+    world = SimpleNamespace(size=2, places=[SimpleNamespace(node="n1")] * 2)
     with pytest.raises(rankshift.InputError, match="started 2 ranks, and they see 1 GPUs"):
-        claim.claim(make_config(), None, SimpleNamespace(size=2), None, ["a", "a"], None, False)
+        claim.claim(make_config(), None, world, None, ["a", "a"], None, False)
 
 
 def test_ranks_per_gpu_sets_how_many_ranks_start_and_how_they_talk(make_config):

@@ -83,6 +83,14 @@ def test_context_a_finite_cache_and_turns_cost_what_is_worked_out_by_hand(
     assert scenario.limit_s(steps, 2) == pytest.approx((limit_s + 3) / 2 + 0.5)
 
 
+def test_a_cell_decodes_as_one_and_trains_a_group_on_each_of_its_ranks():
+    rollout = {"prompts_per_step": 2, "lag": 0, "engine": "vllm", "tensor_parallel": 2}
+    scenario = Scenario(steps=3, rollout=rollout, costs=COSTS, phases=[BY_HAND])
+    steps = draw_steps(scenario.phases, 3, scenario.rollout)
+    outcome = forecast.simulate(scenario, steps, 4, Static(1))
+    assert outcome.wall_seconds == pytest.approx(3 * (4.6 + 3 + 0.5))
+
+
 def test_first_done_comes_near_the_limit_on_a_long_tail():
     def times(*overrides):
         scenario, steps = forecast.load(EXAMPLE.with_name("long_tail.yaml"), overrides)
