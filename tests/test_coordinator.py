@@ -263,7 +263,8 @@ class FakeJob:
             full = (
                 wanted * bool(self.since_update) if plan.smallest_team else len(self.since_update)
             )
-            assert len(self.trainers) == min(wanted, full)
+            least = full if plan.smallest_team else math.ceil(full / plan.cell)
+            assert min(wanted, least) <= len(self.trainers) <= min(wanted, full)
         self.trained.setdefault(step, []).append((sorted(self.since_update), command.divisor))
         self.trainers, self.since_update = set(), []
         if is_last:

@@ -214,10 +214,10 @@ class Coordinator:
     @property
     def _unit_is_filling(self) -> bool:
         """Whether some of a cell would get no group, and more are on their way."""
-        state = self.state
-        return 0 < len(state.ready) < min(
-            self.plan.cell, self._unsettled - len(self._tokens)
-        ) and any(rank.generating for rank in state.ranks)
+        state, wanted = self.state, min(self.plan.cell, self._unsettled - len(self._tokens))
+        return 0 < len(state.ready) < wanted and (
+            self._sampling.with_helpers > 0 or any(rank.generating for rank in state.ranks)
+        )
 
     def _recruit(self, role: Role) -> tuple[int, Command] | None:
         state = self.state
