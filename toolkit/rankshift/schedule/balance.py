@@ -9,7 +9,7 @@ from rankshift.schedule.policies import Recruit
 from rankshift.schedule.state import State
 
 # The share of the backlog that the trainers should clear in one step, beside what arrives.
-_CATCHING_UP = 0.25
+_CATCHING_UP = 0.15
 # The rate of arrival wavers by about this share, and a move should not follow that.
 _NOISE = 0.04
 

@@ -20,7 +20,9 @@ class Average:
 
 
 class Rates:
-    def __init__(self, workers: int, groups_per_step: int, samples: int, epochs: int) -> None:
+    def __init__(
+        self, workers: int, groups_per_step: int, samples: int, epochs: int, lag: int
+    ) -> None:
         self._groups, self._samples, self._epochs = groups_per_step, samples, epochs
         half_a_step = max(4.0, groups_per_step / 2)
         self._rollout_s_per_group = Average(half_a_step)
@@ -33,7 +35,9 @@ class Rates:
         self.switch_s = Average(max(4.0, workers / 4))
         self._batches: dict[int, tuple[float, int]] = {}
         self._started_at: dict[int, float] = {}
-        self._arrivals: deque[tuple[float, int]] = deque([(0.0, 0)], 2 * groups_per_step + 1)
+        # The steps in flight begin together, and so their groups arrive in waves of that length.
+        wave = max(2, lag + 1) * groups_per_step
+        self._arrivals: deque[tuple[float, int]] = deque([(0.0, 0)], wave + 1)
         """When each of the latest groups was scored, and the tokens to train up to then."""
         self._waiting_since: dict[GroupId, float] = {}
         self._scored: Counter[int] = Counter()
@@ -60,7 +64,7 @@ class Rates:
         return self._epochs * tokens * self._train_s_per_token.value
 
     def arrivals(self, now: float) -> tuple[float, float]:
-        """Over the last two steps' groups: the tokens to train a second, and a step's seconds."""
+        """Over the latest groups: the tokens to train a second, and a step's seconds."""
         (then, before), (_, total) = self._arrivals[0], self._arrivals[-1]
         seconds, groups = max(now - then, 1e-9), max(1, len(self._arrivals) - 1)
         return (total - before) / seconds, seconds * self._groups / groups

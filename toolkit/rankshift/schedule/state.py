@@ -134,7 +134,7 @@ class State:
     def __init__(self, plan: Plan, roles: list[Role]) -> None:
         self.plan, self.rates = (
             plan,
-            Rates(plan.workers, plan.groups_per_step, plan.samples, plan.epochs),
+            Rates(plan.workers, plan.groups_per_step, plan.samples, plan.epochs, plan.lag),
         )
         self.now = 0.0
         self.step = plan.first_step
