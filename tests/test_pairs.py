@@ -38,14 +38,6 @@ CASES = {
     "vLLM, ZeRO-3, untied": ("wide_untied", VLLM, ZERO, *RESIZING, "rollout.lag=0"),
     "vLLM, ZeRO-3, experts": ("Qwen3-MoE", VLLM, ZERO, *RESIZING, "steps=2"),
     "vLLM, ZeRO-3, first done": ("wide_untied", VLLM, ZERO, *RESIZING, *FIRST_DONE),
-    "vLLM, replay, n-grams": (
-        "wide_tied",
-        VLLM,
-        *RESIZING,
-        *FIRST_DONE,
-        "reproducible=replay",
-        NGRAMS,
-    ),
     "vLLM, ZeRO-3, tools, LoRA": (
         "tools",
         VLLM,
@@ -54,6 +46,15 @@ CASES = {
         *tiny.WITH_TOOLS,
         *LORA,
         "steps=3",
+    ),
+    # Last, since vLLM's CPU build starts no other engine in a process that has imported numba.
+    "vLLM, replay, n-grams": (
+        "wide_tied",
+        VLLM,
+        *RESIZING,
+        *FIRST_DONE,
+        "reproducible=replay",
+        NGRAMS,
     ),
 }
 
