@@ -6,6 +6,8 @@ from functools import cache
 import psutil
 import pytest
 
+import leftovers
+
 # Tests stay on loopback and on the CPU. test_gpu.py gives the GPUs back to its own jobs.
 os.environ.setdefault("RANKSHIFT_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
 os.environ.update(
@@ -33,12 +35,11 @@ def nothing_is_left_behind():
             if mark in (process.info["environ"] or {}).values() and process.pid != me
         ]
 
-    before = set(os.listdir("/dev/shm"))
-    yield
-    if marked():
-        time.sleep(2)
-    assert not marked()
-    assert set(os.listdir("/dev/shm")) <= before
+    with leftovers.none_in_shared_memory():
+        yield
+        if marked():
+            time.sleep(2)
+        assert not marked()
 
 
 @pytest.fixture(scope="session")

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import jobs
+import leftovers
 import rankshift
 import tiny
 
@@ -54,9 +55,8 @@ def test_one_rank_raises_or_exits(config, place, action):
 
 @pytest.mark.slurm
 def test_one_rank_is_killed_and_no_shared_memory_stays(config):
-    before = set(Path("/dev/shm").iterdir())
-    assert "rank 0 failed" not in ends_badly(config, f"{SWITCHING}=kill")
-    assert set(Path("/dev/shm").iterdir()) <= before
+    with leftovers.none_in_shared_memory():
+        assert "rank 0 failed" not in ends_badly(config, f"{SWITCHING}=kill")
 
 
 @pytest.mark.slurm

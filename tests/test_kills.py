@@ -1,7 +1,6 @@
 """SIGKILL at random moments, to a rank, the launcher or everything, on random numbers of ranks."""
 
 import json
-import os
 import random
 import time
 from collections import Counter
@@ -12,6 +11,7 @@ import psutil
 import pytest
 
 import jobs
+import leftovers
 import rankshift
 from rankshift.storage.run_folder import RunFolder
 from slurm_cluster import wait_until
@@ -55,11 +55,11 @@ def test_no_kill_loses_a_prompt_changes_a_bit_or_leaves_anything(
     settings = *ORDERS[order], "steps=100000", f"data={{path: {data}, shuffle: false}}"
     killed, unbroken = make_config(*settings, "checkpoint.every=1"), make_config(*settings)
     monkeypatch.setenv("RANKSHIFT_TEST_RUN", killed.output)
-    rng, shared = random.Random(order), set(os.listdir("/dev/shm"))
-    in_a_save = sum(kill_once(killed, rng) for _ in range(kills))
+    rng = random.Random(order)
+    with leftovers.none_in_shared_memory():
+        in_a_save = sum(kill_once(killed, rng) for _ in range(kills))
     print(f"{in_a_save} of {kills} kills cut a checkpoint short")
     assert in_a_save >= kills // 20
-    assert set(os.listdir("/dev/shm")) <= shared
 
     steps = RunFolder(killed.output).saved_steps() + 4
     killed, unbroken = (rankshift.load_config(c, [f"steps={steps}"]) for c in (killed, unbroken))
