@@ -183,7 +183,8 @@ def test_what_only_a_gpus_vllm_needs_at_its_start_and_end(served, tiny_model, mo
     for rank in range(2):
         os.environ["PMI_RANK"] = str(rank)
         device = SimpleNamespace(is_gpu=True, torch=torch.device("cuda", rank))
-        model = SimpleNamespace(**vars(served[1]) | {"device": device, "folder": tiny_model()})
+        own = {"module": served[1].module, "routing": served[1].routing}
+        model = SimpleNamespace(device=device, folder=tiny_model(), **own)
         engine = vllm_engine.VllmEngine(model, RolloutConfig(), frozenset(), 0.87)
     assert threads[-1] == 8
     assert len(set(roots)) == 2

@@ -42,6 +42,15 @@ def allowed_cores() -> frozenset[int]:
     return frozenset(os.sched_getaffinity(0))
 
 
+_FIRST_PARENT = os.getppid()
+
+
+def die_if_orphaned() -> None:
+    """A launcher that is killed may leave its ranks running, holding the GPUs and the folder."""
+    if launched_tasks() and os.getppid() != _FIRST_PARENT:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
 def die_with_parent(by: signal.Signals = signal.SIGKILL) -> None:
     """Have the kernel end this process when the thread that started it ends."""
     libc.prctl(_PR_SET_PDEATHSIG, by.value)

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from mpi4py import MPI
 
 from rankshift.config.job import RanksConfig
+from rankshift.processes import die_if_orphaned
 from rankshift.runtime.failure import Failures
 from rankshift.runtime.world import World, sleep_until
 
@@ -64,6 +65,7 @@ class Watchdog:
         comm, sent = self._world.comm, MPI.REQUEST_NULL
         with self._failures.end_the_job():
             while not self._closed.wait(self._beat_s):
+                die_if_orphaned()
                 self._beats[comm.rank] = beat = self._own_beat()
                 if comm.size > 1 and sent.Test():
                     sent = comm.isend(beat, self._watcher)
