@@ -49,7 +49,8 @@ def old(tmp_path_factory):
 
 
 def as_released(config):
-    return [sample | {"prompt": None, "rewards": None} for sample in jobs.samples(config)]
+    notes = dict.fromkeys(("prompt", "rewards", "turns"))
+    return [sample | notes for sample in jobs.samples(config)]
 
 
 @pytest.mark.parametrize("kind", KINDS)
