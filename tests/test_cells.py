@@ -5,6 +5,7 @@ import pytest
 import jobs
 import rankshift
 import reference
+from tiny import STEADY_ADAM
 
 pytestmark = pytest.mark.engines
 CELLS = "rollout={engine: vllm, tensor_parallel: 2}", "checkpoint={every: 1, keep: 9}", "steps=3"
@@ -19,7 +20,7 @@ CASES = {
 
 @pytest.fixture(scope="module")
 def runs(make_config):
-    runs = {name: make_config(*CELLS, *case[1:], model=case[0]) for name, case in CASES.items()}
+    runs = {n: make_config(*CELLS, STEADY_ADAM, *c[1:], model=c[0]) for n, c in CASES.items()}
     rope = make_config(*CELLS, "steps=1", model="Phi-3 with LongRoPE")
     jobs.run_together(4, [*runs.values(), rope], timeout=600)
     return runs | {"LongRoPE": rope}

@@ -20,6 +20,7 @@ import jobs
 import rankshift
 import tiny
 from rankshift import console
+from rankshift.models.files import are_the_same
 
 ODD_SETTINGS = {"temperature": 0.6, "eos_token_id": tiny.EOS_IDS}
 
@@ -154,12 +155,22 @@ def test_a_terminal_gets_one_live_line(monkeypatch):
     assert "reward 0.1\r\n" not in shown
 
 
-def test_a_model_comes_from_a_hub_that_lists_no_tree(tiny_model, tmp_path):
+def test_a_model_comes_from_a_mirror_that_lists_no_tree_and_lacks_trainers_logs(
+    tiny_model, tmp_path
+):
     files = {path.name: path.read_bytes() for path in tiny_model().iterdir()}
     code = "from rankshift.models.files import locate; print(locate('someone/words').folder)"
-    with hub.serving(files | {"pytorch_model.bin": b"", "onnx/config.json": b""}) as (url, asked):
+    unused = {"pytorch_model.bin": b"", "onnx/config.json": b"", "all_results.json": None}
+    with hub.serving(files | unused) as (url, asked):
         env = {"HF_ENDPOINT": url, "HF_HUB_CACHE": str(tmp_path)}
         status, output = jobs.finish(jobs.start(sys.executable, "-c", code, env=env))
     assert status == 0, output
     assert {path.name: path.read_bytes() for path in Path(output.split()[-1]).iterdir()} == files
     assert not [path for path in asked if "/tree/" in path]
+
+
+def test_a_model_is_the_same_with_or_without_trainers_logs():
+    hashes = {"config.json": "1", "model.safetensors": "2"}
+    assert are_the_same(hashes, hashes | {"trainer_state.json": "3", "eval_results.json": "4"})
+    assert not are_the_same(hashes, hashes | {"generation_config.json": "3"})
+    assert not are_the_same(hashes, hashes | {"config.json": "3"})

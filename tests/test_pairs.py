@@ -61,7 +61,7 @@ CASES = {
 
 @pytest.fixture(scope="module")
 def runs(make_config, tmp_path_factory):
-    runs = {name: make_config(*case[1:], model=case[0]) for name, case in CASES.items()}
+    runs = {n: make_config(tiny.STEADY_ADAM, *c[1:], model=c[0]) for n, c in CASES.items()}
     # Neither library may compile, or wait for a lock that a killed build has left.
     builds = tmp_path_factory.mktemp("builds")
     for name in ("deepspeed_shm_comm", "cpu_adam"):

@@ -198,3 +198,8 @@ def save_prompts(path, rows=13):
             row = {"prompt": prompt, "flat": number % 4 == 3}
             print(json.dumps(row | ({"max_new_tokens": 1} if number == 5 else {})), file=file)
     return path
+
+
+# At AdamW's usual eps, a weight whose gradient is mere rounding moves by a third of the rate, in a
+# direction that differs from the reference's. A wide model has a few such weights.
+STEADY_ADAM = "train.eps=1e-6"

@@ -15,6 +15,8 @@ from rankshift.storage import files
 
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin", "adapter_model.*")
 _SMALL_FILES = ("*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt")
+# Trainer leaves these beside a model. Nothing reads them, and some mirrors list but lack them.
+_LOGS = ("_results.json", "trainer_state.json")
 _CONFIG, _ADAPTER = "config.json", "adapter_config.json"
 
 
@@ -41,6 +43,10 @@ class ModelFiles(NamedTuple):
             for path in sorted(p for pattern in _SMALL_FILES for p in folder.glob(pattern))
             + _weight_files(folder)
         }
+
+
+def are_the_same(hashes: dict[str, str], others: dict[str, str]) -> bool:
+    return all(name.endswith(_LOGS) for name, _ in hashes.items() ^ others.items())
 
 
 def locate(
@@ -103,7 +109,7 @@ def _fetch(name: str, with_weights: bool, revision: str | None) -> Path:
         names = [
             f.rfilename
             for f in model_info(name, revision=revision).siblings or ()
-            if "/" not in f.rfilename
+            if "/" not in f.rfilename and not f.rfilename.endswith(_LOGS)
         ]
         small = [file for pattern in _SMALL_FILES for file in matching(names, pattern)]
         weights = next(filter(None, (matching(names, pattern) for pattern in _WEIGHTS)), [])

@@ -5,6 +5,7 @@ from typing import Any
 from rankshift.config import Config, dotted_keys
 from rankshift.config.loading import load_config
 from rankshift.errors import InputError
+from rankshift.models.files import are_the_same
 from rankshift.printing import log
 from rankshift.storage.run_folder import RunFolder
 
@@ -30,6 +31,7 @@ _ROUNDING = (
     "offload.gpu_fraction",
     "offload.subgroup_size",
 )
+_RESTORE = "Restore it, or choose another output."
 _CHANGED = "has changed since the run started"
 
 
@@ -118,14 +120,15 @@ class Resume:
         config, earlier = self._config, self._earlier.get("sha256", {})
         if len({each.get("eval") for each in (earlier, hashes)} - {None}) > 1:
             log.warning("the held-out prompts have changed. eval.jsonl keeps the earlier results.")
-        for part, name in (("model", config.model.name), ("data", config.data.path)):
-            if earlier and hashes[part] != earlier[part]:
-                raise InputError(f"{name} {_CHANGED}. Restore it, or choose another output.")
+        if earlier and not are_the_same(hashes["model"], earlier["model"]):
+            raise InputError(f"{config.model.name} {_CHANGED}. {_RESTORE}")
+        if earlier and hashes["data"] != earlier["data"]:
+            raise InputError(f"{config.data.path} {_CHANGED}. {_RESTORE}")
         for name, found in earlier.get("frozen", {}).items():
-            if hashes["frozen"][name] != found:
+            if not are_the_same(hashes["frozen"][name], found):
                 raise InputError(f"{config.frozen_models[name]} {_CHANGED}. Restore it.")
         if any(hashes[part] != earlier[part] for part in earlier.keys() & {"rewards", "code"}):
             change = f"the code of the rewards, tools, loss or advantage {_CHANGED}."
             if config.reproducible:
-                raise InputError(f"{change} Restore it, or choose another output.")
+                raise InputError(f"{change} {_RESTORE}")
             log.warning(change)
