@@ -160,6 +160,11 @@ def test_a_zero3_team_goes_2_3_1_2_under_nccls_rules(sharded):
 
 
 @pytest.mark.engines
+def test_a_team_that_has_met_before_makes_no_communicator(sharded):
+    assert sharded[0][1][-1]["teams"] == [[2, 1], [3, 1], [1, 1], [2, 0]]
+
+
+@pytest.mark.engines
 @pytest.mark.parametrize("number", [1, 2])
 def test_the_memory_plan_holds_under_zero3_also_while_a_team_is_built(sharded, number):
     check_plan(*sharded[number])

@@ -201,6 +201,16 @@ def test_what_only_a_gpus_vllm_needs_at_its_start_and_end(served, tiny_model, mo
     ]
 
 
+def test_logits_that_are_not_finite_end_the_job(served, version, monkeypatch):
+    engine = served[0]
+    engine.load(version()[0])
+    (inner,) = engine.llm.apply_model(lambda model: model)
+    plain_logits = inner.compute_logits
+    monkeypatch.setattr(inner, "compute_logits", lambda *given: plain_logits(*given) * torch.nan)
+    with pytest.raises(JobError, match="vLLM's logits are not finite"):
+        generate(engine, [request(0, 5, samples=1, limit=2)])
+
+
 def test_a_stale_tied_head_is_caught_even_after_a_tiny_update(served, version, monkeypatch):
     served[0].load(version(1e-6)[0])
     monkeypatch.setattr("rankshift.rollout.vllm_engine._repack_heads", lambda _: None)

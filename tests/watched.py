@@ -1,6 +1,7 @@
 """Run under mpiexec, on GPUs or the stand-in: `watched.py CONFIG ...` runs each config in turn.
 
-Each rank writes its GPU's peak, and what that held after each switch, to CONFIG.RANK.
+Each rank writes its GPU's peak, what that held after each switch, and the communicators that each
+of its teams made, to CONFIG.RANK.
 RANKSHIFT_TEST_NODES can name each rank's node.
 """
 
@@ -11,6 +12,7 @@ import sys
 from pathlib import Path
 
 import torch
+from torch.distributed import distributed_c10d as c10d
 
 import rankshift
 from rankshift.runtime.worker import Worker
@@ -22,17 +24,25 @@ if nodes := os.environ.get("RANKSHIFT_TEST_NODES"):
 
 def watch(self, role, version, team=None):
     is_switch = self._role and (role, team) != (self._role, self._team)
+    is_new_team, earlier = team not in (None, self._team), len(made)
     become(self, role, version, team)
+    if is_new_team:
+        teams.append((len(team.members), len(made) - earlier))
     if is_switch:
         held.append((role, torch.cuda.memory_allocated() - before))
 
 
-Worker.become = watch
+def count(*arguments, make=c10d._new_process_group_helper, **keywords):
+    made.append(None)
+    return make(*arguments, **keywords)
+
+
+Worker.become, c10d._new_process_group_helper, made = watch, count, []
 before = 0
 for config in sys.argv[1:]:
-    held = []
+    held, teams = [], []
     rankshift.run(config)
-    seen = {"peak": torch.cuda.max_memory_allocated() - before, "held": held}
+    seen = {"peak": torch.cuda.max_memory_allocated() - before, "held": held, "teams": teams}
     gc.collect()
     torch.cuda.reset_peak_memory_stats()
     before = seen["left"] = torch.cuda.memory_allocated()

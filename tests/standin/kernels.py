@@ -87,6 +87,11 @@ def _with_log_sums(query, key, value, mask, wants_log_sums, *_, scale=None):
     return output, log_sums, torch.empty(0), torch.empty(0)
 
 
+def _histogram(values, bins=100, min=0, max=0):
+    """CUDA's also counts whole numbers."""
+    return torch.histc(values.double(), bins, min, max, out=torch.empty(bins).double()).to(values)
+
+
 @cache
 def register():
     """They lie below `varlen_attn`, whose own code runs as it does on a GPU."""
@@ -94,4 +99,5 @@ def register():
     library.impl("_flash_attention_forward", _flash, "CPU")
     library.impl("_flash_attention_backward", _flash_backward, "CPU")
     library.impl("_scaled_dot_product_efficient_attention", _with_log_sums, "CPU")
+    library.impl("histc", _histogram, "CPU")
     return library

@@ -4,6 +4,7 @@ Every workaround below is for vLLM 0.32.0, the version that this file is tested 
 """
 
 import dataclasses
+import math
 import os
 import re
 import warnings
@@ -26,6 +27,7 @@ from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicat
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.sampling_params import RequestOutputKind
 from vllm.usage.usage_lib import UsageContext
+from vllm.v1.sample import rejection_sampler
 
 from rankshift.config.learning import RolloutConfig
 from rankshift.errors import InputError, JobError, did_you_mean, first_line
@@ -136,6 +138,8 @@ class VllmEngine:
         own = f"rank-{launched_rank()}-{model.device.torch}".replace(":", "")
         os.environ["VLLM_CACHE_ROOT"] = str(_CACHE_ROOT / own)
         threads = torch.get_num_threads()
+        if not model.device.is_gpu:
+            vars(rejection_sampler)["expand_batch_to_tokens"] = _for_each_draft
         if not model.device.is_gpu and arguments["enforce_eager"]:
             # The sampler would still spend a minute in the C++ compiler, and fail without one.
             torch.compiler.set_stance("force_eager")
@@ -279,6 +283,11 @@ class VllmEngine:
     ) -> tuple[Seat, Sample]:
         running = self._running.pop(name)
         logprobs = [step[token].logprob for token, step in zip(ids, steps, strict=True)]
+        if not all(map(math.isfinite, logprobs)):
+            raise JobError(
+                "vLLM's logits are not finite. Lower train.learning_rate, or check "
+                "rollout.engine_args."
+            )
         versions = (running.versions + [self._version] * len(ids))[: len(ids)]
         ended = bool(ids) and ids[-1] in self._eos_ids
         sample = Sample(list(ids), logprobs, ended, columns={TOKEN_VERSIONS: versions})
@@ -316,6 +325,14 @@ def _divide_logits(served: Any, by: float) -> None:
     """Raw log-probabilities ignore the sampler's temperature, so the model applies it."""
     plain = served.compute_logits
     served.compute_logits = lambda *arguments: plain(*arguments).float() / by
+
+
+def _for_each_draft(
+    values: torch.Tensor, ends: torch.Tensor, _: int, replace_from: int = 0, replace_to: int = 0
+) -> torch.Tensor:
+    """The CPU's own kernel fills an int64 copy, and leaves a draft's temperature unset."""
+    counts = ends.diff(prepend=ends.new_zeros(1))
+    return values.where(values != replace_from, replace_to).repeat_interleave(counts)
 
 
 def _forget_expert_kernels(served: torch.nn.Module) -> None:
