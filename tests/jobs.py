@@ -113,6 +113,13 @@ def metrics(config):
     return list(map(json.loads, Path(config.output, "metrics.jsonl").read_text().splitlines()))
 
 
+def check_script(config, script):
+    """Each step had the script's trainers, or else one for each group that had any to teach."""
+    for line, trainers in zip(metrics(config), script, strict=False):
+        groups = round(config.rollout.prompts_per_step * (1 - line["frac_reward_zero_std"]))
+        assert line["trainers"] == min(trainers, groups)
+
+
 def learned(config):
     """What no schedule may change in a reproducible run."""
     # Without their names, since some runs have the same reward under another.

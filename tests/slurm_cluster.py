@@ -121,9 +121,11 @@ def running(count=2):
             """Kill a node's daemon and all that runs there, as a power cut would."""
             victims = processes_on(name)
             victims += [p.parent() for p in victims if p.parent().name() == "slurmstepd"]
-            # None may live to tell of another's death.
+            # None may live to tell of another's death. The kernel wakes a stopped orphan, so
+            # children go first.
+            victims.sort(key=lambda p: (p.create_time(), p.pid), reverse=True)
             for number in (signal.SIGSTOP, signal.SIGKILL):
-                for process in (nodes[name], *victims):
+                for process in (*victims, nodes[name]):
                     with suppress(psutil.NoSuchProcess):
                         process.send_signal(number)
             try:

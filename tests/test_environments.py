@@ -102,7 +102,7 @@ def test_plain_text_answers_follow_each_samples_own_start(runs, order):
 def test_only_the_models_own_tokens_are_trained(runs, name, order):
     config = runs[name, order]
     reference.check_run(config, *reference.replay(config, jobs.samples(config)), tolerance=1e-4)
-    assert [line["trainers"] for line in jobs.metrics(config)] == [1, 3, 2]
+    jobs.check_script(config, [1, 3, 2])
 
 
 @pytest.mark.parametrize("name", ["Till", "Parrot"])

@@ -80,7 +80,7 @@ def test_each_step_has_the_gradient_of_one_process_and_samples_of_the_right_vers
     steps, versions = reference.replay(config, samples)
     reference.check_run(config, steps, versions, tolerance=1e-4, sampler_tolerance=1e-3)
     if "elastic" not in name:
-        assert [line["trainers"] for line in jobs.metrics(config)] == [2, 1, 3, 2][: len(steps)]
+        jobs.check_script(config, [2, 1, 3, 2])
     stale = []
     for sample in samples:
         own, other = (
