@@ -15,7 +15,7 @@ from statistics import mean, median
 
 from slow_tools import TEMPLATE
 
-KEYS = 1000
+KEYS, STEPS, LAG = 1000, 16, 3
 
 
 def look_up(key: int) -> int:
@@ -65,6 +65,14 @@ def write_model(folder: Path) -> None:
     tokenizer.save_pretrained(folder)
 
 
+def rate_while_full(run: dict) -> float:
+    """Samples a second from when the first groups have left until the last ones begin."""
+    ends = sorted(
+        s["ts"] + s["dur"] for s in run["spans"] if (s["name"], s["tid"]) == ("update", 0)
+    )
+    return run["samples"] / STEPS * (STEPS - 2 * LAG - 2) / (ends[-LAG - 2] - ends[LAG]) * 1e6
+
+
 def main() -> None:
     # Not at the top, because helpers import this file.
     import measure
@@ -76,12 +84,12 @@ def main() -> None:
         write_model((root := Path(scratch)) / "model")
         (root / "data.csv").write_text("prompt\n" + "".join(f"Look up {n}.\n" for n in range(99)))
         config = {
-            "steps": 12,
+            "steps": STEPS,
             "model": {"name": f"{root}/model"},
             "data": {"path": f"{root}/data.csv"},
             "rewards": f"{Path(__file__).with_name('slow_tools.py')}:checksum",
             "tools": {"max_turns": 4, "processes": 128},
-            "rollout": {"prompts_per_step": 16, "max_new_tokens": 128, "lag": 3},
+            "rollout": {"prompts_per_step": 16, "max_new_tokens": 128, "lag": LAG},
             "ranks": {"workers": 2, "threads": 1},
         }
         ways = {
@@ -98,13 +106,16 @@ def main() -> None:
         for name, (settings, env) in list(ways.items()) * args.repeats:
             runs[name].append(measure.run_rankshift(config, *settings, env=env))
     print(f"measured, medians of {args.repeats}, 2 ranks")
-    rates = {name: median(r["samples"] / r["wall_seconds"] for r in runs[name]) for name in runs}
-    for name, rate in rates.items():
-        calls = mean(line["tools/call_frequency"] for line in runs[name][0]["metrics"])
-        gib = max(run["peak_bytes"] for run in runs[name]) / 2**30
+    first = None
+    for name, own in runs.items():
+        full = median(map(rate_while_full, own))
+        whole = median(run["samples"] / run["wall_seconds"] for run in own)
+        first = first or (full, whole)
+        calls = mean(line["tools/call_frequency"] for line in own[0]["metrics"])
         print(
-            f"{name:26}{rate:6.1f} samples/s {rate / next(iter(rates.values())):5.2f}x, "
-            f"{calls:.1f} calls a sample, {gib:.1f} GiB"
+            f"{name:26}{full:6.1f} samples/s while full ({full / first[0]:.2f}x), {whole:.1f} with "
+            f"the start and end ({whole / first[1]:.2f}x), {calls:.1f} calls a sample, "
+            f"{max(run['peak_bytes'] for run in own) / 2**30:.1f} GiB"
         )
 
 

@@ -32,7 +32,7 @@ def test_samples_and_gradients_are_those_of_one_process(runs, name):
     steps, versions = reference.replay(config, jobs.samples(config))
     reference.check_run(config, steps, versions, tolerance=1e-4, sampler_tolerance=1e-3)
     if "elastic" not in name:
-        assert [line["trainers"] for line in jobs.metrics(config)] == [2, 4, 2]
+        jobs.check_script(config, [2, 4, 2])
         spans = jobs.read(config, "trace.json")["traceEvents"]
         assert {span["tid"] for span in spans if span["name"] == "switch"} >= {0, 1}
         assert {span["tid"] for span in spans if span["args"].get("groups")} >= {0, 2, 3}

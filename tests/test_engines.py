@@ -246,6 +246,21 @@ def test_a_sample_does_not_depend_on_its_batch(tiny_model):
     assert len(set(ids[0])) == 16
 
 
+@pytest.mark.parametrize("name", ["llama", "windowed", "Qwen3-MoE"])
+def test_first_done_reads_short_prompts_together_and_draws_the_same_samples(tiny_model, name):
+    model = load(tiny_model(name))
+    model.routing.replays = name == "Qwen3-MoE"
+    requests = [request(n, 5 + n, samples=1 + n % 3, limit=6) for n in range(4)]
+    alone = [generate(make_engine(model), [each])[0] for each in requests]
+    read = count_rows(model.module.get_input_embeddings())
+    engine = TorchEngine(model, RolloutConfig(order="first_done"), frozenset(tiny.EOS_IDS))
+    for found, expected in zip(generate(engine, requests), alone, strict=True):
+        for ours, theirs in zip(found.samples, expected.samples, strict=True):
+            assert (ours.ids, ours.columns) == (theirs.ids, theirs.columns)
+            assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-5)
+    assert (read[0] == 5 + 6 + 7 + 8) == model.shares_prompts
+
+
 def test_samples_that_are_handed_back_go_on_as_if_they_had_stayed(tiny_model):
     engine, requests = make_engine(load(tiny_model())), [request(0, 6), request(1, 9)]
     stayed = generate(engine, requests)

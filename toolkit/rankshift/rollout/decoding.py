@@ -12,7 +12,7 @@ from rankshift.device.graphs import Step
 from rankshift.device.kernels import HIDDEN, attend_in_parts
 from rankshift.models.module import Model
 from rankshift.models.sharing import attend
-from rankshift.rollout.engine import Key
+from rankshift.rollout.engine import Key, Request
 
 
 class Row(NamedTuple):
@@ -24,8 +24,8 @@ class Row(NamedTuple):
 
 
 class Decoder(Protocol):
-    def join(self, group: Key, prompt_ids: list[int], samples: int) -> torch.Tensor:
-        """Read a prompt, and return the logits of each sample's first token."""
+    def join(self, requests: list[Request]) -> torch.Tensor:
+        """Read their prompts, and return the logits of each sample's first token."""
 
     def arrange(self, batch: Mapping[Key, list[Row]], steps: int) -> Step:
         """Fix the rows for at most so many steps. Samples and groups left out have ended.
@@ -38,11 +38,17 @@ class Decoder(Protocol):
         """Forget every group."""
 
 
-def _with_routes(model: Model, logits: torch.Tensor) -> torch.Tensor:
-    """Where routing is replayed, the experts of each row's last input follow its logits."""
+def _with_routes(
+    model: Model, logits: torch.Tensor, ends: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Where routing is replayed, the experts of each row's last input follow its logits.
+
+    `ends` says where those inputs are, if the rows differ in length.
+    """
     if not model.routing.replays:
         return logits
-    routes = model.routing.last_pass().unflatten(0, (len(logits), -1))[:, -1]
+    routes = model.routing.last_pass()
+    routes = routes.unflatten(0, (len(logits), -1))[:, -1] if ends is None else routes[ends]
     return torch.cat([logits.float(), routes.flatten(1).float()], dim=1)
 
 
@@ -71,17 +77,24 @@ class SharedDecoder:
         self._used = np.empty(0, np.int64)
         self._joined: dict[Key, dict[int, torch.Tensor]] = defaultdict(dict)
 
-    def join(self, group: Key, prompt_ids: list[int], samples: int) -> torch.Tensor:
+    def join(self, requests: list[Request]) -> torch.Tensor:
+        model, lengths = self._model, [len(request.prompt_ids) for request in requests]
+
         def remember(
             layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float
         ) -> torch.Tensor:
-            self._joined[group][layer] = torch.stack([key, value], dim=1)
-            return attend(query, key, value, scale)
+            entries = torch.stack([key, value], dim=1).split(lengths)
+            for request, own in zip(requests, entries, strict=True):
+                self._joined[request.group][layer] = own
+            parts = zip(*(each.split(lengths) for each in (query, key, value)), strict=True)
+            return torch.cat([attend(q, k, v, scale) for q, k, v in parts])
 
-        model = self._model
-        positions = model.tensor(np.arange(len(prompt_ids)))
-        hidden = model.hidden_states(model.tensor(prompt_ids), positions, remember)
-        return _with_routes(model, model.head(hidden[-1:])).expand(samples, -1)
+        ids = model.tensor([token for request in requests for token in request.prompt_ids])
+        positions = model.tensor(np.concatenate([np.arange(length) for length in lengths]))
+        ends = model.tensor(np.cumsum(lengths) - 1)
+        hidden = model.hidden_states(ids, positions, remember).index_select(0, ends)
+        rows = np.repeat(np.arange(len(requests)), [len(request.seeds) for request in requests])
+        return _with_routes(model, model.head(hidden), ends).index_select(0, model.tensor(rows))
 
     def arrange(self, batch: Mapping[Key, list[Row]], steps: int) -> Step:
         counts = np.array([len(rows) for rows in batch.values()])
@@ -237,9 +250,11 @@ class PlainDecoder:
     def clear(self) -> None:
         self._groups = {}
 
-    def join(self, group: Key, prompt_ids: list[int], samples: int) -> torch.Tensor:
-        self._groups[group] = _PlainGroup(self._model.tensor([prompt_ids] * samples))
-        return self._next_logits(self._groups[group])
+    def join(self, requests: list[Request]) -> torch.Tensor:
+        for request in requests:
+            ids = self._model.tensor([request.prompt_ids] * len(request.seeds))
+            self._groups[request.group] = _PlainGroup(ids)
+        return torch.cat([self._next_logits(self._groups[each.group]) for each in requests])
 
     def arrange(self, batch: Mapping[Key, list[Row]], steps: int) -> Step:
         self._groups = {group: self._groups[group] for group in batch}

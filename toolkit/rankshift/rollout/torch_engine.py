@@ -23,6 +23,9 @@ from rankshift.rollout.engine import Drawing, Key, Progress, Request, Seat, Seed
 from rankshift.rollout.sampling import draw
 from rankshift.samples import EXPERTS, TOKEN_VERSIONS, Sample
 
+# Turns bring many short prompts, and each pass has a fixed cost.
+_TOKENS_READ_TOGETHER = 1024
+
 
 @dataclass
 class _Running:
@@ -70,6 +73,8 @@ class TorchEngine:
         self._running: dict[Key, list[_Running]] = {}
         self._stretch: _Stretch | None = None
         self._seats = max(config.max_sequences, config.samples_per_prompt)
+        # In `fixed` order a prompt is read alone, which the bits of stored runs depend on.
+        self._most_read = _TOKENS_READ_TOGETHER * config.is_first_done
 
     @property
     def is_busy(self) -> bool:
@@ -83,8 +88,8 @@ class TorchEngine:
 
     @torch.no_grad()
     def step(self) -> Progress:
-        """Read one waiting prompt or, when none waits, give every unfinished sample a burst."""
-        work = self._join(self._queue.popleft()) if self._next_fits() else self._burst()
+        """Read waiting prompts or, when none waits, give every unfinished sample a burst."""
+        work = self._join() if self._next_fits() else self._burst()
         finished: dict[Seat, Sample] = {}
         for key, rows in list(self._running.items()):
             if ended := {(key, row.number): row.sample for row in rows if not row.tokens_left}:
@@ -114,12 +119,17 @@ class TorchEngine:
         generators = map(np.random.default_rng, request.seeds)
         return [_Running(request, n, _empty(), each) for n, each in enumerate(generators)]
 
-    def _join(self, request: Request) -> Work:
-        self._stretch = None
-        rows = self._running[request.group] = self._rows_of(request)
-        logits = self._decoder.join(request.group, request.prompt_ids, len(rows))
-        self._extend(rows, [self._draw(rows, logits)])
-        return Work(len(request.prompt_ids))
+    def _join(self) -> Work:
+        self._stretch, requests, tokens = None, list[Request](), 0
+        while self._next_fits():
+            if requests and tokens + len(self._queue[0].prompt_ids) > self._most_read:
+                break
+            requests.append(request := self._queue.popleft())
+            self._running[request.group] = self._rows_of(request)
+            tokens += len(request.prompt_ids)
+        rows = [row for request in requests for row in self._running[request.group]]
+        self._extend(rows, [self._draw(rows, self._decoder.join(requests))])
+        return Work(tokens)
 
     def _burst(self) -> Work:
         if not self._stretch or self._stretch.is_over:

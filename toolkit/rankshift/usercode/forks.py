@@ -3,6 +3,7 @@
 A helper imports the user's code once, and forks. That takes milliseconds, and shares its memory.
 """
 
+import gc
 import os
 import resource
 import select
@@ -34,6 +35,8 @@ class Forking:
         """The copy's last call, however it ends."""
 
     def fork(self, pipe: Connection) -> int:
+        # A collection would write to every object, and so copy the memory that the forks share.
+        gc.freeze()
         try:
             pid = os.fork()
         except OSError as error:
