@@ -70,7 +70,7 @@ def compare(shape: str, workers: int, costs: str) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workers", type=int, nargs="+", default=[8, 64, 1024])
+    parser.add_argument("--workers", type=int, nargs="+", default=[8, 64])
     parser.add_argument("--costs", choices=COSTS, default="measured")
     args = parser.parse_args()
     print("simulated: elastic's speed over the best other policy, by the cost of a switch")

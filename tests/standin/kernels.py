@@ -1,5 +1,6 @@
 """Kernels that only a GPU has, with the results and the saved tensors that they have there."""
 
+import warnings
 from functools import cache
 from itertools import pairwise
 
@@ -99,5 +100,6 @@ def register():
     library.impl("_flash_attention_forward", _flash, "CPU")
     library.impl("_flash_attention_backward", _flash_backward, "CPU")
     library.impl("_scaled_dot_product_efficient_attention", _with_log_sums, "CPU")
-    library.impl("histc", _histogram, "CPU")
+    with warnings.catch_warnings(action="ignore"):
+        library.impl("histc", _histogram, "CPU")
     return library
