@@ -1,6 +1,7 @@
 """SIGKILL at random moments, to a rank, the launcher or everything, on random numbers of ranks."""
 
 import json
+import os
 import random
 import time
 from collections import Counter
@@ -72,3 +73,16 @@ def test_no_kill_loses_a_prompt_changes_a_bit_or_leaves_anything(
         assert (status, "the weights are the same bits" in output) == (0, True), output
     trained = Counter(sample["row"] for sample in jobs.samples(killed))
     assert trained == dict.fromkeys(range(steps * PROMPTS), SAMPLES)
+
+
+def test_a_job_removes_the_window_that_an_earlier_kill_has_left(make_config):
+    old, new = (Path(f"/dev/shm/mpich_shar_tmp{age}{os.getpid()}") for age in ("old", "new"))
+    try:
+        for path, age_s in ((old, 90), (new, -600)):
+            path.touch()
+            os.utime(path, (time.time() - age_s,) * 2)
+        jobs.run_together(1, [make_config("steps=1")])
+        assert (old.exists(), new.exists()) == (False, True)
+    finally:
+        old.unlink(missing_ok=True)
+        new.unlink(missing_ok=True)

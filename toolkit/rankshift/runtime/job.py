@@ -76,14 +76,14 @@ class Job:
         self._note_progress()
         self.tokenizer = Tokenizer(inputs.model, config, inputs.tool_schemas)
         layout, size = self.model.layout, config.offload.subgroup_size
-        # MPI's file in /dev/shm has a name, which a kill would leave, until all ranks have come.
-        world.barrier()
         judges = {
             name: Model(each, dtype, device, classifies=name != TEACHER)
             for name, each in inputs.frozen.items()
         }
         frozen = judges | ({_BASE: self.model} if config.keeps_pretrained else {})
         slots = {name: model.base_layout for name, model in frozen.items()}
+        # MPI's file in /dev/shm has a name, which a kill would leave, until all ranks have come.
+        world.barrier()
         store = WeightStore(
             world.node, layout, dtype, config.versions_kept, slots, config.has_drafts
         )

@@ -66,6 +66,7 @@ class World:
         ]
         self.barrier()
         _unlink_mpich_segments()
+        _remove_abandoned_windows()
 
     @property
     def cores_per_rank(self) -> int:
@@ -117,6 +118,14 @@ def _unlink_mpich_segments() -> None:
         if (path := mapping.split()[-1]).startswith("/dev/shm/mpich_shm_"):
             with suppress(FileNotFoundError):
                 os.unlink(path)
+
+
+def _remove_abandoned_windows() -> None:
+    """MPICH names a shared window's file for a moment, and a kill just then leaves it behind."""
+    for path in Path("/dev/shm").glob("mpich_shar_tmp*"):
+        with suppress(OSError):
+            if (facts := path.stat()).st_uid == os.getuid() and facts.st_mtime < time.time() - 60:
+                path.unlink()
 
 
 class RoleCommunicators:
