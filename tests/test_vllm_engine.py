@@ -187,6 +187,10 @@ def test_what_only_a_gpus_vllm_needs_at_its_start_and_end(served, tiny_model, mo
         model = SimpleNamespace(device=device, folder=tiny_model(), **own)
         engine = vllm_engine.VllmEngine(model, RolloutConfig(), frozenset(), 0.87)
     assert threads[-1] == 8
+    llm.step = lambda: threads.append(64) or []  # as numba does, for n-grams
+    engine.step()
+    assert threads[-2:] == [64, 8]
+    llm.reset_mock()
     assert len(set(roots)) == 2
     assert len(set(map(os.path.dirname, roots))) == 1
     given = arguments.call_args.kwargs

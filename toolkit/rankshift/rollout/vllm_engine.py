@@ -9,6 +9,7 @@ import os
 import re
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -125,6 +126,19 @@ class _Running:
     """Of the tokens that it had when the weights last changed."""
 
 
+@contextmanager
+def _same_threads() -> Iterator[None]:
+    """The count decides a CPU's bits, and the speed of its share of the update.
+
+    vLLM sets it to 1 on a GPU, and disables the setter on a CPU. With n-grams, numba sets it too.
+    """
+    threads, setter = torch.get_num_threads(), torch.set_num_threads
+    yield
+    torch.set_num_threads = setter
+    if torch.get_num_threads() != threads:
+        setter(threads)
+
+
 class VllmEngine:
     def __init__(
         self, model: Model, config: RolloutConfig, eos_ids: frozenset[int], gpu_share: float
@@ -137,7 +151,6 @@ class VllmEngine:
         # Each cell is the whole world to its vLLM, and a compiled graph holds its device's number.
         own = f"rank-{launched_rank()}-{model.device.torch}".replace(":", "")
         os.environ["VLLM_CACHE_ROOT"] = str(_CACHE_ROOT / own)
-        threads = torch.get_num_threads()
         if not model.device.is_gpu:
             vars(rejection_sampler)["expand_batch_to_tokens"] = _for_each_draft
         if not model.device.is_gpu and arguments["enforce_eager"]:
@@ -153,15 +166,13 @@ class VllmEngine:
             settings = EngineArgs(**arguments).create_engine_config(context)
             # Without an index here, every rank of a node would take its first GPU.
             settings.device_config.device = model.device.torch
-            self.llm: Any = LLMEngine.from_vllm_config(settings, disable_log_stats=True)
+            with _same_threads():
+                self.llm: Any = LLMEngine.from_vllm_config(settings, disable_log_stats=True)
         except ValueError as error:
             raise JobError(
                 f"vLLM does not start: {first_line(error)} Change rollout.engine_args, or use "
                 "rollout.engine=torch."
             ) from None
-        # On a GPU vLLM leaves torch one thread, and the CPU's share of the update needs them all.
-        if torch.get_num_threads() != threads:
-            torch.set_num_threads(threads)
         self._cooled_by = config.temperature if self._drawing.is_truncated else 1.0
         if self._cooled_by != 1:
             self.llm.apply_model(partial(_divide_logits, by=self._cooled_by))
@@ -259,9 +270,11 @@ class VllmEngine:
     def step(self) -> Progress:
         read, self._unread_tokens = self._unread_tokens, 0
         lengths = [request.num_computed_tokens for request in self._scheduler.running]
+        with _same_threads():
+            outputs = self.llm.step()
         finished = dict(
             self._leave(output.request_id, own.token_ids, own.logprobs, [own.routed_experts])
-            for output in self.llm.step()
+            for output in outputs
             for own in output.outputs
         )
         return Progress(finished, Work(read) if read else Work(0, 1, len(lengths), sum(lengths)))
