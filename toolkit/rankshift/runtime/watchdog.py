@@ -4,6 +4,7 @@ A thread on each rank sends rank 0 the main thread's stack every few seconds. Ra
 to the last rank. Time is counted in these beats, so a job that was suspended as a whole goes on.
 """
 
+import signal
 import sys
 import threading
 import traceback
@@ -15,6 +16,7 @@ from typing import NamedTuple
 from mpi4py import MPI
 
 from rankshift.config.job import RanksConfig
+from rankshift.launch import signals
 from rankshift.processes import die_if_orphaned
 from rankshift.runtime.failure import Failures
 from rankshift.runtime.world import World, sleep_until
@@ -92,6 +94,9 @@ class Watchdog:
 
     def _judge(self) -> None:
         self._idle_s += self._beat_s
+        # srun sends TERM once a rank has died. Others may then hang on it, and are not to blame.
+        if signal.SIGTERM in signals.received:
+            self._most_silent_s = self._config.stall_seconds
         for rank, beats in self._silent_beats.most_common(1):
             # A stall would otherwise be found first, and blamed on another rank.
             is_stall = self._idle_s >= self._config.stall_seconds and beats > 2
