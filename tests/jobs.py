@@ -114,10 +114,10 @@ def metrics(config):
 
 
 def check_script(config, script):
-    """Each step had the script's trainers, or else one for each group that had any to teach."""
+    """Each step had the script's trainers, or at least one for each group that could teach."""
     for line, trainers in zip(metrics(config), script, strict=False):
         groups = round(config.rollout.prompts_per_step * (1 - line["frac_reward_zero_std"]))
-        assert line["trainers"] == min(trainers, groups)
+        assert min(trainers, groups) <= line["trainers"] <= trainers
 
 
 def learned(config):

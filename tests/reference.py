@@ -191,10 +191,12 @@ def check_run(config, steps, versions, tolerance=2e-5, sampler_tolerance=1e-4):
             <= stamps[-1]
             <= sample["step"]
         )
-        expected = logprobs(versions[oldest], sample, config.rollout.temperature)
+        # What an environment says first may be older than any token that the model has drawn.
+        drawn_by = own(sample, torch.tensor(stamps))
+        expected = logprobs(versions[drawn_by[0]], sample, config.rollout.temperature)
         stored = own(sample, torch.tensor(sample["logprobs"]))
         # Later versions went on from this one's cache. test_engines.py checks their tokens.
-        is_first = own(sample, torch.tensor(stamps) == oldest)
+        is_first = drawn_by == drawn_by[0]
         assert (stored - expected)[is_first].abs().max() < sampler_tolerance
 
 
