@@ -5,6 +5,7 @@ node has to spare, so by default one rank runs on two.
 """
 
 import argparse
+import math
 import tempfile
 from itertools import product
 from pathlib import Path
@@ -25,7 +26,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=args.folder) as scratch:
-        base = shapes.write("steady", Path(scratch).resolve())
+        base = shapes.write("even", Path(scratch).resolve())
 
         def run(name: str, way: str, prompts: int, steps: int) -> tuple[float, float]:
             """The seconds of a step, and of a save beside it."""
@@ -37,7 +38,7 @@ def main() -> None:
             return summary["wall_seconds"] / steps, save_s
 
         step_s, save_s = run("trial", "each", 4, 8)
-        prompts, found = max(1, round(4 * 2 * save_s / step_s)), {way: [] for way in WAYS}
+        prompts, found = math.ceil(4 * 2 * save_s / step_s), {way: [] for way in WAYS}
         for repeat, way in product(range(args.repeats), WAYS):
             found[way].append(run(f"{way}-{repeat}", way, prompts, 32))
     (plain_s, _), (step_s, save_s) = (map(median, zip(*found[way], strict=True)) for way in WAYS)

@@ -23,6 +23,7 @@ SIX: dict[str, list[dict[str, Any]]] = {
 }
 _SHORT = {"prompt_tokens": 40, "completion_tokens": 6, "spread": 0.9, "informative": 0.5}
 OTHERS = {
+    "even": [_MIDDLING],
     "heavy_tail": [_SHORT | {"score_seconds": 4.0, "slow_share": 0.125}],
     "reversed_drift": [_GENERATING, _TRAINING],
     "swings": [_TRAINING, _GENERATING] * 2,

@@ -28,10 +28,10 @@ def main() -> None:
     settings = (
         *(f"model.name={args.model}", f"steps={STEPS}", "train.backend=deepspeed"),
         "ranks={workers: 2, policy: scripted, script: [1, 2]}",
-        "rollout={prompts_per_step: 1, samples_per_prompt: 2}",
+        "rollout={prompts_per_step: 2, samples_per_prompt: 2}",
     )
     with tempfile.TemporaryDirectory() as scratch:
-        config = shapes.write("steady", root := Path(scratch))
+        config = shapes.write("even", root := Path(scratch))
         ways = {"the release": measure.release(root), "now": None}
         seconds: dict[str, list[float]] = {name: [] for name in ways}
         for name, env in list(ways.items()) * args.repeats:
