@@ -7,6 +7,7 @@ from statistics import median
 
 import measure
 import shapes
+from rankshift.models.files import locate
 
 STEPS = 8
 
@@ -26,7 +27,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     settings = (
-        *(f"model.name={args.model}", f"steps={STEPS}", "train.backend=deepspeed"),
+        *(f"model.name={locate(args.model).folder}", f"steps={STEPS}", "train.backend=deepspeed"),
         "ranks={workers: 2, policy: scripted, script: [1, 2]}",
         "rollout={prompts_per_step: 2, samples_per_prompt: 2}",
     )
