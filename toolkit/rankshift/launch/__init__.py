@@ -1,1 +1,1 @@
-"""How a job starts and ends: its ranks, its claim on a folder, signals and the exit status."""
+"""How a job starts and ends: its ranks, its claim on a folder, and the exit status."""

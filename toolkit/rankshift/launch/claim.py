@@ -12,12 +12,11 @@ from typing import Any
 import transformers
 from mpi4py import MPI
 
-from rankshift import host
+from rankshift import host, signals
 from rankshift.config import Config
 from rankshift.config.loading import dump_config
 from rankshift.device import Device
 from rankshift.errors import InputError, StoppedError
-from rankshift.launch import signals
 from rankshift.models.shape import Shape
 from rankshift.preflight import libraries
 from rankshift.preflight.memory_plan import Machine, MemoryPlan

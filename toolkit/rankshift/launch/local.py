@@ -12,10 +12,10 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
+from rankshift import signals
 from rankshift.config import Config
 from rankshift.config.loading import dump_config
 from rankshift.errors import InputError, JobError, StoppedError
-from rankshift.launch import signals
 from rankshift.launch.mpi_library import local_launcher
 from rankshift.launch.task import OWN_LAUNCH
 from rankshift.processes import allowed_cores, clean_environment, die_with_parent

@@ -9,9 +9,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from rankshift import signals
 from rankshift.config import Config
 from rankshift.errors import InputError, JobError, StoppedError
-from rankshift.launch import node, signals
+from rankshift.launch import node
 from rankshift.preflight.inputs import check_inputs
 from rankshift.printing import log
 from rankshift.processes import die_with_parent, launched_rank, launched_tasks

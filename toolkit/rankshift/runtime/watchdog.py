@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 from mpi4py import MPI
 
+from rankshift import signals
 from rankshift.config.job import RanksConfig
-from rankshift.launch import signals
 from rankshift.processes import die_if_orphaned
 from rankshift.runtime.failure import Failures
 from rankshift.runtime.world import World, sleep_until

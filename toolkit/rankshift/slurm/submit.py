@@ -14,13 +14,12 @@ from typing import Any
 import submitit
 from submitit.core.utils import FailedJobError
 
-from rankshift import printing
+from rankshift import printing, signals
 from rankshift.config import Config
 from rankshift.config.job import RanksConfig
 from rankshift.config.learning import RolloutConfig
 from rankshift.config.loading import load_config
 from rankshift.errors import InputError, JobError
-from rankshift.launch import signals
 from rankshift.launch.task import errors_as_exit_status, run_task
 from rankshift.processes import clean_environment, launched_rank
 from rankshift.runtime.start import Inputs
