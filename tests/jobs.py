@@ -137,9 +137,13 @@ def snapshot(folder):
     return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in files}
 
 
+def checkpoint(config, step):
+    return Path(config.output, "checkpoints", f"step-{step:06d}")
+
+
 def saved(config, step, kind):
     """A checkpoint's `master`, `exp_avg` or `exp_avg_sq`, by parameter name."""
-    folder = Path(config.output, "checkpoints", f"step-{step:06d}")
+    folder = checkpoint(config, step)
     index = json.loads((folder / "checkpoint.json").read_text())
     tensors = {n: t for shard in folder.glob("*.safetensors") for n, t in load_file(shard).items()}
     count = sum(name.startswith(f"{kind}/") for name in tensors)

@@ -149,6 +149,13 @@ def replay(config, samples, rates=None):
     )
     steps, versions, size = [], [copy.deepcopy(model)], config.rollout.samples_per_prompt
     for _, of_step in groupby(samples, key=lambda sample: sample["step"]):
+        if config.rollout.order == "first_done" and jobs.checkpoint(config, len(steps)).exists():
+            # AdamW magnifies rounding in a tiny gradient, now and then by a lot, and here timing
+            # picks the samples. So each step is checked, and the next starts from the run's result.
+            saved = jobs.saved(config, len(steps), "master")
+            assert distance(saved, trained) < 1e-3
+            for each in (model, versions[-1]):
+                each.load_state_dict(saved, strict=False)
         batch = list(of_step)
         std = torch.tensor([sample["reward"] or 0 for sample in batch], dtype=torch.float64).std()
         batch = [sample | {"step_std": std} for sample in batch]
