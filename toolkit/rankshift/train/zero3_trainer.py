@@ -191,7 +191,13 @@ class Zero3Trainer:
             buffer.data = buffer.to(model.device.torch)
         # ZeRO-3 computes gradients only beside an optimizer.
         idle = torch.optim.SGD(model.parameters.values(), lr=0)
-        with mock.patch.multiple(DeepSpeedZeroOptimizer_Stage3, **_WITHOUT_MASTERS):
+        with (
+            mock.patch.multiple(DeepSpeedZeroOptimizer_Stage3, **_WITHOUT_MASTERS),
+            # Only a step needs the shards in one buffer, and they would go there by the host.
+            mock.patch("deepspeed.runtime.zero.stage3.defragment", _nothing),
+            # Each parameter would be gathered to get its hook, which torch does not require.
+            mock.patch.object(deepspeed.zero.Init, "_all_gather", _nothing),
+        ):
             self._engine, *_ = deepspeed.initialize(model=root, optimizer=idle, config=settings)
         self._parameters, self._team = model.parameters, team
 
@@ -204,6 +210,10 @@ def _take_shards(zero: Any, parameters: Any) -> None:
         parameter.data = parameter.data.to(zero.local_device)
 
 
+def _nothing(*_: Any, **__: Any) -> None:
+    pass
+
+
 def _empty_masters(zero: Any) -> None:
     zero.fp32_partitioned_groups_flat += [torch.empty(0) for _ in zero.fp16_groups]
 
@@ -212,7 +222,8 @@ def _empty_masters(zero: Any) -> None:
 # would raise the peak from 6 bytes for each parameter of the shard to 10.
 _WITHOUT_MASTERS: dict[str, Any] = {
     "_create_fp32_partitions": _empty_masters,
-    "initialize_optimizer_states": lambda zero: None,
+    "_set_fp16_partitioned_groups_flat": _nothing,
+    "initialize_optimizer_states": _nothing,
 }
 
 
