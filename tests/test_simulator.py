@@ -91,6 +91,7 @@ def test_a_cell_decodes_as_one_and_trains_a_group_on_each_of_its_ranks():
     assert outcome.wall_seconds == pytest.approx(3 * (4.6 + 3 + 0.5))
 
 
+@pytest.mark.long
 def test_first_done_comes_near_the_limit_on_a_long_tail():
     def times(*overrides):
         scenario, steps = forecast.load(EXAMPLE.with_name("long_tail.yaml"), overrides)

@@ -6,7 +6,7 @@ import jobs
 import reference
 from rankshift.simulate import forecast
 
-pytestmark = pytest.mark.engines
+pytestmark = [pytest.mark.engines, pytest.mark.long]
 ON_TWO_NODES = """
 import os, sys, rankshift
 os.environ["SLURMD_NODENAME"] = "ab"[int(os.environ["PMI_RANK"]) // 4]
