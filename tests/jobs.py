@@ -60,9 +60,12 @@ def start_python(workers, *arguments, env=None):
 
 
 def start_commands(workers, commands):
-    """Runs `rankshift` commands one after another on the same ranks."""
+    """Runs `rankshift` commands one after another on the same ranks.
+
+    A rank's two streams share a pipe. From two, mpiexec mixes them, even within a long line.
+    """
     code = (
-        "import json, sys; from rankshift.cli import app\n"
+        "import json, os, sys; os.dup2(1, 2); from rankshift.cli import app\n"
         "for words in json.loads(sys.argv[1]): app(words, standalone_mode=False)"
     )
     return start_python(workers, "-c", code, json.dumps(commands, default=str))
