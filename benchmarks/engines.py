@@ -8,6 +8,7 @@ import os
 import pkgutil
 import random
 from collections.abc import Callable
+from contextlib import ExitStack, closing
 from itertools import count
 
 import torch
@@ -15,6 +16,7 @@ import torch
 import rankshift
 from measure import medians
 from rankshift.device import Device
+from rankshift.launch.local import ONE_HOST
 from rankshift.models.files import locate
 from rankshift.models.module import Model
 from rankshift.models.weights import Weights
@@ -61,20 +63,26 @@ def bare_vllm(llm: object, batch: list[Request]) -> None:
         llm.step()
 
 
-def form_group(team: Team | None) -> None:
-    if torch.distributed.is_initialized():
-        torch.distributed.destroy_process_group()
-    store = torch.distributed.HashStore()
-    torch.distributed.init_process_group(Device().backend, store=store, rank=0, world_size=1)
+def default_groups(device: Device, resources: ExitStack) -> object:
+    """As a job of one rank has them, so that vLLM and DeepSpeed can take turns."""
+    # MPI starts as these are imported.
+    os.environ.update(ONE_HOST)
+    from rankshift.runtime.default_groups import DefaultGroups
+    from rankshift.runtime.tensor_group import TensorGroup
+    from rankshift.runtime.world import World
+
+    world = resources.enter_context(closing(World()))
+    tensors = resources.enter_context(closing(TensorGroup(world, device, timeout_s=600)))
+    return resources.enter_context(closing(DefaultGroups(tensors, cell=(0,))))
 
 
-def main() -> None:
+def main(resources: ExitStack) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     (device := Device()).configure(threads=1, reproducible=False)
+    teams = default_groups(device, resources)
     folder, numbers = locate(args.model), count(1)
     base = {
         "output": "-",
@@ -96,17 +104,17 @@ def main() -> None:
         )
 
     def trainer(config: rankshift.Config, model: Model) -> object:
-        return pkgutil.resolve_name(config.train.traits.adapter)(
-            model, config, {}, None, form_group
-        )
+        return pkgutil.resolve_name(config.train.traits.adapter)(model, config, {}, None, teams.use)
 
     model, plain = build(sampler, "rollout.engine=torch")
     flat = torch.zeros(model.layout.elements, dtype=model.module.dtype)
     model.read_pretrained(slice(0, len(flat)), flat)
-    vllm = build(sampler, "rollout.engine=vllm")[1]
+    vllm = resources.enter_context(closing(build(sampler, "rollout.engine=vllm")[1]))
+    resources.callback(teams.end_teams)
     trainers = {
         f"{n} trainer": build(trainer, f"train.backend={n}")[1] for n in ("torch", "deepspeed")
     }
+    resources.callback(trainers["deepspeed trainer"].sleep)
 
     def switch(engine: object) -> None:
         engine.sleep()
@@ -131,8 +139,8 @@ def main() -> None:
         switching = f"{switch_s[name]:10.3f}" if name in switch_s else ""
         print(f"{name:20}{GROUPS * SAMPLES * NEW / seconds:10.1f}{switching}")
     print(f"the adapter reaches {work_s['bare vLLM'] / work_s['vLLM adapter']:.2f}x of bare vLLM")
-    vllm.close()
 
 
 if __name__ == "__main__":
-    main()
+    with ExitStack() as stack:
+        main(stack)
