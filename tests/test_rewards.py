@@ -57,6 +57,8 @@ def score(make_config):
         ("4092", "4 092", 1),
         ("92", "4\u202f092", 0),
         ("5", "1,5", None),
+        ("7", "3 + 4\n#### 7", 1),
+        ("7", "#### 7\n12", 1),
         ("no number", "#### 0", 0),
         ([{"role": "assistant", "content": "7"}], "#### 7", 1),
         ("7", None, None),
@@ -70,6 +72,13 @@ def test_references_that_gsm8k_cannot_read_are_named_before_step_0(make_config, 
     (tmp_path / "a.csv").write_text('prompt,answer\na,4 092\nb,"1,5"\nc,many\n')
     check_inputs(make_config("rewards=gsm8k", f"data.path={tmp_path}/a.csv"))
     assert re.findall(r"line (\d): gsm8k cannot score it", *warnings) == ["3", "4"]
+
+
+def test_the_reference_checked_is_the_one_the_reward_is_given(make_config, tmp_path, warnings):
+    (tmp_path / "a.csv").write_text("prompt,answer,gold\na,many,4\nb,5,few\n")
+    reward = "rewards=[{function: gsm8k, columns: {answer: gold}}]"
+    check_inputs(make_config(reward, f"data.path={tmp_path}/a.csv"))
+    assert re.findall(r"line (\d): gsm8k cannot score it", *warnings) == ["3"]
 
 
 def test_a_reward_gets_trls_keywords_and_no_gpu_or_launcher(score, tmp_path, monkeypatch):

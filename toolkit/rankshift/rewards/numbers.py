@@ -15,6 +15,7 @@ _NUMBER = re.compile(
     r"([eE][-+]?\d{1,3}\b)?)(/(?P<divisor>0*[1-9]\d*))?",
     re.ASCII,
 )
+_PLAIN = re.compile(r"(#### )?([0-9]{1,100})")
 _MARKER = re.compile(r"####|\\boxed\{")
 # Markdown's `####` opens a numbered step, or words with more text below them.
 _HEADING = re.compile(
@@ -37,7 +38,12 @@ def final_number(text: str) -> Fraction | None:
 
 def reference(answer: Any) -> Fraction | None:
     """None also where it reads two ways, as `1,5` and `1.234,5` do."""
-    if not (found := _find(written(answer))):
+    text = written(answer)
+    # Every row is read before step 0, and most end in a bare whole number.
+    earlier, _, last = text.rpartition("\n")
+    if (plain := _PLAIN.fullmatch(last)) and (plain[1] or not earlier):
+        return Fraction(int(plain[2]))
+    if not (found := _find(text)):
         return None
     before, after = found.string[: found.start()], found.string[found.end() :]
     return None if re.search(r"\d[.,]$", before) or re.match(r"[.,]\d", after) else _value(found)
