@@ -336,7 +336,7 @@ def fake_jobs(draw):
     return FakeJob(plan, config, random.Random(draw(st.integers(0, 2**32))))
 
 
-@settings(max_examples=400, derandomize=True, deadline=None, database=None)
+@settings(max_examples=1000, derandomize=True, deadline=None, database=None)
 @given(fake_jobs())
 def test_no_order_of_events_breaks_an_invariant_or_deadlocks(job):
     job.run()
