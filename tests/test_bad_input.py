@@ -138,7 +138,7 @@ def test_someone_elses_files_are_not_overwritten(refused, tmp_path):
 
 
 def test_a_second_job_in_a_folder(refused, tmp_path):
-    with RunFolder(tmp_path).lock():
+    with RunFolder(tmp_path).lock.hold():
         refused("another job is running", f"output={tmp_path}")
 
 

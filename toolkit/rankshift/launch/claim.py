@@ -113,7 +113,7 @@ def claim(
         fraction = device.reproducible_gpu_fraction if fraction == "auto" else fraction
         fraction = resume.frozen.get("fraction", fraction)
     folder = RunFolder(config.output)
-    resources.enter_context(folder.lock())
+    resources.enter_context(folder.lock.hold())
     attempts.note_start(folder, world.size, len(set(gpus)), is_restart)
     files.remove(folder.failure)
     resources.enter_context(_logging_to(folder.log))

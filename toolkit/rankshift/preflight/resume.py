@@ -79,7 +79,7 @@ class Resume:
                 log.warning(f"{damage} No checkpoint is left to write it from.")
                 return True
         folder.check_writable([folder.evaluations] + [folder.adapter] * bool(config.lora.rank))
-        folder.check_unused()
+        folder.lock.check_free()
         return False
 
     def _check_settings(self, earlier: Config) -> None:

@@ -105,7 +105,7 @@ def _state(folder: RunFolder, job: queue.Job | None, last_event: str | None) -> 
         return "stopped"
     if job and job.is_live:
         return "running" if job.state in ("RUNNING", "COMPLETING") else "queued"
-    if folder.is_in_use():
+    if folder.lock.is_held():
         return "running"
     if folder.summary.exists() and not folder.failure.exists():
         return "finished"

@@ -221,6 +221,6 @@ def run_as_task(values: dict[str, Any], code: Code, hashes: dict[str, str] | Non
             run_task(load_config(values), code, partial(requeue.after_stop, values["output"]))
         except InputError as error:
             # `status` looks for the cause here. A folder in use is some other job's.
-            if not launched_rank() and not (folder := RunFolder(values["output"])).is_in_use():
+            if not launched_rank() and not (folder := RunFolder(values["output"])).lock.is_held():
                 folder.failure.write_text(f"{error}\n")
             raise

@@ -1,10 +1,8 @@
 """The run folder: where each file lives, who may write there, and what a resume keeps."""
 
-import fcntl
 import itertools
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from functools import reduce
 from operator import getitem
 from pathlib import Path
@@ -15,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from rankshift.errors import InputError, first_line
 from rankshift.printing import log
 from rankshift.storage import files
+from rankshift.storage.lock import FolderLock
 
 FORMAT = 1
 TIMED = "timed"
@@ -56,7 +55,7 @@ class RunFolder:
         self.attempts = self.logs / "attempts.jsonl"
         self.job_id = self.logs / "slurm-job-id"
         self.job_log = self.logs / "slurm.log"
-        self._lock = self.logs / "lock"
+        self.lock = FolderLock(self.root)
         self._trajectories = self.root / "trajectories"
         self._checkpoints = self.root / "checkpoints"
 
@@ -158,39 +157,6 @@ class RunFolder:
                     f"output: {self.root} is not a run folder, and a run would overwrite its "
                     f"{path.name}. Choose another output."
                 )
-
-    def is_in_use(self) -> bool:
-        try:
-            with self._lock.open() as file:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except OSError as error:
-            return isinstance(error, BlockingIOError)
-        return False
-
-    def check_unused(self) -> None:
-        if self.is_in_use():
-            raise InputError(
-                f"another job is running in {self.root}. Wait for it, or choose another output."
-            )
-
-    @contextmanager
-    def lock(self) -> Iterator[None]:
-        """Hold the folder for one job. The kernel lets go when the process ends."""
-        self.logs.mkdir(parents=True, exist_ok=True)
-        with self._lock.open("a") as file:
-            while True:
-                try:
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    # It may only have been `status`, having a look.
-                    self.check_unused()
-                    continue
-                except OSError:
-                    log.warning(
-                        "%s allows no locks, so a second job there goes unnoticed.", self.root
-                    )
-                break
-            yield
 
     def rewind(self, step: int) -> None:
         """Discard what an earlier job wrote from `step` on, and whatever it left half written."""
