@@ -27,7 +27,6 @@ from rankshift.data.store import Order
 from rankshift.models.files import ModelFiles
 from rankshift.models.tokenizer import Tokenizer
 
-RUSSIAN = "Сколько будет два плюс два?"
 CHAT = [{"role": "user", "content": "hi"}]
 ROWS = [
     {"prompt": 'Größe, "café"; 5 €', "answer": "007"},
@@ -58,7 +57,6 @@ SAME_ROWS = {
     "mark.CSV": "\ufeff" + CSV,
     "windows.csv": CSV.replace("\n", "\r\n"),
     "mac.csv": CSV.replace("\n", "\r"),
-    "excel.csv": CSV.encode("cp1252"),
     "unicode.txt": FRAME.to_csv(sep="\t", index=False).encode("utf-16"),
     "no mark.tsv": FRAME.to_csv(sep="\t", index=False).encode("utf-16-be"),
     "semicolons.csv": "sep=;\n" + FRAME.to_csv(sep=";", index=False),
@@ -106,8 +104,6 @@ def test_a_file_gives_its_values_as_they_were_written(tmp_path, monkeypatch, nam
             pandas.DataFrame({"prompt": [CHAT, json.dumps(CHAT), "[{x"]}).to_csv(),
             [CHAT, CHAT, "[{x"],
         ),
-        (f"prompt\n{RUSSIAN}\n".encode("cp1251"), [RUSSIAN]),
-        ("prompt\n二加二等于多少？请回答\n".encode("gbk"), ["二加二等于多少？请回答"]),  # noqa: RUF001
     ],
 )
 def test_a_table_gives_its_prompts(tmp_path, content, prompts):
@@ -117,25 +113,25 @@ def test_a_table_gives_its_prompts(tmp_path, content, prompts):
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
-        ("Πόσο κάνει δύο και δύο;", "cp1253"),
-        ("Γεια", "cp1253"),
-        ("שלום", "cp1255"),
+        ("What is 8 ÷ 2?", "mac_roman"),
+        ("Kiek yra šeši kart penki? Atsakymą parašykite žodžiais.", "cp1257"),
+        ("Wie groß ist die Hälfte?", "cp850"),
+        ("二足す二はいくつですか", "euc_jp"),
         ("Да", "cp1251"),
-        ("Ile to jest sześć razy pięć? Odpowiedź podaj słownie.", "cp1250"),
         ("say café", "cp1252"),
     ],
 )
-def test_a_code_page_gives_the_right_text_or_a_refusal_and_can_be_set(
+def test_a_code_page_is_never_guessed_and_setting_one_leaves_unicode_files_alone(
     tmp_path, warnings, text, encoding
 ):
-    path = save(tmp_path / "a.csv", f"prompt\n{text}\n".encode(encoding))
-    assert (rows(path, encoding=encoding), warnings) == ([{"prompt": text}], [])
-    try:
-        assert rows(path) == [{"prompt": text}]
-        assert "If that is wrong, set data.encoding" in warnings[0]
-    except InputError as refusal:
-        assert "Set data.encoding" in str(refusal)
-        assert len(text) < 8
+    def saved_in(each):
+        return save(tmp_path / f"{each}.csv", f"prompt\n{text}\n".encode(each))
+
+    with pytest.raises(InputError, match=r"is not text in utf-8\. Set data\.encoding"):
+        rows(saved_in(encoding))
+    paths = list(map(saved_in, [encoding, "utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"]))
+    assert rows(paths, encoding=encoding) == [{"prompt": text}] * 6
+    assert not warnings
 
 
 def test_values_keep_their_types_and_a_missing_one_is_none(tmp_path):

@@ -72,8 +72,8 @@ class _File:
             yield from self._read(key_column)
         except UnicodeDecodeError as error:
             raise InputError(
-                f"{self._path} is not text in {error.encoding}. Set data.encoding. "
-                "The data can be JSON, JSONL, CSV, TSV or parquet."
+                f"{self._path} is not text in {error.encoding}. Set data.encoding, as in cp1252, "
+                "or save it as UTF-8. The data can be JSON, JSONL, CSV, TSV or parquet."
             ) from None
         except _DAMAGE as error:
             cause = getattr(error, "strerror", None) or first_line(error).rstrip(".")

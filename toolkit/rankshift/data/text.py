@@ -3,25 +3,13 @@
 import bz2
 import gzip
 import io
+import json
 import lzma
-import re
 import zipfile
 from pathlib import Path
 from typing import IO, Any
 
-from rankshift.data.rows import MAX_BYTES
 from rankshift.errors import InputError
-from rankshift.printing import log
-
-# Unicode, and what Excel and Notepad save in. A short text fits too many of the rarer ones.
-_ENCODINGS = [
-    f"utf-{form}" for form in ("8", "8-sig", "16", "16-le", "16-be", "32", "32-le", "32-be")
-]
-_ENCODINGS += [*(f"cp{page}" for page in (*range(1250, 1257), 932, 949)), "gb18030", "big5"]
-# What Western text does not have: a word without an ASCII letter, or a letter in UTF-8.
-_NOT_WESTERN = re.compile(
-    rb"(?<![A-Za-z\x80-\xff])[\xc0-\xff]{2,}(?![A-Za-z])|[\xc2\xc3][\x80-\xbf]"
-)
 
 
 def _zstandard(path: Path) -> Any:
@@ -59,36 +47,17 @@ def open_bytes(path: Path) -> IO[bytes]:
 
 def open_text(path: Path, legacy: str | None) -> IO[str]:
     """`legacy` is the encoding of a file that is not Unicode. Every line end reads as a newline."""
-    import chardet
-
-    sample = _sample(path)
-    guess = chardet.detect(sample, include_encodings=_ENCODINGS, max_bytes=len(sample) + 1)
-    if not (encoding := guess["encoding"] or "utf-8").lower().startswith("utf"):
-        encoding = legacy or _announced(path, sample, encoding if guess["confidence"] > 0.1 else "")
+    with open_bytes(path) as file:
+        encoding = json.detect_encoding(file.read(4))
+    if legacy and encoding == "utf-8" and not _needs_utf8(path):
+        encoding = legacy
     return io.TextIOWrapper(open_bytes(path), encoding)
 
 
-def _sample(path: Path) -> bytes:
-    """The first lines that are not plain ASCII, since only those tell of an encoding."""
-    sample = b""
-    with open_bytes(path) as file:
-        while len(sample) < 2**17 and (line := file.readline(MAX_BYTES)):
-            sample += b"" if line.isascii() and b"\0" not in line else line
-            if len(line) == MAX_BYTES:
-                break
-    return sample
-
-
-def _announced(path: Path, sample: bytes, likely: str) -> str:
-    """A few accents make no code page likely, and are then taken for Western."""
-    if not likely and _NOT_WESTERN.search(sample):
-        raise InputError(
-            f"{path} is not all UTF-8, and its code page is unclear. Set data.encoding."
-        )
-    encoding = likely or "cp1252"
-    words = [word for word in sample.decode(encoding, "replace").split() if not word.isascii()]
-    log.warning(
-        f"{path} is not UTF-8, and is read as {encoding}, so that it has {' '.join(words)!r:.60}. "
-        "If that is wrong, set data.encoding."
-    )
-    return encoding
+def _needs_utf8(path: Path) -> bool:
+    """Whether it is valid UTF-8 and more than ASCII, so that a code page would garble it."""
+    with io.TextIOWrapper(open_bytes(path), "utf-8") as file:
+        try:
+            return sum(not chunk.isascii() for chunk in iter(lambda: file.read(2**20), "")) > 0
+        except UnicodeDecodeError:
+            return False
