@@ -41,7 +41,7 @@ def signals(config, place, ranks, names):
 
 
 def no_locks(config):
-    return mock.patch.object(fcntl, "flock", side_effect=OSError(errno.ENOSYS, "no locks"))
+    return mock.patch.object(fcntl, "lockf", side_effect=OSError(errno.ENOSYS, "no locks"))
 
 
 @contextmanager

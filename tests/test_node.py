@@ -17,9 +17,11 @@ import jobs
 import rankshift
 import standin
 from rankshift.device import Device
-from rankshift.launch import claim, local, node
+from rankshift.launch import gpus, local, node
 from rankshift.runtime.tensor_group import own_address
 from rankshift.slurm import doctor
+from rankshift.storage import attempts
+from rankshift.storage.run_folder import RunFolder
 
 
 @pytest.fixture(autouse=True)
@@ -66,10 +68,32 @@ def test_each_rank_gets_its_own_granted_device(monkeypatch, is_amd, listed, expe
     assert found == expected
 
 
-def test_ranks_that_would_share_a_gpu_are_refused(make_config):
-    world = SimpleNamespace(size=2, places=[SimpleNamespace(node="n1")] * 2)
-    with pytest.raises(rankshift.InputError, match="started 2 ranks, and they see 1 GPUs"):
-        claim.claim(make_config(), None, world, None, ["a", "a"], None, False)
+def test_ranks_that_would_share_a_gpu_on_every_node_are_refused_and_no_node_is_blamed(make_config):
+    with pytest.raises(rankshift.InputError, match="started 4 ranks, and they see 2 GPUs") as error:
+        gpus.check(make_config(), ["n1", "n1", "n2", "n2"], ["a", "a", "b", "b"])
+    assert gpus.bad_nodes(str(error.value)) == []
+    gpus.check(make_config("ranks.per_gpu=2"), ["n1", "n1"], ["a", "a"])
+
+
+@pytest.mark.parametrize("seen", [["c", "c"], ["c", None], [None, None]])
+def test_a_node_that_has_lost_a_gpu_is_named(make_config, seen):
+    with pytest.raises(rankshift.InputError) as error:
+        gpus.check(make_config(), ["n1", "n1", "n2", "n2"], ["a", "b", *seen])
+    assert gpus.bad_nodes(str(error.value)) == ["n2"]
+
+
+def test_a_restart_whose_gpus_do_not_answer_does_not_go_on_without_them(make_config):
+    config = make_config()
+    folder = RunFolder(config.output)
+    with folder.lock.hold():
+        attempts.note_start(folder, workers=1, gpus=1)
+    gpus.check(config, ["n1"], [None])
+    os.environ["RANKSHIFT_FULL_SIZE"] = "1 1"
+    fault = RuntimeError("CUDA error: unknown error")
+    with standin.installed(), mock.patch("torch.cuda.get_device_properties", side_effect=fault):
+        seen = gpus.identify(Device())
+    with pytest.raises(rankshift.InputError, match="GPUs are missing on n1"):
+        gpus.check(config, ["n1"], [seen])
 
 
 def test_ranks_per_gpu_sets_how_many_ranks_start_and_how_they_talk(make_config):

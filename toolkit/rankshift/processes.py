@@ -5,11 +5,17 @@ import os
 import re
 import signal
 
+FULL_SIZE = "RANKSHIFT_FULL_SIZE"
+"""In a restart inside an allocation: the nodes and tasks that it began with."""
+BATCH_JOB = "RANKSHIFT_BATCH_JOB"
+"""The batch job's id, for ranks that our own launcher starts without Slurm's variables."""
+
 # A site's modules set variables of the same families to tune MPI or Slurm, and those must stay.
 _FROM_A_LAUNCHER = re.compile(
     r"PMI2?_|PMIX_(?!MCA_)|HYDRA_|HYDI_|MPI_(LOCAL|APPNUM|UNIVERSE)"
     r"|OMPI_(?!MCA_|ALLOW_)|OMPI_MCA_(ess|orte|pmix|initial_wdir)"
     r"|SLURM_(?!CONF)|SLURMD_|SUBMITIT_"
+    r"|RANKSHIFT_(FULL_SIZE|BATCH_JOB|QUEUED_BY|TASK_)"
     r"|(MASTER_ADDR|MASTER_PORT|RANK|WORLD_SIZE|LOCAL_RANK)$"
 )
 _PR_SET_PDEATHSIG = 1
@@ -30,6 +36,29 @@ def launched_rank() -> int:
     """This task's number according to its launcher. It is known before MPI starts."""
     names = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
     return next((int(os.environ[name]) for name in names if name in os.environ), 0)
+
+
+def own_job_id() -> str | None:
+    # An array's last task has the whole array's number, and requeueing that would restart all.
+    task = os.environ.get("SLURM_ARRAY_TASK_ID")
+    if task:
+        return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{task}"
+    return os.environ.get("SLURM_JOB_ID")
+
+
+def batch_job_id() -> str | None:
+    """The job's id if sbatch started it. An interactive allocation outlives what is run in it."""
+    is_batch = os.environ.get("ENVIRONMENT") == "BATCH"
+    return os.environ.get(BATCH_JOB) or (own_job_id() if is_batch else None)
+
+
+def requeue_count() -> int:
+    return int(os.environ.get("SLURM_RESTART_COUNT", "0"))
+
+
+def is_started_again() -> bool:
+    """Whether this job has had ranks before, in this allocation or before a requeue."""
+    return FULL_SIZE in os.environ or requeue_count() > 0
 
 
 def clean_environment() -> dict[str, str]:

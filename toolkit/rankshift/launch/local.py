@@ -18,7 +18,13 @@ from rankshift.config.loading import dump_config
 from rankshift.errors import InputError, JobError, StoppedError
 from rankshift.launch.mpi_library import local_launcher
 from rankshift.launch.task import OWN_LAUNCH
-from rankshift.processes import allowed_cores, clean_environment, die_with_parent
+from rankshift.processes import (
+    BATCH_JOB,
+    allowed_cores,
+    batch_job_id,
+    clean_environment,
+    die_with_parent,
+)
 from rankshift.runtime.start import Inputs
 from rankshift.storage import attempts
 from rankshift.storage.run_folder import RunFolder
@@ -121,7 +127,9 @@ def launch(config: Config, inputs: Inputs, workers: int, show: Callable[[str], N
         Path(settings := f"{private}/config.yaml").write_text(dump_config(config))
         Path(private, "inputs").write_bytes(pickle.dumps(inputs))
         rank = [sys.executable, "-P", "-u", "-m", "rankshift", "run", settings]
-        env = clean_environment() | ONE_HOST | {OWN_LAUNCH: private}
+        env = (
+            clean_environment() | ONE_HOST | {OWN_LAUNCH: private, BATCH_JOB: batch_job_id() or ""}
+        )
         with (
             _started(workers, rank, env, f"{private}/output") as (job, output),
             signals.handled(partial(pass_on, job.pid), signal.SIGINT),

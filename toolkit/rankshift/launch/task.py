@@ -15,15 +15,13 @@ from rankshift.errors import InputError, JobError, StoppedError
 from rankshift.launch import node
 from rankshift.preflight.inputs import check_inputs
 from rankshift.printing import log
-from rankshift.processes import die_with_parent, launched_rank, launched_tasks
+from rankshift.processes import FULL_SIZE, die_with_parent, launched_rank, launched_tasks
 from rankshift.runtime.start import Inputs
 from rankshift.storage.code import Code
 from rankshift.storage.run_folder import RunFolder
 
 OWN_LAUNCH = "RANKSHIFT_OWN_LAUNCH"
 """Under our launcher, the folder through which it speaks with its ranks. Their output is theirs."""
-FULL_SIZE = "RANKSHIFT_FULL_SIZE"
-"""In a restart inside an allocation: the nodes and tasks that it began with."""
 
 
 def _for_those_left(config: Config) -> Config:
@@ -39,8 +37,10 @@ def _for_those_left(config: Config) -> Config:
         "workers": "auto",
         "trainers": ranks.trainers and scaled(ranks.trainers),
         "script": ranks.script and list(map(scaled, ranks.script)),
-        "policy": "elastic" if ranks.policy == "static" and now == cell else ranks.policy,
     }
+    if ranks.policy == "static" and now == cell:
+        # One cell cannot be split.
+        changes |= {"policy": "elastic", "trainers": None}
     return config.model_copy(update={"ranks": ranks.model_copy(update=changes)})
 
 

@@ -19,8 +19,8 @@ from submitit.core.utils import DelayedSubmission, JobPaths
 
 from rankshift.config.job import SlurmConfig
 from rankshift.errors import InputError
-from rankshift.launch.task import FULL_SIZE
 from rankshift.printing import log, print_log
+from rankshift.processes import FULL_SIZE
 from rankshift.slurm import queue, requeue
 from rankshift.storage import attempts, files
 from rankshift.storage.run_folder import RunFolder

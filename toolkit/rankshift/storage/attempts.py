@@ -41,8 +41,21 @@ def note_working(folder: RunFolder) -> None:
     files.write_lines(folder.attempts, [*earlier, start | {"working": time.time()}])
 
 
+def recorded_cause(folder: RunFolder) -> str | None:
+    """The first cause of the last failure, or None where no rank has begun to write one."""
+    try:
+        cause = folder.failure.read_text(errors="replace")
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        return f"its cause is in {folder.failure}, which cannot be read: {error.strerror}.\n"
+    if cause.strip("\0 \n"):
+        return cause
+    return f"a rank failed, and could not write why in {folder.failure}. The disk may be full.\n"
+
+
 def read_cause(folder: RunFolder) -> str:
-    return folder.failure.read_text() if folder.failure.exists() else "no rank said why\n"
+    return recorded_cause(folder) or "no rank said why\n"
 
 
 def note_failure(folder: RunFolder, cause: str, at: float, **facts: Any) -> None:
