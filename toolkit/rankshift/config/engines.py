@@ -9,6 +9,8 @@ class Engine(NamedTuple):
     extra: str | None = None
     """Its library. With one, it has weights and kernels of its own, and cannot repeat its bits."""
     tested_version: str = ""
+    versions: str = ""
+    """Those of its library against which the adapter has been read, as pip writes a range."""
     check: str | None = None
     """A function of the model's folder and the `rollout` section, which refuses what cannot run."""
     is_sharded: bool = False
@@ -32,6 +34,7 @@ SAMPLERS = {
         "rankshift.rollout.vllm_engine:VllmEngine",
         extra="vllm",
         tested_version="0.32.0",
+        versions=">=0.26,<0.37",
         check="rankshift.rollout.vllm_engine:check",
         reserves_memory=True,
         splits_layers=True,
@@ -46,6 +49,7 @@ TRAINERS = {
         "rankshift.train.zero3_trainer:Zero3Trainer",
         extra="deepspeed",
         tested_version="0.19.9",
+        versions="==0.19.9",
         is_sharded=True,
         host_gib=0.1,
     ),
