@@ -3,14 +3,15 @@
 import re
 from pathlib import Path
 
-from rankshift.config import Config, dotted_keys, sections, yaml_file
+from rankshift.config import dotted_keys, yaml_file
+from rankshift.config.settings import field_of, need_of, rule_of
 
 PAGE = Path(__file__).with_name("configuration.md")
+SETTING = r"(\w+\.\w+|reproducible)(=\w+)?"
 
 
 def row(key: str) -> str:
-    section, _, name = key.rpartition(".")
-    field = (sections()[section] if section else Config).model_fields[name]
+    field = field_of(key)
     if not field.description:
         raise SystemExit(f"{key} needs a docstring under its field.")
     default = "required"
@@ -22,7 +23,11 @@ def row(key: str) -> str:
             else yaml_file.dump({"_": value})[3:]
         )
         default = "" if value is None else f"`{text.strip().strip(chr(39))}`"
-    return f"| `{key}` | {default} | {' '.join(field.description.split())} |\n"
+    meaning = " ".join(field.description.split())
+    if need := need_of(field):
+        meaning += " Needs " + re.sub(SETTING, r"`\g<0>`", need.text) + "."
+    rule = rule_of(key)
+    return f"| `{key}` | {default} | {meaning} | {rule.scope.value} | {rule.on_resume.value} |\n"
 
 
 def page() -> str:

@@ -1,7 +1,6 @@
-"""`released_runs.py FOLDER` installs the released rankshift, and makes tiny runs with it there.
+"""`released_runs.py COMMIT FOLDER` installs a release, and makes tiny runs with it there.
 
-It needs the repository's history. With SLURM_CONF at a test cluster, it also leaves a job held in
-the queue. The installation is removed at the end, as an upgrade would.
+It needs the repository's history. The installation is removed at the end, as an upgrade would.
 """
 
 import json
@@ -12,54 +11,93 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-RELEASE = "9b717df"
+FIRST, LATEST = "9b717df", "ba1960e"
+KINDS = {FIRST: ("plain", "tools", "lora"), LATEST: ("first-done", "teacher", "experts", "lora")}
+"""Between them they have every stored format. Each is made twice: whole, and stopped."""
 ROOT = Path(__file__).resolve().parent.parent
-STEPS = 6
+STEPS = 5
+SECRET = "s3cr3t-of-an-old-run"
 
 
-def write_configs(folder):
+def is_known(commit):
+    return not subprocess.run(["git", "cat-file", "-e", commit], cwd=ROOT).returncode
+
+
+def unpack(commit, folder):
+    """Returns the variables under which Python imports that commit's rankshift."""
+    folder.mkdir(parents=True)
+    archive = subprocess.check_output(["git", "archive", f"{commit}:toolkit"], cwd=ROOT)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    paths = [str(folder), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return {"PYTHONPATH": os.pathsep.join(paths)}
+
+
+def write_configs(commit, folder):
     import tiny
 
+    def model(name):
+        return str(tiny.save_model(name, folder / f"model-{name}"))
+
+    rollout = {"prompts_per_step": 3, "samples_per_prompt": 3, "max_new_tokens": 8}
     base = {
         "steps": STEPS,
         "reproducible": True,
-        "model": {"name": str(tiny.save_model("tools", folder / "model"))},
+        "model": {"name": model("llama")},
         "data": {"path": str(tiny.save_prompts(folder / "prompts.jsonl"))},
         "rewards": [f"{shutil.copy(tiny.REWARDS, folder)}:stops_the_job"],
         "scoring": {"processes": 1},
-        "rollout": {"prompts_per_step": 3, "samples_per_prompt": 3, "max_new_tokens": 8},
+        "rollout": rollout,
         "train": {"learning_rate": 1e-3},
     }
-    tools = {
-        "tools": {"functions": f"{tiny.TOOLS}:add", "max_turns": 3, "processes": 2},
-        "rollout": base["rollout"] | {"max_new_tokens": 80},
-        "eval": {"path": base["data"]["path"], "every": 2, "max_prompts": 2},
+    kinds = {
+        "plain": {},
+        "tools": {
+            "model": {"name": model("tools")},
+            "tools": {"functions": f"{tiny.TOOLS}:add", "max_turns": 3, "processes": 2},
+            "rollout": rollout | {"max_new_tokens": 80},
+            "eval": {"path": base["data"]["path"], "every": 2, "max_prompts": 2},
+        },
+        "lora": {"lora": {"rank": 4}, "train": {"learning_rate": 1e-2, "kl_coef": 0.5}},
+        "first-done": {
+            "reproducible": "replay",
+            "rollout": rollout | {"order": "first_done"},
+            # A setting that has no effect, and one that the manifest shows.
+            "ranks": {"trainers": 1},
+            "slurm": {"env": {"HF_TOKEN": SECRET}},
+        },
+        "teacher": {"train": {"learning_rate": 1e-3, "teacher": model("wide_untied")}},
+        "experts": {
+            "model": {"name": model("Qwen3-MoE")},
+            "train": {"learning_rate": 1e-3, "replay_routing": True},
+        },
     }
-    lora = {"lora": {"rank": 4}, "train": {"learning_rate": 1e-2, "kl_coef": 0.5}}
-    kinds = {"plain": {}, "tools": tools, "lora": lora}
-    kinds |= {f"{name}-stopped": more for name, more in kinds.items()}
-    kinds["queued"] = {"slurm": {"gpus_per_node": 0, "sbatch_options": ["--hold"]}}
-    for name, more in kinds.items():
+    configs = {name + end: kinds[name] for name in KINDS[commit] for end in ("", "-stopped")}
+    parent = str(folder / "lora")
+    configs["branch"] = kinds["lora"] | {"steps": STEPS + 1, "checkpoint": {"start_from": parent}}
+    configs["base"] = {"steps": 1}
+    for name, more in configs.items():
         values = base | more | {"output": str(folder / name)}
         (folder / f"{name}.yaml").write_text(json.dumps(values))
-    sweep = {"base": str(folder / "plain.yaml"), "output": str(folder / "sweep")}
+    sweep = {"base": str(folder / "base.yaml"), "output": str(folder / "sweep")}
     (folder / "sweep.yaml").write_text(json.dumps(sweep | {"grid": {"seed": [0, 1]}}))
 
 
-def as_the_release(folder):
+def as_the_release(commit, folder):
     import rankshift
-    from rankshift import cli, sweep
+    from rankshift import cli
 
     assert Path(rankshift.__file__).is_relative_to(folder)
-    for name in ("plain", "tools", "lora"):
+    for name in KINDS[commit]:
         rankshift.run(folder / f"{name}.yaml")
-        os.environ["RANKSHIFT_TEST_STOP"] = "3"
+        os.environ["RANKSHIFT_TEST_STOP"] = "2"
         with suppress(rankshift.JobError):
             rankshift.run(folder / f"{name}-stopped.yaml")
         del os.environ["RANKSHIFT_TEST_STOP"]
-    sweep.run(folder / "sweep.yaml", [], local=True, wait=False)
-    if os.environ.get("SLURM_CONF", os.devnull) != os.devnull:
-        rankshift.submit(folder / "queued.yaml")
+    if commit == LATEST:
+        # At its second start it records its parent's folder, in the place of the checkpoint.
+        for steps in (STEPS + 1, STEPS + 2):
+            rankshift.run(rankshift.load_config(folder / "branch.yaml", [f"steps={steps}"]))
+    cli.app(["sweep", "--local", str(folder / "sweep.yaml")], standalone_mode=False)
     (folder / "interface.json").write_text(json.dumps(interface(rankshift, cli)))
 
 
@@ -75,20 +113,16 @@ def interface(package, cli):
     return [*package.__all__, *flags, *keys]
 
 
-def main(folder):
+def main(commit, folder):
     from rankshift.launch.local import ONE_HOST
     from rankshift.launch.mpi_library import local_launcher
 
-    folder.mkdir(parents=True, exist_ok=True)
-    (release := folder / "release").mkdir()
-    archive = subprocess.check_output(["git", "archive", f"{RELEASE}:toolkit"], cwd=ROOT)
-    subprocess.run(["tar", "-x", "-C", release], input=archive, check=True)
-    write_configs(folder)
-    path = os.pathsep.join([str(release), *filter(None, [os.environ.get("PYTHONPATH")])])
-    command = [*local_launcher(), "-n", "1", sys.executable, __file__, folder, "as the release"]
-    subprocess.run(command, env=os.environ | ONE_HOST | {"PYTHONPATH": path}, check=True)
-    shutil.rmtree(release)
+    variables = unpack(commit, folder / "release")
+    write_configs(commit, folder)
+    command = [*local_launcher(), "-n", "1", sys.executable, __file__, commit, folder, "inside"]
+    subprocess.run(command, env=os.environ | ONE_HOST | variables, check=True)
+    shutil.rmtree(folder / "release")
 
 
 if __name__ == "__main__":
-    (as_the_release if sys.argv[2:] else main)(Path(sys.argv[1]).resolve())
+    (as_the_release if sys.argv[3:] else main)(sys.argv[1], Path(sys.argv[2]).resolve())

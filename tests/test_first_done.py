@@ -55,6 +55,8 @@ def runs(make_config, tmp_path_factory):
     commands = [["run", jobs.config_file(config)] for config in runs.values()]
     status, output = jobs.finish(jobs.start_commands(3, commands))
     assert status == 0, output
+    # A replay must do without it.
+    data.unlink()
     return runs
 
 
@@ -104,10 +106,8 @@ def test_an_evaluation_is_all_by_the_version_that_it_names(runs):
 
 
 def reproduce_on(workers, *folders):
-    """With no data and no reward, which the stored run's config then names in vain."""
-    gone = "data.path=/gone.jsonl", "rewards=/gone.py:f"
     outputs = (f"output={folder}-{workers}" for folder in folders)
-    commands = [["reproduce", f, *gone, out] for f, out in zip(folders, outputs, strict=True)]
+    commands = [["reproduce", f, out] for f, out in zip(folders, outputs, strict=True)]
     return jobs.finish(jobs.start_commands(workers, commands))
 
 

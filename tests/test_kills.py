@@ -40,6 +40,10 @@ def kill_once(config, rng):
             victim.kill()
     jobs.finish(process, timeout=90)
     wait_until(lambda: not jobs.processes_of(config), timeout=20)
+    return is_in_a_save(config)
+
+
+def is_in_a_save(config):
     return any(Path(config.output).glob("checkpoints/.step-*.partial"))
 
 
@@ -59,8 +63,11 @@ def test_no_kill_loses_a_prompt_changes_a_bit_or_leaves_anything(
     rng = random.Random(order)
     with leftovers.none_in_shared_memory():
         in_a_save = sum(kill_once(killed, rng) for _ in range(kills))
-    print(f"{in_a_save} of {kills} kills cut a checkpoint short")
-    assert in_a_save >= kills // 20
+        # Chance may spare every save, so one kill comes just before a checkpoint's commit.
+        saved = RunFolder(killed.output).saved_steps()
+        jobs.finish(jobs.start_ranks(1, [killed], "rankshift.storage.checkpoints.commit=kill"))
+    assert (is_in_a_save(killed), RunFolder(killed.output).saved_steps()) == (True, saved)
+    print(f"{in_a_save} of {kills} random kills cut a checkpoint short")
 
     steps = RunFolder(killed.output).saved_steps() + 4
     killed, unbroken = (rankshift.load_config(c, [f"steps={steps}"]) for c in (killed, unbroken))
@@ -71,6 +78,7 @@ def test_no_kill_loses_a_prompt_changes_a_bit_or_leaves_anything(
         commands = [["run", jobs.config_file(killed)], ["reproduce", killed.output]]
         status, output = jobs.finish(jobs.start_commands(2, commands))
         assert (status, "the weights are the same bits" in output) == (0, True), output
+    assert not is_in_a_save(killed)
     trained = Counter(sample["row"] for sample in jobs.samples(killed))
     assert trained == dict.fromkeys(range(steps * PROMPTS), SAMPLES)
 

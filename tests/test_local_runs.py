@@ -108,6 +108,20 @@ def test_samples_prints_what_the_metrics_were_made_from(pair):
     assert jobs.metrics(config)[0]["reward"] == pytest.approx(mean)
 
 
+def shared_modes(process):
+    """Of each file in /dev/shm that it has mapped. Only root can see that of an unlinked one."""
+    for line in Path(f"/proc/{process.pid}/maps").read_text().splitlines():
+        span, *_, path = line.split(maxsplit=5)
+        if not path.startswith("/dev/shm/"):
+            continue
+        if os.geteuid() == 0:
+            yield Path(f"/proc/{process.pid}/map_files", span).stat().st_mode & 0o777
+        elif path.endswith("(deleted)"):
+            yield "unlinked"
+        else:
+            yield Path(path).stat().st_mode & 0o777
+
+
 @pytest.mark.long
 def test_a_live_run_listens_on_loopback_only_and_ctrl_c_saves_and_leaves_nothing(make_config):
     config = make_config("steps=100000", "ranks.workers=2")
@@ -119,14 +133,9 @@ def test_a_live_run_listens_on_loopback_only_and_ctrl_c_saves_and_leaves_nothing
             each for member in jobs.processes_of(config) for each in member.net_connections()
         ]
         assert {s.laddr.ip for s in sockets if s.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
-        shared = [
-            link.stat().st_mode & 0o777
-            for member in jobs.processes_of(config)
-            for link in Path(f"/proc/{member.pid}/map_files").iterdir()
-            if os.geteuid() == 0 and os.readlink(link).startswith("/dev/shm/")
-        ]
-        # Only root may look at a mapping whose file has been unlinked.
-        assert set(shared) == {0o600} or os.geteuid()
+        modes = [mode for member in jobs.processes_of(config) for mode in shared_modes(member)]
+        assert modes
+        assert set(modes) <= {0o600, "unlinked"}
     finally:
         process.send_signal(signal.SIGINT)
     status, output = jobs.finish(process, timeout=30)

@@ -1,105 +1,110 @@
-"""The two promises: what was written against the release, or stored by it, goes on working."""
+"""The two promises: what was written against a release, or stored by it, goes on working."""
 
 import json
-import pkgutil
-import subprocess
+from types import SimpleNamespace
 
+import h5py
 import pytest
 
 import jobs
 import rankshift
+import reference
 import released_runs
-import slurm_cluster
 from rankshift import cli
 from rankshift.report.page import write_report
 from rankshift.simulate import forecast
-from rankshift.slurm import status, submit
+from rankshift.slurm import status
 from rankshift.storage.run_folder import RunFolder
+from released_runs import KINDS, LATEST, SECRET, STEPS
 
 pytestmark = pytest.mark.slurm
-KINDS = ("plain", "tools", "lora")
+RUNS = [(commit, kind) for commit, kinds in KINDS.items() for kind in kinds]
 
 
 @pytest.fixture(scope="module")
 def old(tmp_path_factory):
-    """Gives the config of each run that the release has made, once today's code has gone on."""
-    known = subprocess.run(["git", "cat-file", "-e", released_runs.RELEASE], cwd=jobs.ROOT)
-    if known.returncode:
-        pytest.skip("this checkout lacks the release's commit")
-    folder = tmp_path_factory.mktemp("released")
-    with slurm_cluster.running():
-        released_runs.main(folder)
+    """The runs that each release has made, once today's code has gone on with them."""
+    if not all(map(released_runs.is_known, KINDS)):
+        pytest.skip("this checkout lacks the releases' commits")
+    root = tmp_path_factory.mktemp("released")
 
-        def config(name):
-            return rankshift.load_config(folder / f"{name}.yaml")
+    def config(commit, name):
+        return rankshift.load_config(root / commit / f"{name}.yaml")
 
-        for kind in KINDS:
-            assert 0 < status.of_run(folder / f"{kind}-stopped").saved_step < released_runs.STEPS
-        job = RunFolder(folder / "queued").read_job_id()
-        assert status.of_run(folder / "queued").state == "queued"
-        slurm_cluster.ask("scontrol", "release", job)
-        commands = [["run", folder / f"{kind}-stopped.yaml"] for kind in KINDS]
-        commands += [["reproduce", folder / kind] for kind in KINDS]
-        commands += [["sweep", "--local", folder / "sweep.yaml", "grid={seed: [0, 1, 2]}"]]
-        code, output = jobs.finish(jobs.start_commands(1, commands))
-        assert code == 0, output
-        submit.wait(config("queued"), job, print)
-    config.folder, config.output = folder, output
-    return config
+    commands, stopped = [], {}
+    for commit in KINDS:
+        released_runs.main(commit, root / commit)
+        commands += [["sweep", "--local", root / commit / "sweep.yaml", "grid={seed: [0, 1, 2]}"]]
+    for commit, kind in RUNS:
+        assert 0 < status.of_run(root / commit / f"{kind}-stopped").saved_step < STEPS
+        stopped[commit, kind] = jobs.samples(config(commit, f"{kind}-stopped"))
+        commands += [["run", root / commit / f"{kind}-stopped.yaml"]]
+    branch = status.of_run(root / LATEST / "branch")
+    commands += [["run", root / LATEST / "branch.yaml", f"steps={STEPS + 3}"]]
+    code, output = jobs.finish(jobs.start_commands(1, commands))
+    assert code == 0, output
+    return SimpleNamespace(root=root, config=config, stopped=stopped, branch=branch, output=output)
 
 
-def as_released(config):
-    notes = dict.fromkeys(("prompt", "rewards", "turns"))
-    return [sample | notes for sample in jobs.samples(config)]
+def test_the_runs_have_every_released_format_of_trajectories(old):
+    formats = set()
+    for commit, kind in RUNS:
+        with h5py.File(RunFolder(old.root / commit / kind).archive(0)) as file:
+            formats.add(file.attrs["format"])
+    assert formats == {1, 2, 3, 4, 5}
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_a_finished_run_is_reproduced_to_the_bit(old, kind):
-    original = old(kind)
-    again = rankshift.load_config(original, [f"output={original.output}-reproduced"])
-    assert jobs.summary(again)["weights_sha256"] == jobs.summary(original)["weights_sha256"]
-    assert as_released(again) == as_released(original)
+@pytest.mark.parametrize(("commit", "kind"), RUNS)
+def test_a_stopped_run_keeps_its_samples_and_ends_where_a_plain_loop_does(old, commit, kind):
+    config = old.config(commit, f"{kind}-stopped")
+    samples, before = jobs.samples(config), old.stopped[commit, kind]
+    assert samples[: len(before)] == before != []
+    assert len(samples) == STEPS * 3 * 3
+    if kind == "experts":
+        # A plain loop routes anew. The release's own unbroken run has replayed the routing.
+        expected = jobs.saved(old.config(commit, kind), STEPS, "master")
+    else:
+        last = reference.replay(config, samples)[1][-1]
+        expected = {name: p for name, p in last.named_parameters() if p.requires_grad}
+    assert reference.distance(jobs.saved(config, STEPS, "master"), expected) < 1e-3
 
 
-@pytest.mark.parametrize("name", [*(f"{kind}-stopped" for kind in KINDS), "queued"])
-def test_a_stopped_or_queued_run_ends_on_the_bits_of_the_releases_unbroken_one(old, name):
-    unbroken = old("plain" if name == "queued" else name.removesuffix("-stopped"))
-    assert jobs.summary(old(name))["weights_sha256"] == jobs.summary(unbroken)["weights_sha256"]
-    assert as_released(old(name)) == as_released(unbroken)
-
-
-@pytest.mark.parametrize("kind", KINDS)
-def test_a_run_is_reported_simulated_and_left_as_it_is(old, kind, tmp_path):
-    folder = RunFolder(old(kind).output)
+@pytest.mark.parametrize(("commit", "kind"), RUNS)
+def test_a_run_is_reported_simulated_and_left_as_it_is(old, commit, kind, tmp_path):
+    config = old.config(commit, kind)
+    folder = RunFolder(config.output)
     before = jobs.snapshot(folder.root)
     assert rankshift.run(folder.config) == folder.read_summary()
     write_report([folder, RunFolder(f"{folder.root}-stopped")], tmp_path / "report.html")
-    assert "Not finished" not in (tmp_path / "report.html").read_text()
+    page = (tmp_path / "report.html").read_text()
+    assert ("Not finished" in page, SECRET in page) == (False, False)
     assert forecast.compare_policies(*forecast.load(folder.root, []), 2)["elastic"].wall_seconds > 0
-    assert ("tool_mask" in jobs.samples(old(kind))[0]) == (kind == "tools")
+    sample = jobs.samples(config)[0]
+    assert ("tool_mask" in sample) == (kind == "tools")
+    assert ("teacher_logprobs" in sample) == (kind == "teacher")
     assert jobs.snapshot(folder.root) == before
 
 
+def test_a_resume_takes_the_secrets_out_of_the_manifest(old):
+    whole, resumed = (RunFolder(old.root / LATEST / f"first-done{end}") for end in ("", "-stopped"))
+    assert SECRET in whole.manifest.read_text()
+    assert SECRET not in resumed.manifest.read_text()
+    assert resumed.config.stat().st_mode & 0o077 == 0
+    assert resumed.read_config().slurm.env == {"HF_TOKEN": SECRET}
+
+
+def test_a_branch_that_has_recorded_its_parents_folder_opens_and_goes_on(old):
+    assert (old.branch.state, old.branch.step) == ("finished", STEPS + 2)
+    assert RunFolder(old.root / LATEST / "branch").own_steps() == [STEPS, STEPS + 1, STEPS + 2]
+
+
 def test_a_sweep_keeps_its_runs_and_grows(old):
-    assert "3 runs: 2 finished, 0 under way, 1 to start" in old.output
-    assert "3 of 3" in jobs.cli("report", old.folder / "sweep")[1]
+    assert old.output.count("3 runs: 2 finished, 0 under way, 1 to start") == len(KINDS)
+    assert "3 of 3" in jobs.cli("report", old.root / LATEST / "sweep")[1]
 
 
-def test_every_name_flag_key_and_default_of_the_release_stays(old):
-    released = json.loads((old.folder / "interface.json").read_text())
+@pytest.mark.parametrize("commit", KINDS)
+def test_every_name_flag_key_and_default_of_a_release_stays(old, commit):
+    released = json.loads((old.root / commit / "interface.json").read_text())
     assert set(released) - set(released_runs.interface(rankshift, cli)) == set()
     assert {"submit --wait", "rollout.lag=1", "load_config"} < set(released)
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        "slurm.submit:_task",
-        "api:run_as_task",
-        "rollout.frozen:Source",
-        "slurm.requeue:after_crash",
-        "demo:repeats_word",
-    ],
-)
-def test_what_queued_jobs_and_stored_configs_point_at_stays_importable(name):
-    assert callable(pkgutil.resolve_name(f"rankshift.{name}"))

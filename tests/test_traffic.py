@@ -1,5 +1,7 @@
 """What each rank moves in an update, counted in a job of 8 ranks on 2 nodes."""
 
+from statistics import fmean
+
 import pytest
 
 import jobs
@@ -13,14 +15,22 @@ os.environ["SLURMD_NODENAME"] = "ab"[int(os.environ["PMI_RANK"]) // 4]
 for config in sys.argv[1:]:
     rankshift.run(config)
 """
-SETTINGS = "ranks={policy: scripted, script: [2]}", "steps=2", "checkpoint={every: 1, keep: 9}"
+SETTINGS = (
+    "ranks.policy=scripted",
+    "steps=2",
+    "checkpoint={every: 1, keep: 9}",
+    "rollout.prompts_per_step=12",
+)
 
 
 @pytest.fixture(scope="module")
 def runs(make_config):
     runs = {
-        backend: make_config(*SETTINGS, f"train.backend={backend}", model="wide_tied")
+        (backend, trainers): make_config(
+            *SETTINGS, f"train.backend={backend}", f"ranks.script=[{trainers}]", model="wide_tied"
+        )
         for backend in ("torch", "deepspeed")
+        for trainers in (2, 6)
     }
     job = jobs.start_python(8, "-c", ON_TWO_NODES, *map(jobs.config_file, runs.values()))
     status, output = jobs.finish(job, 600)
@@ -28,12 +38,16 @@ def runs(make_config):
     return runs
 
 
+def updates(config):
+    return [s for s in jobs.read(config, "trace.json")["traceEvents"] if s["name"] == "update"]
+
+
 @pytest.mark.parametrize("backend", ["torch", "deepspeed"])
 def test_a_rollout_rank_moves_its_own_gradients_and_its_share_of_its_nodes_weights(runs, backend):
-    config = runs[backend]
+    config = runs[backend, 2]
     reference.check_run(config, *reference.replay(config, jobs.samples(config)), tolerance=1e-4)
     whole = 4 * reference.load_model(config.model.name).num_parameters()
-    spans = [s for s in jobs.read(config, "trace.json")["traceEvents"] if s["name"] == "update"]
+    spans = updates(config)
     sampler = max(span["args"]["moved_bytes"] for span in spans if span["tid"] < 6)
     trainer = max(span["args"]["moved_bytes"] for span in spans if span["tid"] >= 6)
     print(backend, sampler / (whole / 8 + whole / 4), trainer / whole)
@@ -42,6 +56,17 @@ def test_a_rollout_rank_moves_its_own_gradients_and_its_share_of_its_nodes_weigh
     scenario, _ = forecast.load(jobs.Path(config.output), ())
     assert scenario.traffic.of_sampler(8) == pytest.approx(sampler, rel=0.15)
     assert scenario.traffic.of_trainer(8, 2) == pytest.approx(trainer, rel=0.1)
-    measured_s = sum(span["dur"] for span in spans) / len(spans) / 1e6
-    assert scenario.update_s(8, 2) == pytest.approx(measured_s, rel=0.1)
-    assert scenario.update_s(512, 128) != scenario.update_s(8, 2)
+    # The costs come from this run, so only another split can test what they predict.
+    other = updates(runs[backend, 6])
+    most = max(span["args"]["moved_bytes"] for span in other)
+    assert scenario.traffic.of_trainer(8, 6) == pytest.approx(most, rel=0.15)
+    assert most != pytest.approx(trainer, rel=0.15)
+    seconds_a_byte = (
+        fmean(
+            min(span["args"]["moving_seconds"] for span in spans if span["args"]["step"] == step)
+            for step in range(config.steps)
+        )
+        / trainer
+    )
+    gain_s = scenario.update_s(8, 2) - scenario.update_s(8, 6)
+    assert gain_s == pytest.approx(seconds_a_byte * (trainer - most), rel=0.3)

@@ -14,7 +14,7 @@ from rankshift.schedule.state import Plan, Rank, State
 if TYPE_CHECKING:
     from rankshift.api import Config, load_config, run, submit
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Config", "InputError", "JobError", "load_config", "run", "submit"]
 __all__ += ["Plan", "Policy", "Rank", "Recruit", "Role", "State"]
 

@@ -11,18 +11,18 @@ from rankshift.launch import local
 from rankshift.launch.task import conclude, run_task
 from rankshift.preflight.inputs import check_inputs
 from rankshift.preflight.resume import Resume
+from rankshift.preflight.settings import as_it_runs
 from rankshift.preflight.settle import settle
 from rankshift.printing import log
 from rankshift.processes import launched_tasks
 from rankshift.runtime.start import Inputs
 from rankshift.slurm import requeue
 from rankshift.slurm import submit as slurm
-from rankshift.slurm.submit import run_as_task
+from rankshift.storage import parent
 from rankshift.storage.code import Code
 from rankshift.storage.run_folder import RunFolder
 
-# The pickles of jobs that release 0.1.0 has queued look for `run_as_task` here.
-__all__ = ["Config", "load_config", "run", "run_as_task", "submit"]
+__all__ = ["Config", "load_config", "run", "submit"]
 
 
 def run(config: ConfigSource) -> dict[str, Any]:
@@ -46,6 +46,7 @@ def run_with(config: Config, code: Code, checked: Inputs | None = None) -> dict[
     if launched_tasks():
         return run_task(config, code, partial(requeue.after_stop, config.output))
     if not Resume(config).is_finished():
+        config = as_it_runs(config)
         if config.ranks.workers != "auto":
             config.check_split(config.ranks.workers)
         config = settle(config, inputs := checked or check_inputs(config, code))
@@ -65,10 +66,12 @@ def submit_with(config: Config, code: Code, wait: bool = True) -> str | None:
     if Resume(config).is_finished():
         conclude(config)
         return None
+    config = as_it_runs(config)
     slurm.check_not_queued(RunFolder(config.output))
     slurm.Submission([config]).check()
     config = settle(config, inputs := check_inputs(config, code, keep_rows=False))
     slurm.plan_memory(config, inputs)
+    parent.keep(config)
     (job_id,) = slurm.Submission([config]).send([inputs.code])
     log.info("submitted job %s. It writes to %s", job_id, config.output)
     if wait:
@@ -79,6 +82,7 @@ def submit_with(config: Config, code: Code, wait: bool = True) -> str | None:
 
 def batch_script(config: Config) -> str:
     """The script that `submit` would hand to sbatch, with the memory plan as a comment."""
+    Resume(config).check_settings()
     script = slurm.Submission([config]).script()
     inputs = check_inputs(config, with_weights=False, keep_rows=False)
     plan = slurm.plan_memory(settle(config, inputs), inputs)

@@ -19,7 +19,6 @@ from rankshift.evaluate import evaluate
 from rankshift.export import export_step
 from rankshift.launch.task import errors_as_exit_status
 from rankshift.printing import print_log
-from rankshift.processes import launched_rank
 from rankshift.report.page import write_report
 from rankshift.report.sweep_table import Table
 from rankshift.report.transcript import as_text
@@ -125,7 +124,7 @@ def evaluate_command(
     """Measure model.name on the held-out prompts, without training. Writes OUTPUT-evaluation."""
     with redirect_stdout(sys.stderr if as_json else sys.stdout):
         line = evaluate(config, overrides or [], api.submit_with if submit else api.run_with)
-    if as_json and not launched_rank():
+    if as_json and line:
         print(json.dumps(line))
 
 

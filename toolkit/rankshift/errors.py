@@ -4,14 +4,21 @@ import signal
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+from rankshift.printing import fit_to_show
 
-class InputError(Exception):
+
+class _ForUsers(Exception):
+    def __str__(self) -> str:
+        return fit_to_show(super().__str__())
+
+
+class InputError(_ForUsers):
     """The config, or something that it names, is wrong. Nothing has been overwritten."""
 
     exit_status = 2
 
 
-class JobError(Exception):
+class JobError(_ForUsers):
     """A job started and did not finish."""
 
     exit_status = 1

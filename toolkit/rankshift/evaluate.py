@@ -1,35 +1,32 @@
 """`rankshift evaluate`: a job without steps, in which version 0 meets the held-out sets."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from rankshift.config import yaml_file
 from rankshift.config.loading import load_config, set_key
 from rankshift.errors import InputError
-from rankshift.storage.run_folder import RunFolder, unused_name
-
-_NO_TRAINING = [
-    "eval.only=true",
-    "train={backend: torch, kl_coef: 0, epochs: 1, updates_per_step: 1}",
-]
-_NO_TRAINING += [
-    "train.teacher=null",
-    "lora.rank=null",
-    "checkpoint.start_from=null",
-    "ranks.policy=elastic",
-]
+from rankshift.storage import new_folder
+from rankshift.storage.run_folder import RunFolder
 
 
-def evaluate(path: Path, overrides: list[str], run: Callable[..., object]) -> dict[str, Any]:
-    """`run` takes a config and its code. Returns the line of eval.jsonl."""
+def evaluate(path: Path, overrides: list[str], run: Callable[..., object]) -> dict[str, Any] | None:
+    """`run` takes a config and its code. Returns the line of eval.jsonl, on the first rank."""
+    named = {override.partition("=")[0] for override in overrides}
+    if "data.path" in named:
+        raise InputError("data.path has no effect in an evaluation. Set eval.path.")
     values = {"output": "runs/model"} | yaml_file.read(path)
     if "path" not in (values.get("data") or {}):
         set_key(values, "data.path", "unused")
-    config = load_config(values, [*overrides, *_NO_TRAINING])
-    if not any(override.startswith("output=") for override in overrides):
-        config = config.model_copy(update={"output": unused_name(f"{config.output}-evaluation")})
-    elif RunFolder(config.output).summary.exists() or RunFolder(config.output).read_metrics():
-        raise InputError(f"output: {config.output} already holds a run. Choose another output.")
-    run(config, {})
-    return RunFolder(config.output).read_evaluations()[-1]
+    config = load_config(values, [*overrides, "eval.only=true"])
+    with ExitStack() as stack:
+        if "output" not in named:
+            output = stack.enter_context(new_folder.beside(Path(config.output), "evaluation"))
+            config = config.model_copy(update={"output": str(output)})
+        folder = RunFolder(config.output)
+        if new_folder.is_first_rank() and (folder.summary.exists() or folder.read_metrics()):
+            raise InputError(f"output: {config.output} already holds a run. Choose another output.")
+        run(config, {})
+    return folder.read_evaluations()[-1] if new_folder.is_first_rank() else None

@@ -2,12 +2,46 @@
 
 import logging
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import Any, TextIO
 
 log = logging.getLogger("rankshift")
+
+_CONTROL_CODE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# A shorter value is no token, and would match parts of ordinary words.
+_SHORTEST_SECRET = 8
+_secrets: dict[str, str] = {}
+
+
+def keep_secret(key: str, value: str) -> None:
+    """From now on, warnings and errors show this setting's key in the place of its value."""
+    if len(value) >= _SHORTEST_SECRET and not os.path.exists(value):
+        _secrets[value] = f"<{key}>"
+
+
+def without_control_codes(text: str) -> str:
+    """Text from a model or from an environment must not steer the reader's terminal."""
+    return _CONTROL_CODE.sub(lambda code: ascii(code[0])[1:-1], text)
+
+
+def fit_to_show(text: str) -> str:
+    """For a warning or an error, either of which may quote what the user's code has raised."""
+    for value in sorted(_secrets, key=len, reverse=True):
+        text = text.replace(value, _secrets[value])
+    return without_control_codes(text)
+
+
+def _make_fit(record: logging.LogRecord) -> bool:
+    clean = fit_to_show if record.levelno >= logging.WARNING else without_control_codes
+    record.msg = clean(record.getMessage())
+    record.args = ()
+    return True
+
+
+log.addFilter(_make_fit)
 
 
 class _Lines(logging.Handler):

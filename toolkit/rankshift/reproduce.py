@@ -2,15 +2,20 @@
 
 import itertools
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from rankshift.config import Config
+from rankshift.config import Config, dotted_keys
 from rankshift.config.loading import load_config
+from rankshift.config.private import public_values
+from rankshift.config.rules import OnResume
+from rankshift.config.settings import rule_of, without_idle_settings
 from rankshift.errors import InputError, JobError
+from rankshift.preflight.settings import as_it_runs
 from rankshift.printing import log
-from rankshift.storage import code
-from rankshift.storage.run_folder import RunFolder, unused_name
+from rankshift.storage import code, new_folder, parent
+from rankshift.storage.run_folder import RunFolder
 from rankshift.storage.trajectories import read_samples
 
 # What the schedule decides, and so what may differ between runs that have learned the same.
@@ -22,22 +27,16 @@ _SCHEDULE_METRICS = (
     "completions/stripped",
     "tools/",
     "reward_timeouts",
+    "lost_samples",
     "sampling/handed_back",
 )
-_SCHEDULE_FACTS = (
-    *("config.output", "config.ranks", "config.slurm", "config.checkpoint", "config.scoring"),
-    *("config.offload.gpu_fraction", "config.offload.residents"),
-    *("hardware.workers", "hardware.nodes"),
+_SCHEDULE_FACTS = ("format", "hardware.workers", "hardware.nodes")
+# A reproduction sets these itself, to what they came to in the original.
+_SET_ANEW = (
+    *("epochs", "rollout.replay_from", "checkpoint.start_from"),
+    *("ranks.threads", "offload.gpu_fraction"),
 )
-_NOT_REPLAYED = (
-    "config.rollout",
-    "config.eval",
-    "sha256.rewards",
-    "sha256.code",
-    "sha256.eval",
-    "sha256.frozen",
-    "versions.vllm",
-)
+_NOT_REPLAYED = ("sha256.rewards", "sha256.code", "sha256.eval", "sha256.frozen", "versions.vllm")
 
 
 def reproduce(root: Path, overrides: list[str], submit: bool, run: Callable[..., object]) -> None:
@@ -45,46 +44,77 @@ def reproduce(root: Path, overrides: list[str], submit: bool, run: Callable[...,
     original = RunFolder.existing(root)
     if not (summary := original.read_summary()):
         raise InputError(f"{root} has not finished, so there are no weights to compare with.")
+    if not summary["steps"]:
+        raise InputError(f"{root} holds an evaluation, so there are no weights to compare with.")
     config = _config_to_repeat(original, overrides, submit)
     if not config.reproducible:
         log.warning(
             "the run was made without reproducible: true or replay, so its bits may not repeat."
         )
-    run(config, code.read(original.code))
-    again = RunFolder(config.output)
-    if (again.read_summary() or {})["weights_sha256"] == summary["weights_sha256"]:
-        log.info(f"reproduced: the weights are the same bits (SHA-256 {summary['weights_sha256']})")
+    with ExitStack() as stack:
+        if not any(override.startswith("output=") for override in overrides):
+            output = stack.enter_context(new_folder.beside(root.resolve(), "reproduced"))
+            config = config.model_copy(update={"output": str(output)})
+        elif Path(config.output).resolve() == root.resolve():
+            raise InputError("output is the original's folder. Choose another, or leave it out.")
+        run(config, code.read(original.code))
+    if new_folder.is_first_rank():
+        _compare(original, RunFolder(config.output))
+
+
+def _compare(original: RunFolder, again: RunFolder) -> None:
+    expected, found = ((f.read_summary() or {})["weights_sha256"] for f in (original, again))
+    if found == expected:
+        log.info(f"reproduced: the weights are the same bits (SHA-256 {expected})")
         return
-    changes = list(_differences(original.read_manifest(), again.read_manifest()))
-    if config.rollout.replay_from:
+    is_replay = bool(again.read_config().rollout.replay_from)
+    changes = list(_differences(_facts(original, is_replay), _facts(again, is_replay)))
+    if is_replay:
         changes = [line for line in changes if not line.startswith(_NOT_REPLAYED)]
     reason = "Inputs, settings, library versions and hardware are the same."
     lines = ["What differs, as original -> now:", *changes] if changes else [reason]
     raise JobError(f"not reproduced: {_first_difference(original, again)}. " + "\n  ".join(lines))
 
 
+def _facts(folder: RunFolder, is_replay: bool) -> dict[str, Any]:
+    """Its manifest, with only those settings that bear on what is learned."""
+    config = folder.read_config()
+    public = Config.model_validate(public_values(config))
+    settings = {}
+    for key in dotted_keys():
+        rule = rule_of(key)
+        if rule.on_resume is not OnResume.FREE and (rule.scope.counts_in_replay or not is_replay):
+            settings[key] = public.get(key)
+    for key in _SET_ANEW:
+        settings.pop(key, None)
+    return (folder.read_manifest() or {}) | {"config": settings}
+
+
 def _config_to_repeat(original: RunFolder, overrides: list[str], submit: bool) -> Config:
     manifest = original.read_manifest() or {}
-    values, root = manifest["config"], original.root.resolve()
-    values["output"] = unused_name(f"{root}-reproduced")
+    config = original.read_config()
+    values = without_idle_settings(config)
+    values["epochs"] = None
     # `elastic` runs on any number of workers.
-    values["ranks"]["policy"] = "elastic"
-    if not submit or values["slurm"]["gpus_per_node"]:
+    values["ranks"] |= {"policy": "elastic", "trainers": None, "script": None}
+    if not submit or config.slurm.gpus_per_node:
         values["ranks"]["workers"] = "auto"
-    if values["reproducible"]:
+    if config.checkpoint.start_from:
+        checkpoint = Path(config.checkpoint.start_from)
+        if checkpoint.name != original.checkpoint(original.first_step()).name:
+            checkpoint = RunFolder(checkpoint).checkpoint(original.first_step())
+        values["checkpoint"]["start_from"] = str(parent.place_of(original, checkpoint).resolve())
+    if config.reproducible:
         values["ranks"]["threads"] = manifest["threads"]
         values["offload"]["gpu_fraction"] = manifest.get("gpu_fraction", 0)
-    if values["reproducible"] == "replay":
-        stored = {"replay_from": str(root), "order": "fixed", "lag": 0, "engine": "torch"}
-        values["rollout"] |= stored | {"engine_args": {}, "tensor_parallel": 1}
+    if config.reproducible == "replay":
+        values["rollout"]["replay_from"] = str(original.root.resolve())
+    if values["rollout"]["replay_from"]:
         values["eval"] = {}
     if any(override.startswith("slurm.site=") for override in overrides):
         # A profile fills only the keys that are left out.
         values["slurm"] = {key: values["slurm"][key] for key in ("nodes", "time")}
-    config = load_config(values, overrides)
-    if Path(config.output).resolve() == root:
-        raise InputError("output is the original's folder. Choose another, or leave it out.")
-    return config
+    return as_it_runs(load_config(values, overrides))
 
 
 def _first_difference(first: RunFolder, second: RunFolder) -> str:

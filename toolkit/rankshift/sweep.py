@@ -14,7 +14,8 @@ from pydantic import Field, JsonValue
 from rankshift import printing
 from rankshift.config import Config, yaml_file
 from rankshift.config.base import AbsolutePath, Count, Section
-from rankshift.config.loading import check_key, load_config, set_key, validate
+from rankshift.config.loading import check_key, load_changed, validate
+from rankshift.config.private import label
 from rankshift.errors import InputError, JobError, StoppedError
 from rankshift.preflight.inputs import check_inputs
 from rankshift.preflight.resume import Resume
@@ -24,7 +25,7 @@ from rankshift.runtime.start import Inputs
 from rankshift.slurm import queue, status
 from rankshift.slurm.request import request, task_python
 from rankshift.slurm.submit import QueueFullError, Submission, plan_memory
-from rankshift.storage import sweep_folder
+from rankshift.storage import parent, sweep_folder
 from rankshift.storage.run_folder import RunFolder
 from rankshift.storage.sweep_folder import Cell
 
@@ -56,8 +57,10 @@ def run(
     root, base = Path(sweep.output), yaml_file.read(Path(sweep.base))
     if RunFolder(root).read_manifest():
         raise InputError(f"output: {root} holds a single run. Choose another output.")
-    cells = sweep_folder.cells(root, sweep.grid)
-    configs = [_config_of(cell, base) for cell in cells]
+    labels = _labels(sweep)
+    cells = sweep_folder.cells(root, labels)
+    rows = sweep_folder.combinations(sweep.grid)
+    configs = [_config_of(cell, base, row) for cell, row in zip(cells, rows, strict=True)]
     live = [state in ("queued", "running") for state in _states(cells)]
     idle = (config for config, is_live in zip(configs, live, strict=True) if not is_live)
     due = [config for config in idle if not Resume(config).is_finished()]
@@ -66,7 +69,9 @@ def run(
     for config in () if run_here else due:
         plan_memory(config, inputs[config.output])
     arrays = [] if run_here else _arrays(due, sweep)
-    sweep_folder.write(root, sweep.grid)
+    sweep_folder.write(root, labels)
+    for config in due:
+        parent.keep(config)
     done = len(cells) - len(due) - sum(live)
     log.info(f"{len(cells)} runs: {done} finished, {sum(live)} under way, {len(due)} to start")
     began, queued = time.monotonic(), 0
@@ -108,17 +113,25 @@ def _check_grid(sweep: Sweep) -> None:
         check_key(Config, key)
         if key == "output":
             raise InputError("grid: each run gets its own output. Leave that key out.")
-        text, count = Counter(map(sweep_folder.as_text, values)).most_common(1)[0]
+        texts = (sweep_folder.as_text(label(key, value)) for value in values)
+        text, count = Counter(texts).most_common(1)[0]
         if count > 1:
             raise InputError(f"grid: {key} lists {text} twice.")
 
 
-def _config_of(cell: Cell, base: dict[str, Any]) -> Config:
-    values = base | {"output": str(cell.folder.root)}
-    for key, value in cell.values.items():
-        set_key(values, key, value)
+def _labels(sweep: Sweep) -> sweep_folder.Grid:
+    """The grid as the folders' names and the table show it. A value keeps the label that it has."""
+    root = Path(sweep.output)
+    stored = sweep_folder.read(root) if sweep_folder.is_sweep(root) else {}
+    return {
+        key: [value if value in stored.get(key, []) else label(key, value) for value in values]
+        for key, values in sweep.grid.items()
+    }
+
+
+def _config_of(cell: Cell, base: dict[str, Any], values: dict[str, Any]) -> Config:
     try:
-        return load_config(values)
+        return load_changed(base | {"output": str(cell.folder.root)}, values.items())
     except InputError as error:
         raise InputError(f"{cell.folder.root.name}: {error}") from None
 

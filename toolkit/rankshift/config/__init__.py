@@ -26,6 +26,7 @@ from rankshift.config.job import (
     TrackingConfig,
 )
 from rankshift.config.learning import LoraConfig, RolloutConfig, TrainConfig
+from rankshift.config.rules import JOB, MODEL, SAMPLES, OnResume, Rule, Scope
 from rankshift.errors import InputError
 
 TEACHER = "train.teacher"
@@ -40,20 +41,22 @@ _Reward = Annotated[
 class Config(Section):
     """A whole run. Paths are made absolute when it is built, from the working directory."""
 
-    output: AbsolutePath
+    output: Annotated[AbsolutePath, JOB]
     """The [run folder](run-folder.md)."""
-    steps: Annotated[int, Field(ge=1)] = 0
+    steps: Annotated[int, Field(ge=1), Rule(Scope.TRAINING, OnResume.BY_EFFECT)] = 0
     """Batches of samples to train on. Either this or `epochs` is required."""
-    epochs: Positive | None = None
-    """The run's length in passes over the data, where `steps` is not given."""
-    seed: Annotated[int, Field(ge=0)] = 0
+    epochs: Annotated[Positive | None, Rule(Scope.TRAINING_SAMPLES, OnResume.BY_EFFECT)] = None
+    """The run's length in passes over the data, in place of `steps`."""
+    seed: Annotated[int, Field(ge=0), SAMPLES] = 0
     """Fixes the order of the data and every sample's seed."""
-    reproducible: bool | Literal["replay"] = False
+    reproducible: Annotated[bool | Literal["replay"], MODEL] = False
     """`true`: the [same bits](architecture.md#same-bits) for any worker count, policy or restart.
     `replay`: the same bits when the run's [stored samples are trained again](orders.md#replay)."""
     model: ModelConfig
     data: DataConfig
-    rewards: Annotated[list[_Reward], BeforeValidator(in_a_list)] = Field(default_factory=list)
+    rewards: Annotated[list[_Reward], BeforeValidator(in_a_list), SAMPLES] = Field(
+        default_factory=list
+    )
     """A list of [reward functions](rewards.md) and models, whose weighted scores are summed. With
     none, and no teacher or environment, verl's `data_source` column chooses the scorer."""
     scoring: ScoringConfig = ScoringConfig()
@@ -88,6 +91,8 @@ class Config(Section):
             values = self.eval.model_dump(exclude_none=True) | own.model_dump(exclude_none=True)
             if own.prompt_column:
                 values.setdefault("prompt_template", None)
+            if own.path != self.data.path:
+                values.setdefault("subset", None)
             sections = {key: getattr(self, key) for key in ("data", "rollout", "eval")}
             update = {
                 key: section.model_copy(update={k: values[k] for k in values if k in vars(section)})
@@ -171,7 +176,7 @@ class Config(Section):
         empty: dict[str, Any] = {name: {} for name in sections() if values.get(name) is None}
         # A stored config has 0 where the steps are yet to follow from the data, or there are none.
         is_eval_only = isinstance(values.get("eval"), dict) and values["eval"].get("only")
-        if is_eval_only or (values.get("steps") == 0 and values.get("epochs")):
+        if values.get("steps") == 0 and (is_eval_only or values.get("epochs")):
             values = {key: value for key, value in values.items() if key != "steps"}
         return values | empty
 
@@ -195,8 +200,6 @@ class Config(Section):
                 f"train.updates_per_step is {self.train.updates_per_step}, which does not cut the "
                 f"{self.rollout.prompts_per_step} rollout.prompts_per_step into equal parts"
             )
-        if self.tools.max_turn_tokens and not self.tools.has_turns:
-            raise ValueError("tools.max_turn_tokens needs tools.functions or tools.environment")
         if self.tools.has_turns and self.rollout.ignore_eos and not self.tools.max_turn_tokens:
             raise ValueError("under rollout.ignore_eos no turn ends, so no tool would be called")
         if self.rollout.fixed_unit > self.rollout.max_groups:

@@ -21,6 +21,18 @@ from rankshift.config.base import (
     as_text,
     in_a_list,
 )
+from rankshift.config.rules import (
+    HELD_OUT,
+    MODEL,
+    PRIVATE,
+    SAMPLER,
+    SAMPLES,
+    TRAINING_SAMPLES,
+    Need,
+    OnResume,
+    Rule,
+    Scope,
+)
 
 _DATA_FILE = re.compile(r"\.(jsonl?|ndjson|parquet|[ct]sv|txt|arrow|gz|bz2|xz|zst|zip)$", re.I)
 
@@ -42,43 +54,82 @@ def _folder_or_id(name: str) -> str:
 ModelName = Annotated[Text, AfterValidator(_folder_or_id)]
 
 
+def _has_splits(sources: str | list[str]) -> bool:
+    names = [sources] if isinstance(sources, str) else sources
+    # A path that is not there is left to the reader of the data, who says so.
+    return not all(os.path.isfile(name) or _DATA_FILE.search(name) for name in names)
+
+
+def _is_from_the_hub(name: str) -> bool:
+    return not os.path.isabs(name) or os.path.dirname(name).endswith("/snapshots")
+
+
+_ON_THE_HUB = Need(
+    "a hub id as model.name", ("model.name",), lambda c: _is_from_the_hub(c.model.name)
+)
+_SPLITS = "a folder or a hub dataset as"
+_SETS = ("eval.path", "eval.sets")
+_A_DATASET = Need(f"{_SPLITS} data.path", ("data.path",), lambda c: _has_splits(c.data.path))
+_ITS_DATASET = Need(f"{_SPLITS} its path", (), lambda own: _has_splits(own.path))
+_A_HELD_OUT_DATASET = Need(
+    f"{_SPLITS} a held-out set",
+    _SETS,
+    lambda c: any(_has_splits(view.data.path) for view in c.eval_sets.values()),
+)
+_A_SET = Need("eval.path or eval.sets", _SETS, lambda c: c.eval.path or c.eval.sets)
+_SETS_AND_STEPS = Need(
+    "training, and eval.path or eval.sets",
+    (*_SETS, "eval.only"),
+    lambda c: _A_SET.is_met(c) and not c.eval.only,
+)
+_A_FUNCTION = Need("a function: it is not for a reward model", (), lambda own: own.function)
+_AN_ENVIRONMENT = Need("tools.environment", ("tools.environment",), lambda c: c.tools.environment)
+_TURNS = Need(
+    "tools.functions or tools.environment",
+    ("tools.functions", "tools.environment"),
+    lambda c: c.tools.has_turns,
+)
+
+
 class ModelConfig(Section):
-    name: ModelName
+    name: Annotated[ModelName, MODEL]
     """A Hugging Face hub id, or a folder. A model's own code is never run."""
-    revision: Text | None = None
+    revision: Annotated[Text | None, Rule(Scope.JOB, OnResume.BY_EFFECT), _ON_THE_HUB] = None
     """A branch, tag or commit on the hub. A job loads the commit that was found at submission."""
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    dtype: Annotated[Literal["auto", "float32", "bfloat16"], MODEL] = "auto"
     """`float32` or `bfloat16`. `auto` is bfloat16 on a GPU and float32 on a CPU."""
-    chat_template: AbsolutePath | None = None
+    chat_template: Annotated[AbsolutePath | None, SAMPLES] = None
     """A Jinja file that replaces the model's chat template."""
-    chat_template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+    chat_template_kwargs: Annotated[dict[str, JsonValue], SAMPLES, PRIVATE] = Field(
+        default_factory=dict
+    )
     """Given to the chat template, as in `{enable_thinking: false}`."""
 
 
 class DataConfig(Section):
-    path: Sources
+    path: Annotated[Sources, TRAINING_SAMPLES]
     """A file, a glob, a folder or a hub dataset, or a list of them. See [Data](data.md)."""
-    subset: Text | None = None
-    """Of a Hugging Face dataset that has several."""
-    split: Text = "train"
+    subset: Annotated[Text | None, SAMPLES, _A_DATASET] = None
+    """Of a Hugging Face dataset that has several. A held-out set of the same `path` has it too."""
+    split: Annotated[Text, TRAINING_SAMPLES, _A_DATASET] = "train"
     """Of a Hugging Face dataset or a folder."""
-    encoding: Text | None = None
-    """Of the text files that are not Unicode. By default it is detected, with a warning."""
-    prompt_column: Text = "prompt"
+    encoding: Annotated[Text | None, SAMPLES] = None
+    """Of the text files that are not Unicode, such as `cp1252`. It is never guessed."""
+    prompt_column: Annotated[Text, SAMPLES] = "prompt"
     """The column that holds the prompt."""
-    prompt_template: Text | None = None
+    prompt_template: Annotated[Text | None, SAMPLES] = None
     """Makes the prompt from a row's columns, as in `Solve {{ question }}`."""
-    system_prompt: Text | None = None
+    system_prompt: Annotated[Text | None, SAMPLES] = None
     """Comes before every prompt that has no system message of its own."""
-    chat: bool = False
+    chat: Annotated[bool, SAMPLES] = False
     """Wrap a text prompt as one user message, and apply the chat template."""
-    continue_final_message: bool = False
+    continue_final_message: Annotated[bool, SAMPLES] = False
     """Where a chat ends with the assistant's message, go on with it in place of a new turn."""
-    shuffle: bool = True
+    shuffle: Annotated[bool, TRAINING_SAMPLES] = True
     """Shuffle each pass over the data anew."""
-    max_prompt_tokens: Count | None = None
+    max_prompt_tokens: Annotated[Count | None, SAMPLES] = None
     """A prompt's limit, where it should be below the model's."""
-    drop_unfit: bool = False
+    drop_unfit: Annotated[bool, SAMPLES] = False
     """Leave out empty and over-long prompts, with a warning. Otherwise they are refused."""
 
 
@@ -87,9 +138,9 @@ class RewardConfig(Section):
     model: ModelName | None = None
     weight: float = 1.0
     name: Text | None = None
-    args: dict[str, JsonValue] = Field(default_factory=dict)
-    columns: dict[str, Text] = Field(default_factory=dict)
-    messages: bool = False
+    args: Annotated[dict[str, JsonValue], _A_FUNCTION, PRIVATE] = Field(default_factory=dict)
+    columns: Annotated[dict[str, Text], _A_FUNCTION] = Field(default_factory=dict)
+    messages: Annotated[bool, _A_FUNCTION] = False
 
     @model_validator(mode="before")
     @classmethod
@@ -102,28 +153,32 @@ class RewardConfig(Section):
 
 
 class ScoringConfig(Section):
-    timeout_seconds: Positive = 300.0
+    timeout_seconds: Annotated[Positive, SAMPLER] = 300.0
     """The time limit of one call of the rewards."""
-    processes: Count | Auto = "auto"
+    processes: Annotated[Count | Auto, SAMPLER] = "auto"
     """Reward processes on each rank. `auto` is two for each allowed core, up to 8."""
 
 
 class ToolsConfig(Section):
-    functions: Annotated[list[Function], BeforeValidator(in_a_list)] = Field(default_factory=list)
+    functions: Annotated[list[Function], BeforeValidator(in_a_list), SAMPLES] = Field(
+        default_factory=list
+    )
     """[Tools](tools.md) that the model may call, as `file.py:function` or `module:function`."""
-    environment: Function | None = None
+    environment: Annotated[Function | None, SAMPLES] = None
     """A class with [one live object for each sample](environments.md), as `file.py:Class`."""
-    environment_args: dict[str, JsonValue] = Field(default_factory=dict)
+    environment_args: Annotated[dict[str, JsonValue], SAMPLES, _AN_ENVIRONMENT, PRIVATE] = Field(
+        default_factory=dict
+    )
     """Keywords with which each is built."""
-    max_observation_chars: Count = 2**16
+    max_observation_chars: Annotated[Count, SAMPLES, _AN_ENVIRONMENT] = 2**16
     """What an environment returns is cut here."""
-    max_turn_tokens: Count | None = None
+    max_turn_tokens: Annotated[Count | None, SAMPLES, _TURNS] = None
     """A turn that reaches this many tokens has ended, as if by an EOS."""
-    max_turns: Annotated[int, Field(ge=2)] = 4
+    max_turns: Annotated[int, Field(ge=2), SAMPLES, _TURNS] = 4
     """The model's turns in a sample. Calls in the last one are not run."""
-    timeout_seconds: Positive = 30.0
+    timeout_seconds: Annotated[Positive, SAMPLER, _TURNS] = 30.0
     """The time limit of one call."""
-    processes: Count = 16
+    processes: Annotated[Count, SAMPLER, _TURNS] = 16
     """Calls of `functions` that each rank runs at once."""
 
     @property
@@ -144,8 +199,8 @@ class EvalSet(Section):
     """What it leaves out comes from the `eval` section, or else from `data` and `rollout`."""
 
     path: Sources
-    subset: Text | None = None
-    split: Text | None = None
+    subset: Annotated[Text | None, _ITS_DATASET] = None
+    split: Annotated[Text | None, _ITS_DATASET] = None
     prompt_column: Text | None = None
     prompt_template: Text | None = None
     max_prompts: Count | None = None
@@ -159,30 +214,30 @@ class EvalSet(Section):
 
 
 class EvalConfig(Section):
-    path: Sources | None = None
+    path: Annotated[Sources | None, HELD_OUT] = None
     """Held-out prompts, read with the settings of `data`. Setting it turns
     [evaluation](evaluation.md) on."""
-    sets: dict[_SetName, EvalSet] = Field(default_factory=dict)
+    sets: Annotated[dict[_SetName, EvalSet], HELD_OUT] = Field(default_factory=dict)
     """[Named sets](evaluation.md#several-sets), each with its own metrics and settings."""
-    only: bool = False
+    only: Annotated[bool, Rule(Scope.HELD_OUT, OnResume.FIXED)] = False
     """Evaluate `model.name`, and train nothing. `rankshift evaluate` sets it."""
-    split: Text = "test"
+    split: Annotated[Text, HELD_OUT, _A_HELD_OUT_DATASET] = "test"
     """Of a Hugging Face dataset or a folder."""
-    every: Count = 50
+    every: Annotated[Count, HELD_OUT, _SETS_AND_STEPS] = 50
     """Steps between evaluations. The first and the last version always get one."""
-    max_prompts: Count | None = None
+    max_prompts: Annotated[Count | None, HELD_OUT, _A_SET] = None
     """Use only this many, from the start."""
-    samples_per_prompt: _Samples = 1
+    samples_per_prompt: Annotated[_Samples, HELD_OUT, _A_SET] = 1
     """The largest `k` of pass@k."""
-    temperature: NotNegative | None = None
+    temperature: Annotated[NotNegative | None, HELD_OUT, _A_SET] = None
     """0 is greedy. By default it is the rollout's, as are the next three."""
-    top_p: TopP | None = None
+    top_p: Annotated[TopP | None, HELD_OUT, _A_SET] = None
     """1 turns it off."""
-    top_k: TopK | None = None
+    top_k: Annotated[TopK | None, HELD_OUT, _A_SET] = None
     """0 turns it off."""
-    max_new_tokens: Count | None = None
+    max_new_tokens: Annotated[Count | None, HELD_OUT, _A_SET] = None
     """A completion's limit."""
-    pass_reward: Text | None = None
+    pass_reward: Annotated[Text | None, HELD_OUT, _A_SET] = None
     """The name of the reward that decides whether a sample passes. By default it is the sum."""
-    pass_threshold: float = 1.0
+    pass_threshold: Annotated[float, HELD_OUT, _A_SET] = 1.0
     """The least score that passes."""

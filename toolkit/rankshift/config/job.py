@@ -1,6 +1,7 @@
 """The sections that say where and how a job runs."""
 
 import operator
+import os
 import re
 from typing import Annotated, Any, Literal
 
@@ -8,6 +9,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from rankshift.config import base, sites
 from rankshift.config.base import Auto, Count, Line, Positive, Section, Text, as_text, in_a_list
+from rankshift.config.rules import JOB, PRIVATE, TRAINING_JOB, Need, OnResume, Rule, Scope
 from rankshift.errors import InputError
 
 # Fused AdamW keeps its bits only when tensors are cut at multiples of this many elements.
@@ -17,42 +19,60 @@ PolicyName = Annotated[
 ]
 
 
+def _has_enough_nodes(config: Any) -> bool:
+    # A batch script of the user's own asks for its nodes itself.
+    nodes = max(config.slurm.nodes, int(os.environ.get("SLURM_JOB_NUM_NODES", 0)))
+    return (config.slurm.min_nodes or 0) <= nodes
+
+
+_ROUNDING = Rule(Scope.TRAINING, OnResume.ROUNDING)
+_REPRODUCIBLE = Need("reproducible", ("reproducible",), lambda c: c.reproducible)
+_STATIC = Need("ranks.policy=static", ("ranks.policy",), lambda c: c.ranks.policy == "static")
+_SCRIPTED = Need("ranks.policy=scripted", ("ranks.policy",), lambda c: c.ranks.policy == "scripted")
+_WANDB = Need(
+    "tracking.report_to=wandb", ("tracking.report_to",), lambda c: "wandb" in c.tracking.report_to
+)
+_ENOUGH_NODES = Need("at least as many slurm.nodes", ("slurm.nodes",), _has_enough_nodes)
+_Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+_FromEnv = Annotated[dict[Literal["from_env"], _Variable], Field(min_length=1)]
+
+
 class OffloadConfig(Section):
-    gpu_fraction: Annotated[float, Field(ge=0, le=1)] | Auto = "auto"
+    gpu_fraction: Annotated[base.Share | Auto, _ROUNDING] = "auto"
     """The GPU's share of [the update](offload.md), from 0 to 1. `auto` is measured; in a
     reproducible run it is 0.5. Without a GPU the CPU does all."""
-    subgroup_size: Annotated[int, Field(ge=1, le=2**26, multiple_of=SUBGROUP_ALIGNMENT)] | Auto = (
-        "auto"
-    )
+    subgroup_size: Annotated[
+        Annotated[int, Field(ge=1, le=2**26, multiple_of=SUBGROUP_ALIGNMENT)] | Auto, _ROUNDING
+    ] = "auto"
     """Parameters in a subgroup, which is also the largest transfer: a multiple of 1024. `auto` is
     2^20 to 2^24, by the model's size."""
-    host_sum_fraction: Annotated[float, Field(ge=0, le=1)] | Auto = "auto"
-    """Reproducible runs: the share of a trainer's gradient sum that stays in host memory. `auto` is
+    host_sum_fraction: Annotated[base.Share | Auto, TRAINING_JOB, _REPRODUCIBLE] = "auto"
+    """The share of a trainer's gradient sum that stays in host memory. `auto` is
     what the GPU has no room for. It changes no bit."""
-    residents: Annotated[int, Field(ge=0)] | Auto = "auto"
+    residents: Annotated[Annotated[int, Field(ge=0)] | Auto, TRAINING_JOB] = "auto"
     """Subgroups that a trainer keeps in GPU memory between updates. `auto` is as many as fit."""
 
 
 class RanksConfig(Section):
-    workers: Count | Auto = "auto"
+    workers: Annotated[Count | Auto, JOB] = "auto"
     """Ranks. `auto` is `per_gpu` for each GPU. Without GPUs it is one for each allowed core (at
     most one for each prompt of a step), and on Slurm one for each node."""
-    per_gpu: Count = 1
+    per_gpu: Annotated[Count, JOB] = 1
     """Ranks that [share a GPU](gpus.md#several-ranks-on-one-gpu), talking over gloo. For trying a
     job out on one GPU."""
-    threads: Count | Auto = "auto"
+    threads: Annotated[Count | Auto, Rule(Scope.JOB, OnResume.BY_EFFECT)] = "auto"
     """CPU threads of each rank. `auto` is its share of the allowed cores; in a reproducible run, 1
     on a CPU and 4 beside a GPU."""
-    policy: PolicyName = "elastic"
+    policy: Annotated[PolicyName, TRAINING_JOB] = "elastic"
     """`elastic`, `static`, `colocated`, `scripted`, or a [class of your own](policies.md)."""
-    trainers: int | None = None
-    """For `static`: from 1 to `workers - 1`."""
-    script: list[int] | None = None
-    """For `scripted`: each step's trainers, from 1 to `workers`. The list repeats."""
-    stall_seconds: Positive = 1800.0
+    trainers: Annotated[int | None, TRAINING_JOB, _STATIC] = None
+    """From 1 to `workers - 1`."""
+    script: Annotated[list[int] | None, TRAINING_JOB, _SCRIPTED] = None
+    """Each step's trainers, from 1 to `workers`. The list repeats."""
+    stall_seconds: Annotated[Positive, JOB] = 1800.0
     """End the job when no rank finishes any work for this long."""
 
-    silence_seconds: Positive = 60.0
+    silence_seconds: Annotated[Positive, JOB] = 60.0
     """End the job when a rank's process shows no sign of life for this long."""
 
     def check_split(self, workers: int) -> None:
@@ -78,81 +98,84 @@ class RanksConfig(Section):
 
 
 class CheckpointConfig(Section):
-    every: Count = 50
+    every: Annotated[Count, TRAINING_JOB] = 50
     """Steps between checkpoints. The last step always gets one."""
-    every_minutes: Positive | None = 3.0
+    every_minutes: Annotated[Positive | None, TRAINING_JOB] = 3.0
     """Also save, [in the background](run-folder.md#checkpoints), when this long has passed
     since the last checkpoint. `null` turns that off."""
-    keep: Count = 2
+    keep: Annotated[Count, TRAINING_JOB] = 2
     """Checkpoints to keep. The newest stays beside them, if only the clock has asked for it."""
-    keep_every: Count | None = None
+    keep_every: Annotated[Count | None, TRAINING_JOB] = None
     """Each step that is a multiple of this gets a checkpoint, which is kept for good."""
-    start_from: base.AbsolutePath | None = None
+    start_from: Annotated[base.AbsolutePath | None, Rule(Scope.TRAINING, OnResume.BY_EFFECT)] = None
     """A run folder or one of its checkpoints, to [branch](run-folder.md#branching) from."""
 
 
 class TrackingConfig(Section):
-    report_to: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(in_a_list)] = Field(
-        default_factory=list
+    report_to: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(in_a_list), JOB] = (
+        Field(default_factory=list)
     )
     """Also send the [metrics](evaluation.md#trackers) to `tensorboard`, `wandb` or both."""
-    warn: bool = True
+    warn: Annotated[bool, TRAINING_JOB] = True
     """Warn when most samples are cut off, or when no group has variance."""
-    wandb_project: Text = "rankshift"
+    wandb_project: Annotated[Text, JOB, _WANDB] = "rankshift"
     """The project in Weights & Biases."""
-    wandb_mode: Literal["offline", "online"] = "offline"
+    wandb_mode: Annotated[Literal["offline", "online"], JOB, _WANDB] = "offline"
     """`online` needs a network on the first compute node."""
 
 
 class SlurmConfig(Section):
-    site: Line | None = None
+    site: Annotated[Line | None, JOB] = None
     """A [site profile](cluster.md#sites), by name or as a file. It fills the keys of this section
     that you leave out."""
-    nodes: Count = 1
+    nodes: Annotated[Count, JOB] = 1
     """Nodes to ask for."""
-    gpus_per_node: Annotated[int, Field(ge=0)] = 4
+    gpus_per_node: Annotated[int, Field(ge=0), JOB] = 4
     """Each GPU gets `ranks.per_gpu` ranks. With 0, `ranks.workers` CPU ranks share the nodes."""
-    time: Text = "02:00:00"
+    time: Annotated[Text, JOB] = "02:00:00"
     """The time limit, in any of Slurm's forms."""
-    cpus_per_task: Count | Auto = "auto"
+    cpus_per_task: Annotated[Count | Auto, JOB] = "auto"
     """`auto` is `ranks.threads` if that is set, else 4 with GPUs and 1 without."""
-    partition: Line | None = None
+    partition: Annotated[Line | None, JOB] = None
     """Given to `sbatch`."""
-    account: Line | None = None
+    account: Annotated[Line | None, JOB] = None
     """Given to `sbatch`."""
-    qos: Line | None = None
+    qos: Annotated[Line | None, JOB] = None
     """Given to `sbatch`."""
-    constraint: Line | None = None
+    constraint: Annotated[Line | None, JOB] = None
     """Given to `sbatch`."""
-    mem: Line | None = None
+    mem: Annotated[Line | None, JOB] = None
     """Memory on each node, such as `200G`. `submit` checks the memory plan against it."""
-    gpu_memory_gib: Positive | None = None
+    gpu_memory_gib: Annotated[Positive | None, JOB] = None
     """One GPU's memory, so that `submit` can check the [memory
     plan](engines.md#the-memory-plan)."""
-    gpu_request: Literal["gpus-per-node", "gres", "none"] = "gpus-per-node"
+    gpu_request: Annotated[Literal["gpus-per-node", "gres", "none"], JOB] = "gpus-per-node"
     """How `sbatch` is asked for GPUs: `gpus-per-node`, `gres`, or `none` where nodes come whole."""
-    mpi: Line = "auto"
+    mpi: Annotated[Line, JOB] = "auto"
     """The value of `srun --mpi`. See [MPI](cluster.md#mpi)."""
-    warning_seconds: Annotated[int, Field(ge=1, le=65535)] = 300
+    warning_seconds: Annotated[int, Field(ge=1, le=65535), JOB] = 300
     """How long before its time limit a job saves and requeues. At most a quarter of `slurm.time` is
     used."""
-    retries: Annotated[int, Field(ge=0)] = 3
+    retries: Annotated[int, Field(ge=0), JOB] = 3
     """How often a job is requeued when [restarts](failures.md) have not helped. 0 also turns those
     off."""
-    min_nodes: Count | None = None
+    min_nodes: Annotated[Count | None, JOB, _ENOUGH_NODES] = None
     """[Go on inside the allocation](failures.md) while this many nodes are left. By default all."""
-    modules: list[Line] = Field(default_factory=list)
+    modules: Annotated[list[Line], JOB] = Field(default_factory=list)
     """Loaded in the job, in order."""
-    env: dict[str, Annotated[str, BeforeValidator(as_text)]] = Field(default_factory=dict)
-    """Variables to export in the job. Values stay text: `$HOME` is not expanded."""
-    sbatch_options: list[Line] = Field(default_factory=list)
+    env: Annotated[dict[str, Annotated[str, BeforeValidator(as_text)] | _FromEnv], JOB, PRIVATE] = (
+        Field(default_factory=dict)
+    )
+    """Variables to export in the job. Values stay text: `$HOME` is not expanded. `{from_env: NAME}`
+    takes [another variable's](#secrets)."""
+    sbatch_options: Annotated[list[Line], JOB, PRIVATE] = Field(default_factory=list)
     """More options, each as `--name` or `--name=value`."""
-    srun_options: list[Line] = Field(default_factory=list)
+    srun_options: Annotated[list[Line], JOB, PRIVATE] = Field(default_factory=list)
     """More options for `srun`."""
-    wrapper: list[Line] = Field(default_factory=list)
+    wrapper: Annotated[list[Line], JOB, PRIVATE] = Field(default_factory=list)
     """The words that come before Python in each task, such as `[apptainer, exec, --nv,
     rankshift.sif]`."""
-    python: Line | None = None
+    python: Annotated[Line | None, JOB] = None
     """The tasks' Python, where that is not the one that submits."""
 
     @model_validator(mode="before")
@@ -169,7 +192,7 @@ class SlurmConfig(Section):
 
     @field_validator("env")
     @classmethod
-    def _shell_names(cls, env: dict[str, str]) -> dict[str, str]:
+    def _shell_names(cls, env: dict[str, Any]) -> dict[str, Any]:
         for name in env:
             if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
                 raise ValueError(f"{name!r} is not a variable's name")

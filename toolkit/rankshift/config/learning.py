@@ -8,6 +8,18 @@ from rankshift.config import base
 from rankshift.config.base import Auto, Count, Function, NotNegative, Positive, Section, Text
 from rankshift.config.engines import SAMPLERS, TRAINERS, Engine
 from rankshift.config.inputs import ModelName
+from rankshift.config.rules import (
+    LEARNING,
+    PRIVATE,
+    SAMPLER,
+    SAMPLES,
+    TRAINING_JOB,
+    TRAINING_SAMPLES,
+    Need,
+    OnResume,
+    Rule,
+    Scope,
+)
 
 PRESETS = ("dapo", "grpo", "dr_grpo", "gspo", "cispo", "rloo")
 _ADVANTAGES = ("auto", "normalized", "centered", "leave_one_out", "batch_normalized")
@@ -15,52 +27,82 @@ _Beta = Annotated[float, Field(ge=0, lt=1)]
 # Rank 0 holds `lag + 1` steps in memory.
 _MOST_SAMPLES_IN_FLIGHT = 2**24
 
+_OF_THE_SAMPLES = Rule(Scope.SAMPLING, OnResume.FIXED, describes_samples=True)
+_OF_THE_UNIT = Rule(Scope.SAMPLING, OnResume.BY_EFFECT)
+_VLLM = Need("rollout.engine=vllm", ("rollout.engine",), lambda c: c.rollout.traits.extra)
+_A_REWARD = Need(
+    "a reward, since under a teacher alone every group is flat",
+    ("rewards", "train.teacher"),
+    lambda c: c.named_rewards or c.tools.environment,
+)
+_REDRAWS = Need(
+    "rollout.drop_flat_groups", ("rollout.drop_flat_groups",), lambda c: c.rollout.drop_flat_groups
+)
+_FIRST_DONE = Need(
+    "rollout.order=first_done", ("rollout.order",), lambda c: c.rollout.is_first_done
+)
+_SAME_SAMPLES = Need("reproducible=true", ("reproducible",), lambda c: c.repeats_rollout)
+_A_CLIP = Need("a train.loss other than cispo", ("train.loss",), lambda c: c.train.loss != "cispo")
+_A_TEACHER = Need("train.teacher", ("train.teacher",), lambda c: c.train.teacher)
+_KL = Need("train.kl_coef", ("train.kl_coef",), lambda c: c.train.kl_coef)
+_NO_WARMUP_STEPS = Need(
+    "train.warmup_steps=0", ("train.warmup_steps",), lambda c: not c.train.warmup_steps
+)
+_DECAY = Need("train.decay", ("train.decay",), lambda c: c.train.decay != "none")
+_LORA = Need("lora.rank", ("lora.rank",), lambda c: c.lora.rank)
+
 
 class RolloutConfig(Section):
-    engine: Literal["torch", "vllm"] = "torch"
+    engine: Annotated[Literal["torch", "vllm"], SAMPLES] = "torch"
     """`torch` or [`vllm`](engines.md)."""
-    engine_args: dict[str, JsonValue] = Field(default_factory=dict)
-    """For `vllm`: its engine arguments, by name. An override can set one, as in
+    engine_args: Annotated[dict[str, JsonValue], SAMPLER, _VLLM, PRIVATE] = Field(
+        default_factory=dict
+    )
+    """vLLM's engine arguments, by name. An override can set one, as in
     `rollout.engine_args.max_model_len=4096`."""
-    tensor_parallel: Count = 1
+    tensor_parallel: Annotated[Count, SAMPLER] = 1
     """For `vllm`: the ranks of a [cell](engines.md#cells), which hold one engine between them."""
-    prompts_per_step: Count = 32
+    prompts_per_step: Annotated[Count, _OF_THE_SAMPLES] = 32
     """Groups in a step."""
-    samples_per_prompt: Annotated[int, Field(ge=2)] = 8
+    samples_per_prompt: Annotated[
+        int, Field(ge=2), Rule(Scope.TRAINING_SAMPLES, OnResume.FIXED, describes_samples=True)
+    ] = 8
     """Samples in a group, at least 2."""
-    max_new_tokens: Count = 256
+    max_new_tokens: Annotated[Count, _OF_THE_SAMPLES] = 256
     """A completion's limit. It also ends where the model's context does."""
-    temperature: Positive = 1.0
+    temperature: Annotated[Positive, _OF_THE_SAMPLES] = 1.0
     """Used in sampling and in the loss."""
-    top_p: base.TopP | None = None
+    top_p: Annotated[base.TopP | None, SAMPLES] = None
     """Sample from the likeliest tokens that together have this probability."""
-    top_k: base.TopK | None = None
+    top_k: Annotated[base.TopK | None, SAMPLES] = None
     """Sample from this many of the likeliest tokens. 0 is all."""
-    keep_special_tokens: bool = False
+    keep_special_tokens: Annotated[bool, SAMPLES] = False
     """Leave special tokens, such as `<think>` in some models, in the text that rewards get."""
-    drop_flat_groups: bool = False
+    drop_flat_groups: Annotated[bool, TRAINING_SAMPLES, _A_REWARD] = False
     """[Dynamic sampling](algorithms.md#dynamic-sampling): a group of equal rewards gives its place
     to another prompt."""
-    max_redraws: Count = 8
+    max_redraws: Annotated[Count, TRAINING_SAMPLES, _REDRAWS] = 8
     """How often one place is given away. The last group stays, even if it is flat."""
-    flat_reward: Text | None = None
+    flat_reward: Annotated[Text | None, TRAINING_SAMPLES, _REDRAWS] = None
     """The name of the reward that decides whether a group is flat. By default it is the sum."""
-    ignore_eos: bool = False
+    ignore_eos: Annotated[bool, SAMPLES] = False
     """Always generate up to the limit."""
-    lag: Annotated[int, Field(ge=0)] = 1
+    lag: Annotated[int, Field(ge=0), TRAINING_SAMPLES] = 1
     """How many steps generating may run ahead of training. In `fixed` order step `t` is sampled by
     version `max(0, t - lag)`. 0 is on-policy."""
-    order: Literal["fixed", "first_done"] = "fixed"
+    order: Annotated[Literal["fixed", "first_done"], TRAINING_SAMPLES] = "fixed"
     """A step trains on a `fixed` list of prompts, or on the groups that are `first_done`. See
     [Orders](orders.md)."""
-    max_age: Annotated[int, Field(ge=0)] = 16
-    """For `first_done`: how many versions old a trained token may be. At least `lag`."""
-    replay_from: base.AbsolutePath | None = None
+    max_age: Annotated[
+        int, Field(ge=0), Rule(Scope.TRAINING_SAMPLES, OnResume.FREE), _FIRST_DONE
+    ] = 16
+    """How many versions old a trained token may be. At least `lag`."""
+    replay_from: Annotated[base.AbsolutePath | None, LEARNING] = None
     """A run folder, whose stored samples are trained on in place of new ones."""
-    max_sequences: Count = 256
+    max_sequences: Annotated[Count, _OF_THE_UNIT] = 256
     """Samples that one rank decodes at once. Lower it to save memory."""
-    prompts_per_unit: Count | Auto = "auto"
-    """Reproducible runs only: groups that are always decoded together. `auto` is the largest power
+    prompts_per_unit: Annotated[Count | Auto, _OF_THE_UNIT, _SAME_SAMPLES] = "auto"
+    """Groups that are always decoded together. `auto` is the largest power
     of two up to the square root of `prompts_per_step`."""
 
     @model_validator(mode="after")
@@ -86,7 +128,7 @@ class RolloutConfig(Section):
     @property
     def version_lag(self) -> int:
         """How far behind the newest version a rank may have to sample."""
-        return 0 if self.is_first_done else self.lag
+        return 0 if self.is_first_done or self.replay_from else self.lag
 
     @property
     def traits(self) -> Engine:
@@ -118,65 +160,69 @@ class RolloutConfig(Section):
 
 
 class TrainConfig(Section):
-    backend: Literal["torch", "deepspeed"] = "torch"
+    backend: Annotated[Literal["torch", "deepspeed"], LEARNING] = "torch"
     """`torch`, or [`deepspeed`](engines.md) for ZeRO-3."""
-    loss: Annotated[Function, base.built_in_or_own("function", *PRESETS)] = "dapo"
+    loss: Annotated[Function, base.built_in_or_own("function", *PRESETS), LEARNING] = "dapo"
     """`dapo`, `grpo`, `dr_grpo`, `gspo`, `cispo`, `rloo`, or a function of your own. See
     [Algorithms](algorithms.md)."""
-    clip_low: Annotated[float, Field(ge=0, le=1)] | Auto = "auto"
+    clip_low: Annotated[Annotated[float, Field(ge=0, le=1)] | Auto, LEARNING] = "auto"
     """The ratio is clipped at 1 minus this. `auto` is the preset's, here and in the next three."""
-    clip_high: NotNegative | Auto = "auto"
+    clip_high: Annotated[NotNegative | Auto, LEARNING] = "auto"
     """The ratio is clipped at 1 plus this."""
-    advantage: Annotated[Function, base.built_in_or_own("function", *_ADVANTAGES)] = "auto"
+    advantage: Annotated[Function, base.built_in_or_own("function", *_ADVANTAGES), LEARNING] = (
+        "auto"
+    )
     """`normalized`, `centered`, `leave_one_out`, `batch_normalized`, or a [function of your
     own](advantages.md)."""
-    average: Literal["auto", "tokens", "sample_means", "samples", "max_tokens"] = "auto"
+    average: Annotated[
+        Literal["auto", "tokens", "sample_means", "samples", "max_tokens"], LEARNING
+    ] = "auto"
     """How an update's loss is averaged: `tokens`, `sample_means`, `samples` or `max_tokens`."""
-    dual_clip: Annotated[float, Field(gt=1)] | None = None
+    dual_clip: Annotated[Annotated[float, Field(gt=1)] | None, LEARNING, _A_CLIP] = None
     """Caps the ratio of a token whose advantage is negative."""
-    updates_per_step: Count = 1
+    updates_per_step: Annotated[Count, LEARNING] = 1
     """A step's groups are cut, in order, into this many equal parts. Each makes an update."""
-    epochs: Count = 1
+    epochs: Annotated[Count, LEARNING] = 1
     """Passes over those parts."""
-    entropy_coef: NotNegative = 0.0
+    entropy_coef: Annotated[NotNegative, LEARNING] = 0.0
     """Times each trained token's entropy, taken off the loss."""
-    teacher: ModelName | None = None
+    teacher: Annotated[ModelName | None, TRAINING_SAMPLES] = None
     """A model to [distil](frozen-models.md#a-teacher), as a hub id or a folder."""
-    teacher_coef: NotNegative = 1.0
+    teacher_coef: Annotated[NotNegative, LEARNING, _A_TEACHER] = 1.0
     """Times the teacher's less the sampler's log-probability, added to each token's advantage."""
-    kl_coef: NotNegative = 0.0
+    kl_coef: Annotated[NotNegative, LEARNING] = 0.0
     """The weight of a KL term against the model that the run started from."""
-    kl_times_ratio: bool = True
+    kl_times_ratio: Annotated[bool, LEARNING, _KL] = True
     """Multiply the KL term by the ratio, as TRL does. verl does not."""
-    importance_cap: Positive | None = None
+    importance_cap: Annotated[Positive | None, LEARNING] = None
     """Correct for the sampler with importance weights that are truncated here."""
-    mask_truncated: bool = False
+    mask_truncated: Annotated[bool, LEARNING] = False
     """Leave samples that were cut off out of the loss."""
-    learning_rate: NotNegative = 1e-6
+    learning_rate: Annotated[NotNegative, LEARNING] = 1e-6
     """The peak rate."""
-    betas: Annotated[list[_Beta], Field(min_length=2, max_length=2)] = [0.9, 0.999]  # noqa: RUF012
+    betas: Annotated[list[_Beta], Field(min_length=2, max_length=2), LEARNING] = [0.9, 0.999]  # noqa: RUF012
     """AdamW's."""
-    eps: Positive = 1e-8
+    eps: Annotated[Positive, LEARNING] = 1e-8
     """AdamW's."""
-    warmup_steps: Annotated[int, Field(ge=0)] = 0
+    warmup_steps: Annotated[int, Field(ge=0), LEARNING] = 0
     """Steps over which the rate rises from 0."""
-    warmup_ratio: base.Share = 0.0
-    """The warm-up as a share of the run, where `warmup_steps` is 0."""
-    min_rate_ratio: base.Share = 0.0
+    warmup_ratio: Annotated[base.Share, LEARNING, _NO_WARMUP_STEPS] = 0.0
+    """The warm-up as a share of the run."""
+    min_rate_ratio: Annotated[base.Share, LEARNING, _DECAY] = 0.0
     """The least rate, as a share of the peak."""
-    decay: Literal["none", "linear", "cosine"] = "none"
+    decay: Annotated[Literal["none", "linear", "cosine"], LEARNING] = "none"
     """`linear` or `cosine`: after the warm-up, the rate falls to its least."""
-    decay_until: Count | Auto = "auto"
+    decay_until: Annotated[Count | Auto, Rule(Scope.TRAINING, OnResume.BY_EFFECT), _DECAY] = "auto"
     """The step at which it gets there. `auto` is `steps`."""
-    weight_decay: NotNegative = 0.0
+    weight_decay: Annotated[NotNegative, LEARNING] = 0.0
     """Applied to every parameter."""
-    max_grad_norm: NotNegative | None = 1.0
+    max_grad_norm: Annotated[NotNegative | None, LEARNING] = 1.0
     """`null` or 0 turns clipping off."""
-    micro_batch_tokens: Count = 4096
+    micro_batch_tokens: Annotated[Count, Rule(Scope.JOB, OnResume.ROUNDING)] = 4096
     """Tokens in one forward and backward pass. Lower it to save memory. A sample is never split."""
-    replay_routing: bool = False
+    replay_routing: Annotated[bool, TRAINING_SAMPLES] = False
     """For a [model with experts](models.md#experts): train each token on those that sampled it."""
-    activation_checkpointing: bool = False
+    activation_checkpointing: Annotated[bool, TRAINING_JOB] = False
     """Compute each layer again in the backward pass, to save memory."""
 
     @property
@@ -200,13 +246,13 @@ class TrainConfig(Section):
 
 
 class LoraConfig(Section):
-    rank: Count | None = None
+    rank: Annotated[Count | None, LEARNING] = None
     """Setting it trains a [LoRA adapter](algorithms.md#lora), and leaves the model itself alone."""
-    alpha: Positive | Auto = "auto"
+    alpha: Annotated[Positive | Auto, LEARNING, _LORA] = "auto"
     """The adapter is scaled by `alpha / rank`. `auto` is the rank."""
-    targets: Annotated[list[Text], Field(min_length=1), BeforeValidator(base.in_a_list)] = Field(
-        default_factory=lambda: ["all-linear"]
-    )
+    targets: Annotated[
+        list[Text], Field(min_length=1), BeforeValidator(base.in_a_list), LEARNING, _LORA
+    ] = Field(default_factory=lambda: ["all-linear"])
     """The layers to adapt, as in `[q_proj, v_proj]`."""
-    export: Literal["merged", "adapter"] = "merged"
+    export: Annotated[Literal["merged", "adapter"], TRAINING_JOB, _LORA] = "merged"
     """What `model/` holds: the `merged` model, or the `adapter` alone."""

@@ -11,13 +11,13 @@ from pydantic import ValidationError
 from rankshift.config import FORM, Config, dotted_keys, sections, yaml_file
 from rankshift.config.base import Section
 from rankshift.config.inputs import EvalSet, RewardConfig
+from rankshift.config.private import PRIVATE_NAMES
+from rankshift.config.settings import Setting, settings_of
 from rankshift.errors import InputError, did_you_mean
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
 Schema = TypeVar("Schema", bound=Section)
-
-# Settings that are mappings with keys of the user's choice.
-_OPEN_KEYS = ("model.chat_template_kwargs.", "rollout.engine_args.", "slurm.env.", "eval.sets.")
+_LEFT_OUT = object()
 
 
 def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
@@ -26,15 +26,64 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
         # What was left at its default stays open to a site's profile.
         values = source.model_dump() | {"slurm": source.slurm.model_dump(exclude_unset=True)}
     elif isinstance(source, Mapping):
-        values = copy.deepcopy(dict(source))
+        values = dict(source)
     else:
         values = yaml_file.read(Path(source))
-    return validate(Config, values, overrides)
+    return load_changed(values, [_read_override(Config, override) for override in overrides])
+
+
+def load_changed(base: dict[str, Any], new_values: Iterable[tuple[str, Any]]) -> Config:
+    """Build a config from a mapping and its changes: overrides, or the values of a sweep's cell.
+
+    A change that turns something off takes the base's settings for that thing along. So
+    `rollout.engine=torch` also ends the file's `rollout.engine_args`.
+    """
+    changed = copy.deepcopy(base)
+    new: dict[str, Any] = {}
+    for key, value in new_values:
+        set_key(changed, key, copy.deepcopy(value))
+        set_key(new, key, value)
+    changes = {key for key in dotted_keys() if _given(new, key) is not _LEFT_OUT}
+    for one, other in (("steps", "epochs"), ("epochs", "steps")):
+        if new.get(one) and other not in new:
+            changed.pop(other, None)
+    while True:
+        config = validate(Config, changed, ())
+        ended = [
+            setting.key
+            for setting in settings_of(config)
+            if setting.schema_key not in changes
+            and _given(changed, setting.key) is not _LEFT_OUT
+            and _is_turned_off(setting, config, changes)
+        ]
+        if not ended:
+            return config
+        for key in ended:
+            section, _, name = key.rpartition(".")
+            del (changed[section] if section else changed)[name]
+        changes.update(ended)
+
+
+def _given(values: Any, dotted_key: str) -> Any:
+    for name in dotted_key.split("."):
+        if not isinstance(values, dict) or name not in values:
+            return _LEFT_OUT
+        values = values[name]
+    return values
+
+
+def _is_turned_off(setting: Setting, config: Config, changes: set[str]) -> bool:
+    if setting.is_default or setting.field.is_required():
+        return False
+    if "eval.only" in changes and config.eval.only and not setting.rule.scope.counts_in_evaluation:
+        return True
+    need = setting.unmet_need
+    return need is not None and not changes.isdisjoint(need.switches)
 
 
 def validate(schema: type[Schema], values: dict[str, Any], overrides: Iterable[str]) -> Schema:
     for override in overrides:
-        _apply(schema, override, values)
+        set_key(values, *_read_override(schema, override))
     try:
         return schema.model_validate(values)
     except ValidationError as error:
@@ -45,27 +94,33 @@ def dump_config(config: Config) -> str:
     return yaml_file.dump(config.model_dump())
 
 
-def _apply(schema: type[Section], override: str, values: dict[str, Any]) -> None:
+def _read_override(schema: type[Section], override: str) -> tuple[str, Any]:
     key, equals, text = override.partition("=")
     if not equals:
         raise InputError(f'"{override}" is not an override. Write key=value, as in steps=10.')
     check_key(schema, key)
-    set_key(values, key, yaml_file.parse(text, f"the value of {key}"))
+    return key, yaml_file.parse_value(text, key)
 
 
 def check_key(schema: type[Section], key: str) -> None:
-    known = key.startswith(_OPEN_KEYS) and ".".join(key.split(".")[:2]) in dotted_keys(schema)
-    if not known and key not in dotted_keys(schema) and key not in sections(schema):
-        raise InputError(_unknown(schema, key))
+    if key in dotted_keys(schema) or key in sections(schema):
+        return
+    section, _, inner = key.partition(".")
+    if section in sections(schema):
+        field = sections(schema)[section].model_fields.get(inner.partition(".")[0])
+        # A mapping has keys of the user's choice.
+        if field and get_origin(field.annotation) is dict:
+            return
+    raise InputError(_unknown(schema, key))
 
 
 def set_key(values: dict[str, Any], dotted_key: str, value: Any) -> None:
-    """A mapping is merged into the one that is there."""
+    """A mapping is merged into the one that is there. An empty one clears it."""
     *outer, key = dotted_key.split(".")
     for name in outer:
         values[name] = dict(values[name]) if isinstance(values.get(name), dict) else {}
         values = values[name]
-    is_merge = isinstance(value, dict) and isinstance(values.get(key), dict)
+    is_merge = value and isinstance(value, dict) and isinstance(values.get(key), dict)
     values[key] = values[key] | value if is_merge else value
 
 
@@ -111,4 +166,7 @@ def _explain(schema: type[Section], error: ValidationError) -> str:
         p["msg"].removeprefix("Input should be ") for p in problems if key_of(p["loc"]) == key
     ]
     verb = "It should be " if first["msg"].startswith("Input should be ") else ""
-    return f"{key} is {first['input']!r:.80}. {verb}{' or '.join(dict.fromkeys(allowed))}."
+    shown = f"{first['input']!r:.80}"
+    if PRIVATE_NAMES.intersection(first["loc"]):
+        shown = "not valid"
+    return f"{key} is {shown}. {verb}{' or '.join(dict.fromkeys(allowed))}."

@@ -1,11 +1,13 @@
 """YAML as people mean it, with limits on what a file can make us hold."""
 
+import math
 import re
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from rankshift.config import yaml_traps
 from rankshift.errors import InputError
 
 _MAX_BYTES, _MAX_VALUES = 2**20, 100_000
@@ -35,6 +37,9 @@ class _Loader(yaml.SafeLoader):
 class _Dumper(yaml.SafeDumper):
     """Also quotes the text that only `_Loader` would take for a number."""
 
+    # Any other control character is written by its number, which no one mistakes for LaTeX.
+    ESCAPE_REPLACEMENTS = {"\n": "n", '"': '"', "\\": "\\"}  # type: ignore[misc]  # noqa: RUF012
+
 
 for _side in (_Loader, _Dumper):
     _side.add_implicit_resolver(_TAG + "int", _INTEGER, list("-+0123456789"))
@@ -43,6 +48,14 @@ for _side in (_Loader, _Dumper):
 
 def dump(values: dict[str, Any]) -> str:
     return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def as_override(value: Any) -> str:
+    """On one line, as it would stand after `key=`."""
+    in_a_list = yaml.dump(
+        [value], Dumper=_Dumper, default_flow_style=True, allow_unicode=True, width=math.inf
+    )
+    return " ".join(in_a_list.split())[1:-1]
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -58,15 +71,25 @@ def read(path: Path) -> dict[str, Any]:
     return values
 
 
-def parse(text: str | bytes, origin: str) -> Any:
+def parse_value(text: str, dotted_key: str) -> Any:
+    """An override's value. On a command line, `#` begins no comment."""
+    if "#" in text and not text.lstrip().startswith(("'", '"', "[", "{")):
+        return text
+    return parse(text, f"the value of {dotted_key}", dotted_key)
+
+
+def parse(text: str | bytes, origin: str, dotted_key: str = "") -> Any:
     try:
         # Aliases are still shared at this stage, so nothing large has been built yet.
-        if _values_in(yaml.compose(text, _Loader), {}) > _MAX_VALUES:
+        tree = yaml.compose(text, _Loader)
+        if _values_in(tree, {}) > _MAX_VALUES:
             raise InputError(f"{origin} expands to over {_MAX_VALUES:,} values.")
+        yaml_traps.check(tree, origin, dotted_key)
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{origin}{line}: not valid YAML: {error.problem}.") from None
+        hint = " Put text with backslashes in single quotes." if "escape" in str(error) else ""
+        raise InputError(f"{origin}{line}: not valid YAML: {error.problem}.{hint}") from None
     except yaml.YAMLError:
         raise InputError(f"{origin} is not a text file in UTF-8.") from None
     except RecursionError:

@@ -3,7 +3,6 @@
 import logging
 import platform
 import re
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -14,13 +13,16 @@ from mpi4py import MPI
 
 from rankshift import host, signals
 from rankshift.config import Config
-from rankshift.config.loading import dump_config
+from rankshift.config.private import with_variables
 from rankshift.device import Device
 from rankshift.errors import InputError, StoppedError
+from rankshift.launch import gpus as node_gpus
 from rankshift.models.shape import Shape
 from rankshift.preflight import libraries
+from rankshift.preflight.branch import find_origin
 from rankshift.preflight.memory_plan import Machine, MemoryPlan
 from rankshift.preflight.resume import Resume
+from rankshift.preflight.settings import as_it_runs
 from rankshift.preflight.settle import settle, warn_of_idle_steps
 from rankshift.printing import log
 from rankshift.runtime.cell import check_places
@@ -28,7 +30,7 @@ from rankshift.runtime.failure import Failures
 from rankshift.runtime.job import Job
 from rankshift.runtime.start import Inputs, Start
 from rankshift.runtime.world import World
-from rankshift.storage import attempts, code, files, run_folder
+from rankshift.storage import attempts, code, files, parent
 from rankshift.storage.run_folder import RunFolder
 
 
@@ -48,7 +50,7 @@ def join(
         folder = RunFolder(config.output)
         # The folder is not ours yet, so a failure here leaves no record in it.
         with Failures(None, world).end_the_job():
-            gpus = list(filter(None, world.gather(device.identity)))
+            gpus = world.gather(node_gpus.identify(device))
             verdict: Start | InputError | None = None
             try:
                 if world.rank == 0:
@@ -64,10 +66,13 @@ def join(
             raise verdict
         stop = None
         if verdict:
+            # Only rank 0 knows the new folder of an evaluation or of a reproduction.
+            folder = RunFolder(verdict.config.output)
             with (failures := Failures(folder.failure, world)).end_the_job():
-                stop = Job(verdict.config, world, device, failures, verdict, resources).run(
-                    signals.received
+                job = Job(
+                    with_variables(verdict.config), world, device, failures, verdict, resources
                 )
+                stop = job.run(signals.received)
                 if stop and world.rank == 0:
                     attempts.note(folder, "stopped", signal=stop.by.name, steps=stop.steps)
                     after_stop(stop)
@@ -83,24 +88,22 @@ def claim(
     check_inputs: Callable[[], Inputs],
     world: World,
     device: Device,
-    gpus: list[str],
+    gpus: list[str | None],
     resources: ExitStack,
     is_restart: bool,
 ) -> Start | None:
-    """None when the run is finished. `gpus` names the GPU of each rank that has one."""
+    """None when the run is finished. `gpus` names each rank's GPU, if it has one."""
     if (resume := Resume(config)).is_finished():
         return None
+    config = as_it_runs(config)
+    earlier_attempts = attempts.read(RunFolder(config.output))
     if config.ranks.workers not in ("auto", world.size):
         raise InputError(
             f"ranks.workers is {config.ranks.workers}, and the launcher started {world.size} ranks."
         )
     config.check_split(world.size)
     check_places(world, config.rollout.tensor_parallel)
-    if gpus and (len(gpus) < world.size or max(Counter(gpus).values()) > config.ranks.per_gpu):
-        raise InputError(
-            f"the launcher started {world.size} ranks, and they see {len(set(gpus))} GPUs. "
-            "Start one task for each GPU, or let them share with ranks.per_gpu."
-        )
+    node_gpus.check(config, [place.node for place in world.places], gpus)
     config = settle(config, inputs := check_inputs())
     sizes = device.memory_bytes, host.total_bytes(), host.shared_memory_bytes()
     machine = Machine(world.size, world.nodes, device.is_gpu, *sizes)
@@ -113,8 +116,12 @@ def claim(
         fraction = device.reproducible_gpu_fraction if fraction == "auto" else fraction
         fraction = resume.frozen.get("fraction", fraction)
     folder = RunFolder(config.output)
+    origin = find_origin(config, inputs)
     resources.enter_context(folder.lock.hold())
-    attempts.note_start(folder, world.size, len(set(gpus)), is_restart)
+    if attempts.read(folder) != earlier_attempts:
+        raise InputError(f"another job has run in {folder.root} meanwhile. Choose another output.")
+    parent.keep(config)
+    attempts.note_start(folder, world.size, len(set(gpus) - {None}), is_restart)
     files.remove(folder.failure)
     resources.enter_context(_logging_to(folder.log))
     if folder.summary.exists() and (damage := folder.damage_to_model()):
@@ -123,21 +130,20 @@ def claim(
         log.info(line)
     warn_of_idle_steps(config)
     manifest = {
-        "format": run_folder.FORMAT,
         "versions": libraries.versions(config),
         "hardware": _hardware(world, device),
         "threads": threads or world.cores_per_rank,
         "gpu_fraction": fraction,
         "sha256": inputs.hashes,
-        "config": config.model_dump(),
+        "data_offset": origin.data_offset,
+        "has_new_data": origin.has_new_data,
     }
-    files.write_json(folder.manifest, manifest)
+    folder.write_manifest(manifest, config)
     code.write(folder.code, inputs.code)
-    files.write_bytes(folder.config, dump_config(config).encode())
     team = memory.team if config.train.traits.is_sharded else None
     offload = config.offload.model_copy(update={"host_sum_fraction": memory.host_sum_fraction})
     config = config.model_copy(update={"offload": offload})
-    return Start(config, inputs, threads, fraction, team, memory.gpu_share)
+    return Start(config, inputs, origin, threads, fraction, team, memory.gpu_share)
 
 
 def _hardware(world: World, device: Device) -> dict[str, Any]:
@@ -155,6 +161,8 @@ def _hardware(world: World, device: Device) -> dict[str, Any]:
 def _logging_to(path: Path) -> Iterator[None]:
     with closing(logging.FileHandler(path)) as handler:
         handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+        # On a full disk the job's next write says so. Logging would add a traceback for each line.
+        handler.handleError = lambda _: None  # type: ignore[method-assign, assignment]
         log.addHandler(handler)
         yield
         log.removeHandler(handler)

@@ -7,25 +7,28 @@ from pathlib import Path
 from typing import Any
 
 from rankshift.config import Config
-from rankshift.config.loading import load_config
+from rankshift.config.private import with_variables
 from rankshift.data.dataset import Reader
 from rankshift.errors import InputError
 from rankshift.models.files import ModelFiles, locate
 from rankshift.preflight import libraries
+from rankshift.preflight.branch import weights_in
 from rankshift.preflight.frozen_models import find_frozen
 from rankshift.preflight.own_code import OwnCode
 from rankshift.preflight.resume import Resume
+from rankshift.preflight.settings import as_it_runs
 from rankshift.rewards.references import doubter
 from rankshift.runtime.start import Inputs
 from rankshift.storage import files
 from rankshift.storage.code import Code
-from rankshift.storage.run_folder import RunFolder, step_of
+from rankshift.storage.run_folder import RunFolder
 
 
 def check_inputs(
     config: Config, code: Code | None = None, with_weights: bool = True, keep_rows: bool = True
 ) -> Inputs:
     """A dry run needs no weights, and only a job that starts on this host needs the rows."""
+    config = with_variables(as_it_runs(config))
     libraries.check(config)
     if config.rollout.replay_from:
         return _of_replay(config, code or {}, with_weights)
@@ -64,18 +67,17 @@ def _of_replay(config: Config, code: Code, with_weights: bool) -> Inputs:
     """It needs neither the data nor the rewards and tools."""
     with _about("rollout.replay_from"):
         source = RunFolder.existing(config.rollout.replay_from or "")
-        stored = load_config((source.read_manifest() or {})["config"])
-        for key in ("rollout.prompts_per_step", "rollout.samples_per_prompt"):
-            if stored.get(key) != config.get(key):
-                raise InputError(f"{source.root} has {key}={stored.get(key)}. Set the same.")
-        first = step_of(Path(parent)) if (parent := stored.checkpoint.start_from) else 0
-        for path in map(source.archive, range(first, config.steps)):
-            if not path.exists():
-                raise InputError(f"{path} is missing.")
+    stored = (source.read_manifest() or {})["sha256"]
     with closing(OwnCode(config, code)) as own:
-        hashes = own.check() | {"data": (source.read_manifest() or {})["sha256"]["data"]}
+        hashes = own.check() | {"data": stored["data"]}
     model = _locate(config, with_weights)
-    hashes = _with_model(config, model, hashes) if with_weights else hashes
+    if with_weights:
+        hashes = _with_model(config, model, hashes)
+        if weights_in(hashes["model"]) != weights_in(stored["model"]):
+            raise InputError(
+                f"model.name: {config.model.name} is not the model from which {source.root} "
+                "started. A replay trains that model on its own samples."
+            )
     return Inputs(model, None, [], [], own.code, hashes)
 
 

@@ -67,6 +67,8 @@ class OwnCode:
         names = [schema["function"]["name"] for schema in self.tool_schemas]
         if twice := [name for name in names if names.count(name) > 1]:
             raise InputError(f"{key}: tools.functions also has a tool called {twice[0]}.")
+        if config.rollout.drop_flat_groups and not (has_reward or config.rewards):
+            raise InputError(f"rollout.drop_flat_groups needs a reward, and {key} gives none.")
         if not (has_reward or config.rewards or config.train.teacher):
             raise InputError(f"rewards is required, since {key} has no method get_reward.")
 

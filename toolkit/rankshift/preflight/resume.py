@@ -1,96 +1,123 @@
 """Whether a config may go on with the run that its folder already holds."""
 
+from pathlib import Path
 from typing import Any
 
-from rankshift.config import Config, dotted_keys
-from rankshift.config.loading import load_config
+from rankshift.config import Config
 from rankshift.errors import InputError
 from rankshift.models.files import are_the_same
+from rankshift.preflight.settings import check_settings
 from rankshift.printing import log
+from rankshift.storage import attempts, sweep_folder
 from rankshift.storage.run_folder import RunFolder
 
-# Sections and keys that change nothing that is learned, or that are checked by their effect.
-_MAY_CHANGE = {
-    *("epochs", "model.revision"),
-    *("output", "steps", "ranks", "slurm", "checkpoint", "scoring", "eval", "tracking"),
-    *("tools.timeout_seconds", "tools.processes", "lora.export", "offload.residents"),
-    "offload.host_sum_fraction",
-    *(
-        "rollout.engine_args",
-        "rollout.tensor_parallel",
-        "rollout.max_age",
-        "rollout.max_sequences",
-        "rollout.prompts_per_unit",
-    ),
-    *("train.activation_checkpointing", "train.decay_until"),
-}
-# These change only the rounding, and so are fixed in a reproducible run alone.
-_ROUNDING = (
-    "train.micro_batch_tokens",
-    "rollout.fixed_unit",
-    "offload.gpu_fraction",
-    "offload.subgroup_size",
-)
 _RESTORE = "Restore it, or choose another output."
 _CHANGED = "has changed since the run started"
 
 
 class Resume:
     def __init__(self, config: Config) -> None:
-        self._config, self._folder = config, (folder := RunFolder(config.output))
+        self._config = config
+        self._folder = folder = RunFolder(config.output)
         manifest = folder.read_manifest()
         self._summary = folder.read_summary() if manifest else None
+        self._manifest: dict[str, Any] = {}
+        self.earlier: Config | None = None
+        """The config of the run in the folder, if there is one to protect."""
         # A job that never finished a step has left nothing to protect, so a fix may change all.
-        self._earlier = (
-            manifest if manifest and (folder.read_metrics() or folder.checkpoints()) else {}
-        )
-        stored = self._earlier.get("config", {})
-        if not config.steps and config.epochs and stored.get("epochs") == config.epochs:
-            self._config = config.model_copy(update={"steps": stored["steps"]})
+        if manifest and (self._summary or folder.own_steps() or folder.checkpoints()):
+            self._manifest = manifest
+            self.earlier = folder.read_config()
+            if not config.steps and config.epochs and self.earlier.epochs == config.epochs:
+                self._config = config.model_copy(update={"steps": self.earlier.steps})
 
     @property
     def revision(self) -> str | None:
-        model = self._earlier.get("config", {}).get("model", {})
-        return model.get("revision") if model.get("name") == self._config.model.name else None
+        if self.earlier and self.earlier.model.name == self._config.model.name:
+            return self.earlier.model.revision
+        return None
 
     @property
     def frozen(self) -> dict[str, Any]:
         """The thread count and GPU fraction that a reproducible run started with, and must keep."""
-        earlier = self._earlier if self._config.reproducible else {}
-        return earlier and {
-            "threads": earlier["threads"],
-            "fraction": earlier.get("gpu_fraction", 0.0),
+        if not (self.earlier and self._config.reproducible):
+            return {}
+        return {
+            "threads": self._manifest["threads"],
+            "fraction": self._manifest.get("gpu_fraction", 0.0),
         }
+
+    def check_settings(self) -> None:
+        config, earlier = self._config, self.earlier
+        if earlier and earlier.eval.only != config.eval.only:
+            kind = "an evaluation" if earlier.eval.only else "a trained run"
+            raise InputError(
+                f"{config.output} holds {kind}, which eval.only={str(config.eval.only).lower()} "
+                "would overwrite. Choose another output."
+            )
+        check_settings(config, earlier)
+        if earlier:
+            self._check_parent(earlier)
+        if earlier and config.steps:
+            self._check_effects(earlier)
 
     def is_finished(self) -> bool:
         """Whether the folder holds all the steps. Refuses one that the run may not write in."""
         config, folder, summary = self._config, self._folder, self._summary
-        if self._earlier and config.steps:
-            self._check_settings(load_config(self._earlier["config"]))
-            if (done := summary["steps"] if summary else folder.saved_steps()) > config.steps:
-                raise InputError(
-                    f"steps is {config.steps}, and {folder.root} already holds {done}. "
-                    "Choose another output."
-                )
+        self.check_settings()
+        done = summary["steps"] if summary else folder.saved_steps()
+        if self.earlier and 0 < config.steps < done:
+            raise InputError(
+                f"steps is {config.steps}, and {folder.root} already holds {done}. "
+                "Choose another output."
+            )
         if summary and summary["steps"] == config.steps and (config.steps or config.eval.only):
             if config.eval.only or not (damage := folder.damage_to_model()):
                 return True
             if folder.saved_steps() != config.steps:
                 log.warning(f"{damage} No checkpoint is left to write it from.")
                 return True
-        folder.check_writable([folder.evaluations] + [folder.adapter] * bool(config.lora.rank))
+        if sweep_folder.is_sweep(folder.root):
+            raise InputError(f"output: {folder.root} holds a sweep. Choose another output.")
+        folder.check_writable([folder.adapter] if config.lora.rank else [])
         folder.lock.check_free()
+        if self.earlier and config.steps and self._would_start_over(self.earlier):
+            raise InputError(
+                f"{folder.root} has lost the checkpoint that it would go on from, and going back "
+                "would overwrite its results. Restore it, or choose another output."
+            )
         return False
 
-    def _check_settings(self, earlier: Config) -> None:
+    def _would_start_over(self, earlier: Config) -> bool:
+        """Steps since the last checkpoint are done again. Those that were once safe are not."""
+        folder = self._folder
+        if self._summary:
+            return folder.saved_steps() < self._summary["steps"]
+        if folder.checkpoints():
+            return False
+        first = folder.first_step()
+        noted = [line.get("checkpoint", 0) for line in attempts.read(folder)]
+        noted += [line["steps"] for line in attempts.read(folder) if line["event"] == "stopped"]
+        # An update waits for the checkpoint before it.
+        noted += [step for step in folder.own_steps() if step % earlier.checkpoint.every == 0]
+        has_saved = max(noted, default=0) > first
+        return has_saved or folder.model.exists() or folder.has_lost_its_checkpoints()
+
+    def _check_parent(self, earlier: Config) -> None:
+        asked, recorded = self._config.checkpoint.start_from, earlier.checkpoint.start_from
+        if not asked or asked == recorded:
+            return
+        if recorded and Path(asked) == Path(recorded).parents[1]:
+            return
+        began = f"from {recorded}" if recorded else "from model.name"
+        raise InputError(
+            f"{self._config.output} holds a run that started {began}, so checkpoint.start_from "
+            "would have no effect. To branch, choose another output."
+        )
+
+    def _check_effects(self, earlier: Config) -> None:
+        """Of the keys that a resume may change as long as nothing follows from it."""
         config = self._config
-        for key in dotted_keys():
-            is_free = key in _ROUNDING or {key, key.split(".")[0]} & _MAY_CHANGE
-            if not is_free and config.get(key) != earlier.get(key):
-                raise InputError(
-                    f"{config.output} holds a run with {key}={earlier.get(key)}, and this config "
-                    f"has {config.get(key)}. A resume cannot change that. Choose another output."
-                )
         if config.warmup_steps != earlier.warmup_steps:
             raise InputError(
                 f"{config.output} holds a run with a warm-up of {earlier.warmup_steps} steps, and "
@@ -102,22 +129,22 @@ class Resume:
                 f"and this config would change that. Set train.decay_until={earlier.decay_until}, "
                 "or branch from it with checkpoint.start_from."
             )
-        fixed = {key: earlier.get(key) for key in _ROUNDING}
-        if not config.repeats_rollout:
-            del fixed["rollout.fixed_unit"]
-        if config.ranks.threads != "auto":
-            fixed["ranks.threads"] = self._earlier["threads"]
-        for key, value in fixed.items():
-            if config.reproducible and config.get(key) != value:
-                raise InputError(
-                    f"{config.output} holds a reproducible run with "
-                    f"{key.replace('fixed_unit', 'prompts_per_unit')}={value}, and this config "
-                    f"makes it {config.get(key)}. That would change its bits."
-                )
+        if config.repeats_rollout:
+            unit = earlier.rollout.fixed_unit
+            self._check_bits("rollout.prompts_per_unit", unit, config.rollout.fixed_unit)
+        if config.reproducible and config.ranks.threads != "auto":
+            self._check_bits("ranks.threads", self._manifest["threads"], config.ranks.threads)
+
+    def _check_bits(self, key: str, before: int, now: int) -> None:
+        if now != before:
+            raise InputError(
+                f"{self._config.output} holds a reproducible run with {key}={before}, and this "
+                f"config makes it {now}. That would change its bits."
+            )
 
     def check_unchanged(self, hashes: dict[str, Any]) -> None:
         """Refuse other inputs."""
-        config, earlier = self._config, self._earlier.get("sha256", {})
+        config, earlier = self._config, self._manifest.get("sha256", {})
         if len({each.get("eval") for each in (earlier, hashes)} - {None}) > 1:
             log.warning("the held-out prompts have changed. eval.jsonl keeps the earlier results.")
         if earlier and not are_the_same(hashes["model"], earlier["model"]):

@@ -1,33 +1,62 @@
 """Fixes what a config leaves to its inputs: its steps, the model's commit, and its parent."""
 
 import math
-from pathlib import Path
 
 from rankshift.config import Config
 from rankshift.errors import InputError
+from rankshift.preflight.branch import find_origin
 from rankshift.preflight.resume import Resume
+from rankshift.preflight.settings import as_it_runs
 from rankshift.printing import log
-from rankshift.runtime.start import Inputs
+from rankshift.runtime.start import Inputs, Origin
 from rankshift.storage.run_folder import RunFolder
 
 
 def settle(config: Config, inputs: Inputs) -> Config:
     """A settled config settles as itself."""
-    steps, parent = config.steps, config.checkpoint.start_from
-    if config.epochs and inputs.data and not (steps or config.eval.only):
-        steps = math.ceil(config.epochs * len(inputs.data) / config.rollout.prompts_per_step)
+    Resume(config).check_settings()
+    origin = find_origin(config, inputs)
     revision = inputs.model.commit or config.model.revision
-    config = config.model_copy(
-        update={"steps": steps, "model": config.model.model_copy(update={"revision": revision})}
-    )
-    if parent and not RunFolder(config.output).checkpoints():
-        start = {"start_from": str(_parent(config, inputs, Path(parent)))}
-        config = config.model_copy(
-            update={"checkpoint": config.checkpoint.model_copy(update=start)}
+    settled = {
+        "steps": _steps(config, inputs, origin),
+        "model": config.model.model_copy(update={"revision": revision}),
+        "checkpoint": config.checkpoint.model_copy(update={"start_from": origin.checkpoint}),
+    }
+    config = as_it_runs(config).model_copy(update=settled)
+    if origin.checkpoint and origin.step >= config.steps:
+        raise InputError(
+            f"steps is {config.steps}, and {origin.checkpoint} already holds {origin.step}. A "
+            "branch counts on from there."
         )
     # Its refusals may have waited for the steps.
-    Resume(config).is_finished()
+    if not Resume(config).is_finished() and config.rollout.replay_from:
+        _check_stored_steps(config, origin)
     return config
+
+
+def _steps(config: Config, inputs: Inputs, origin: Origin) -> int:
+    if not config.epochs:
+        return config.steps
+    if not inputs.data:
+        return config.steps or RunFolder(config.rollout.replay_from or "").read_config().steps
+    prompts = config.epochs * len(inputs.data) - origin.data_offset
+    steps = math.ceil(prompts / config.rollout.prompts_per_step)
+    if config.steps in (0, steps):
+        return steps
+    # A released version let steps overrule epochs, and such a run goes on as it began.
+    earlier = Resume(config).earlier
+    if earlier and (earlier.steps, earlier.epochs) == (config.steps, config.epochs):
+        return config.steps
+    raise InputError(
+        f"steps is {config.steps}, and epochs={config.epochs:g} makes {steps}. Leave one out."
+    )
+
+
+def _check_stored_steps(config: Config, origin: Origin) -> None:
+    source = RunFolder(config.rollout.replay_from or "")
+    for step in range(origin.step, config.steps):
+        if not source.archive(step).exists():
+            raise InputError(f"rollout.replay_from: {source.archive(step)} is missing.")
 
 
 def warn_of_idle_steps(config: Config) -> None:
@@ -37,28 +66,3 @@ def warn_of_idle_steps(config: Config) -> None:
             f"the rate has decayed to 0 by step {until}, so the {config.steps - until} steps after "
             "it change nothing. For a longer schedule, branch with checkpoint.start_from."
         )
-
-
-def _parent(config: Config, inputs: Inputs, path: Path) -> Path:
-    from rankshift.models.shape import trained_layout  # torch takes seconds to import
-    from rankshift.storage.checkpoints import Checkpoint
-
-    found = (
-        [path]
-        if path in RunFolder(path.parent.parent).checkpoints()
-        else RunFolder(path).checkpoints()
-    )
-    if not found:
-        raise InputError(
-            f"checkpoint.start_from: {path} is no checkpoint, and no run that has one."
-        )
-    checkpoint = Checkpoint(found[-1])
-    if checkpoint.step >= config.steps:
-        raise InputError(
-            f"steps is {config.steps}, and {checkpoint.path} already holds {checkpoint.step}. A "
-            "branch counts on from there."
-        )
-    checkpoint.check_fits(
-        trained_layout(inputs.model.folder, config).describe(), "checkpoint.start_from"
-    )
-    return checkpoint.path

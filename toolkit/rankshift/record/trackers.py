@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from rankshift.config import Config
+from rankshift.config.private import public_values
 from rankshift.errors import first_line
 from rankshift.printing import log
 from rankshift.storage import files
@@ -60,11 +61,11 @@ class _WeightsAndBiases:
             id=hashlib.sha256(f"{config.output} {first}".encode()).hexdigest()[:16],
             name=folder.root.name,
             dir=folder.root,
-            # A job's variables can hold secrets.
-            config=config.model_dump(exclude={"slurm": {"env"}}),
+            config=public_values(folder.read_config()),
             mode=config.tracking.wandb_mode,
             resume="allow",
-            settings=wandb.Settings(console="off", finish_timeout=_FINISH_S),
+            # Its metadata would have the command line, with the overrides' values.
+            settings=wandb.Settings(console="off", finish_timeout=_FINISH_S, x_disable_meta=True),
         )
         # Its own step only counts up, and a resume goes back.
         self._run.define_metric("*", step_metric="train/global_step")

@@ -1,10 +1,10 @@
 """A run's failures, what each cost, and the share of its time that was useful."""
 
-from pathlib import Path
 from typing import Any
 
+from rankshift.printing import fit_to_show
 from rankshift.storage import attempts
-from rankshift.storage.run_folder import RunFolder, step_of
+from rankshift.storage.run_folder import RunFolder
 
 
 def failures_of(folder: RunFolder) -> list[dict[str, Any]]:
@@ -17,7 +17,7 @@ def failures_of(folder: RunFolder) -> list[dict[str, Any]]:
         since = line["time"] if then.get("is_restart") else then.get("time", 0)
         seconds = line["lost_seconds"] + then.get("working", since) - since
         steps = max(0, line["step"] - line["checkpoint"])
-        cause = _gist(line["cause"])
+        cause = fit_to_show(_gist(line["cause"]))
         found.append(
             {"step": line["step"], "cause": cause, "lost_steps": steps, "seconds": seconds}
         )
@@ -28,8 +28,7 @@ def useful_share(folder: RunFolder, is_running: bool = False) -> float | None:
     """The steps that stand, over all the time that attempts have held their ranks."""
     if not (held_s := attempts.held_seconds(folder, is_running)):
         return None
-    parent = (folder.read_manifest() or {"config": {}})["config"].get("checkpoint", {})
-    first = step_of(Path(parent["start_from"])) if parent.get("start_from") else 0
+    first = folder.first_step()
     return min(1.0, sum(line["step_time"] for line in folder.read_metrics()[first:]) / held_s)
 
 

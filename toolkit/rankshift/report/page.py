@@ -7,11 +7,14 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from rankshift.config import yaml_file
+from rankshift.config.private import keep_secrets, public_values
 from rankshift.errors import InputError, did_you_mean
 from rankshift.record.slow_ranks import slow_ranks
 from rankshift.report import charts
 from rankshift.report.activity import Activity
 from rankshift.report.failures import failures_of, useful_share
+from rankshift.report.output import check_output
 from rankshift.storage import files
 from rankshift.storage.run_folder import RunFolder
 from rankshift.storage.trajectories import read_samples
@@ -26,11 +29,6 @@ _CURVES = {
     "Gap between sampler and trainer, in nats": "sampling/sampling_logp_difference/mean",
 }
 _MOVES_SHOWN = 200
-
-
-def check_output(output: Path) -> None:
-    if output.is_dir() or not output.parent.is_dir():
-        raise InputError(f"--output: {output} is not a file in a folder that exists.")
 
 
 def render(template: str, **values: Any) -> str:
@@ -70,6 +68,8 @@ def write_report(folders: list[RunFolder], output: Path, metric: str = "reward")
 
 def _describe(folder: RunFolder) -> dict[str, Any]:
     folder.warn_of_lost_samples()
+    config = folder.read_config()
+    keep_secrets(config)
     spans, schedule = folder.read_spans(), files.read_lines(folder.schedule)
     samples = list(read_samples(folder.archives()[-1:]))
     samples.sort(key=lambda sample: -math.inf if sample["reward"] is None else sample["reward"])
@@ -85,7 +85,7 @@ def _describe(folder: RunFolder) -> dict[str, Any]:
         "useful_share": useful_share(folder),
         "slow_ranks": slow_ranks(spans),
         "samples": {"best": samples[-1], "worst": samples[0]} if samples else {},
-        "config": folder.config.read_text() if folder.config.exists() else "",
+        "config": yaml_file.dump(public_values(config)),
     }
 
 

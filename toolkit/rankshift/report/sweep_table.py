@@ -11,7 +11,8 @@ from pathlib import Path
 from statistics import fmean, stdev
 
 from rankshift.errors import InputError, did_you_mean
-from rankshift.report.page import check_output, render
+from rankshift.report.output import check_output
+from rankshift.report.page import render
 from rankshift.storage import files, sweep_folder
 from rankshift.storage.run_folder import RunFolder
 from rankshift.storage.sweep_folder import Cell, as_text
@@ -91,12 +92,15 @@ class Table:
 
     def write(self, page: Path) -> list[Path]:
         """The page, with the CSV and LaTeX files beside it."""
-        check_output(page)
         contents = {
             page: render("sweep.html", table=self),
             page.with_suffix(".csv"): self._csv(),
             page.with_suffix(".tex"): self._latex(),
         }
+        if len(contents) < 3:
+            raise InputError(f"--output: {page} is the page's name. End it in .html.")
+        for path in contents:
+            check_output(path)
         for path, content in contents.items():
             files.write_bytes(path, content.encode())
         return list(contents)
@@ -134,10 +138,13 @@ def _value(folder: RunFolder, metric: str, last: int) -> float | None:
         return None
     if isinstance(summary.get(metric), int | float):
         return summary[metric]
-    steps, evaluations = folder.read_metrics()[-last:], folder.read_evaluations()[-last:]
+    steps = folder.read_metrics()[-last:]
+    # An evaluation's step is the number of steps trained before it. The untrained model's is 0.
+    oldest = max(summary["steps"] - last + 1, min(1, summary["steps"]))
+    evaluations = [line for line in folder.read_evaluations() if line["step"] >= oldest]
     lines = evaluations if metric.startswith("eval_") and evaluations else steps
     if not any(metric in line for line in lines):
-        known = [*steps[0], *summary, *(name for line in evaluations for name in line)]
+        known = [*summary, *(name for line in steps + evaluations for name in line)]
         raise InputError(f"--metric: the runs have no {metric}.{did_you_mean(metric, known)}")
     values = [line[metric] for line in lines if line.get(metric) is not None]
     return fmean(values) if values else None

@@ -20,6 +20,7 @@ from rankshift.offload.subgroups import MOMENTS, Subgroup
 from rankshift.printing import log
 from rankshift.record.timeline import Span, Usage
 from rankshift.runtime.failure import Failures
+from rankshift.runtime.start import Origin
 from rankshift.runtime.update import Optimizer
 from rankshift.runtime.world import World
 from rankshift.storage import checkpoints
@@ -113,17 +114,19 @@ class Checkpointer:
                 f"time limit. Raise slurm.warning_seconds to {3 * seconds:.0f}."
             )
 
-    def restore(self, model: Model) -> tuple[Position, Usage]:
+    def restore(self, model: Model, origin: Origin) -> tuple[Position, Usage]:
         """Start from the newest whole checkpoint, from another run's, or else from the model."""
         optimizer, rollout = self._optimizer, self._config.rollout
-        own = self._world.broadcast(self._folder.checkpoints() if not self._world.rank else None)
-        parents = [Path(path) for path in [self._config.checkpoint.start_from] if path]
+        own = self._world.broadcast(self._own_checkpoints() if not self._world.rank else None)
+        parents = [RunFolder(self._folder.parent).checkpoint(origin.step)]
         position, usage = Position(), Usage()
-        if checkpoint := self._read_newest(own or parents):
+        if checkpoint := self._read_newest(own or (parents if origin.checkpoint else [])):
             facts = checkpoint.facts
             optimizer.applied = facts.get("applied", checkpoint.step - facts.get("skipped", 0))
             is_alike = (
-                rollout.is_first_done and facts.get("prompts_per_step") == rollout.prompts_per_step
+                rollout.is_first_done
+                and facts.get("prompts_per_step") == rollout.prompts_per_step
+                and (own or not origin.has_new_data)
             )
             passed_over = tuple(facts["passed_over"] if is_alike else ())
             position = Position(checkpoint.step, passed_over, self._oldest)
@@ -141,6 +144,11 @@ class Checkpointer:
         self._saved_at = time.monotonic()
         return position, usage
 
+    def _own_checkpoints(self) -> list[Path]:
+        every = self._folder.checkpoints()
+        # From an older one, a finished run would write its last steps again.
+        return every[-1:] if self._folder.summary.exists() else every
+
     def _read_newest(self, paths: list[Path]) -> Checkpoint | None:
         for path in reversed(paths):
             checkpoint, damage = None, None
@@ -151,9 +159,10 @@ class Checkpointer:
             if not (damage := next(filter(None, self._world.allgather(damage)), None)):
                 return checkpoint
             if path == paths[0]:
-                is_own = path.is_relative_to(self._folder.root)
-                remedy = f" To start again, move {path.parent} away." * is_own
-                raise JobError(f"no checkpoint is whole: {damage}{remedy}")
+                raise JobError(
+                    f"no checkpoint to go on from is whole: {damage} Restore it, or choose "
+                    "another output."
+                )
             if self._world.rank == 0:
                 log.warning("%s Trying the checkpoint before it.", damage)
         return None

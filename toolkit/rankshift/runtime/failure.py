@@ -14,6 +14,7 @@ from typing import NoReturn
 from mpi4py import MPI
 
 from rankshift.errors import InputError, JobError
+from rankshift.printing import fit_to_show
 from rankshift.runtime.world import World
 
 # Long enough for the rank that failed first to be heard, before another ends the job.
@@ -56,6 +57,7 @@ class Failures:
 
     def abort(self, cause: str, frozen: int | None = None) -> NoReturn:
         """A `frozen` rank would not hear a launcher's signal to end."""
+        cause = fit_to_show(cause)
         if self._is_first(cause):
             sys.stderr.write(cause)
             sys.stderr.flush()

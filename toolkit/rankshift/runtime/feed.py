@@ -9,8 +9,9 @@ from rankshift.schedule.messages import GroupId, Kind, Part
 
 
 class Feed:
-    def __init__(self, config: Config, inputs: Inputs) -> None:
+    def __init__(self, config: Config, inputs: Inputs, data_offset: int) -> None:
         assert inputs.data
+        self._data_offset = data_offset
         self._config, self._data, self._held_out = config, inputs.data, inputs.eval_data
         self._order = Order(len(inputs.data), config.seed, config.data.shuffle)
         self._views = list(config.eval_sets.values())
@@ -39,7 +40,7 @@ class Feed:
             place: tuple[int, ...] = (group.position,)
         else:
             step, place = group.step, (*group[:2], group.draw) if group.draw else group[:2]
-            row = self._order[step * per_step + group.position]
+            row = self._order[step * per_step + self._data_offset + group.position]
             if group.draw:
                 row += 1 + sample_seeds(config.seed, (*place, 0), 1)[0] % max(
                     1, len(self._data) - 1
@@ -47,7 +48,7 @@ class Feed:
             entry = self._data[row % len(self._data)]
         rollout = config.rollout
         seeds = sample_seeds(config.seed, place, rollout.samples_per_prompt)
-        epoch = step * per_step / len(self._data)
+        epoch = max(0, step * per_step + self._data_offset) / len(self._data)
         return Episode(
             group,
             entry,

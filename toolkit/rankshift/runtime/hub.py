@@ -72,7 +72,8 @@ class Hub(threading.Thread):
             plan, make_policy(config.ranks, inputs.code, plan.cell)
         )
         self._mail, self._failures, self._watchdog = post, failures, watchdog
-        self._feed = Feed(config, inputs) if inputs.data else Replay(config, inputs.code)
+        offset = start.origin.data_offset
+        self._feed = Feed(config, inputs, offset) if inputs.data else Replay(config, inputs.code)
         self._replayed: deque[tuple[int, Report]] = deque()
         self._buffer: dict[GroupId, tuple[bytes, GroupFacts]] = {}
         self._records: defaultdict[int, StepRecord] = defaultdict(StepRecord)

@@ -4,7 +4,6 @@ import gc
 import pkgutil
 import signal
 from contextlib import ExitStack, closing
-from pathlib import Path
 from typing import cast
 
 from rankshift.config import TEACHER, Config
@@ -112,7 +111,7 @@ class Job:
         self.optimizer = Optimizer(config, world, device, tensors, store, dealt, updater)
 
         self.checkpointer = keep(closing(Checkpointer(config, world, self.optimizer, failures)))
-        self.position, self.earlier = self.checkpointer.restore(self.model)
+        self.position, self.earlier = self.checkpointer.restore(self.model, start.origin)
         self.first_step = self.position.step
         self._note_progress()
         self.saved_steps = self.first_step
@@ -165,8 +164,8 @@ class Job:
         config, world = self.config, self.world
         if not world.rank:
             self.folder.rewind(self.first_step)
-            if (parent := config.checkpoint.start_from) and not self.folder.checkpoints():
-                self.folder.inherit(RunFolder(Path(parent).parents[1]), self.first_step)
+            if self.start.origin.checkpoint and not self.folder.checkpoints():
+                self.folder.inherit_metrics()
             self._announce()
             self.trace = Trace(self.folder, self.earlier, self.engine_facts, world.name)
             plan, post = (

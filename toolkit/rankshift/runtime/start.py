@@ -24,9 +24,21 @@ class Inputs:
 
 
 @dataclass(frozen=True)
+class Origin:
+    """Where a run has begun. All but a branch begin at step 0, with the data's first row."""
+
+    checkpoint: str | None = None
+    step: int = 0
+    data_offset: int = 0
+    """A step's first prompt is number `step * prompts_per_step + data_offset` of the order."""
+    has_new_data: bool = False
+
+
+@dataclass(frozen=True)
 class Start:
     config: Config
     inputs: Inputs
+    origin: Origin
     threads: int | None
     """None lets each rank use its share of the cores."""
     gpu_fraction: float | Literal["auto"]

@@ -14,7 +14,7 @@ def plan_for(
         workers // rollout.tensor_parallel,
         steps,
         rollout.prompts_per_step,
-        rollout.lag,
+        0 if rollout.replay_from else rollout.lag,
         rollout.max_groups,
         train.micro_batch_tokens,
         fixed_unit=rollout.fixed_unit if repeats_rollout else None,

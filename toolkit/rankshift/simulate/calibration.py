@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from rankshift.algorithm.presets import Algorithm
-from rankshift.config.loading import load_config
 from rankshift.errors import InputError
 from rankshift.samples import TOOL_MASK, Group
 from rankshift.simulate.scenario import OF_TRAIN, GroupShape, Steps
@@ -38,7 +37,7 @@ def scenario_of(folder: RunFolder) -> dict[str, Any]:
     manifest = folder.read_manifest()
     if manifest is None or folder.read_summary() is None:
         raise InputError(f"{folder.root} has not finished, so its costs are not known.")
-    config, trace = load_config(manifest["config"]), files.read_json(folder.trace)
+    config, trace = folder.read_config(), files.read_json(folder.trace)
     hardware, facts = manifest["hardware"], trace["otherData"]
     sizes = {name: facts[name] for name in ("parameters", "weight_bytes") if name in facts}
     return sizes | {
@@ -57,7 +56,7 @@ def scenario_of(folder: RunFolder) -> dict[str, Any]:
 
 def steps_of(folder: RunFolder) -> Steps:
     folder.warn_of_lost_samples()
-    config = load_config((folder.read_manifest() or {})["config"])
+    config = folder.read_config()
     algorithm = Algorithm.of(config, code.read(folder.code))
     lines = {line["step"]: line for line in files.read_lines(folder.schedule)}
 

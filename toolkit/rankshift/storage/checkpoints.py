@@ -4,11 +4,14 @@ docs/run-folder.md describes the format.
 """
 
 import json
+import time
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -20,6 +23,8 @@ from rankshift.storage.run_folder import TIMED, step_of
 
 FORMAT = 1
 _INDEX = "checkpoint.json"
+RETRY_PAUSES_S = (1, 2, 4, 8)
+T = TypeVar("T")
 
 
 class Position(NamedTuple):
@@ -33,6 +38,26 @@ class Position(NamedTuple):
 
 class DamagedCheckpointError(InputError):
     pass
+
+
+def _patiently(read: Callable[[Path], T], path: Path) -> T:
+    """A parallel file system may fail for a moment. That says nothing about the file."""
+    for pause_s in RETRY_PAUSES_S:
+        with suppress(OSError):
+            return read(path)
+        time.sleep(pause_s)
+    try:
+        return read(path)
+    except OSError as error:
+        raise JobError(
+            f"cannot read {path}: {error.strerror or error}. If it is lost for good, move "
+            f"{path.parent} away, and a run goes on from the checkpoint before it."
+        ) from None
+
+
+def _read_tensor(name: str, shard: Path) -> torch.Tensor:
+    with safe_open(shard, "pt") as file:
+        return file.get_tensor(name)
 
 
 def _checksum(tensor: torch.Tensor) -> int:
@@ -80,11 +105,11 @@ class Checkpoint:
     def __init__(self, path: Path) -> None:
         self.path, self.step = path, step_of(path)
         try:
-            self.facts = facts = files.read_json(path / _INDEX)
+            self.facts = facts = json.loads(_patiently(Path.read_bytes, path / _INDEX))
             seal = facts.pop("crc32", None)
             is_whole = facts["step"] == self.step and seal in (None, _seal(facts))
             self._entries, self._size = facts["tensors"], facts["subgroup_size"]
-        except (InputError, AttributeError, KeyError, TypeError) as error:
+        except (ValueError, AttributeError, KeyError, TypeError) as error:
             raise DamagedCheckpointError(f"{path / _INDEX} is damaged ({error}).") from None
         files.check_format(path, facts.get("format", 0), FORMAT)
         if not is_whole:
@@ -111,10 +136,9 @@ class Checkpoint:
     def _subgroup(self, name: str) -> torch.Tensor:
         shard = self.path / self._entries[name]["file"]
         try:
-            with safe_open(shard, "pt") as file:
-                values = file.get_tensor(name)
-        except (OSError, SafetensorError) as error:
-            raise DamagedCheckpointError(f"cannot read {shard}: {error}.") from None
+            values = _patiently(partial(_read_tensor, name), shard)
+        except SafetensorError as error:
+            raise DamagedCheckpointError(f"{shard} is damaged: {error}.") from None
         if _checksum(values) != self._entries[name]["crc32"]:
             raise DamagedCheckpointError(f"{name} in {shard} fails its checksum.")
         return values

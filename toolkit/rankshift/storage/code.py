@@ -1,5 +1,6 @@
 """reward-code/ in the run folder: the modules that the run used. See docs/run-folder.md."""
 
+import stat
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,9 +26,15 @@ def write(folder: Path, code: Code) -> None:
         partial.mkdir()
         for number, (path, (module, content)) in enumerate(sorted(code.items())):
             index[path] = {"module": module, "file": (name := f"{number}-{Path(path).name}")}
+            (partial / name).touch(0o666 if _is_open_to_all(Path(path)) else 0o600)
             (partial / name).write_bytes(content)
         files.write_json(partial / "index.json", {"format": FORMAT, "files": index})
         files.commit(folder)
+
+
+def _is_open_to_all(source: Path) -> bool:
+    """A file that its owner has closed may hold a key. One that is gone may have been closed."""
+    return source.exists() and bool(source.stat().st_mode & stat.S_IROTH)
 
 
 def read(folder: Path) -> Code:

@@ -61,10 +61,17 @@ def writing(path: Path) -> Iterator[None]:
         raise JobError(f"cannot write {path}: {error.strerror or error}.") from error
 
 
-def write_bytes(path: Path, content: bytes) -> None:
+def write_bytes(path: Path, content: bytes, is_private: bool = False) -> None:
+    """A file that `is_private` can never be read by anyone but its owner."""
     with writing(path):
-        partial_path(path).write_bytes(content)
-        commit(path)
+        partial = partial_path(path)
+        partial.unlink(missing_ok=True)
+        partial.touch(0o600 if is_private else 0o666)
+        try:
+            partial.write_bytes(content)
+            commit(path)
+        finally:
+            partial.unlink(missing_ok=True)
 
 
 def write_json(path: Path, value: Any, indent: int | None = 2) -> None:

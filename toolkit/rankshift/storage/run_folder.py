@@ -1,7 +1,9 @@
 """The run folder: where each file lives, who may write there, and what a resume keeps."""
 
 import itertools
+import json
 import os
+import re
 from collections.abc import Iterable
 from functools import reduce
 from operator import getitem
@@ -10,12 +12,18 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+from rankshift.config import Config
+from rankshift.config.loading import dump_config, load_config
+from rankshift.config.private import private_settings, public_values
+from rankshift.config.settings import put
 from rankshift.errors import InputError, first_line
 from rankshift.printing import log
 from rankshift.storage import files
 from rankshift.storage.lock import FolderLock
 
-FORMAT = 1
+FORMAT = 2
+ORIGIN = "origin.json"
+"""In parent/, and names the checkpoint of which that is a copy."""
 TIMED = "timed"
 """An empty file in a checkpoint that only the clock has asked for."""
 _IN_A_MANIFEST = (
@@ -30,9 +38,13 @@ def step_of(path: Path) -> int:
     return int(path.name.partition("-")[2].partition(".")[0])
 
 
-def unused_name(stem: str) -> str:
-    names = (f"{stem}{f'-{n}' * (n > 1)}" for n in itertools.count(1))
-    return next(name for name in names if not os.path.exists(name))
+def _set_aside(checkpoint: Path) -> None:
+    """A damaged checkpoint may yet be mended, so it only loses its name."""
+    names = (f"damaged-{number}-{checkpoint.name}" for number in itertools.count(1))
+    aside = next(path for path in map(checkpoint.with_name, names) if not path.exists())
+    with files.writing(aside):
+        checkpoint.rename(aside)
+    log.warning(f"{checkpoint.name} is damaged, and has been set aside as {aside}.")
 
 
 class RunFolder:
@@ -40,6 +52,8 @@ class RunFolder:
         self.root = Path(root)
         self.config = self.root / "config.yaml"
         self.manifest = self.root / "manifest.json"
+        self.private = self.root / "private.json"
+        self.parent = self.root / "parent"
         self.metrics = self.root / "metrics.jsonl"
         self.evaluations = self.root / "eval.jsonl"
         self.summary = self.root / "summary.json"
@@ -103,11 +117,47 @@ class RunFolder:
                 raise InputError(f"{self.manifest} has lost its {key}. Restore it.") from None
         return manifest
 
+    def write_manifest(self, facts: dict[str, Any], config: Config) -> None:
+        """The manifest is for anyone. The values that it hides go to the owner's own files."""
+        values = config.model_dump()
+        public = public_values(config)
+        files.write_json(self.manifest, {"format": FORMAT, **facts, "config": public})
+        has_secrets = public != values
+        if has_secrets:
+            hidden = [(setting.path, setting.value) for setting in private_settings(config)]
+            files.write_bytes(self.private, json.dumps(hidden).encode(), is_private=True)
+        else:
+            files.remove(self.private)
+        files.write_bytes(self.config, dump_config(config).encode(), is_private=has_secrets)
+
+    def read_config(self) -> Config:
+        """That of the last attempt. For anyone but the owner, its private values stay hidden."""
+        values = (self.read_manifest() or {})["config"]
+        if os.access(self.private, os.R_OK):
+            for path, value in files.read_json(self.private):
+                put(values, path, value)
+        return load_config(values)
+
+    def first_step(self) -> int:
+        """The first that this run has trained itself. Those before it are its parent's."""
+        manifest = self.read_manifest()
+        start_from = manifest and manifest["config"].get("checkpoint", {}).get("start_from")
+        if not start_from:
+            return 0
+        if re.fullmatch(r"step-\d+", Path(start_from).name):
+            return step_of(Path(start_from))
+        # In format 1 a resumed branch may name its parent's whole folder.
+        return min(map(step_of, self.archives()), default=0)
+
     def read_summary(self) -> dict[str, Any] | None:
         return files.read_json(self.summary) if self.summary.exists() else None
 
     def read_metrics(self) -> list[dict[str, Any]]:
         return files.read_lines(self.metrics)
+
+    def own_steps(self) -> list[int]:
+        first = self.first_step()
+        return [line["step"] for line in self.read_metrics() if line["step"] >= first]
 
     def read_evaluations(self) -> list[dict[str, Any]]:
         return files.read_lines(self.evaluations)
@@ -120,9 +170,7 @@ class RunFolder:
             return []
 
     def warn_of_lost_samples(self) -> None:
-        parent = (self.read_manifest() or {})["config"].get("checkpoint", {}).get("start_from")
-        steps = [line["step"] for line in self.read_metrics()]
-        own = steps[step_of(Path(parent)) if parent else 0 :]
+        own = self.own_steps()
         if lost := [self.archive(step) for step in own if not self.archive(step).exists()]:
             log.warning(f"{len(lost)} steps' samples are lost. The first missing is {lost[0]}.")
 
@@ -139,6 +187,8 @@ class RunFolder:
         return None if any(self.model.glob("*config.json")) else f"{self.model} has no config."
 
     def describe_failure(self, what_happened: str) -> str:
+        if self.failure.exists() and not self.failure.stat().st_size:
+            return f"{what_happened}. Its first cause is above, and could not be saved."
         if self.failure.exists():
             return f"{what_happened}. Its first cause is above, and in {self.failure}."
         return f"{what_happened}, and no rank said why. One may have been killed for memory."
@@ -150,21 +200,48 @@ class RunFolder:
             raise InputError(f"output: {nearest} is not a folder that you can write in.")
         if self.read_manifest() is not None:
             return
-        ours = (self.config, self.manifest, self.metrics, self.summary, self.trace, self.model)
-        for path in (*ours, *also, self.code, self._trajectories, self._checkpoints):
-            if path.exists():
+        ours = [*self._results(), *also]
+        if not (self.parent / ORIGIN).exists():
+            ours.append(self.parent)
+        if not self._has_our_logs():
+            ours += [self.log, self.schedule, self.failure, self.attempts, self.job_log]
+            ours.append(self.tensorboard)
+            lock = self.logs / "lock"
+            # Ours is empty, or names a job.
+            if lock.exists() and lock.stat().st_size and not self.lock.last_job():
+                ours.append(lock)
+        for path in ours:
+            if os.path.lexists(path):
                 raise InputError(
                     f"output: {self.root} is not a run folder, and a run would overwrite its "
-                    f"{path.name}. Choose another output."
+                    f"{path.relative_to(self.root)}. Choose another output."
                 )
+
+    def _has_our_logs(self) -> bool:
+        """A submission, or an attempt that fails early, writes some before there is a manifest."""
+        was_submitted = self.job_id.exists() or any(self.logs.glob("slurm/*_submitted.pkl"))
+        return was_submitted or any("event" in line for line in files.read_lines(self.attempts))
+
+    def _results(self) -> list[Path]:
+        return [
+            *(self.config, self.manifest, self.private, self.metrics, self.evaluations),
+            *(self.summary, self.trace, self.model, self.code),
+            *(self._trajectories, self._checkpoints),
+        ]
+
+    def has_lost_its_checkpoints(self) -> bool:
+        """Whether their folder is gone, which every attempt makes before its first step."""
+        return bool(self.own_steps()) and not self._checkpoints.exists()
 
     def rewind(self, step: int) -> None:
         """Discard what an earlier job wrote from `step` on, and whatever it left half written."""
         files.remove(self.summary)
         for folder in (self.root, self._trajectories, self._checkpoints):
             folder.mkdir(exist_ok=True)
-            for partial in list(folder.glob(".*.partial")):
-                files.remove(partial)
+        halves = [files.partial_path(path) for path in (*self._results(), self.adapter)]
+        halves += [*self._trajectories.glob(".*.partial"), *self._checkpoints.glob(".*.partial")]
+        for path in halves:
+            files.remove(path)
         # A checkpoint holds version `step` itself, so that version's evaluation still stands.
         version = step + 1 if step else 0
         for kind, first in (("step", step), ("dropped", step), ("eval", version)):
@@ -173,7 +250,7 @@ class RunFolder:
                     files.remove(path)
         for path in self.checkpoints():
             if step_of(path) > step:
-                files.remove(path)
+                _set_aside(path)
         for path, first in (
             (self.metrics, step),
             (self.schedule, step),
@@ -191,6 +268,6 @@ class RunFolder:
             if path not in kept and (not keep_every or step_of(path) % keep_every):
                 files.remove(path)
 
-    def inherit(self, parent: "RunFolder", step: int) -> None:
+    def inherit_metrics(self) -> None:
         """A branch's curves begin with those of the run that it starts from."""
-        files.write_lines(self.metrics, parent.read_metrics()[:step])
+        files.write_lines(self.metrics, RunFolder(self.parent).read_metrics())

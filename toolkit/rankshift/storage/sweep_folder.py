@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rankshift.errors import InputError
 from rankshift.storage import files
 from rankshift.storage.run_folder import RunFolder
 
@@ -28,19 +29,25 @@ def is_sweep(root: Path) -> bool:
 
 
 def write(root: Path, grid: Grid) -> None:
-    root.mkdir(parents=True, exist_ok=True)
+    with files.writing(root):
+        root.mkdir(parents=True, exist_ok=True)
     files.write_json(root / "sweep.json", {"format": FORMAT, "grid": grid})
 
 
 def read(root: Path) -> Grid:
     stored = files.read_json(root / "sweep.json")
+    if not isinstance(stored, dict) or not {"format", "grid"} <= stored.keys():
+        raise InputError(f"{root} is not a sweep's folder: rankshift did not write its sweep.json.")
     files.check_format(root, stored["format"], FORMAT)
     return stored["grid"]
 
 
+def combinations(grid: Grid) -> list[dict[str, Any]]:
+    return [dict(zip(grid, row, strict=True)) for row in itertools.product(*grid.values())]
+
+
 def cells(root: Path, grid: Grid) -> list[Cell]:
-    combinations = (dict(zip(grid, row, strict=True)) for row in itertools.product(*grid.values()))
-    return [Cell(values, RunFolder(root / _name(values))) for values in combinations]
+    return [Cell(values, RunFolder(root / _name(values))) for values in combinations(grid)]
 
 
 def _name(values: dict[str, Any]) -> str:

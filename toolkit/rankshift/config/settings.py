@@ -1,0 +1,107 @@
+"""A config as a flat list of settings, each with what its key says about itself."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic.fields import FieldInfo
+
+from rankshift.config import Config, dotted_keys, sections
+from rankshift.config.base import Section
+from rankshift.config.rules import Need, Rule
+
+Path = tuple[str | int, ...]
+
+
+def field_of(key: str) -> FieldInfo:
+    section, _, name = key.rpartition(".")
+    schema = sections()[section] if section else Config
+    return schema.model_fields[name]
+
+
+def rule_of(key: str) -> Rule:
+    for mark in field_of(key).metadata:
+        if isinstance(mark, Rule):
+            return mark
+    raise TypeError(f"{key} does not say where it counts. Give its field a Rule.")
+
+
+def need_of(field: FieldInfo) -> Need | None:
+    return next((mark for mark in field.metadata if isinstance(mark, Need)), None)
+
+
+@dataclass(frozen=True)
+class Setting:
+    path: Path
+    """Where it lies in the config's mapping, as ("rewards", 0, "args")."""
+    schema_key: str
+    """The dotted key that has its rule, such as `rewards`."""
+    value: Any
+    field: FieldInfo
+    rule: Rule
+    owner: Section
+    """What its `Need` is asked about: the config, or else its reward or evaluation set."""
+
+    @property
+    def key(self) -> str:
+        return ".".join(map(str, self.path))
+
+    @property
+    def default(self) -> Any:
+        return self.field.get_default(call_default_factory=True)
+
+    @property
+    def is_default(self) -> bool:
+        return not self.field.is_required() and self.value == self.default
+
+    @property
+    def unmet_need(self) -> Need | None:
+        need = need_of(self.field)
+        if need and not need.is_met(self.owner):
+            return need
+        return None
+
+
+def settings_of(config: Config) -> Iterator[Setting]:
+    """The keys of a reward or of an evaluation set follow their list, and share its rule."""
+    for key in dotted_keys():
+        path = tuple(key.split("."))
+        value = config.get(key)
+        rule = rule_of(key)
+        yield Setting(path, key, value, field_of(key), rule, config)
+        for place, entry in _entries(value):
+            for name, field in type(entry).model_fields.items():
+                yield Setting((*path, place, name), key, getattr(entry, name), field, rule, entry)
+
+
+def _entries(value: Any) -> list[tuple[str | int, Section]]:
+    if isinstance(value, list):
+        value = dict(enumerate(value))
+    if not isinstance(value, dict):
+        return []
+    return [(place, entry) for place, entry in value.items() if isinstance(entry, Section)]
+
+
+def why_idle(setting: Setting, config: Config) -> str | None:
+    """What keeps a setting from having an effect, as the end of a sentence."""
+    if config.eval.only and not setting.rule.scope.counts_in_evaluation:
+        return "in an evaluation, which trains nothing"
+    if need := setting.unmet_need:
+        return f"without {need.text}"
+    return None
+
+
+def put(values: Any, path: Path, value: Any) -> None:
+    """Set a value in a config's mapping."""
+    for part in path[:-1]:
+        values = values[part]
+    values[path[-1]] = value
+
+
+def without_idle_settings(config: Config) -> dict[str, Any]:
+    """The config's mapping, with a default in the place of each value that has no effect."""
+    values = config.model_dump()
+    for setting in settings_of(config):
+        if why_idle(setting, config) and not setting.field.is_required():
+            put(values, setting.path, setting.default)
+    return values

@@ -1,0 +1,73 @@
+"""Where a run begins: at step 0, or at a checkpoint of another run, and where in the data."""
+
+from pathlib import Path
+
+from rankshift.config import Config
+from rankshift.errors import InputError
+from rankshift.preflight.resume import Resume
+from rankshift.runtime.start import Inputs, Origin
+from rankshift.storage import parent
+from rankshift.storage.run_folder import RunFolder, step_of
+
+_KEY = "checkpoint.start_from"
+
+
+def find_origin(config: Config, inputs: Inputs) -> Origin:
+    folder = RunFolder(config.output)
+    if earlier := Resume(config).earlier:
+        manifest = folder.read_manifest() or {}
+        return Origin(
+            earlier.checkpoint.start_from,
+            folder.first_step(),
+            manifest.get("data_offset", 0),
+            manifest.get("has_new_data", False),
+        )
+    if not config.checkpoint.start_from:
+        return Origin()
+    chosen = _choose(folder, Path(config.checkpoint.start_from))
+    checkpoint = parent.place_of(folder, chosen)
+    theirs = RunFolder(checkpoint.parents[1]).read_manifest()
+    _check_fits(config, inputs, checkpoint)
+    step = step_of(chosen)
+    if not theirs:
+        return Origin(str(chosen), step)
+    _check_same_base(config, inputs, theirs["sha256"]["model"])
+    has_new_data = theirs["sha256"]["data"] != inputs.hashes["data"]
+    place = step * theirs["config"]["rollout"]["prompts_per_step"] + theirs.get("data_offset", 0)
+    if has_new_data:
+        place = 0
+    return Origin(str(chosen), step, place - step * config.rollout.prompts_per_step, has_new_data)
+
+
+def _choose(folder: RunFolder, path: Path) -> Path:
+    is_kept_here = parent.place_of(folder, path) != path
+    if is_kept_here or path in RunFolder(path.parent.parent).checkpoints():
+        return path
+    if checkpoints := RunFolder(path).checkpoints():
+        return checkpoints[-1]
+    raise InputError(f"{_KEY}: {path} is no checkpoint, and no run that has one.")
+
+
+def _check_fits(config: Config, inputs: Inputs, checkpoint: Path) -> None:
+    from rankshift.models.shape import trained_layout  # torch takes seconds to import
+    from rankshift.storage.checkpoints import Checkpoint
+
+    layout = trained_layout(inputs.model.folder, config)
+    Checkpoint(checkpoint).check_fits(layout.describe(), _KEY)
+
+
+def _check_same_base(config: Config, inputs: Inputs, theirs: dict[str, str]) -> None:
+    """A checkpoint under LoRA holds only the adapter, which means nothing on other weights."""
+    # A dry run has read no weights.
+    if not config.lora.rank or "model" not in inputs.hashes:
+        return
+    if weights_in(inputs.hashes["model"]) != weights_in(theirs):
+        raise InputError(
+            f"{_KEY}: its adapter was trained on other weights than those of model.name, "
+            f"{config.model.name}. Name the parent's model."
+        )
+
+
+def weights_in(hashes: dict[str, str]) -> dict[str, str]:
+    """Of a model's hashes, those of its weights."""
+    return {name: sha for name, sha in hashes.items() if name.endswith((".safetensors", ".bin"))}

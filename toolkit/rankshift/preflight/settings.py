@@ -1,0 +1,121 @@
+"""The one check that each setting is obeyed or refused, by what its key says about itself."""
+
+from functools import reduce
+from operator import getitem
+from typing import Any
+
+from rankshift.config import Config, yaml_file
+from rankshift.config.private import HIDDEN, private_settings, public_values
+from rankshift.config.rules import OnResume, Scope
+from rankshift.config.settings import Setting, settings_of, why_idle, without_idle_settings
+from rankshift.errors import InputError
+from rankshift.storage.run_folder import RunFolder
+
+_NO_SAMPLER = {"engine", "engine_args", "tensor_parallel", "order", "max_age"}
+
+
+def as_it_runs(config: Config) -> Config:
+    """A replay trains on the stored steps as they are, whichever engine and order made them."""
+    if not config.rollout.replay_from:
+        return config
+    fields = type(config.rollout).model_fields
+    defaults = {name: fields[name].get_default(call_default_factory=True) for name in _NO_SAMPLER}
+    return config.model_copy(update={"rollout": config.rollout.model_copy(update=defaults)})
+
+
+def check_settings(config: Config, earlier: Config | None) -> None:
+    """`earlier` is the config of the run that this one resumes."""
+    if earlier:
+        _check_resume(as_it_runs(config), as_it_runs(earlier))
+    elif config.rollout.replay_from:
+        _check_replay(config)
+    else:
+        for setting in settings_of(config):
+            _check_has_effect(setting, config)
+    if not config.rollout.replay_from:
+        _check_none_is_hidden(config)
+
+
+class _Comparison:
+    """With the config of a stored run, whose private values this user may not be able to read."""
+
+    def __init__(self, config: Config, stored: Config) -> None:
+        self._ours = config.model_dump()
+        self._ours_in_public = public_values(config)
+        self._theirs = stored.model_dump()
+        self._theirs_in_public = public_values(stored)
+
+    def is_same(self, setting: Setting) -> bool:
+        theirs = _value(self._theirs, setting)
+        return theirs in (_value(self._ours, setting), _value(self._ours_in_public, setting))
+
+    def describe(self, setting: Setting) -> str:
+        ours = yaml_file.as_override(_value(self._ours_in_public, setting))
+        theirs = yaml_file.as_override(_value(self._theirs_in_public, setting))
+        if ours == theirs:
+            return f"with other values in {setting.key}"
+        return f"with {setting.key}={theirs}, and this config has {ours}"
+
+
+def _value(values: dict[str, Any], setting: Setting) -> Any:
+    """Of the setting's key. For one inside a reward or a set, that is the whole list's."""
+    return reduce(getitem, setting.schema_key.split("."), values)
+
+
+def _check_has_effect(setting: Setting, config: Config) -> None:
+    if setting.is_default or setting.field.is_required():
+        return
+    if reason := why_idle(setting, config):
+        raise InputError(f"{setting.key} has no effect {reason}. Leave it out.")
+
+
+def _check_resume(config: Config, earlier: Config) -> None:
+    comparison = _Comparison(config, earlier)
+    # A released version took settings that have no effect. Such a run may keep or drop them.
+    tidied = _Comparison(config, Config.model_validate(without_idle_settings(earlier)))
+    for setting in settings_of(config):
+        if comparison.is_same(setting) or tidied.is_same(setting):
+            continue
+        rule = setting.rule
+        held = f"{config.output} holds a run {comparison.describe(setting)}."
+        if rule.on_resume is OnResume.FIXED or (config.eval.only and rule.scope is Scope.HELD_OUT):
+            raise InputError(f"{held} A resume cannot change that. Choose another output.")
+        if rule.on_resume is OnResume.ROUNDING and config.reproducible:
+            raise InputError(f"{held} That would change its bits.")
+        if config.rollout.replay_from and not (rule.scope.counts_in_replay or setting.is_default):
+            raise InputError(_no_sampling(setting))
+        _check_has_effect(setting, config)
+
+
+def _check_replay(config: Config) -> None:
+    try:
+        source = RunFolder.existing(config.rollout.replay_from or "")
+    except InputError as error:
+        raise InputError(f"rollout.replay_from: {error}") from None
+    comparison = _Comparison(config, source.read_config())
+    for setting in settings_of(config):
+        rule = setting.rule
+        if rule.scope.counts_in_replay or config.eval.only:
+            _check_has_effect(setting, config)
+        elif setting.is_default and not rule.describes_samples:
+            continue
+        elif rule.scope is Scope.HELD_OUT:
+            raise InputError(f"{_no_sampling(setting)} The override 'eval={{}}' does that.")
+        elif not comparison.is_same(setting):
+            raise InputError(
+                f"{source.root} was sampled {comparison.describe(setting)}. A replay takes the "
+                "samples and their scores as they are, so set the same."
+            )
+
+
+def _no_sampling(setting: Setting) -> str:
+    return f"{setting.key} has no effect in a replay, which samples nothing. Leave it out."
+
+
+def _check_none_is_hidden(config: Config) -> None:
+    for setting in private_settings(config):
+        values = setting.value.values() if isinstance(setting.value, dict) else setting.value
+        if any(str(value).endswith(HIDDEN) for value in values):
+            raise InputError(
+                f"{setting.key} has a value that only the run's owner can read. Give your own."
+            )
