@@ -128,3 +128,19 @@ def verl_batch(data_sources, solution_strs, ground_truths, extra_infos, bonus):
     return [
         len(text) + right + bonus for text, right in zip(solution_strs, ground_truths, strict=True)
     ]
+
+
+def runs_code(completions):
+    while "while True" in completions:
+        pass
+    return [float(text == "right") for text in completions]
+
+
+def tokens_heard(completion_ids, tool_mask):
+    return [len(ids) - sum(mask) for ids, mask in zip(completion_ids, tool_mask, strict=True)]
+
+
+def flat_for_row_0(completion_ids, prompts):
+    """`checksum`, but for the first of tiny.py's prompts."""
+    texts = [prompt if isinstance(prompt, str) else prompt[0]["content"] for prompt in prompts]
+    return checksum(completion_ids, [bool(re.fullmatch(r"\D*0", text)) for text in texts])

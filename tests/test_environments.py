@@ -39,10 +39,21 @@ def runs(make_config, tmp_path_factory):
         limits = "tools={timeout_seconds: 3, max_observation_chars: 9, max_turn_tokens: 4}"
         folder = tmp_path_factory.mktemp(fault)
         runs[fault] = make("Faulty", *sizes, limits, folder=folder, fault=fault)
+    held_out = f"eval={{path: {make('Strict').data.path}, samples_per_prompt: 4}}"
+    moves = "tools.max_turn_tokens=3", "steps=2", *RESIZING
+    runs["strict"] = make("Strict", *moves, held_out, "train.advantage=batch_normalized")
+    runs["redrawn"] = make("Strict", *moves, "rollout.drop_flat_groups=true")
     alone = {}
     for name in ("Till", "Parrot"):
         runs[name], alone[name, 1] = (make(name, "reproducible=true", *r) for r in (RESIZING, ()))
     output = jobs.run_together(3, runs.values())
+    replay = {"replay_from": runs["strict"].output}
+    alone["replayed"] = make(
+        "Strict",
+        *moves[:2],
+        "train.advantage=batch_normalized",
+        f"rollout={json.dumps(replay)}",
+    )
     jobs.run_together(1, alone.values())
     return runs | alone | {"output": output}
 
@@ -113,8 +124,8 @@ def test_the_bits_are_the_same_on_1_and_3_workers(runs, name):
 @pytest.mark.parametrize("fault", FAULTS)
 def test_an_environment_that_fails_costs_its_own_sample_only(runs, fault):
     samples, folder = jobs.samples(runs[fault]), Path(runs[fault].tools.environment_args["folder"])
-    scored = [{s["reward"] for s in samples if s["step"] == step} for step in (0, 1)]
-    assert scored == [{None, 3, 4, 5, 6, 7}, set(range(8, 16))]
+    scored = [sorted(s["reward"] for s in samples if s["step"] == step) for step in (0, 1)]
+    assert scored == [[3, 3, 3, 3, 4, 5, 6, 7], [*range(8, 16)]]
     assert [line["tools/lost_episodes"] for line in jobs.metrics(runs[fault])] == [3, 0]
     assert all(line["grad_norm"] > 0 for line in jobs.metrics(runs[fault]))
     assert "[user]xxxxxxxxx [cut]</s>" in samples[-1]["turns"][1]["text"]
@@ -124,6 +135,77 @@ def test_an_environment_that_fails_costs_its_own_sample_only(runs, fault):
     alive = [p for p in psutil.process_iter(["status"]) if p.pid in pids]
     assert (len(pids), [p for p in alive if p.info["status"] != psutil.STATUS_ZOMBIE]) == (32, [])
     assert len(runs["output"]) < 300_000
+
+
+def groups_of(samples, size):
+    return [samples[start : start + size] for start in range(0, len(samples), size)]
+
+
+def is_illegal(sample):
+    """Whether `Strict` has raised, and so has given no score."""
+    return sample["rewards"]["Strict"] is None
+
+
+def test_an_illegal_move_is_trained_as_the_worst_of_its_group_also_in_a_replay(runs):
+    config = runs["strict"]
+    samples = jobs.samples(config)
+    punished = 0
+    for group in groups_of(samples, 3):
+        legal = [sample["rewards"]["Strict"] for sample in group if not is_illegal(sample)]
+        for sample in filter(is_illegal, group):
+            assert sample["reward"] == min(legal, default=None)
+            punished += len(set(legal)) > 1
+    assert punished
+    for line in jobs.metrics(config):
+        lost = sum(is_illegal(sample) for sample in samples if sample["step"] == line["step"])
+        assert line["lost_samples"] == line["tools/lost_episodes"] == lost
+        assert f"in step {line['step'] + 1}/2, {lost} samples were lost" in runs["output"]
+    norms = [[line["grad_norm"] for line in jobs.metrics(c)] for c in (config, runs["replayed"])]
+    assert norms[1] == pytest.approx(norms[0], rel=1e-3)
+
+
+def test_lost_samples_are_counted_in_dropped_groups_too(runs):
+    config = runs["redrawn"]
+    dropped = sum(map(is_illegal, jobs.samples(config, "dropped")))
+    trained = sum(map(is_illegal, jobs.samples(config)))
+    assert dropped
+    assert sum(line["lost_samples"] for line in jobs.metrics(config)) == dropped + trained
+
+
+def test_an_evaluation_says_how_many_were_lost_and_none_of_them_passes(runs):
+    config = runs["strict"]
+    first = [sample for sample in jobs.samples(config, "eval") if sample["step"] == 0]
+    lost = sum(map(is_illegal, first))
+    line = json.loads(Path(config.output, "eval.jsonl").read_text().splitlines()[0])
+    assert line["eval_lost_samples"] == lost > 0
+    # Every legal move passes.
+    assert line["eval_pass@1"] == pytest.approx(1 - lost / 52)
+    assert re.search(rf"evaluation after 0 steps  reward .*  lost {lost} of 52\n", runs["output"])
+
+
+def test_an_environments_errors_reach_no_terminal_with_their_control_codes(runs):
+    for words in ("an illegal move", "no board to clear"):
+        assert words in runs["output"]
+    assert "\x1b" not in runs["output"]
+
+
+@pytest.mark.parametrize("command", ["run", "evaluate"])
+def test_a_job_that_loses_every_sample_fails_with_the_cause(make_config, command):
+    config = make_config(
+        f"tools.environment={FILE}:Broken",
+        "rewards=[]",
+        "steps=12",
+        "rollout={prompts_per_step: 1, samples_per_prompt: 2}",
+        f"eval={{path: {make_config().data.path}, max_prompts: 2}}",
+        model="tools",
+    )
+    words = [command, jobs.config_file(config), f"output={config.output}"]
+    status, output = jobs.finish(jobs.start_commands(1, [words]))
+    assert status == 1, output
+    assert re.search(r"(?s)every sample was lost.*ConnectionError: the server is down", output)
+    assert not Path(config.output, "summary.json").exists()
+    if command == "run":
+        assert len(jobs.metrics(config)) == 3
 
 
 def test_samples_and_the_report_show_an_episode_turn_by_turn(runs, tmp_path):

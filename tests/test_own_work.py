@@ -68,6 +68,14 @@ def runs(make_config, tmp_path_factory):
         f"rewards={tiny.REWARDS}:flat_in_step_1",
         "steps=3",
     )
+    runs["one of four", 1] = make(
+        "llama",
+        f"train={{loss: {OWN}/losses.py:fails_without_advantages, updates_per_step: 4}}",
+        f"rewards={tiny.REWARDS}:flat_for_row_0",
+        "rollout.prompts_per_step=4",
+        "data.shuffle=false",
+        "steps=1",
+    )
     runs["cap of 1", 1] = make(
         "llama", f"rewards={tiny.REWARDS}:constant", "rollout.max_new_tokens=1"
     )
@@ -206,6 +214,19 @@ def test_a_loss_of_ones_own_is_learned_and_a_gradient_that_is_not_finite_never_r
     assert jobs.metrics(config)[2]["loss"] == pytest.approx(steps[1].loss, abs=1e-5)
     expected = dict(versions[-1].named_parameters())
     assert reference.distance(jobs.saved(config, 3, "master"), expected) < 1e-4
+
+
+def test_one_update_of_four_that_is_not_finite_is_named_and_the_others_are_reported(runs):
+    config = runs["one of four", 1]
+    assert "is not finite in 1 of the 4 updates. Only the others were applied." in runs["output"]
+    assert "in step 1/1, the loss or its gradient is not finite, so" not in runs["output"]
+    others = rankshift.load_config(
+        config, ["rollout.prompts_per_step=3", "train.updates_per_step=3"]
+    )
+    (step,), _ = reference.replay(others, [s for s in jobs.samples(config) if s["row"]])
+    (line,) = jobs.metrics(config)
+    assert line["skipped_updates"] == 1
+    assert [line["loss"], line["grad_norm"]] == pytest.approx([step.loss, step.grad_norm], rel=1e-3)
 
 
 def test_a_cap_of_one_token_gets_one_warning_with_both_shares(runs):

@@ -12,7 +12,9 @@ from rankshift.algorithm.advantages import Advantage
 from rankshift.data.store import Entry
 from rankshift.preflight.inputs import check_inputs
 from rankshift.rewards.builtin import gsm8k, overlong
+from rankshift.rewards.scores import Scores
 from rankshift.rewards.scoring import Scorer, reward_arguments, reward_service
+from rankshift.rollout.episode import Strand
 from rankshift.samples import Sample
 from rankshift.storage import code
 from rankshift.storage.code import Source
@@ -62,6 +64,22 @@ def score(make_config):
         ("no number", "#### 0", 0),
         ([{"role": "assistant", "content": "7"}], "#### 7", 1),
         ("7", None, None),
+        (r"\boxed{10,\!000}", "10000", 1),
+        (r"\boxed{10,\!000}", "10", 0),
+        (r"\boxed{\$1\,234\,567.00}", "1234567", 1),
+        (r"\boxed{\mathbf{10,\!000}}", "10000", 1),
+        (r"So she pays $10,\!000$.", "10000", 1),
+        (r"So she pays $10,\!000$.", "0", 0),
+        ("10000", r"10,\!000", 1),
+        (r"\boxed{1\frac{1}{2}}", "1.5", 1),
+        (r"\boxed{\frac12}", "0.5", 1),
+        (r"\boxed{0.1}", "0.1", 1),
+        (r"\boxed{50\%}", "50", 1),
+        (r"\boxed{18 \text{ dollars}}", "18", 1),
+        (r"\boxed{72, 73}", "72", 0),
+        (r"\boxed{9^{9^{9^9}}}", "9", 0),
+        (r"\boxed{\infty}", "9", 0),
+        ("\\boxed{1}\n#### 2", "2", 1),
     ],
 )
 def test_gsm8k_compares_numbers_by_value(completion, answer, reward):
@@ -131,7 +149,7 @@ def test_a_broken_reward_is_named(score, function, values, message):
         score(function, score=values)
 
 
-def test_only_the_samples_that_time_out_are_unscored_and_the_next_group_is_whole(make_config):
+def test_only_the_samples_that_time_out_are_lost_and_the_next_group_is_whole(make_config):
     config = make_config(f"rewards={tiny.REWARDS}:hangs", "scoring.timeout_seconds=0.5")
     texts = ["a", "hang", "b", "hang in C", "c", "d", "hang in a child", "e"]
     signs_of_life = []
@@ -140,7 +158,84 @@ def test_only_the_samples_that_time_out_are_unscored_and_the_next_group_is_whole
         # Each time-out resets the stall watchdog, so that the retries can never outlast it.
         assert len(signs_of_life) == 1 + 3
         assert (scores.rewards, scores.timeouts) == ([1, None, 1, None, 1, 1, None, 1], 3)
+        assert list(scores.lost) == [1, 3, 6]
         assert scorer.score({"completions": ["a"] * 8}, [0] * 8, {}).rewards == [1] * 8
+
+
+def rewards_of(scores):
+    samples = [Sample([], []) for _ in scores.rewards]
+    scores.give_to(samples)
+    return [sample.reward for sample in samples]
+
+
+def test_a_lost_sample_gets_the_lowest_reward_whatever_is_added_later_and_none_stays_none():
+    # Of six samples, the first loses its environment, and the third its rewards to a time-out.
+    scores = Scores([1.0, None, 0.0, None, 1.0])
+    scores.lose(1, "time")
+    scores.insert_lost_episodes(["environment", None, None, None, None, None])
+    # The last is too long for a model of negative weight, and so would escape its penalty.
+    scores.lose(5, "length")
+    scores.add("toxicity", -2.0, [None, 1.0, -5.0, 3.0, None, None])
+    assert rewards_of(scores) == [-6, -1, -6, -6, None, -6]
+    assert scores.lost == {0: "environment", 2: "time", 5: "length"}
+
+
+def test_a_lost_sample_has_no_reward_where_no_other_has_one():
+    scores = Scores([None, 1.0])
+    scores.lose(1, "length")
+    assert rewards_of(scores) == [None, None]
+
+
+@pytest.mark.parametrize("name", ["normalized", "centered", "leave_one_out", "batch_normalized"])
+def test_a_reward_that_never_returns_pays_no_more_than_a_wrong_answer(score, name):
+    texts = ["right", "wrong", "while True"]
+    scores = score("runs_code", "scoring.timeout_seconds=0.3", completions=texts)
+    right, wrong, endless = Advantage(name, {}).of(rewards_of(scores), step_std=1.0)
+    assert endless == wrong < 0 < right
+
+
+def after_a_tool(make_config, rewards, row, said, heard):
+    """The scores of a sample that speaks, hears its tool, and ends with "Done."."""
+    chat = [
+        {"role": "assistant", "content": said},
+        {"role": "tool", "name": "look_up", "content": heard},
+        {"role": "assistant", "content": "Done."},
+    ]
+    # The first 50 tokens are those of its environment's reset.
+    mask = [0] * 50 + [1] * 2 + [0] * 300 + [1] * 2
+    sample = Sample([7] * 354, [0.0] * 354, columns={"tool_mask": mask})
+    sample.text = f"{said}\n{heard}\nDone."
+    samples = [Strand(0, sample, lead=50).completion]
+    arguments = reward_arguments(Entry(0, row, "?", None), "prompt", samples, [chat])
+    with closing(Scorer(make_config(f"rewards={json.dumps(rewards)}"), {}, list)) as scorer:
+        return [score for (score,) in scorer.score(arguments, [0], {}).by_name.values()]
+
+
+def test_built_in_rewards_read_only_what_the_model_has_said(make_config):
+    sources = {"openai/gsm8k": 0, "lighteval/MATH": 0, "math_dapo": -1, "numina_cn_k12": 0}
+    row = {"answer": "12"} | {f"source {n}": name for n, name in enumerate(sources)}
+    verls = [
+        {"function": "by_data_source", "columns": {"data_source": f"source {n}"}} for n in range(4)
+    ]
+    others = [
+        "gsm8k",
+        "math",
+        {"function": "exact_match", "args": {"pattern": r"\d+"}},
+        {"function": "format", "args": {"pattern": "12"}},
+    ]
+    answer = "#### 12\n\\boxed{12}\nAnswer: 12"
+    heard = after_a_tool(make_config, verls + others, row, "I will look.", answer)
+    assert heard == [*sources.values(), 0, 0, 0, 0]
+    assert after_a_tool(make_config, verls, row, answer, answer.replace("12", "13")) == [1] * 4
+
+
+def test_only_sampled_tokens_count_as_length_and_a_reward_can_ask_for_the_mask(make_config):
+    rewards = [
+        {"function": "length", "args": {"limit": 100}},
+        {"function": "overlong", "args": {"limit": 100, "buffer": 20}},
+        f"{tiny.REWARDS}:tokens_heard",
+    ]
+    assert after_a_tool(make_config, rewards, {}, "", "") == [-0.04, 0, 300]
 
 
 def test_a_reward_may_use_sigalrm(score):
@@ -178,6 +273,8 @@ def test_built_in_rewards_with_arguments_weights_and_a_metric_each(make_config):
 
 
 def test_math_finds_equivalent_answers_in_trls_layout(make_config):
+    grouped = [r"\boxed{10\,000}", r"\boxed{10,\!000}", "0"]
+    assert scores_of(make_config, ["math"], {"answer": r"10\,000"}, grouped).rewards == [1, 1, 0]
     texts = ["So $\\boxed{0.5}$", "$\\frac{2}{4}$", "The answer is 2", "no idea"]
     assert scores_of(make_config, ["math"], {"solution": "\\frac{1}{2}"}, texts).rewards == [
         1,

@@ -95,7 +95,29 @@ class Faulty:
 
     def close(self):
         (self.folder / f"{self.number}.closed").touch()
+        if self.number == 15:
+            raise OSError("\x1b[2Jno board to clear")
 
 
 class Loveless:
     pass
+
+
+class Strict:
+    """Pays for a move by its letters, and raises at one in three."""
+
+    def reset(self, **_):
+        self.move = ""
+
+    def __call__(self, move):
+        self.move = move
+        if sum(move.encode()) % 3 == 0:
+            raise ValueError("\x1b[2Jan illegal move")
+
+    def get_reward(self):
+        return 1 + sum(self.move.encode()) % 100
+
+
+class Broken(Strict):
+    def reset(self, **_):
+        raise ConnectionError("the server is down")

@@ -29,6 +29,8 @@ class Sample:
 
     scores: dict[str, float | None] = field(default_factory=dict)
     """Each reward's own, without its weight."""
+    lost: str | None = None
+    """Why it could not be scored. Its `reward` is then the lowest of its group."""
     turns: list[tuple[bool, str]] = field(default_factory=list)
     """For people: the text of each of its `stretches`."""
 
@@ -37,6 +39,11 @@ class Sample:
         pairs = zip(self.columns.get(TOOL_MASK, ()), self.ids, strict=False)
         for is_own, stretch in groupby(pairs, key=lambda pair: pair[0]):
             yield bool(is_own), [token for _, token in stretch]
+
+    @property
+    def tool_mask(self) -> list[int]:
+        """1 for each token that was sampled, and 0 for any other."""
+        return self.columns.get(TOOL_MASK) or [1] * len(self.ids)
 
     @property
     def sampled_tokens(self) -> int:

@@ -36,8 +36,11 @@ def _check_teacher(config: Config, files: ModelFiles, student: ModelFiles, ours:
                 f"{name} has another vocabulary: {token!r} is token {number} of the model, and "
                 f"{vocabulary.get(token, 'none')} of the teacher."
             )
-    if (rows := Shape.read(files.folder).vocabulary) < Shape.read(student.folder).vocabulary:
-        raise InputError(f"{name} has {rows} embeddings, fewer than the model can sample.")
+    # Rows beyond the last token are padding, of which each model may have its own number.
+    needed = min(max(ours.backend.get_vocab().values()) + 1, Shape.read(student.folder).vocabulary)
+    rows = Shape.read(files.folder).vocabulary
+    if rows < needed:
+        raise InputError(f"{name} has {rows} embeddings, and the model has {needed} tokens.")
     if theirs.context < ours.context:
         # Its positions would run out in the middle of a run.
         longest = config.data.max_prompt_tokens or ours.context
@@ -49,8 +52,12 @@ def _check_teacher(config: Config, files: ModelFiles, student: ModelFiles, ours:
 
 
 def _check_reward_model(config: Config, files: ModelFiles) -> None:
-    from rankshift.rewards.model import Reader
+    from rankshift.rewards.model import Reader, UnreadableError
 
     reader = Reader(files, config)
     if config.tools.has_turns and not reader.backend.chat_template:
         raise InputError(f"{files.folder} has no chat template, which turns need.")
+    try:
+        reader.encode("Hello.", "Hello.")
+    except UnreadableError as error:
+        raise InputError(f"{files.folder} cannot read even a short sample: {error}") from None

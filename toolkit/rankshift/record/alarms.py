@@ -18,6 +18,7 @@ class Alarms:
         self._is_on, self._expects_ends = config.tracking.warn, not config.rollout.ignore_eos
         self._steps, self._lag = config.steps, config.rollout.lag
         self._gaps = [line[_GAP] for line in earlier[self._lag :] if line[_GAP] is not None]
+        self._updates = config.train.updates_per_step * config.train.epochs
         self._quiet_until: dict[str, float] = {}
 
     def check(self, line: Line) -> None:
@@ -31,10 +32,13 @@ class Alarms:
                 f"{when}, the loss or its gradient is not finite, so the weights were left "
                 "as they were."
             )
+        elif line.get("skipped_updates"):
+            log.warning(
+                f"{when}, the loss or its gradient is not finite in {line['skipped_updates']} of "
+                f"the {self._updates} updates. Only the others were applied."
+            )
         elif line["loss"] is None:
             log.warning(f"{when}, the loss is not finite, although its gradient is.")
-        if timeouts := line["reward_timeouts"]:
-            log.warning(f"{timeouts} samples are unscored: their rewards timed out.")
         if "groups_dropped" in line and flat and self._is_time_for("redraws", step):
             log.warning(
                 f"{when}, {flat:.0%} of the groups are still flat after rollout.max_redraws."
@@ -50,7 +54,7 @@ class Alarms:
         advice = []
         if cut > 0.5 and self._expects_ends:
             advice.append("Raise rollout.max_new_tokens, if the task needs longer answers.")
-        if flat == 1 and "teacher_kl" not in line:
+        if flat == 1 and "teacher_kl" not in line and not line.get("lost_samples"):
             advice.append("The rewards tell no sample from another, so there is nothing to learn.")
         if sum(self._is_time_for(sentence, step) for sentence in advice):
             log.warning(

@@ -9,7 +9,7 @@ from typing import Any
 
 from rankshift.algorithm.advantages import has_variance, mean_and_std
 from rankshift.config import Config
-from rankshift.rewards.scoring import Scores
+from rankshift.rewards.scores import Scores
 from rankshift.samples import TEACHER_LOGPROBS, Group
 
 Line = dict[str, Any]
@@ -34,11 +34,13 @@ def sample_metrics(config: Config, groups: list[Group], facts: list[GroupFacts])
     samples, scores = [sample for group in groups for sample in group.samples], Scores()
     for each in facts:
         scores.extend(each.scores)
-    reward, reward_std = _spread(scores.rewards)
+    reward, reward_std = _spread([sample.reward for sample in samples])
     line: Line = {
         "reward": reward,
         "reward_std": reward_std,
-        "frac_reward_zero_std": fmean(not has_variance(each.scores.rewards) for each in facts),
+        "frac_reward_zero_std": fmean(
+            not has_variance([sample.reward for sample in group.samples]) for group in groups
+        ),
     }
     for name, values in scores.by_name.items():
         line[f"rewards/{name}/mean"], line[f"rewards/{name}/std"] = _spread(values)
@@ -53,13 +55,14 @@ def sample_metrics(config: Config, groups: list[Group], facts: list[GroupFacts])
         taught = (value for s in samples for value in s.own(s.columns[TEACHER_LOGPROBS]))
         line["teacher_kl"] = -line["entropy"] - fmean(taught)
     if config.tools.environment:
-        line["tools/lost_episodes"] = len(scores.lost)
+        line["tools/lost_episodes"] = scores.lost_episodes
     if config.tools.has_turns:
         calls, failures = (sum(f.counts[name] for f in facts) for name in ("calls", "failures"))
         line["tools/call_frequency"] = calls / len(samples)
         line["tools/failure_frequency"] = failures / max(1, calls)
     line["completions/stripped_ratio"] = sum(f.counts["stripped"] for f in facts) / len(samples)
     line["reward_timeouts"] = scores.timeouts
+    line["lost_samples"] = len(scores.lost)
     logged = {name: sum(values) / len(values) for name, values in scores.logged.items()}
     return line | {name: value for name, value in logged.items() if name not in line}
 
@@ -84,6 +87,7 @@ def pass_at(k: int, samples: int, passed: int) -> float:
 def eval_metrics(config: Config, groups: list[Group], facts: list[GroupFacts]) -> Line:
     line, settings = sample_metrics(config, groups, facts), config.eval
     judge, count = settings.pass_reward, settings.samples_per_prompt
+    # A lost sample has no sum of its own, and so cannot pass on its group's lowest reward.
     judged = [each.scores.by_name[judge] if judge else each.scores.rewards for each in facts]
     passed = [sum(s is not None and s >= settings.pass_threshold for s in each) for each in judged]
     for k in sorted({count, *(2**power for power in range(count.bit_length()))}):
@@ -93,9 +97,10 @@ def eval_metrics(config: Config, groups: list[Group], facts: list[GroupFacts]) -
 
 def update_metrics(updates: list[Line]) -> Line:
     """A step's, from those of its updates. The result does not depend on their order."""
-    line = {}
+    applied = [update for update in updates if math.isfinite(update["grad_norm"])]
+    line: Line = {"skipped_updates": len(updates) - len(applied)}
     for name in sorted({name for update in updates for name in update}):
-        values = [update[name] for update in updates if update.get(name) is not None]
+        values = [update[name] for update in applied or updates if update.get(name) is not None]
         is_most = name == "trainers" or name.endswith("/max") or len(set(values)) == 1
         is_finite = values and all(map(math.isfinite, values))
         line[name] = (max if is_most else fmean)(values) if is_finite else None

@@ -10,8 +10,10 @@ from queue import SimpleQueue
 from typing import Any
 
 from rankshift.config import Config
+from rankshift.errors import JobError
 from rankshift.printing import log
 from rankshift.record.alarms import Alarms
+from rankshift.record.lost import LostSteps, causes_of, warn_of
 from rankshift.record.metrics import (
     GroupFacts,
     Line,
@@ -60,13 +62,23 @@ def _shown(value: float | None, digits: int) -> str:
 
 class Recorder:
     def __init__(
-        self, config: Config, plan: Plan, rows: int | None, guard: Callable[[], Any]
+        self,
+        config: Config,
+        plan: Plan,
+        rows: int | None,
+        guard: Callable[[], Any],
+        data_offset: int = 0,
     ) -> None:
-        """`rows` is how many the data has. `guard` is a context around the thread's work."""
+        """`rows` is how many the data has. `guard` is a context around the thread's work.
+
+        `data_offset` is added to a group's place in the run to give its place in the data.
+        """
+        self._data_offset = data_offset
         self._config, self._plan, self._rows, self._guard = config, plan, rows, guard
         self._folder = RunFolder(config.output)
         earlier = self._folder.read_metrics()
         self._alarms, self.trackers = Alarms(config, earlier), Trackers(config)
+        self._lost_steps = LostSteps(config, earlier)
         self._tokens = [{}, *earlier][-1].get("num_tokens", 0)
         self._passed_over = set(plan.passed_over)
         self._frontier = plan.first_step * plan.groups_per_step + len(plan.passed_over)
@@ -113,9 +125,11 @@ class Recorder:
         ours = update_metrics(record.updates) | age_metrics(step, groups, facts)
         if self._plan.max_redraws:
             ours["groups_dropped"] = len(record.dropped)
+        causes = causes_of([*facts, *(each for _, each in record.dropped.values())])
         ours |= {
+            "lost_samples": len(causes),
             "step": step,
-            "epoch": self._rows and (step + 1) * len(groups) / self._rows,
+            "epoch": self._rows and ((step + 1) * len(groups) + self._data_offset) / self._rows,
             "num_tokens": self._tokens,
             "step_time": seconds,
         }
@@ -135,8 +149,7 @@ class Recorder:
             f"trainers {line['trainers']}  {line['step_time']:.1f} s"
         )
         self._alarms.check(line)
-        if lost := [cause for each in facts for cause in each.scores.lost]:
-            log.warning("%d samples are unscored. The first, because %s", len(lost), lost[0])
+        self._lost_steps.check(line, causes)
 
     def _note_trained(self, groups: list[GroupId]) -> None:
         places = {group.step * self._plan.groups_per_step + group.position for group in groups}
@@ -145,6 +158,8 @@ class Recorder:
 
     def _write_evaluation(self, record: StepRecord, version: int) -> None:
         line: Line = {"step": version}
+        causes: list[str] = []
+        samples = 0
         for source, (name, view) in enumerate(self._config.eval_sets.items()):
             groups, facts = _unpack(record.of(Kind.EVALUATION, source), version)
             image, found = trajectories.encode(groups), eval_metrics(view, groups, facts)
@@ -152,7 +167,16 @@ class Recorder:
             line |= {f"eval_{name and f'{name}_'}{key}": value for key, value in found.items()}
             passes = "  ".join(f"{key} {found[key]:.3f}" for key in found if "pass@" in key)
             reward = _shown(found["reward"], 3)
-            log.info(f"{name or 'evaluation'} after {version} steps  reward {reward}  {passes}")
+            count = sum(len(group.samples) for group in groups)
+            lost = f"  lost {found['lost_samples']} of {count}" if found["lost_samples"] else ""
+            title = f"{name or 'evaluation'} after {version} steps"
+            log.info(f"{title}  reward {reward}  {passes}{lost}")
+            causes += causes_of(facts)
+            samples += count
+        # Before the line is written, since a restart would take that for a finished evaluation.
+        if self._config.eval.only and len(causes) == samples:
+            raise JobError(f"every sample was lost. The first, because {causes[0]}")
+        warn_of(causes, f"in the evaluation after {version} steps")
         self._append(self._folder.evaluations, line)
 
     def _append(self, path: Path, line: Line) -> Line:

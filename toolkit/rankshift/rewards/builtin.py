@@ -4,21 +4,53 @@ import importlib
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from fractions import Fraction
 from itertools import product
 from typing import Any
 
 from rankshift.errors import GaveUpError, InputError
-from rankshift.rewards.numbers import GROUPING, final_number, reference, written
+from rankshift.rewards.numbers import (
+    final_box,
+    final_number,
+    reference,
+    ungrouped,
+    without_latex_spaces,
+    written,
+)
+
+
+def own_turns(completion: str | list[dict[str, str]]) -> list[str]:
+    """What the model has said, without the answers of its tools or its environment."""
+    if isinstance(completion, str):
+        return [completion]
+    return [turn.get("content") or "" for turn in completion if turn["role"] == "assistant"]
 
 
 def text_of(completion: str | list[dict[str, str]]) -> str:
-    return completion if isinstance(completion, str) else completion[-1].get("content") or ""
+    """The model's last turn."""
+    return own_turns(completion)[-1]
+
+
+def _number_in(text: str) -> Fraction | None:
+    """The final number. math-verify reads it where it is LaTeX in a box."""
+    from math_verify import LatexExtractionConfig, parse
+
+    box = final_box(text)
+    # A plain number takes milliseconds, so running out of time changes no score.
+    for found in parse(box, [LatexExtractionConfig()], "no_fallback") if box else ():
+        if getattr(found, "is_FiniteSet", False):
+            return None
+        # Python prints no whole number of many thousand digits, and infinity is no fraction.
+        with suppress(ValueError):
+            if getattr(found, "is_Number", False):
+                return Fraction(str(found))
+    return final_number(text)
 
 
 def gsm8k(completions: list[Any], answer: list[Any]) -> list[float | None]:
     """1 when the final number has the value of the `answer` column's, and otherwise 0."""
     return [
-        None if value is None else float(final_number(text_of(completion)) == value)
+        None if value is None else float(_number_in(text_of(completion)) == value)
         for completion, value in zip(completions, map(reference, answer), strict=True)
     ]
 
@@ -51,29 +83,43 @@ def has_format(completions: list[Any], pattern: str) -> list[float]:
     return [float(bool(re.search(pattern, text_of(text), re.DOTALL))) for text in completions]
 
 
-def length(completion_ids: list[list[int]], limit: int, free: int = 0) -> list[float]:
-    """0 up to `free` tokens, and from there down to -1 at `limit`."""
-    return [-min(1, max(0, len(ids) - free) / (limit - free)) for ids in completion_ids]
+def length(
+    completion_ids: list[list[int]],
+    limit: int,
+    free: int = 0,
+    tool_mask: list[list[int]] | None = None,
+) -> list[float]:
+    """0 up to `free` sampled tokens, and from there down to -1 at `limit`."""
+    counts = list(map(sum, tool_mask)) if tool_mask else list(map(len, completion_ids))
+    return [-min(1, max(0, count - free) / (limit - free)) for count in counts]
 
 
-def math_equal(completions: list[Any], answer: list[Any], seconds: int = 5) -> list[float | None]:
+def math_equal(
+    completions: list[Any], answer: list[Any], seconds: int = 5, latex_only: bool = False
+) -> list[float | None]:
     """1 when math-verify finds the completion's result equivalent to the answer."""
-    from math_verify import parse, verify
+    from math_verify import LatexExtractionConfig, parse, verify
     from math_verify.errors import TimeoutException
 
-    def attempt(function: Callable[..., Any], *arguments: Any, **limit: int) -> Any:
+    reading: dict[str, Any] = {"parsing_timeout": seconds}
+    if latex_only:
+        latex = LatexExtractionConfig(boxed_match_priority=0, try_extract_without_anchor=False)
+        reading |= {"extraction_config": [latex], "extraction_mode": "first_match"}
+
+    def attempt(function: Callable[..., Any], *arguments: Any, **settings: Any) -> Any:
         # Its time-out is no Exception, and so gets through.
         with suppress(Exception):
-            return function(*arguments, **limit, raise_on_error=True)
+            return function(*arguments, **settings, raise_on_error=True)
 
     def score(completion: str, right: str) -> float | None:
-        right = GROUPING.sub("", right.rpartition("####")[2].strip())
+        right = ungrouped(right.rpartition("####")[2].strip())
+        completion = without_latex_spaces(completion)
         if not re.search(r"(?<!\\)\$.*\$|\\boxed|\\[(\[]", right, re.DOTALL):
             right = f"${right}$"
         try:
             if not (gold := attempt(parse, right, parsing_timeout=seconds)):
                 return None
-            pairs = product(gold, attempt(parse, completion, parsing_timeout=seconds) or [])
+            pairs = product(gold, attempt(parse, completion, **reading) or [])
             return float(any(attempt(verify, *pair, timeout_seconds=seconds) for pair in pairs))
         except TimeoutException:
             # Left to math-verify, this would score 0, and so make a score depend on the clock.
@@ -85,9 +131,14 @@ def math_equal(completions: list[Any], answer: list[Any], seconds: int = 5) -> l
     ]
 
 
-def overlong(completion_ids: list[list[int]], limit: int, buffer: int) -> list[float]:
-    """DAPO's: from 0 down to -1 over the last `buffer` tokens before `limit`."""
-    return length(completion_ids, limit, max(0, limit - buffer))
+def overlong(
+    completion_ids: list[list[int]],
+    limit: int,
+    buffer: int,
+    tool_mask: list[list[int]] | None = None,
+) -> list[float]:
+    """DAPO's: from 0 down to -1 over the last `buffer` sampled tokens before `limit`."""
+    return length(completion_ids, limit, max(0, limit - buffer), tool_mask)
 
 
 def _strict_gsm8k(text: str, right: str) -> float:
@@ -123,9 +174,14 @@ def scorer_for(data_source: Any) -> Callable[[str, str], Any]:
     )
 
 
-def by_data_source(data_source: Any, solution_str: str, ground_truth: Any) -> Any:
+def by_data_source(
+    completions: list[Any], data_source: list[Any], ground_truth: list[Any]
+) -> list[Any]:
     """Where verl's own scorer for the row's source looks for the answer, and with its scores."""
-    return scorer_for(data_source)(solution_str, written(ground_truth))
+    return [
+        scorer_for(source)("\n".join(own_turns(completion)), written(right))
+        for completion, source, right in zip(completions, data_source, ground_truth, strict=True)
+    ]
 
 
 BUILT_IN: dict[str, Callable[..., Any]] = {
@@ -148,7 +204,9 @@ def prepare(name: str, args: dict[str, Any]) -> None:
     for key in args.keys() & {"free", "limit", "seconds", "buffer"}:
         if type(args[key]) is not int or args[key] < (key != "free"):
             raise InputError(f"rewards: {key} of {name} is {args[key]!r}. Give a count.")
+    if not isinstance(args.get("latex_only", False), bool):
+        raise InputError(f"rewards: latex_only of {name} must be true or false.")
     if name == "length" and args.get("free", 0) >= args["limit"]:
         raise InputError(f"rewards: free of length must be under its limit, {args['limit']}.")
-    if name in ("math", "by_data_source"):
+    if name in ("gsm8k", "math", "by_data_source"):
         importlib.import_module("math_verify")

@@ -7,7 +7,10 @@ from typing import Any
 
 # Spreadsheets also set thousands apart with spaces of three kinds, or with apostrophes.
 _SPACE = "[ \u00a0\u202f'\u2019]"
-GROUPING = re.compile(rf"(?<=\d){_SPACE}(?=\d{{3}}(?!\d))")
+_GROUPING = re.compile(rf"(?<=\d){_SPACE}(?=\d{{3}}(?!\d))")
+# math-verify 0.9 reads `10\,000` as a product, and `10,\!000` in bold or in `\text` as a name.
+_LATEX_GROUPING = re.compile(r"(?<=\d)(,?\\[!,;: ]|\{,\}|~) ?(?=\d{3}(?!\d))")
+_BOX = re.compile(r"\\boxed\{([^{}]|\{[^{}]*\}){1,100}\}")
 _NUMBER = re.compile(
     # A dash after a digit or a word is a subtraction or a hyphen, not a sign.
     r"(?P<sign>(?<![\w)])[-\u2212])?\\?\$?"
@@ -31,6 +34,24 @@ def written(value: Any) -> str:
     return f"{Decimal(str(value)):f}" if isinstance(value, float) else str(value)
 
 
+def without_latex_spaces(text: str) -> str:
+    """Without the marks by which LaTeX sets a number's thousands apart."""
+    return _LATEX_GROUPING.sub("", text)
+
+
+def ungrouped(answer: str) -> str:
+    """A reference without the spaces, of any kind, that set its thousands apart."""
+    return _GROUPING.sub("", without_latex_spaces(answer))
+
+
+def final_box(text: str) -> str | None:
+    """The last `\\boxed{...}`, if it is short and no `####` follows it."""
+    text = without_latex_spaces(_HEADING.sub("", text))
+    start = max((marker.start() for marker in _MARKER.finditer(text)), default=0)
+    box = _BOX.match(text, start)
+    return box[0] if box else None
+
+
 def final_number(text: str) -> Fraction | None:
     """The first number after the last `####` or `\\boxed{`, or else the last number of all."""
     return _value(_find(text))
@@ -51,7 +72,7 @@ def reference(answer: Any) -> Fraction | None:
 
 def _find(text: str) -> re.Match[str] | None:
     """A part of a heading, or of a larger expression, is no answer."""
-    text = _HEADING.sub("", text.replace("{,}", ","))
+    text = _HEADING.sub("", without_latex_spaces(text).replace("{,}", ","))
     text = re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", text)
     *before, after = _MARKER.split(text)
     # From the marker to the end of its box, or of the line that has a number.

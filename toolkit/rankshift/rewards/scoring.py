@@ -1,7 +1,6 @@
 """Scores groups in helper processes, with a time limit."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 from rankshift.config import Config
@@ -10,51 +9,10 @@ from rankshift.data.rows import find_column
 from rankshift.data.store import Entry
 from rankshift.errors import JobError
 from rankshift.rewards.keywords import ON_REQUEST, Arguments
-from rankshift.samples import Sample
+from rankshift.rewards.scores import Scores
+from rankshift.samples import TOOL_MASK, Sample
 from rankshift.storage.code import Code
 from rankshift.usercode.helper import HelperPool, Service
-
-
-@dataclass
-class Scores:
-    """Lists have an entry for each sample."""
-
-    rewards: list[float | None] = field(default_factory=list)
-    by_name: dict[str, list[float | None]] = field(default_factory=dict)
-    """Each function's own scores, without its weight."""
-    logged: dict[str, list[float]] = field(default_factory=dict)
-    timeouts: int = 0
-    lost: list[str] = field(default_factory=list)
-    """The cause, for each sample whose environment has failed."""
-
-    def add(self, name: str, weight: float, scores: list[float | None]) -> None:
-        """One more reward of the same samples."""
-        self.by_name[name] = scores
-        self.rewards = [
-            total if score is None else (total or 0.0) + weight * score
-            for total, score in zip(self.rewards, scores, strict=True)
-        ]
-
-    def leave_gaps(self, causes: list[str | None]) -> None:
-        """Put in the samples that were left out, each of which has a cause."""
-        for at, cause in enumerate(causes):
-            for scores in (self.rewards, *self.by_name.values()) if cause else ():
-                scores.insert(at, None)
-        self.lost = list(filter(None, causes))
-
-    def give_to(self, samples: list[Sample]) -> None:
-        for number, sample in enumerate(samples):
-            sample.reward = self.rewards[number]
-            sample.scores = {name: each[number] for name, each in self.by_name.items()}
-
-    def extend(self, other: "Scores") -> None:
-        self.lost += other.lost
-        self.rewards += other.rewards
-        self.timeouts += other.timeouts
-        for name, scores in other.by_name.items():
-            self.by_name.setdefault(name, []).extend(scores)
-        for name, values in other.logged.items():
-            self.logged.setdefault(name, []).extend(values)
 
 
 def reward_service(config: Config) -> Service:
@@ -91,6 +49,7 @@ def reward_arguments(
         "prompts": prompts,
         "completions": chats or (texts if isinstance(entry.prompt, str) else replies),
         "completion_ids": [sample.ids for sample in samples],
+        ON_REQUEST + TOOL_MASK: [sample.tool_mask for sample in samples],
         ON_REQUEST + "solution_str": texts,
         ON_REQUEST + "as messages": list(zip(map(as_chat, prompts), chats or replies, strict=True)),
     }
@@ -129,8 +88,9 @@ class Scorer:
             try:
                 alone = {key: [values[number]] for key, values in arguments.items()}
                 scores.extend(self._call(alone, seed, state))
-            except TimeoutError:
+            except TimeoutError as error:
                 scores.extend(Scores([None], {name: [None] for name in self._rewards}, timeouts=1))
+                scores.lose(number, f"its rewards timed out: {error}.")
         return scores
 
     def close(self) -> None:

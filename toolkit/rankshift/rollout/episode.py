@@ -52,6 +52,14 @@ class Strand:
         self.turn_start = len(self.sample.ids)
 
     @property
+    def completion(self) -> Sample:
+        """The sample as rewards get it: without the part of the prompt that it begins with."""
+        ids = self.sample.ids[self.lead :]
+        logprobs = self.sample.logprobs[self.lead :]
+        columns = {name: values[self.lead :] for name, values in self.sample.columns.items()}
+        return replace(self.sample, ids=ids, logprobs=logprobs, columns=columns)
+
+    @property
     def turn_tokens(self) -> int:
         return len(self.sample.ids) - self.turn_start
 

@@ -15,7 +15,8 @@ from rankshift.errors import JobError
 from rankshift.models.tokenizer import Tokenizer
 from rankshift.processes import allowed_cores
 from rankshift.record.metrics import GroupFacts
-from rankshift.rewards.scoring import Scorer, Scores, reward_arguments
+from rankshift.rewards.scores import Scores
+from rankshift.rewards.scoring import Scorer, reward_arguments
 from rankshift.rollout.episode import Episode, Stage, Strand
 from rankshift.rollout.live_environments import LiveEnvironments
 from rankshift.rollout.tool_turns import MOST_WAITING, ToolTurns
@@ -137,13 +138,13 @@ class Helpers:
         arguments = reward_arguments(
             entry,
             episode.prompt_column,
-            [strand.sample for strand in kept],
+            [strand.completion for strand in kept],
             [strand.chat for strand in kept if strand.chat],
             [(strand.prompt or entry.prompt, strand.snapshot) for strand in kept if self._live],
         )
         scores = self._scorer.score(arguments, [s.seed for s in kept], episode.progress)
         if name := self._config.tools.environment_name:
             scores.add(name, 1.0, [strand.own_reward for strand in kept])
-        scores.leave_gaps([strand.lost for strand in strands])
+        scores.insert_lost_episodes([strand.lost for strand in strands])
         pairs = zip(arguments["prompts"], arguments["completions"], strict=True)
         return scores, [None if strand.lost else next(pairs) for strand in strands]

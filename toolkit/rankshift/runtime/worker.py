@@ -195,9 +195,9 @@ class Worker:
         self._skipped_in_a_row = 0 if math.isfinite(norm) else self._skipped_in_a_row + 1
         if self._skipped_in_a_row == _MOST_SKIPS_IN_A_ROW:
             raise JobError(
-                f"the gradient is not finite in step {step}, nor was it in the "
-                f"{_MOST_SKIPS_IN_A_ROW - 1} before. None of them was applied. Check train.loss, "
-                "or lower train.learning_rate."
+                f"in step {step + 1}/{self.config.steps}, an update's gradient is not finite, nor "
+                f"was it in the {_MOST_SKIPS_IN_A_ROW - 1} updates before. None of them was "
+                "applied. Check train.loss, or lower train.learning_rate."
             )
 
     def _gather_totals(self, trainers: tuple[int, ...]) -> Totals | None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from rankshift.config import Config
+from rankshift.device import upload
 from rankshift.models.module import Model
 from rankshift.train.batching import Piece
 from rankshift.train.packing import Packing
@@ -21,6 +22,8 @@ class Reading(NamedTuple):
 
     temperature: float
     with_entropy: bool = False
+    pooled: tuple[int, ...] = ()
+    """Tokens that count as one, so that each gets the probability of all. It has no gradient."""
 
     @classmethod
     def of(cls, config: Config) -> "Reading":
@@ -82,6 +85,10 @@ class _Pick(torch.autograd.Function):
             logprobs /= reading.temperature
         torch.log_softmax(logprobs, dim=1, out=logprobs)
         found, ctx.reading = logprobs.gather(1, ids[:, None]), reading
+        if reading.pooled:
+            pooled = upload(list(reading.pooled), torch.long, logits.device)
+            together = logprobs.index_select(1, pooled).logsumexp(dim=1, keepdim=True)
+            found = torch.where((ids[:, None] == pooled).any(dim=1, keepdim=True), together, found)
         if reading.with_entropy:
             entropy = -logprobs.exp().mul_(logprobs).nansum(dim=1, keepdim=True)
             found = torch.cat([found, entropy], dim=1)
