@@ -57,7 +57,7 @@ def write_configs(commit, folder):
             "rollout": rollout | {"max_new_tokens": 80},
             "eval": {"path": base["data"]["path"], "every": 2, "max_prompts": 2},
         },
-        "lora": {"lora": {"rank": 4}, "train": {"learning_rate": 1e-2, "kl_coef": 0.5}},
+        "lora": {"lora": {"rank": 4, "alpha": 8}, "train": {"learning_rate": 1e-2, "kl_coef": 0.5}},
         "first-done": {
             "reproducible": "replay",
             "rollout": rollout | {"order": "first_done"},

@@ -22,6 +22,25 @@ checkpoints.save_file = lambda *arguments: time.sleep(1) or save(*arguments)
 for config in sys.argv[1:]:
     rankshift.run(config)
 """
+FULL_DISK = """
+import sys, rankshift
+from rankshift.processes import libc
+from rankshift.storage import attempts, checkpoints, files
+
+def fill(*_):
+    with open("/dev/full", "wb", buffering=0) as file:
+        file.write(b"0")
+
+# As torch's own exit handlers do, by chance, when a second thread is still computing.
+libc.on_exit(libc.abort, None)
+commit, files.commit = files.commit, fill
+try:
+    rankshift.run(sys.argv[1])
+except rankshift.JobError as error:
+    print("at the start:", error, flush=True)
+files.commit, checkpoints.save_file = commit, fill
+rankshift.run(sys.argv[1])
+"""
 
 
 @pytest.fixture(scope="module")
@@ -74,6 +93,18 @@ def test_the_clock_asks_for_a_checkpoint_but_not_for_more_than_a_slow_disk_can_t
 
 def test_a_save_that_outlasts_the_warning_is_named_once(story):
     assert story[1].count("Raise slurm.warning_seconds to") == 1
+
+
+def test_a_full_disk_gets_one_true_message_at_the_start_and_in_a_background_save(make_config):
+    config = make_config("checkpoint.every=1")
+    status, output = jobs.finish(jobs.start_python(1, "-c", FULL_DISK, jobs.config_file(config)))
+    start, save = (line for line in output.splitlines() if "No space left on device" in line)
+    assert start.startswith(f"at the start: cannot write {config.output}/logs/attempts.jsonl")
+    assert save.startswith(f"rank 0 failed: cannot write {config.output}/checkpoints/")
+    assert (status, "Traceback" in output, "signaled" in output) == (1, False, False), output
+    folder = RunFolder(config.output)
+    folder.failure.write_text("")
+    assert folder.describe_failure("it ended").endswith("is above, and could not be saved.")
 
 
 def test_damaged_logs_get_a_warning(story):

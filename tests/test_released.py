@@ -34,11 +34,12 @@ def old(tmp_path_factory):
     commands, stopped = [], {}
     for commit in KINDS:
         released_runs.main(commit, root / commit)
-        commands += [["sweep", "--local", root / commit / "sweep.yaml", "grid={seed: [0, 1, 2]}"]]
     for commit, kind in RUNS:
         assert 0 < status.of_run(root / commit / f"{kind}-stopped").saved_step < STEPS
         stopped[commit, kind] = jobs.samples(config(commit, f"{kind}-stopped"))
         commands += [["run", root / commit / f"{kind}-stopped.yaml"]]
+    for commit in KINDS:
+        commands += [["sweep", "--local", root / commit / "sweep.yaml", "grid={seed: [0, 1, 2]}"]]
     branch = status.of_run(root / LATEST / "branch")
     commands += [["run", root / LATEST / "branch.yaml", f"steps={STEPS + 3}"]]
     code, output = jobs.finish(jobs.start_commands(1, commands))

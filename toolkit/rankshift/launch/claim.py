@@ -15,7 +15,7 @@ from rankshift import host, signals
 from rankshift.config import Config
 from rankshift.config.private import with_variables
 from rankshift.device import Device
-from rankshift.errors import InputError, StoppedError
+from rankshift.errors import InputError, JobError, StoppedError
 from rankshift.launch import gpus as node_gpus
 from rankshift.models.shape import Shape
 from rankshift.preflight import libraries
@@ -51,18 +51,18 @@ def join(
         # The folder is not ours yet, so a failure here leaves no record in it.
         with Failures(None, world).end_the_job():
             gpus = world.gather(node_gpus.identify(device))
-            verdict: Start | InputError | None = None
+            verdict: Start | InputError | JobError | None = None
             try:
                 if world.rank == 0:
                     verdict = claim(
                         config, check_inputs, world, device, gpus, resources, is_restart
                     )
-            except InputError as error:
+            except (InputError, JobError) as error:
                 verdict = error
             # Rank 0 keeps its own, which holds the file of rows open.
             copy = world.broadcast(verdict)
             verdict = copy if world.rank else verdict
-        if isinstance(verdict, InputError):
+        if isinstance(verdict, InputError | JobError):
             raise verdict
         stop = None
         if verdict:
@@ -117,13 +117,15 @@ def claim(
         fraction = resume.frozen.get("fraction", fraction)
     folder = RunFolder(config.output)
     origin = find_origin(config, inputs)
-    resources.enter_context(folder.lock.hold())
+    with files.writing(folder.logs):
+        resources.enter_context(folder.lock.hold())
     if attempts.read(folder) != earlier_attempts:
         raise InputError(f"another job has run in {folder.root} meanwhile. Choose another output.")
     parent.keep(config)
     attempts.note_start(folder, world.size, len(set(gpus) - {None}), is_restart)
     files.remove(folder.failure)
-    resources.enter_context(_logging_to(folder.log))
+    with files.writing(folder.log):
+        resources.enter_context(_logging_to(folder.log))
     if folder.summary.exists() and (damage := folder.damage_to_model()):
         log.warning(f"{damage} It is written again.")
     for line in memory.lines():

@@ -15,6 +15,7 @@ from mpi4py import MPI
 
 from rankshift.errors import InputError, JobError
 from rankshift.printing import fit_to_show
+from rankshift.processes import libc
 from rankshift.runtime.world import World
 
 # Long enough for the rank that failed first to be heard, before another ends the job.
@@ -69,6 +70,9 @@ class Failures:
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+        # Abort calls C's exit, whose handlers would take torch apart under the threads that still
+        # compute. The last one to be registered runs first.
+        libc.on_exit(libc._exit, None)
         MPI.COMM_WORLD.Abort(JobError.exit_status)
 
     def _is_first(self, cause: str) -> bool:
