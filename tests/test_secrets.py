@@ -88,6 +88,7 @@ def test_an_error_that_quotes_a_secret_shows_its_key_and_no_escape_code(story):
     assert MARK not in output
     assert "\x1b" not in output
     assert "?token=<tools.environment_args.login.tokens>" in run.log.read_text()
+    assert any("?token=<tools" in sample.get("lost", "") for sample in jobs.samples(story[0]))
     assert r"\x1b[31mthe judge refuses <rewards.0.args.key>" in crashed.failure.read_text()
 
 

@@ -65,7 +65,8 @@ NOT_IN_A_REPLAY = (
     r"|train\.(teacher|replay_routing)"
 )
 MAY_CHANGE_AT_A_RESUME = (
-    r"steps|epochs|model\.revision|(ranks|slurm|checkpoint|scoring|eval|tracking|offload)\..*"
+    r"steps|epochs|model\.revision|data\.encoding"
+    r"|(ranks|slurm|checkpoint|scoring|eval|tracking|offload)\..*"
     r"|tools\.(timeout_seconds|processes)|lora\.export"
     r"|train\.(micro_batch_tokens|activation_checkpointing)"
     r"|rollout\.(engine_args|tensor_parallel|max_age|max_sequences)"
@@ -183,6 +184,11 @@ def test_a_run_that_began_with_an_idle_setting_resumes_with_it_or_without(tmp_pa
     assert refusal(config_of(stored, idle)) is None
     assert refusal(config_of(stored, {})) is None
     assert "ranks.trainers has no effect" in refusal(config_of(stored, {"ranks.trainers": 2}))
+
+
+def test_a_resume_may_name_the_datas_encoding_and_not_change_it(tmp_path):
+    stored = store(config_of(tmp_path, {"data.encoding": "cp1252"}))
+    assert "with data.encoding=cp1252" in refusal(config_of(stored, {"data.encoding": "cp850"}))
 
 
 def test_a_replay_may_repeat_its_sources_settings_and_leave_out_its_teacher(tmp_path):

@@ -113,7 +113,7 @@ class DataConfig(Section):
     """Of a Hugging Face dataset that has several. A held-out set of the same `path` has it too."""
     split: Annotated[Text, TRAINING_SAMPLES, _A_DATASET] = "train"
     """Of a Hugging Face dataset or a folder."""
-    encoding: Annotated[Text | None, SAMPLES] = None
+    encoding: Annotated[Text | None, Rule(Scope.SAMPLING, OnResume.BY_EFFECT)] = None
     """Of the text files that are not Unicode, such as `cp1252`. It is never guessed."""
     prompt_column: Annotated[Text, SAMPLES] = "prompt"
     """The column that holds the prompt."""

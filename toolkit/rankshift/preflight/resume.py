@@ -118,6 +118,12 @@ class Resume:
     def _check_effects(self, earlier: Config) -> None:
         """Of the keys that a resume may change as long as nothing follows from it."""
         config = self._config
+        # It may be named for the first time: Unicode stays Unicode, and release 0.1.0 guessed it.
+        if earlier.data.encoding not in (None, config.data.encoding):
+            raise InputError(
+                f"{config.output} holds a run with data.encoding={earlier.data.encoding}. "
+                "A resume cannot change that."
+            )
         if config.warmup_steps != earlier.warmup_steps:
             raise InputError(
                 f"{config.output} holds a run with a warm-up of {earlier.warmup_steps} steps, and "

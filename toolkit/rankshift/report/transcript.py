@@ -11,6 +11,7 @@ def as_text(sample: dict[str, Any]) -> str:
         f"reward {sample['reward']}{scores}",
         *(["--- prompt", sample["prompt"]] if sample["prompt"] else []),
         *(f"--- {turn['by']}\n{turn['text']}" for turn in turns),
+        *(["--- lost", sample["lost"]] if "lost" in sample else []),
         "",
     ]
     # A model can write a terminal's control codes.

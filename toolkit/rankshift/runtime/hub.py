@@ -81,7 +81,7 @@ class Hub(threading.Thread):
         self._has_homes = config.has_environments
         self._ranks_left, self._is_stopping = 0, False
         rows = len(inputs.data) if inputs.data else None
-        self.recorder = Recorder(config, plan, rows, failures.end_the_job)
+        self.recorder = Recorder(config, plan, rows, failures.end_the_job, offset)
 
     def run(self) -> None:
         with self._failures.end_the_job():

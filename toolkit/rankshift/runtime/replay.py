@@ -7,7 +7,7 @@ from functools import lru_cache
 from rankshift.algorithm.presets import Algorithm
 from rankshift.config import Config
 from rankshift.record.metrics import GroupFacts
-from rankshift.rewards.scoring import Scores
+from rankshift.rewards.scores import Scores
 from rankshift.runtime.mail import Delivery, Report
 from rankshift.schedule.messages import Generate, Generated
 from rankshift.storage.code import Code

@@ -66,6 +66,9 @@ def encode(groups: Sequence[Group]) -> bytes:
         # Only people read these, so they need no format of their own.
         notes = [(g.prompt, [(s.scores, s.turns) for s in g.samples]) for g in groups]
         file["notes"] = np.frombuffer(json.dumps(notes).encode(), "u1")
+        causes = [sample.lost for sample in samples]
+        if any(causes):
+            file["lost"] = np.frombuffer(json.dumps(causes).encode(), "u1")
         file["text"] = np.frombuffer(b"".join(texts), "u1")
     return image.getvalue()
 
@@ -78,6 +81,7 @@ def decode(image: bytes, origin: Path = Path("a segment")) -> list[Group]:
         tokens, text = file["tokens"][()], io.BytesIO(file["text"][()].tobytes())
         columns = {name: iter(file[name][()].tolist()) for name in _COLUMNS if name in file}
         notes = json.loads(file["notes"][()].tobytes()) if "notes" in file else []
+        causes = json.loads(file["lost"][()].tobytes()) if "lost" in file else []
     ids, logprobs = iter(tokens["id"].tolist()), iter(tokens["logprob"].tolist())
     samples = (
         Sample(
@@ -100,6 +104,8 @@ def decode(image: bytes, origin: Path = Path("a segment")) -> list[Group]:
         group.prompt = prompt
         for sample, own in zip(group.samples, scores, strict=True):
             sample.scores, sample.turns = own
+    for sample, cause in zip((s for g in groups for s in g.samples), causes, strict=False):
+        sample.lost = cause
     return groups
 
 
@@ -132,6 +138,7 @@ def read_samples(archives: Iterable[Path]) -> Iterator[dict[str, Any]]:
                     }
                     | ({"set": path.suffixes[0][1:]} if path.suffixes[1:] else {})
                     | ({"turns": list(map(_turn, sample.turns))} if sample.turns else {})
+                    | ({"lost": sample.lost} if sample.lost else {})
                     | {name: each for name, each in sample.columns.items() if name != EXPERTS}
                 )
 
