@@ -37,12 +37,21 @@ def test_ranks_that_share_a_gpu_are_more_tasks_on_the_same_gpus(make_config):
 
 
 SITES = {
-    "alps": ["--partition=normal", "--ntasks-per-node=4"],
+    "alps": [
+        "--partition=normal",
+        "--ntasks-per-node=4",
+        "export NCCL_NET='AWS Libfabric'",
+        "export NCCL_PROTO='^LL128'",
+        "export FI_CXI_DISABLE_HOST_REGISTER=1",
+        "export FI_MR_CACHE_MONITOR=userfaultfd",
+        "export SLURM_NETWORK=disable_rdzv_get",
+    ],
     "frontier": [
         "--partition=batch",
         "--cpus-per-task=7",
         "--gpus-per-task=1 --gpu-bind=closest",
-        "module load rccl-net-plugin",
+        "#SBATCH --network=disable_rdzv_get",
+        "module load rocm || exit\nmodule load rccl-net-plugin",
     ],
     "jean-zay": [
         "--constraint=h100",

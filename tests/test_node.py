@@ -5,6 +5,8 @@ import resource
 import shutil
 import socket
 import stat
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,9 +17,11 @@ import torch
 
 import jobs
 import rankshift
+import slurm_cluster
 import standin
 from rankshift.device import Device
 from rankshift.launch import gpus, local, node
+from rankshift.runtime import network
 from rankshift.runtime.tensor_group import own_address
 from rankshift.slurm import doctor
 from rankshift.storage import attempts
@@ -115,6 +119,111 @@ def test_a_sites_libfabric_is_not_held_to_tcp(tmp_path, has_its_own):
     assert os.environ.get("FI_PROVIDER") == (None if has_its_own else "tcp")
 
 
+WHICH_LIBFABRIC = """
+import os, re
+from rankshift.launch import libfabric
+libfabric.choose()
+import mpi4py
+mpi4py.rc.initialize = False
+from mpi4py import MPI
+print(*set(re.findall(r"/\\S+/libfabric.so.1", open("/proc/self/maps").read())))
+print(os.environ.get("FI_PROVIDER"))
+"""
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="it builds a plugin, and there is no compiler")
+@pytest.mark.parametrize("is_too_old", [False, True])
+def test_a_libfabric_that_only_nccls_plugin_knows_is_used_if_mpi_can_and_never_held_to_tcp(
+    tmp_path, is_too_old
+):
+    def build(path, *options):
+        command = ["cc", "-shared", "-xc", "-", "-xnone", "-o", path, *options]
+        subprocess.run(command, input=b"int fi_version;", check=True)
+
+    mpichs = Path(sys.prefix, "lib/mpich/libfabric.so.1").resolve()
+    sites = tmp_path / "fabric/libfabric.so.1"
+    sites.parent.mkdir()
+    if is_too_old:
+        (tmp_path / "versions").write_text("FABRIC_1.0 { fi_version; };")
+        build(sites, f"-Wl,-soname,libfabric.so.1,--version-script,{tmp_path}/versions")
+    else:
+        shutil.copy(mpichs, sites)
+    build(tmp_path / "libnccl-net.so", f"-Wl,--no-as-needed,-rpath,{sites.parent}", sites)
+    env = {"LD_LIBRARY_PATH": str(tmp_path)}
+    _, printed = jobs.finish(jobs.start(sys.executable, "-c", WHICH_LIBFABRIC, env=env))
+    assert printed.split() == [str(mpichs if is_too_old else sites), "None"]
+
+
+@pytest.mark.parametrize(
+    ("granted", "wanted", "expected"),
+    [
+        ("0,1,2,3", "3,2,1,0", "3,2,1,0"),
+        ("0,1", "3,2,1,0", "1,0"),
+        ("0,1", "", ""),
+        ("0,1", "GPU-b", "GPU-b"),
+    ],
+)
+def test_a_task_orders_its_gpus_as_the_config_says_and_takes_none_of_another_job(
+    granted, wanted, expected
+):
+    os.environ.update(CUDA_VISIBLE_DEVICES=granted, RANKSHIFT_TASK_CUDA_VISIBLE_DEVICES=wanted)
+    node.prepare()
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == expected
+
+
+def test_a_list_of_gpus_that_are_all_another_jobs_is_refused():
+    os.environ.update(CUDA_VISIBLE_DEVICES="0,1", RANKSHIFT_TASK_CUDA_VISIBLE_DEVICES="2,3")
+    with pytest.raises(
+        rankshift.InputError, match=r"none of the GPUs that Slurm has granted \(0,1"
+    ):
+        node.prepare()
+
+
+@pytest.mark.parametrize(
+    ("name", "users", "expected"),
+    [
+        ("PYTORCH_CUDA_ALLOC_CONF", None, "expandable_segments:True"),
+        ("PYTORCH_ALLOC_CONF", "a:1", "a:1,expandable_segments:True"),
+        ("PYTORCH_ALLOC_CONF", "expandable_segments:False", "expandable_segments:False"),
+    ],
+)
+def test_the_allocators_segments_expand_unless_the_user_has_chosen(name, users, expected):
+    os.environ.pop("PYTORCH_CUDA_ALLOC_CONF", None)
+    if users:
+        os.environ[name] = users
+    node.prepare()
+    assert {k: v for k, v in os.environ.items() if k.endswith("ALLOC_CONF")} == {name: expected}
+
+
+@pytest.mark.standin
+def test_a_run_on_two_nodes_says_once_that_nccl_has_fallen_back_to_sockets(make_config):
+    """The stand-in's network is sockets."""
+    config = make_config("steps=1")
+    jobs.run_on_gpus(2, [config], standin.environment(1) | {"RANKSHIFT_TEST_NODES": "a b"})
+    log = RunFolder(config.output).log.read_text()
+    assert log.count("NCCL has fallen back to sockets on 2 of 2 nodes") == 1
+
+
+def test_nccls_warnings_still_reach_a_user_who_has_asked_for_them(capsys):
+    logs = []
+
+    def start_nccl():
+        assert os.environ["NCCL_DEBUG"] == "INFO"
+        logs.append(os.open(os.environ["NCCL_DEBUG_FILE"], os.O_WRONLY))
+        os.write(logs[0], b"n1:1:1 [0] NCCL INFO Using network IB\n")
+
+    os.environ["NCCL_DEBUG"] = "WARN"
+    assert network.observe(start_nccl).name == "IB"
+    assert (os.environ["NCCL_DEBUG"], os.environ.get("NCCL_DEBUG_FILE")) == ("WARN", None)
+    os.write(logs[0], b"n1:1:1 [0] net.cc:1 NCCL WARN a link is down\n")
+    os.close(logs[0])
+    printed = []
+    slurm_cluster.wait_until(
+        lambda: printed.extend(capsys.readouterr().out.splitlines()) or printed
+    )
+    assert printed == ["n1:1:1 [0] net.cc:1 NCCL WARN a link is down"]
+
+
 def test_other_hosts_are_never_given_a_loopback_address(monkeypatch):
     names = {"plain": "10.1.0.5", "debian": "127.0.1.1"}
     monkeypatch.setattr(socket, "gethostbyname", names.get)
@@ -181,8 +290,8 @@ def test_doctor_names_each_failure_with_its_remedy(facts, problem, remedy):
     ],
 )
 def test_doctor_reads_the_network_from_nccls_log(log, verdict):
-    rank = {"backend": "NCCL", "in a node": None, "between nodes": 12.5e9, "log": log}
-    (finding,) = doctor._links([rank | {"has_mpichs_libfabric": False}] * 2, 2, "")
+    rank = {"backend": "NCCL", "in a node": None, "between nodes": 12.5e9}
+    (finding,) = doctor._links([rank | {"network": network.Network.from_log(log)}] * 2, 2, "")
     assert finding.text.endswith(verdict)
     assert bool(finding.remedy) == ("sockets" in verdict)
 

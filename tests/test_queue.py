@@ -2,13 +2,19 @@
 
 import json
 import os
+import re
 import shlex
+import stat
+import tempfile
+from contextlib import suppress
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
 import jobs
-from rankshift import JobError, sweep
-from rankshift.slurm import queue, requeue, restart, status, submit
+from rankshift import InputError, JobError, sweep
+from rankshift.slurm import doctor, queue, requeue, restart, status, submit
 from rankshift.storage import attempts, files
 from rankshift.storage.run_folder import RunFolder
 
@@ -106,24 +112,44 @@ def test_a_sweep_that_is_larger_than_the_site_allows_goes_in_parts(
     assert (len(ids), len([*tmp_path.glob("out/*/logs/slurm-job-id")])) == (3, 5)
 
 
+ANSWER = r"""
+echo "$*" >> "$0.calls"
+[ "$1" != --version ] || exec echo "slurm ${VERSION:-24.05.4}"
+tr , '\n' <<<"${1#--nodelist=}" | grep -vxF "${SILENT:-none}"
+"""
+
+
 @pytest.fixture
 def fail(program, make_config, tmp_path, monkeypatch):
     """Gives what becomes of a job on three nodes that fails, once it has made so many steps."""
-    program("scontrol", '[ "$1" = requeue ] || tr , "\\n" <<<"$3"')
-    program("srun", "echo up")
+    program("scontrol", '[ "$1" != show ] || tr , "\\n" <<<"$3"')
+    program("srun", ANSWER)
     monkeypatch.setenv("SLURM_JOB_NODELIST", "n1,n2,n3")
     monkeypatch.setenv("SLURM_JOB_NUM_NODES", "3")
     monkeypatch.setenv("SLURM_JOB_ID", "7")
-    (folder := RunFolder(tmp_path)).logs.mkdir()
+    config = make_config(f"output={tmp_path}/run", "steps=9")
+    folder = RunFolder(config.output)
+    folder.logs.mkdir(parents=True)
+    manifest = {
+        "format": 1,
+        "versions": {"rankshift": "0.1.0"},
+        "threads": 1,
+        "sha256": {"model": "", "data": ""},
+        "hardware": {"nodes": 3, "workers": 3, "device": "cpu"},
+        "config": config.model_dump(),
+    }
+    files.write_json(folder.manifest, manifest)
 
-    def fail(steps, cause, settings="{}", left="1:00:00"):
-        program("squeue", says(f"7|RUNNING|{left}|n1,n2,n3|None"))
+    def fail(steps, cause, settings="{}", left="1:00:00", held="n1,n2,n3", is_refusal=False):
+        program("squeue", says(f"7|RUNNING|{left}|{held}|None"))
         attempts.note_start(folder, workers=3)
         files.write_lines(folder.metrics, [{"step": n, "step_time": 1} for n in range(steps)])
         folder.failure.write_text(cause)
-        nodes = restart.decide(folder, make_config(f"slurm={settings}").slurm, "7", "")
-        return nodes or attempts.read(folder)[-1]["event"]
+        slurm = make_config(f"slurm={settings}").slurm
+        fail.step = restart.decide(folder, slurm, "7", "", is_refusal)
+        return fail.step.nodes if fail.step else attempts.read(folder)[-1]["event"]
 
+    fail.folder = folder
     return fail
 
 
@@ -144,3 +170,188 @@ def test_one_error_at_three_steps_goes_on_and_three_times_at_one_step_stops(fail
 )
 def test_there_is_no_restart_without_retries_or_after_the_warning(fail, settings, left, event):
     assert fail(1, "rank 0 on n1 failed: x", settings, left) == event
+
+
+def test_64_nodes_are_asked_in_one_call(fail, tmp_path, monkeypatch):
+    nodes = [f"n{number}" for number in range(64)]
+    monkeypatch.setenv("SLURM_JOB_NODELIST", ",".join(nodes))
+    monkeypatch.setenv("SLURM_JOB_NUM_NODES", "64")
+    assert fail(1, "rank 0 on n1 failed: x", held=",".join(nodes)) == nodes
+    assert len((tmp_path / "bin/srun.calls").read_text().splitlines()) == 1
+
+
+def test_a_node_whose_first_answer_is_lost_is_not_taken_for_dead(fail, program):
+    program("srun", f'[ -e "$0.calls" ] || SILENT=n2\n{ANSWER}')
+    assert fail(1, "rank 0 on n1 failed: x") == ["n1", "n2", "n3"]
+
+
+@pytest.mark.parametrize(
+    ("version", "held", "silent", "overlaps"),
+    [
+        ("22.05.8", "n1,n2,n3", "", False),
+        ("23.02.2", "n1,n2", "", True),
+        ("23.02.3", "n1,n2", "", False),
+        ("25.11.1", "n1,n2,n3", "n3", True),
+    ],
+)
+def test_a_restart_overlaps_only_a_step_that_slurm_has_not_released(
+    fail, monkeypatch, version, held, silent, overlaps
+):
+    monkeypatch.setenv("VERSION", version)
+    monkeypatch.setenv("SILENT", silent)
+    fail(1, "rank 0 on n1 failed: x", "{nodes: 3, min_nodes: 2}", held=held)
+    assert ("--overlap" in fail.step.as_shell()) == overlaps
+
+
+def test_requeues_for_lost_nodes_end_when_three_have_saved_nothing(fail, monkeypatch):
+    monkeypatch.setenv("SILENT", "n3")
+    assert [fail(1, "x") for _ in range(4)] == ["requeued"] * 3 + ["failed"]
+    fail.folder.checkpoint(1).mkdir(parents=True)
+    assert fail(1, "x") == "requeued"
+
+
+def test_a_refusal_ends_a_first_start_and_requeues_a_restart(fail, monkeypatch):
+    assert fail(1, "data.path is gone", is_refusal=True) == "start"
+    monkeypatch.setenv("RANKSHIFT_FULL_SIZE", "3 3")
+    assert fail(1, "data.path is gone", is_refusal=True) == "requeued"
+
+
+def test_an_empty_record_of_a_failure_gives_one_true_message_everywhere(fail, program):
+    folder = fail.folder
+    assert [fail(1, "") for _ in range(3)] == [["n1", "n2", "n3"]] * 2 + ["failed"]
+    folder.failure.write_text("")
+    folder.job_id.write_text("7")
+    program("squeue", says("7|FAILED|0:00||NonZeroExitCode"))
+    message = f"a rank failed, and could not write why in {folder.failure}"
+    found = status.of_run(folder.root)
+    assert found.cause.startswith(message)
+    assert [failure["cause"] for failure in found.failures] == [message] * 3
+    with pytest.raises(JobError) as error:
+        submit.wait(SimpleNamespace(output=folder.root, steps=9), "7", print)
+    assert message in str(error.value)
+
+
+def test_the_job_of_a_users_own_script_counts_where_its_lock_cannot_be_seen(
+    fail, program, monkeypatch
+):
+    folder = fail.folder
+    with monkeypatch.context() as in_the_job:
+        in_the_job.setenv("ENVIRONMENT", "BATCH")
+        with folder.lock.hold():
+            attempts.note_start(folder, workers=3)
+    for word, state in [("RUNNING", "running"), ("PENDING", "queued")]:
+        program("squeue", says(f"7|{word}|1:00|n1|None"))
+        found = status.of_run(folder.root)
+        assert (found.state, found.job) == (state, "7")
+        with pytest.raises(InputError, match="job 7 is already queued or running"):
+            submit.check_not_queued(folder)
+    # The script has gone on to other work.
+    program("squeue", says("7|RUNNING|1:00|n1|None"))
+    folder.failure.write_text("x")
+    assert status.of_run(folder.root).state == "failed"
+
+
+@pytest.mark.parametrize(
+    ("more", "kept"),
+    [
+        ({}, "CPU_BIND HINT JWT MPI_TYPE NETWORK"),
+        ({"SLURM_JOB_ID": "1"}, "HINT JWT MPI_TYPE NETWORK"),
+        ({"SLURM_JOB_ID": "1", "SLURM_STEP_ID": "0"}, "HINT JWT NETWORK"),
+    ],
+)
+def test_a_users_settings_for_slurm_reach_sbatch_and_those_of_an_enclosing_job_do_not(
+    program, make_config, tmp_path, monkeypatch, more, kept
+):
+    for name in ("CPU_BIND", "HINT", "JWT", "MPI_TYPE", "NETWORK", "NTASKS"):
+        monkeypatch.setenv(f"SLURM_{name}", "pmix")
+    for name, value in more.items():
+        monkeypatch.setenv(name, value)
+    program("sbatch", f"env > {tmp_path}/seen; echo Submitted batch job 7")
+    submission = submit.Submission([make_config()])
+    submission.send([None])
+    seen = re.findall(r"(?m)^SLURM_(\w+)=pmix", (tmp_path / "seen").read_text())
+    assert sorted(seen) == kept.split()
+    assert ("--mpi=pmix" in submission.script()) == ("MPI_TYPE" in kept)
+
+
+@pytest.mark.parametrize("answer", ["echo Submitted batch job 7", "exit 1"])
+def test_what_an_array_leaves_is_its_owners_alone_and_so_are_older_files(
+    program, make_config, tmp_path, answer
+):
+    program("sbatch", answer)
+    logs = tmp_path / "sweep/logs/slurm"
+    logs.mkdir(parents=True)
+    logs.chmod(0o755)
+    (logs / "1_submitted.pkl").write_text("s3cret")
+    configs = [make_config("slurm.env={TOKEN: s3cret}") for _ in range(2)]
+    earlier = os.umask(0o022)
+    try:
+        with suppress(InputError):
+            submit.Submission(configs, tmp_path / "sweep").send([None, None])
+    finally:
+        os.umask(earlier)
+    holders = [p for p in logs.iterdir() if not p.is_symlink() and b"s3cret" in p.read_bytes()]
+    assert [stat.S_IMODE(path.stat().st_mode) for path in holders] == [0o600] * 4
+    assert stat.S_IMODE(logs.stat().st_mode) == 0o700
+
+
+def test_status_works_for_someone_who_cannot_read_the_jobs_log(program, make_config):
+    program("sbatch", "echo Submitted batch job 7")
+    with tempfile.TemporaryDirectory() as shared:
+        os.chmod(shared, 0o755)
+        submit.Submission([make_config(f"output={shared}/run")]).send([None])
+        folder = RunFolder(f"{shared}/run")
+        folder.job_log.write_text("error: s3cret")
+        folder.logs.joinpath("slurm").chmod(0)
+        user = os.geteuid()
+        # No mode keeps root out.
+        os.seteuid(user or 65534)
+        try:
+            with mock.patch.object(queue, "ask", return_value={"7": queue.Job("7", "FAILED")}):
+                found = status.of_run(folder.root)
+        finally:
+            os.seteuid(user)
+    assert found.state == "failed"
+    assert "s3cret" not in found.text()
+
+
+@pytest.mark.parametrize("is_a_link", [False, True])
+def test_a_submission_replaces_its_own_link_to_the_log_and_no_file_of_the_users(
+    program, make_config, tmp_path, is_a_link
+):
+    config = make_config()
+    folder = RunFolder(config.output)
+    for job in (7, 8):
+        program("sbatch", f"echo Submitted batch job {job}")
+        submit.Submission([config]).send([None])
+    assert folder.job_log.readlink().name == "8_0_log.out"
+    folder.job_log.unlink()
+    if is_a_link:
+        folder.job_log.symlink_to(tmp_path / "mine")
+    folder.job_log.write_text("mine")
+    before = jobs.snapshot(folder.root)
+    with pytest.raises(InputError, match=r"slurm\.log"):
+        submit.Submission([config]).send([None])
+    assert jobs.snapshot(folder.root) == before
+
+
+def test_a_refusal_of_sbatch_does_not_repeat_an_options_value(program, make_config):
+    program("sbatch", "echo sbatch: unrecognized option --key=a-long-s3cret >&2; exit 1")
+    config = make_config("slurm.sbatch_options=[--key=a-long-s3cret]")
+    with pytest.raises(InputError, match=r"option --key=<slurm\.sbatch_options>"):
+        submit.Submission([config]).check()
+
+
+def test_a_users_own_folder_is_left_alone_by_the_loop_and_by_doctor(fail, make_config, tmp_path):
+    config = make_config(f"output={tmp_path}/mine")
+    folder = RunFolder(config.output)
+    folder.logs.mkdir(parents=True)
+    for path in (folder.config, folder.failure, folder.job_log, folder.attempts):
+        path.write_text("mine")
+    before = jobs.snapshot(folder.root)
+    fail(1, "x")
+    assert restart.decide(folder, config.slurm, "7", "error: not ours", is_refusal=True) is None
+    with pytest.raises(InputError, match="not a run folder"):
+        restart.decide(folder, config.slurm, "7", "srun: error: n1: task 0: Killed")
+    assert next(doctor.examine(config)).remedy
+    assert jobs.snapshot(folder.root) == before

@@ -206,8 +206,10 @@ def test_a_killed_rank_a_frozen_rank_and_a_lost_node_each_cost_a_restart_in_the_
     ("node", "least"), [("n1", 2), pytest.param("n3", 3, marks=pytest.mark.long)]
 )
 def test_a_job_comes_back_from_a_warning_and_from_losing_its_batch_node_or_one_too_many(
-    repeat, local_run, gate, without, tmp_path, node, least
+    repeat, local_run, gate, without, tmp_path, monkeypatch, node, least
 ):
+    # The guards look once a minute.
+    monkeypatch.setenv("BASH_FUNC_sleep%%", '() { [ "$1" = 60 ] && command sleep 2; }')
     rewards = Path(shutil.copy(tiny.REWARDS, tmp_path))
     config = repeat(*ON_THREE, f"rewards={rewards}:gated", f"slurm.min_nodes={least}")
     gate(config, 1)

@@ -56,9 +56,14 @@ def requeue_count() -> int:
     return int(os.environ.get("SLURM_RESTART_COUNT", "0"))
 
 
+def is_restart() -> bool:
+    """Whether this job has had ranks before in this allocation."""
+    return FULL_SIZE in os.environ
+
+
 def is_started_again() -> bool:
     """Whether this job has had ranks before, in this allocation or before a requeue."""
-    return FULL_SIZE in os.environ or requeue_count() > 0
+    return is_restart() or requeue_count() > 0
 
 
 def clean_environment() -> dict[str, str]:

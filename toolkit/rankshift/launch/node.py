@@ -6,16 +6,32 @@ import resource
 import tempfile
 from pathlib import Path
 
+from rankshift.errors import InputError
+from rankshift.launch import libfabric
+
+GPU_LISTS = (
+    "CUDA_VISIBLE_DEVICES",
+    "GPU_DEVICE_ORDINAL",
+    "HIP_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
+)
+"""The variables in which Slurm names a task's GPUs, whatever the batch script has set them to."""
+FOR_THE_TASK = "RANKSHIFT_TASK_"
+"""With this before its name, the script's value for one of them reaches the task."""
+
 # Their defaults lie in the home folder, which all nodes share and some cannot write to.
 _CACHES = (
     "CUDA_CACHE_PATH",
     "FLASHINFER_WORKSPACE_BASE",
+    "MIOPEN_CUSTOM_CACHE_DIR",
+    "MIOPEN_USER_DB_PATH",
     "TORCH_EXTENSIONS_DIR",
     "TORCHINDUCTOR_CACHE_DIR",
     "TRITON_CACHE_DIR",
     "VLLM_CACHE_ROOT",
     "VLLM_CONFIG_ROOT",
 )
+_ALLOCATOR_SETTINGS = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 _AMD_DRIVER = Path("/dev/kfd")
 
 
@@ -32,16 +48,46 @@ def prepare() -> None:
     # with one interface (MPICH 5.0, Slurm 22.05). PyPI's build also has libfabric, whose are short.
     if "PMI_JOBID" in os.environ and list(importlib.metadata.distributions(name="mpich")):
         os.environ.setdefault("MPIR_CVAR_CH4_NETMOD", "ofi")
-        # A process has one libfabric, and FI_PROVIDER binds all its users. So where the site's
-        # own is the one that loads, NCCL's plugin must stay free to choose the fast network.
-        folders = os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)
-        if not any(os.path.exists(os.path.join(f, "libfabric.so.1")) for f in folders):
-            os.environ.setdefault("FI_PROVIDER", "tcp")
+        libfabric.choose()
     # Slurm names the granted GPUs in all three. ROCm would apply one list to the result of another.
     if _AMD_DRIVER.exists() and (granted := os.environ.get("ROCR_VISIBLE_DEVICES")):
         for name in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"):
             if os.environ.get(name) == granted:
                 del os.environ[name]
+    for name in GPU_LISTS:
+        wanted = os.environ.pop(FOR_THE_TASK + name, None)
+        if wanted is not None:
+            os.environ[name] = _granted_among(wanted, name)
+    # On ROCm the allocator's support for this depends on the build.
+    if not _AMD_DRIVER.exists():
+        _let_segments_expand()
+
+
+def _granted_among(wanted: str, name: str) -> str:
+    """The wanted GPUs in their order, but for those that Slurm has not given to this task."""
+    granted = os.environ.get(name, "").split(",")
+    listed = [gpu.strip() for gpu in wanted.split(",")]
+    if not all(gpu.isdigit() for gpu in [*listed, *granted]):
+        return wanted
+    kept = [gpu for gpu in listed if gpu in granted]
+    if not kept:
+        raise InputError(
+            f"slurm.env: {name} names none of the GPUs that Slurm has granted "
+            f"({','.join(granted)}). Leave it out."
+        )
+    return ",".join(kept)
+
+
+def _let_segments_expand() -> None:
+    """Micro-batches of changing lengths leave GiBs unusable between segments of fixed sizes.
+
+    The user's other settings of the allocator stay, and so does their own choice on this one.
+    """
+    name = next((name for name in _ALLOCATOR_SETTINGS if name in os.environ), None)
+    name = name or _ALLOCATOR_SETTINGS[0]
+    settings = os.environ.get(name, "")
+    if "expandable_segments" not in settings and "backend" not in settings:
+        os.environ[name] = f"{settings},expandable_segments:True".lstrip(",")
 
 
 def _private_folder() -> Path:

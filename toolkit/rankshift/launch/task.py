@@ -14,8 +14,14 @@ from rankshift.config import Config
 from rankshift.errors import InputError, JobError, StoppedError
 from rankshift.launch import node
 from rankshift.preflight.inputs import check_inputs
-from rankshift.printing import log
-from rankshift.processes import FULL_SIZE, die_with_parent, launched_rank, launched_tasks
+from rankshift.printing import fit_to_show, log
+from rankshift.processes import (
+    FULL_SIZE,
+    die_with_parent,
+    is_restart,
+    launched_rank,
+    launched_tasks,
+)
 from rankshift.runtime.start import Inputs
 from rankshift.storage.code import Code
 from rankshift.storage.run_folder import RunFolder
@@ -58,7 +64,7 @@ def run_task(
     with signals.handled(signals.received.add):
         from rankshift.launch.claim import join
 
-        summary = join(_for_those_left(config), inputs, after_stop, FULL_SIZE in os.environ)
+        summary = join(_for_those_left(config), inputs, after_stop, is_restart())
     return summary if private or launched_rank() else conclude(config)
 
 
@@ -78,7 +84,8 @@ def errors_as_exit_status() -> Iterator[None]:
         elif private:
             Path(private, "refusal").write_bytes(pickle.dumps(error))
         else:
-            print(f"{'stopped' if is_stop else 'error'}: {error}", file=sys.stderr, flush=True)
+            kind = "stopped" if is_stop else "error"
+            print(f"{kind}: {fit_to_show(str(error))}", file=sys.stderr, flush=True)
         sys.exit(error.exit_status)
 
 

@@ -13,6 +13,8 @@ import torch.distributed as dist
 
 from rankshift.device import Device
 from rankshift.offload.subgroups import IN_FLIGHT, Subgroup
+from rankshift.printing import log
+from rankshift.runtime import network
 from rankshift.runtime.world import World
 
 Tensors = Callable[[Subgroup], torch.Tensor]
@@ -38,6 +40,19 @@ def own_address(here: str, hosts: Iterable[str]) -> str:
         return route.getsockname()[0]
 
 
+def _warn_of_sockets(world: World, own: network.Network) -> None:
+    """All ranks call it, and rank 0 speaks. It is no error: some clusters have nothing faster."""
+    networks = world.gather(own)
+    slow = [rank for rank, each in enumerate(networks) if each.is_sockets]
+    if slow:
+        nodes = {world.places[rank].node for rank in slow}
+        log.warning(
+            f"NCCL has fallen back to sockets on {len(nodes)} of {world.nodes} nodes, such as "
+            f"{min(nodes)}. That is far slower than InfiniBand, Slingshot or EFA. "
+            f"{networks[slow[0]].remedy}"
+        )
+
+
 class TensorGroup:
     def __init__(self, world: World, device: Device, timeout_s: float) -> None:
         self._device, self._rank, self._size = device, world.rank, world.size
@@ -61,7 +76,23 @@ class TensorGroup:
             timeout=timeout,
             master_listen_fd=listener.detach() if listener else None,
         )
-        self._group = device.process_group(self._store, world.rank, world.size, address, timeout)
+        self.network = network.Network()
+        """What NCCL uses between nodes."""
+        if device.backend == "nccl" and world.nodes > 1:
+            self.network = network.observe(self._connect)
+            _warn_of_sockets(world, self.network)
+        else:
+            self._make_group()
+
+    def _make_group(self) -> None:
+        self._group = self._device.process_group(
+            self._store, self._rank, self._size, self._address, self._timeout
+        )
+
+    def _connect(self) -> None:
+        """Make the group and use it, since NCCL chooses its network at the first collective."""
+        self._make_group()
+        self.barrier()
 
     def reduce_to_owners(self, subgroups: Iterable[Subgroup], share: Tensors) -> Arrivals:
         """Yield each subgroup with a tensor which, on its owner, sums all ranks' shares."""

@@ -3,7 +3,6 @@
 import fcntl
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -14,18 +13,21 @@ from typing import Any, NamedTuple
 
 from rankshift.config import Config
 from rankshift.config.job import SlurmConfig
+from rankshift.config.private import keep_secrets
 from rankshift.errors import InputError
 from rankshift.host import gib
 from rankshift.launch import mpi_library
 from rankshift.launch.local import ONE_HOST
+from rankshift.printing import fit_to_show
 from rankshift.processes import clean_environment
+from rankshift.runtime.network import Network
 from rankshift.slurm.probe import LINKS_MARK, MARK
 from rankshift.slurm.request import mpi_plugin, setup_lines
 from rankshift.storage.run_folder import RunFolder
 
 _PATIENCE_S = 300
-# NCCL's own sockets, or those of libfabric under its plugin.
-_SOCKETS = re.compile(r"^Socket$|\((tcp|sockets)\b")
+# Slurm numbers a batch script and salloc's shell from here on. Those hold no resources.
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0
 Facts = list[dict[str, Any]]
 
 
@@ -41,7 +43,9 @@ class Finding(NamedTuple):
 
 
 def examine(config: Config) -> Iterator[Finding]:
-    slurm, per_gpu = config.slurm, config.ranks.per_gpu
+    keep_secrets(config)
+    slurm = config.slurm
+    per_gpu = config.ranks.per_gpu
     yield _run_folder(Path(config.output))
     try:
         library = " ".join(mpi_library.library_version().splitlines()[0].strip("\0").split())
@@ -54,9 +58,15 @@ def examine(config: Config) -> Iterator[Finding]:
     yield Finding("MPI", library)
     yield _slurm(slurm)
     env = os.environ.copy() if in_allocation else clean_environment() | ONE_HOST
-    # With the job's modules and variables, on which NCCL's choice of a network depends.
-    shell = ["bash", "-c", "\n".join([*setup_lines(slurm), 'exec "$@"']), "bash"]
-    facts, links, output_tail = _probe(shell * in_allocation + command, per_gpu, env)
+    if in_allocation:
+        # With the job's modules and variables, on which NCCL's choice of a network depends. They
+        # go in a private file, since anyone on the node can read a command line.
+        with tempfile.NamedTemporaryFile("w", prefix="rankshift-") as script:
+            script.write("\n".join([*setup_lines(slurm), 'exec "$@"']))
+            script.flush()
+            facts, links, output_tail = _probe(["bash", script.name, *command], per_gpu, env)
+    else:
+        facts, links, output_tail = _probe(command, per_gpu, env)
     yield _world(facts, tasks, command[0], output_tail, in_allocation)
     if facts:
         yield (gpus := _gpus(facts, in_allocation, per_gpu))
@@ -79,7 +89,7 @@ def _run_folder(output: Path) -> Finding:
             os.write(file.fileno(), b"0")
             os.fsync(file.fileno())
             try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except OSError:
                 text += ". It has no locks, so a second job in a folder goes unnoticed"
     except OSError as error:
@@ -119,7 +129,10 @@ def _srun(slurm: SlurmConfig, per_gpu: int) -> tuple[int, list[str]]:
     for_gpus = nodes * int(os.environ.get("SLURM_GPUS_ON_NODE", 1)) * per_gpu
     tasks = int(os.environ.get("SLURM_NTASKS", 0)) or for_gpus
     tasks = tasks if "SLURM_GPUS_ON_NODE" in os.environ else max(2, tasks)
-    options = [f"--mpi={mpi_plugin(slurm)}", f"--ntasks={tasks}", "--overcommit", "--overlap"]
+    options = [f"--mpi={mpi_plugin(slurm)}", f"--ntasks={tasks}", "--overcommit"]
+    # Only a shell that is itself a step needs this, and on a shared node it can hide GPUs.
+    if 0 <= int(os.environ.get("SLURM_STEP_ID", _FIRST_SPECIAL_STEP)) < _FIRST_SPECIAL_STEP:
+        options.append("--overlap")
     return tasks, ["srun", *options, "--kill-on-bad-exit=1", *slurm.srun_options, *slurm.wrapper]
 
 
@@ -130,7 +143,8 @@ def _probe(launcher: list[str], per_gpu: int, env: dict[str, str]) -> tuple[Fact
         ran = subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, env=env, timeout=_PATIENCE_S
         )
-        printed, tail = ran.stdout, ran.stderr.decode(errors="replace").strip()[-300:]
+        printed = ran.stdout
+        tail = fit_to_show(ran.stderr.decode(errors="replace")).strip()[-300:]
     except subprocess.TimeoutExpired as late:
         printed, tail = late.stdout or b"", f"no answer in {_PATIENCE_S} s"
     lines = printed.decode(errors="replace").splitlines()
@@ -185,31 +199,20 @@ def _links(links: Facts, tasks: int, error: str) -> Iterator[Finding]:
         remedy = "Name the interface in slurm.env: NCCL_SOCKET_IFNAME, or GLOO_SOCKET_IFNAME."
         yield Finding("tensors", f"the ranks could not exchange any: {error}", remedy)
         return
-    backend, networks = links[0]["backend"], sorted({_network(each["log"]) for each in links})
+    backend = links[0]["backend"]
+    networks = [Network(*each["network"]) for each in links]
+    names = sorted({network.name for network in networks} - {""})
+    slow = [network for network in networks if network.is_sockets]
     for where in ("in a node", "between nodes"):
         if not (rates := [each[where] for each in links if each[where]]):
             continue
         text = f"{backend} sums at {min(rates) / 1e9:.1f} GB/s a rank"
-        if where == "in a node" or not any(networks):
+        if where == "in a node" or not names:
             yield Finding(where, text)
-        elif not any(map(_SOCKETS.search, networks)):
-            yield Finding(where, f"{text}, over {', '.join(filter(None, networks))}")
+        elif slow:
+            yield Finding(where, f"{text}, and has fallen back to sockets", slow[0].remedy)
         else:
-            remedy = (
-                "Load the site's NCCL network plugin in slurm.modules."
-                if not any(each["has_mpichs_libfabric"] for each in links)
-                else "PyPI's mpich has brought its own libfabric, which NCCL's plugin then gets "
-                "too. Use the site's MPI (env/site-venv.sh), and load the plugin in slurm.modules."
-            )
-            yield Finding(where, f"{text}, and has fallen back to sockets", remedy)
-
-
-def _network(log: str) -> str:
-    """What NCCL's log says that it uses between nodes, with libfabric's provider if it has one."""
-    used = re.search(r"Using network (.+)", log)
-    provider = re.search(r"NET/OFI Selected provider is ([\w;]+)", log, re.IGNORECASE)
-    name = used[1].strip() if used else ""
-    return f"{name} ({provider[1]})" if provider and "Libfabric" in name else name
+            yield Finding(where, f"{text}, over {', '.join(names)}")
 
 
 def _pinning(facts: Facts) -> Finding:

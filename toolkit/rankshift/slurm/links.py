@@ -1,11 +1,7 @@
 """For `rankshift doctor`: times a sum over ranks, on the kind of group that a job would use."""
 
-import os
-import re
-import tempfile
 import time
 from contextlib import closing
-from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -16,14 +12,11 @@ from rankshift.runtime.tensor_group import TensorGroup
 from rankshift.runtime.world import World
 
 _TIMEOUT_S = 120
-_TELLING = re.compile(r"(Using network|NET/OFI Selected provider) .*", re.IGNORECASE)
 
 
 def time_links(device: Device) -> dict[str, Any]:
     """All ranks call it. They send at once, as they do in an update."""
-    with tempfile.NamedTemporaryFile() as log, closing(World()) as world:
-        # NCCL names its network only in its log.
-        os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="INIT,NET", NCCL_DEBUG_FILE=log.name)
+    with closing(World()) as world:
         device.configure(threads=1, reproducible=False)
         nodes = [place.node for place in world.places]
         seats = [nodes[:rank].count(node) for rank, node in enumerate(nodes)]
@@ -33,11 +26,8 @@ def time_links(device: Device) -> dict[str, Any]:
                 members = [rank for rank, key in enumerate(keys) if key == keys[world.rank]]
                 world.barrier()
                 found[where] = _rate(tensors, members, device) if members[1:] else None
-        lines = Path(log.name).read_text(errors="replace").splitlines()
-        return found | {
-            "log": "\n".join(sorted({m[0] for line in lines if (m := _TELLING.search(line))})),
-            "has_mpichs_libfabric": "/mpich/libfabric.so" in Path("/proc/self/maps").read_text(),
-        }
+            found["network"] = tensors.network
+        return found
 
 
 def _rate(tensors: TensorGroup, members: list[int], device: Device) -> float:

@@ -39,6 +39,9 @@ def main(ranks_per_gpu: int) -> None:
     if world.size > 1 and facts["threads"] and (not any(gpus) or _can_talk(gpus, ranks_per_gpu)):
         from rankshift.slurm.links import time_links
 
+        # With a log file of the user's own, NCCL's network would stay unknown.
+        os.environ.pop("NCCL_DEBUG_FILE", None)
+        os.environ.pop("NCCL_DEBUG", None)
         print(LINKS_MARK + json.dumps(time_links(device)) + "\n", end="", flush=True)
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rankshift.config.job import SlurmConfig
+from rankshift.printing import without_control_codes
 
 _ENDED = {
     *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL"),
@@ -92,8 +93,10 @@ def state(job_id: str) -> str:
     return ask([job_id])[job_id].state
 
 
-def is_live(job_id: str) -> bool:
-    return ask([job_id])[job_id].is_live
+def excluded_nodes(job_id: str) -> str:
+    """The job's --exclude, as Slurm writes a list of nodes."""
+    listed = _run("squeue", "--noheader", "--states=all", "--format=%x", f"--jobs={job_id}")
+    return listed.stdout.strip().replace("(null)", "")
 
 
 def pause_s(waited_s: float) -> float:
@@ -119,7 +122,7 @@ def follow(job_id: str, log: Path, show: Callable[[str], None]) -> str:
                 if not line.startswith(
                     (b"submitit INFO (", b"submitit WARNING (", b"submitit ERROR (")
                 ):
-                    show(line.decode(errors="replace"))
+                    show(without_control_codes(line.decode(errors="replace")))
         if known in (*_ENDED, HELD):
             return known
         time.sleep(1)

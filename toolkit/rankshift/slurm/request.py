@@ -8,7 +8,8 @@ from typing import Any
 from rankshift.config import Config
 from rankshift.config.job import SlurmConfig
 from rankshift.errors import InputError
-from rankshift.launch import mpi_library
+from rankshift.launch import mpi_library, node
+from rankshift.slurm import queued, variables
 
 # Enough for the worker, the CPU's part of the update, and reward helpers.
 _CPUS_PER_GPU = 4
@@ -38,8 +39,10 @@ def slurm_workers(config: Config) -> int:
 
 
 def mpi_plugin(slurm: SlurmConfig) -> str:
-    is_auto = slurm.mpi == "auto"
-    return mpi_library.srun_plugin(mpi_library.library_version()) if is_auto else slurm.mpi
+    if slurm.mpi != "auto":
+        return slurm.mpi
+    chosen = variables.for_a_new_job().get("SLURM_MPI_TYPE")
+    return chosen or mpi_library.srun_plugin(mpi_library.library_version())
 
 
 def task_python(slurm: SlurmConfig) -> str:
@@ -63,6 +66,9 @@ def request(config: Config) -> dict[str, Any]:
         extra[name] = value or True
     if "no-requeue" in extra:
         del extra["requeue"]
+    setup = [queued.version_line(), *setup_lines(slurm)]
+    if not gpus:
+        setup.append(f"export {node.FOR_THE_TASK}CUDA_VISIBLE_DEVICES=")
     parameters = {
         "nodes": slurm.nodes,
         # Binding a GPU to each task can break NCCL, so ranks choose by their number on the node.
@@ -74,7 +80,7 @@ def request(config: Config) -> dict[str, Any]:
         "signal_delay_s": slurm.warning_delay,
         "stderr_to_stdout": True,
         "additional_parameters": extra,
-        "setup": setup_lines(slurm) + ([] if gpus else ["export CUDA_VISIBLE_DEVICES=''"]),
+        "setup": setup,
         # Slurm 22.05's srun does not inherit the CPU count, and outlives a killed rank unasked.
         "srun_args": [
             f"--mpi={mpi_plugin(slurm)}",
@@ -88,8 +94,20 @@ def request(config: Config) -> dict[str, Any]:
 
 
 def setup_lines(slurm: SlurmConfig) -> list[str]:
-    """What the shell does before `srun`."""
-    return [
-        *(f"module load {shlex.quote(name)} || exit" for name in slurm.modules),
-        *(f"export {name}={shlex.quote(value)}" for name, value in slurm.env.items()),
-    ]
+    """What the shell does before `srun`. The lines may hold secrets."""
+    lines = [f"module load {shlex.quote(name)} || exit" for name in slurm.modules]
+    for name, value in slurm.model_dump()["env"].items():
+        # srun overwrites the lists of GPUs, so each task sets those itself.
+        exported = node.FOR_THE_TASK + name if name in node.GPU_LISTS else name
+        if isinstance(value, str):
+            lines.append(f"export {exported}={shlex.quote(value)}")
+        else:
+            lines += _copy_lines(value["from_env"], exported)
+    return lines
+
+
+def _copy_lines(source: str, target: str) -> list[str]:
+    """Shell lines that give a variable the value which another has in the job."""
+    message = shlex.quote(f"error: slurm.env: the job's environment has no {source}.")
+    stop = f"{{ echo {message} >&2; exit {InputError.exit_status}; }}"
+    return [f"{target}=$(printenv {shlex.quote(source)}) || {stop}", f"export {target}"]

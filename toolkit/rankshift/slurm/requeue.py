@@ -1,27 +1,17 @@
-"""Sends a job back to the queue: after its time-limit warning, and when restarts cannot help.
+"""Sends a job back to the queue: after its time-limit warning, and when restarts cannot help."""
 
-The batch scripts of release 0.1.0 run this module when srun has failed.
-"""
-
-import os
 import signal
 import subprocess
-import sys
-
-from submitit.core.utils import DelayedSubmission, JobPaths
+from collections.abc import Sequence
 
 from rankshift.errors import StoppedError, first_line
-from rankshift.printing import log, print_log
+from rankshift.printing import log
+from rankshift.processes import own_job_id
 from rankshift.slurm import queue
 from rankshift.storage import attempts, files
 from rankshift.storage.run_folder import RunFolder
 
-
-def own_job_id() -> str | None:
-    # An array's last task has the whole array's number, and requeueing that would restart all.
-    if task := os.environ.get("SLURM_ARRAY_TASK_ID"):
-        return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{task}"
-    return os.environ.get("SLURM_JOB_ID")
+_TRIES_OF_OTHER_NODES = 3
 
 
 def after_stop(output: str, stop: StoppedError) -> None:
@@ -56,24 +46,50 @@ def after_crash(folder: RunFolder, job_id: str, retries: int) -> None:
         now(folder, job_id, "retried")
 
 
-def now(folder: RunFolder, job_id: str, event: str) -> None:
+def for_other_nodes(folder: RunFolder, job_id: str, broken: Sequence[str]) -> None:
+    """Requeue a job that cannot go on where it is, unless that has not helped several times."""
+    saved = folder.saved_steps()
+    ours = [line for line in attempts.read(folder) if line.get("job") == job_id]
+    requeues = [line for line in ours if line["event"] == "requeued" and line["cause"]]
+    if sum(line["checkpoint"] == saved for line in requeues) >= _TRIES_OF_OTHER_NODES:
+        log.info(f"{_TRIES_OF_OTHER_NODES} requeues have saved no step, so the run stops")
+    elif now(folder, job_id, "requeued") and broken:
+        _exclude(job_id, broken)
+
+
+def now(folder: RunFolder, job_id: str, event: str) -> bool:
+    """Requeue the job, and return whether Slurm has done so."""
     # scontrol would also bring back a job that has just been cancelled.
     if queue.state(job_id) not in ("RUNNING", "UNKNOWN"):
-        return
-    cause = folder.failure.read_text() if folder.failure.exists() else None
+        return False
     earlier = attempts.read(folder)
-    attempts.note(folder, event, job=job_id, cause=cause)
-    log.info("requeueing job %s, to resume after %d steps", job_id, folder.saved_steps())
-    try:
-        subprocess.run(["scontrol", "requeue", job_id], capture_output=True, text=True, check=True)
-    except (OSError, subprocess.CalledProcessError) as error:
+    saved = folder.saved_steps()
+    attempts.note(
+        folder, event, job=job_id, cause=attempts.recorded_cause(folder), checkpoint=saved
+    )
+    log.info("requeueing job %s, to resume after %d steps", job_id, saved)
+    refusal = _scontrol("requeue", job_id)
+    if refusal:
         files.write_lines(folder.attempts, earlier)
-        reason = getattr(error, "stderr", "").strip() or first_line(error)
-        log.warning("Slurm does not requeue it (%s). Submit the same config again.", reason)
+        log.warning("Slurm does not requeue it (%s). Submit the same config again.", refusal)
+    return refusal is None
 
 
-if __name__ == "__main__":
-    print_log()
-    if job := own_job_id():
-        values = DelayedSubmission.load(JobPaths(sys.argv[1], job).submitted_pickle).args[1]
-        after_crash(RunFolder(values["output"]), job, values["slurm"]["retries"])
+def _exclude(job_id: str, nodes: Sequence[str]) -> None:
+    """Slurm allows this only while the job waits."""
+    names = ",".join(nodes)
+    together = ",".join(filter(None, [queue.excluded_nodes(job_id), names]))
+    refusal = _scontrol("update", f"JobId={job_id}", f"ExcNodeList={together}")
+    if refusal:
+        log.warning("Slurm does not keep the job off %s (%s).", names, refusal)
+    else:
+        log.info("the job will not get %s again", names)
+
+
+def _scontrol(*arguments: str) -> str | None:
+    """Run the command, and return why it has failed, if it has."""
+    try:
+        subprocess.run(["scontrol", *arguments], capture_output=True, text=True, check=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        return getattr(error, "stderr", "").strip() or first_line(error)
+    return None

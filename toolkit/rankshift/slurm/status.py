@@ -7,6 +7,8 @@ from statistics import median
 from typing import Any
 
 from rankshift.errors import InputError
+from rankshift.printing import fit_to_show
+from rankshift.processes import batch_job_id
 from rankshift.report.failures import failures_of, useful_share
 from rankshift.slurm import queue
 from rankshift.storage import attempts
@@ -52,7 +54,8 @@ class Status:
             cost = "after {step} steps, cost {lost_steps} of them and {seconds:.0f} s: {cause}"
             lines[f"failure {number}"] = cost.format(**failure)
         lines |= {"first cause": self.cause or "", "to go on": self._remedy}
-        return "\n".join(f"{name:16}{value}" for name, value in lines.items() if value)
+        text = "\n".join(f"{name:16}{value}" for name, value in lines.items() if value)
+        return fit_to_show(text)
 
     @property
     def _remedy(self) -> str:
@@ -69,15 +72,49 @@ def of_run(root: Path) -> Status:
 
 
 def of_many(folders: list[RunFolder]) -> list[Status]:
-    ids = [folder.read_job_id() or "" for folder in folders]
-    jobs = queue.ask(list(filter(None, ids)))
-    return [_describe(folder, jobs.get(at)) for folder, at in zip(folders, ids, strict=True)]
+    return list(map(_describe, folders, jobs_of(folders)))
+
+
+def jobs_of(folders: list[RunFolder]) -> list[queue.Job | None]:
+    """For each run, the job last submitted for it, or that of a user's script which is at work."""
+    submitted = [folder.read_job_id() or "" for folder in folders]
+    holders = [folder.lock.last_job() or "" for folder in folders]
+    known = queue.ask(list(filter(None, {*submitted, *holders})))
+    jobs = []
+    for folder, submitted_id, holder_id in zip(folders, submitted, holders, strict=True):
+        job = known.get(submitted_id)
+        holder = known.get(holder_id)
+        is_taken_over = holder and not (job and job.is_live) and _is_at_work(holder, folder)
+        jobs.append(holder if is_taken_over else job)
+    return jobs
+
+
+def read_job_log(folder: RunFolder) -> str:
+    """The submitted job's output, or nothing. Only its owner can read it."""
+    try:
+        return folder.job_log.read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def _is_at_work(job: queue.Job, folder: RunFolder) -> bool:
+    """Whether a job that has held the folder goes on with it. Its script may have other work."""
+    if not job.is_live or job.state == "UNKNOWN" or job.id == batch_job_id():
+        return False
+    if folder.lock.is_held():
+        return True
+    if folder.summary.exists():
+        return False
+    if job.state not in ("RUNNING", "COMPLETING"):
+        return True
+    events = [line["event"] for line in attempts.read(folder)]
+    return not folder.failure.exists() and events[-1:] != ["stopped"]
 
 
 def _describe(folder: RunFolder, job: queue.Job | None) -> Status:
     manifest, metrics, lines = folder.read_manifest(), folder.read_metrics(), attempts.read(folder)
     # What the folder says about an earlier job must not be taken for this one's fate.
-    submitted_at = folder.job_id.stat().st_mtime if job else 0
+    submitted_at = folder.job_id.stat().st_mtime if job and folder.job_id.exists() else 0
     events = [line["event"] for line in lines if line["time"] >= submitted_at - 1]
     state = _state(folder, job, events[-1] if events else None)
     steps = manifest["config"]["steps"] if manifest else None
@@ -116,9 +153,10 @@ def _state(folder: RunFolder, job: queue.Job | None, last_event: str | None) -> 
 
 
 def _cause(folder: RunFolder) -> str:
-    if folder.failure.exists():
-        return folder.failure.read_text().rstrip()
-    log = folder.job_log.read_text(errors="replace") if folder.job_log.exists() else ""
+    cause = attempts.recorded_cause(folder)
+    if cause:
+        return cause.rstrip()
+    log = read_job_log(folder)
     # Of the last attempt, which submitit's first line opens.
     lines = log.rpartition(" - Starting with ")[2].splitlines()
     errors = [line for line in lines if "error" in line.lower()] or lines[-1:]

@@ -3,29 +3,25 @@
 import os
 import re
 import shutil
-import signal
 import subprocess
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import submitit
 from submitit.core.utils import FailedJobError
 
-from rankshift import printing, signals
 from rankshift.config import Config
 from rankshift.config.job import RanksConfig
 from rankshift.config.learning import RolloutConfig
-from rankshift.config.loading import load_config
+from rankshift.config.private import keep_secrets
 from rankshift.errors import InputError, JobError
-from rankshift.launch.task import errors_as_exit_status, run_task
-from rankshift.processes import clean_environment, launched_rank
+from rankshift.printing import fit_to_show
 from rankshift.runtime.start import Inputs
-from rankshift.slurm import queue, requeue, restart
+from rankshift.slurm import queue, queued, restart, status, variables
 from rankshift.slurm.request import request, slurm_workers, task_python
-from rankshift.storage import files
+from rankshift.storage import attempts, files
 from rankshift.storage.code import Code
 from rankshift.storage.run_folder import RunFolder
 
@@ -36,6 +32,8 @@ _VARIABLES = {
     "array": ["ARRAY_INX"],
     "requeue": ["REQUEUE", "NO_REQUEUE"],
 }
+# What submitit and Slurm write in logs/slurm/ that may hold a config's values.
+_PRIVATE_FILES = ("*.pkl", "*_submission.sh", ".submission_file_*.sh", "*_log.out")
 
 
 class QueueFullError(InputError):
@@ -65,13 +63,16 @@ class Submission:
         self, configs: Sequence[Config], home: Path | None = None, parallel: int = 1
     ) -> None:
         """Several configs make an array, whose script and logs go under `home`."""
-        self._configs, first = configs, configs[0]
+        self._configs = configs
+        first = configs[0]
         for config in configs:
+            keep_secrets(config)
             config.check_split(slurm_workers(config))
         home = home or Path(first.output)
         if set(f"{home}") & set("%\\\n") or "\n" in os.getcwd():
             raise InputError("output: Slurm cannot write logs to a path with %, \\ or a line end.")
-        self._logs, python = home / "logs/slurm", task_python(first.slurm)
+        self._logs = home / "logs/slurm"
+        python = task_python(first.slurm)
         parameters = request(first)
         no_kill = "no-kill" in parameters["additional_parameters"]
         parameters["setup"].append(restart.shell(python, no_kill, str(self._logs)))
@@ -97,40 +98,40 @@ class Submission:
         """Queue a job for each config, with its code as it is now."""
         folders = [RunFolder(config.output) for config in self._configs]
         for folder in folders:
-            folder.logs.mkdir(parents=True, exist_ok=True)
-            files.remove(folder.failure)
-        self._logs.mkdir(parents=True, exist_ok=True)
+            _check_nothing_is_in_the_way(folder)
         values = [config.model_dump() for config in self._configs]
-        runs = [partial(run_as_task, hashes=files.known_hashes)] * len(values)
-        with _as_the_script_says(self.script()):
+        hashes = [files.known_hashes] * len(values)
+        with _private(self._logs), _as_the_script_says(self.script()):
+            for folder in folders:
+                folder.logs.mkdir(parents=True, exist_ok=True)
+                files.remove(folder.failure)
             try:
-                jobs = self._executor.map_array(_task, runs, values, codes)
+                jobs = self._executor.map_array(queued.train, values, codes, hashes)
             except FailedJobError as error:
                 raise _refusal(str(error)) from None
         for folder, job in zip(folders, jobs, strict=True):
             files.write_bytes(folder.job_id, (job.job_id + self._executor.at_cluster).encode())
-            files.remove(folder.job_log)
+            folder.job_log.unlink(missing_ok=True)
             folder.job_log.symlink_to(os.path.relpath(job.paths.stdout, folder.logs))
         return [job.job_id for job in jobs]
 
 
 def call_on_a_node(config: Config, function: Callable[..., None], *arguments: Any) -> None:
     """Make one call in a job of one task, with the config's partition and memory, and wait."""
-    one = config.slurm.model_copy(
-        update={"nodes": 1, "gpus_per_node": min(1, config.slurm.gpus_per_node)}
-    )
+    gpus = min(1, config.slurm.gpus_per_node)
+    one = config.slurm.model_copy(update={"nodes": 1, "min_nodes": None, "gpus_per_node": gpus})
     config = config.model_copy(
         update={"slurm": one, "ranks": RanksConfig(), "rollout": RolloutConfig()}
     )
     Submission([config]).check()
-    executor = _Executor(RunFolder(config.output).logs / "slurm", python=task_python(one))
+    logs = RunFolder(config.output).logs / "slurm"
+    executor = _Executor(logs, python=task_python(one))
     executor.update_parameters(**request(config), job_name=f"rankshift-{function.__name__}")
-    with _as_the_script_says(executor.script()):
-        job = executor.submit(function, *arguments)
-    if (
-        ending := queue.follow(job.job_id + executor.at_cluster, job.paths.stdout, print)
-    ) == "FORGOTTEN":
-        ending = "COMPLETED" if job.paths.result_pickle.exists() else ending
+    with _private(logs), _as_the_script_says(executor.script()):
+        job = executor.submit(queued.call, function, *arguments)
+    ending = queue.follow(job.job_id + executor.at_cluster, job.paths.stdout, print)
+    if ending == "FORGOTTEN" and job.paths.result_pickle.exists():
+        ending = "COMPLETED"
     if ending != "COMPLETED":
         raise JobError(f"job {job.job_id} ended as {ending}. Its log is {job.paths.stdout}.")
 
@@ -151,32 +152,66 @@ def plan_memory(config: Config, inputs: Inputs) -> list[str]:
 
 
 def check_not_queued(folder: RunFolder) -> None:
-    if (job_id := folder.read_job_id()) and queue.is_live(job_id):
+    (job,) = status.jobs_of([folder])
+    if job and job.is_live:
         raise InputError(
-            f"job {job_id} is already queued or running for {folder.root}. "
-            f"Wait for it, or run: scancel {job_id.replace('@', ' --clusters=')}"
+            f"job {job.id} is already queued or running for {folder.root}. "
+            f"Wait for it, or run: scancel {job.id.replace('@', ' --clusters=')}"
         )
 
 
 def wait(config: Config, job_id: str, show: Callable[[str], None]) -> None:
     """Follow a job through all its requeues."""
     folder = RunFolder(config.output)
-    ending, summary = (
-        queue.follow(folder.read_job_id() or job_id, folder.job_log, show),
-        folder.read_summary(),
-    )
+    ending = queue.follow(folder.read_job_id() or job_id, folder.job_log, show)
+    summary = folder.read_summary()
     if summary and summary["steps"] == config.steps:
         return
     if ending == queue.HELD:
         raise JobError(
             f"Slurm holds job {job_id} after its requeues. Run: scontrol release {job_id}"
         )
-    cause = f"Its log is {folder.job_log}. Submit the same config again to resume."
-    if folder.failure.exists():
-        cause = folder.failure.read_text().rstrip()
-        if cause in folder.job_log.read_text(errors="replace"):
-            cause = f"Its first cause is above, and in {folder.failure}."
+    cause = (attempts.recorded_cause(folder) or "").rstrip()
+    if not cause:
+        cause = f"Its log is {folder.job_log}. Submit the same config again to resume."
+    elif cause in status.read_job_log(folder):
+        cause = f"Its first cause is above, and in {folder.failure}."
     raise JobError(f"job {job_id} ended as {ending}. {cause}")
+
+
+def _check_nothing_is_in_the_way(folder: RunFolder) -> None:
+    """Refuse a folder in which a submission would replace a file that rankshift did not write."""
+    folder.check_writable()
+    if not re.fullmatch(r"(\d+(_\d+)?(@\S+)?)?", folder.read_job_id() or ""):
+        raise InputError(f"{folder.job_id} names no job, and would be replaced. Move it away.")
+    link = folder.job_log
+    is_ours = link.is_symlink() and link.readlink().match("slurm/*_log.out")
+    if os.path.lexists(link) and not is_ours:
+        raise InputError(
+            f"{link} is not rankshift's link to a job's log, and would be replaced. Move it away."
+        )
+
+
+@contextmanager
+def _private(logs: Path) -> Iterator[None]:
+    """Keep the scripts, pickles and logs in this folder from other users: they may hold secrets.
+
+    A umask would not do, since sbatch hands it on to the job, whose results are for sharing.
+    """
+    try:
+        logs.mkdir(mode=0o700, parents=True, exist_ok=True)
+        logs.chmod(0o700)
+    except OSError as error:
+        raise InputError(f"cannot make {logs} a private folder: {error.strerror}.") from None
+    try:
+        yield
+    finally:
+        for pattern in _PRIVATE_FILES:
+            for path in logs.glob(pattern):
+                # Another submission may be renaming its files.
+                with suppress(FileNotFoundError):
+                    if not path.is_symlink():
+                        path.chmod(0o600)
 
 
 def _refusal(stderr: str) -> InputError:
@@ -184,43 +219,23 @@ def _refusal(stderr: str) -> InputError:
         line.removeprefix("sbatch: ").removeprefix("error: ") for line in stderr.splitlines()
     ]
     kind = QueueFullError if "MaxSubmit" in stderr else InputError
-    return kind(f"Slurm refuses the request: {'; '.join(reasons)}. Check the slurm section.")
+    # sbatch quotes an option that it does not like.
+    said = fit_to_show("; ".join(reasons))
+    return kind(f"Slurm refuses the request: {said}. Check the slurm section.")
 
 
 @contextmanager
 def _as_the_script_says(script: str) -> Iterator[None]:
     """Hide from sbatch an enclosing job's variables, and the user's own that overrule the script.
 
-    submitit's way hides SLURM_CONF too.
+    submitit's way hides SLURM_CONF, and the user's other settings for Slurm, too.
     """
     options = [*re.findall(r"(?m)^#SBATCH --([\w-]+)", script), "export", "array", "wait", "error"]
-    names = (n for o in options for n in _VARIABLES.get(o, [o.upper().replace("-", "_")]))
-    kept = clean_environment().keys() - {f"SBATCH_{name}" for name in names}
+    names = [n for o in options for n in _VARIABLES.get(o, [o.upper().replace("-", "_")])]
+    overruling = {f"{prefix}_{name}" for prefix in ("SBATCH", "SLURM") for name in names}
+    kept = variables.for_a_new_job().keys() - overruling
     hidden = {name: os.environ.pop(name) for name in os.environ.keys() - kept}
     try:
         yield
     finally:
         os.environ.update(hidden)
-
-
-def _task(run: Callable[..., None], values: dict[str, Any], code: Code) -> None:
-    """What each task runs. Queued jobs hold this name and these arguments, so both must stay."""
-    # submitit ignores scancel's SIGTERM, and on SIGUSR2 ends rank 0 behind the others' backs.
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    signal.signal(signal.SIGCONT, signal.SIG_DFL)
-    signal.signal(signal.SIGUSR2, lambda *_: signals.received.add(signal.SIGUSR2))
-    run(values, code)
-
-
-@printing.forgiving()
-def run_as_task(values: dict[str, Any], code: Code, hashes: dict[str, str] | None = None) -> None:
-    printing.print_log()
-    files.known_hashes.update(hashes or {})
-    with errors_as_exit_status():
-        try:
-            run_task(load_config(values), code, partial(requeue.after_stop, values["output"]))
-        except InputError as error:
-            # `status` looks for the cause here. A folder in use is some other job's.
-            if not launched_rank() and not (folder := RunFolder(values["output"])).lock.is_held():
-                folder.failure.write_text(f"{error}\n")
-            raise

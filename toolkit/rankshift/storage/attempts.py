@@ -4,6 +4,7 @@ import os
 import time
 from typing import Any
 
+from rankshift.printing import fit_to_show
 from rankshift.storage import files
 from rankshift.storage.run_folder import RunFolder
 
@@ -50,7 +51,7 @@ def recorded_cause(folder: RunFolder) -> str | None:
     except OSError as error:
         return f"its cause is in {folder.failure}, which cannot be read: {error.strerror}.\n"
     if cause.strip("\0 \n"):
-        return cause
+        return fit_to_show(cause)
     return f"a rank failed, and could not write why in {folder.failure}. The disk may be full.\n"
 
 

@@ -52,11 +52,11 @@ class FolderLock:
         return job if re.fullmatch(r"\d+(_\d+)?", job) else None
 
     def is_held_by_another_job(self) -> bool:
-        return self.is_held() and not self._is_from_an_earlier_attempt()
+        return self.is_held() and not self._names_this_job()
 
     def check_free(self) -> None:
         """Refuse a folder in use. A job that has started again waits for its own dead ranks."""
-        if self.is_held() and self._is_from_an_earlier_attempt():
+        if processes.is_started_again() and self._names_this_job() and self.is_held():
             self._wait()
         if self.is_held():
             job = self.last_job()
@@ -92,9 +92,9 @@ class FolderLock:
             log.warning("%s allows no locks, so a second job there goes unnoticed.", self._root)
         return True
 
-    def _is_from_an_earlier_attempt(self) -> bool:
+    def _names_this_job(self) -> bool:
         job = processes.batch_job_id()
-        return job is not None and processes.is_started_again() and self.last_job() == job
+        return job is not None and self.last_job() == job
 
     def _wait(self) -> None:
         log.info("waiting for this job's last attempt to let go of %s", self._root)
