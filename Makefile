@@ -16,7 +16,7 @@ $(READY): setup.cfg env/pins.txt env/setup.sh
 
 setup-engines: $(ENGINES)
 
-$(ENGINES): setup.cfg env/pins.txt env/setup.sh env/setup-engines.sh
+$(ENGINES): setup.cfg env/pins.txt env/engine-pins.txt env/setup.sh env/setup-engines.sh
 	PYTHON=$(PYTHON) env/setup-engines.sh .venv-engines
 	touch $@
 

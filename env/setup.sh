@@ -13,4 +13,9 @@ if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
 fi
 [ -x "$venv/bin/pip" ] || "$python" -m venv "$venv"
 echo "Installing into $venv. The first time takes a few minutes."
-"$venv/bin/pip" install --quiet --constraint "$root/env/pins.txt" --editable "${root}[dev]" "$@"
+# Of two pins of one package, that in the file $FIRST_PINS counts.
+pins=$(mktemp)
+trap 'rm "$pins"' EXIT
+awk -F== '!seen[$1]++' ${FIRST_PINS:+"$FIRST_PINS"} "$root/env/pins.txt" >"$pins"
+# As a variable, they take the place of constraints that are meant for the machine's own torch.
+PIP_CONSTRAINT=$pins "$venv/bin/pip" install --quiet --editable "${root}[dev]" "$@"

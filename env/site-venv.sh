@@ -13,7 +13,6 @@ if ! command -v "${MPICC%% *}" >/dev/null; then
 fi
 "${PYTHON:-python3}" -m venv "$venv"
 "$venv/bin/pip" install --no-cache-dir --no-binary mpi4py --constraint "$root/env/pins.txt" mpi4py
-"$venv/bin/pip" install --constraint <(grep -E '^(torch|transformers)==' "$root/env/pins.txt") \
-    "${root}${2:+[$2]}"
+"$venv/bin/pip" install "${root}${2:+[$2]}"
 "$venv/bin/pip" uninstall --yes mpich
 "$venv/bin/rankshift" doctor

@@ -33,8 +33,8 @@ def environment(gpus):
 
 
 @contextmanager
-def installed(count=1, memory_bytes=16 * 2**30):
-    """Gives the `Gpu` that this process then has."""
+def installed(count=1, memory_bytes=16 * 2**30, capability=(9, 0)):
+    """Gives the `Gpu` that this process then has. An H100's capability is 9, and an A100's 8."""
     import torch
 
     from standin import cuda, gpu, kernels, nccl, tensors
@@ -50,7 +50,7 @@ def installed(count=1, memory_bytes=16 * 2**30):
 
     both = tensors.Functions, tensors.Operators
     patches = {
-        "standin.gpu.current": gpu.Gpu(count, memory_bytes),
+        "standin.gpu.current": gpu.Gpu(count, memory_bytes, capability),
         "standin.gpu.thread.device": 0,
         "standin.gpu.thread.stream": None,
         # Modes belong to a thread, and the backward pass starts without the first of them.

@@ -1,6 +1,7 @@
 """What a process knows of its GPU: which tensors lie there, its memory, and the host's waits."""
 
 import threading
+import warnings
 from contextlib import contextmanager
 
 import torch
@@ -29,8 +30,10 @@ thread = _Thread()
 
 
 class Gpu:
-    def __init__(self, count, memory_bytes):
+    def __init__(self, count, memory_bytes, capability):
         self.count, self.memory_bytes = count, memory_bytes
+        self.capability = capability
+        self.sync_debug_mode = "default"
         self.used = self.peak = self.reserved = self.allocations = self.waits = self.replays = 0
         self.emulator = Emulator(delay=random_delays(0))
         self.on_their_way = []
@@ -54,6 +57,8 @@ class Gpu:
     def note_wait(self):
         if thread.capture:
             raise DeviceError("the host waits for the device while a graph is being recorded")
+        if self.sync_debug_mode == "warn":
+            warnings.warn("called a synchronizing CUDA operation", stacklevel=1)
         self.waits += 1
         self.land()
 

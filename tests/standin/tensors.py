@@ -169,6 +169,13 @@ def _operate(func, args, kwargs):
     return result
 
 
+def _waits(func, inputs):
+    if func.overloadpacket is aten._grouped_mm:
+        # Without a kernel of its own, it reads the groups' sizes on the host and loops over them.
+        return gpu.current.capability[0] not in (9, 10) or inputs[0].dtype != torch.bfloat16
+    return func.overloadpacket in _WAITING
+
+
 def _check(func, args, inputs, written):
     indexes = list(tensors_in(args[1])) if func.overloadpacket in _INDEXING else []
     on_host = [tensor for tensor in inputs if place_of(tensor) is None]
@@ -178,7 +185,7 @@ def _check(func, args, inputs, written):
         is_index = any(tensor is index for index in indexes)
         if not (is_number or is_index) or any(tensor is each for each in written):
             raise DeviceError(f"{func} mixes host and device tensors")
-    if func.overloadpacket in _WAITING or any(
+    if _waits(func, inputs) or any(
         index.dtype == torch.bool or place_of(index) is None for index in indexes
     ):
         streams.current_stream().synchronize()

@@ -72,6 +72,8 @@ class Device:
         if self.is_gpu:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.cuda.set_device(self.torch)
+            # From torch 2.15 a default NCCL group takes this GPU, or else guesses one by its rank.
+            os.environ["LOCAL_RANK"] = str(self.torch.index)
             torch.use_deterministic_algorithms(reproducible)
             # cuDNN's attention plans anew for each shape, and nearly all of ours are new.
             torch.backends.cuda.enable_cudnn_sdp(False)

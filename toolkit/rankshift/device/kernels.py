@@ -1,5 +1,6 @@
 """The kernels that suit one device and not the other."""
 
+import inspect
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -13,6 +14,8 @@ from rankshift.printing import log
 
 # transformers spells these out in seven kernels, which keep fp32 copies for the backward pass.
 _PLAIN_RMS_NORMS = {"LlamaRMSNorm", "MistralRMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm"}
+# torch 2.11 has no such switch. There the kernel lets query heads share a key head unasked.
+_HAS_GQA_SWITCH = "enable_gqa" in inspect.signature(varlen_attn).parameters
 HIDDEN = -1e9
 """A mask's value where infinity will not do."""
 
@@ -50,8 +53,10 @@ def flash(query: torch.Tensor, key: torch.Tensor, *rest: Any, scale: float) -> A
 
     The arguments are those of `varlen_attn`.
     """
-    shares_keys = query.shape[1] != key.shape[1]
-    return varlen_attn(query, key, *rest, scale=scale, window_size=(-1, 0), enable_gqa=shares_keys)
+    options: dict[str, Any] = {"scale": scale, "window_size": (-1, 0)}
+    if _HAS_GQA_SWITCH:
+        options["enable_gqa"] = query.shape[1] != key.shape[1]
+    return varlen_attn(query, key, *rest, **options)
 
 
 def attend_in_parts(
@@ -113,7 +118,8 @@ def parts_work(device: torch.device, dtype: torch.dtype, head_size: int) -> bool
 def _gives(trial: Callable[[], torch.Tensor], expected: list[int], otherwise: str) -> bool:
     try:
         problem = None if trial().round().tolist() == expected else "its result is wrong"
-    except RuntimeError as error:
+    # Another version of torch may also lack the kernel's name, or take other arguments.
+    except (RuntimeError, AttributeError, TypeError, ValueError) as error:
         problem = first_line(error)
     if problem:
         log.warning(f"{otherwise}, and will be slower: {problem}")

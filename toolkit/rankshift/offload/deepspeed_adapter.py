@@ -20,7 +20,7 @@ from rankshift.offload.pipeline import Task
 from rankshift.offload.subgroups import MOMENTS, SubgroupState, auto_size, cut, states_of
 from rankshift.offload.updater import Fraction, Residents, Updater
 
-TESTED_VERSIONS = ("0.19.9",)
+TESTED_VERSIONS = ("0.19.9", "0.20.4")
 # Every way in which DeepSpeed reads or sets the state outside a step.
 _STATE_USERS = (
     "state_dict",
@@ -55,6 +55,8 @@ def interleave_deepspeed(
     adapter = _Adapter(zero, Updater(accelerator, size, gpu_fraction, residents, False, together))
     zero.unscale_and_clip_grads = adapter.update_all
     zero._optimizer_step = zero._reassign_or_swap_out_partitioned_parameters = lambda _: None
+    # With a factor from here, DeepSpeed 0.20 would go past those three, and step its own CPU Adam.
+    zero._grad_scale_for_cpu_adam = lambda *_: None
     for name in _STATE_USERS:
         setattr(zero, name, adapter.on_the_host(getattr(zero, name)))
 

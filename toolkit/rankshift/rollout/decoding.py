@@ -1,5 +1,6 @@
 """Two ways to get the next logits of a changing batch: with shared prompts, and plain."""
 
+import inspect
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -246,6 +247,9 @@ class PlainDecoder:
     def __init__(self, model: Model) -> None:
         self._model = model
         self._groups: dict[Key, _PlainGroup] = {}
+        # transformers 5.27 calls it `cache`, and 5.19 `past_key_values`.
+        arguments = inspect.signature(model.module.forward).parameters
+        self._cache_name = "cache" if "cache" in arguments else "past_key_values"
 
     def clear(self) -> None:
         self._groups = {}
@@ -278,7 +282,7 @@ class PlainDecoder:
         inputs = {"input_ids": state.ids}
         # At that length the cache's keys would be rotated in the old way.
         if state.cache is not None and state.ids.shape[1] - 1 != self._model.rope_switch:
-            inputs = {"input_ids": state.ids[:, -1:], "past_key_values": state.cache}
+            inputs = {"input_ids": state.ids[:, -1:], self._cache_name: state.cache}
         output = self._model.module(**inputs, use_cache=True, logits_to_keep=1)
-        state.cache = output.get("past_key_values")
+        state.cache = output.get(self._cache_name)
         return _with_routes(self._model, output.logits[:, -1])

@@ -45,7 +45,7 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, None, Any, None]:
         inputs, weight = ctx.saved_tensors
         rows = gradient.reshape(-1, len(weight))
-        ctx.total().addmm_(rows.t(), inputs.reshape(len(rows), -1))
+        ctx.total().addmm_(rows.t(), inputs.reshape(-1, weight.shape[1]))
         return (
             gradient @ weight if ctx.needs_input_grad[0] else None,
             None,

@@ -1,7 +1,7 @@
 """The `deepspeed` training backend: ZeRO-3 shards weights and gradients over a team of trainers.
 
 DeepSpeed only computes here. It never steps, and holds no optimizer state. Every workaround below
-is for DeepSpeed 0.19.9, the version that this file is tested with.
+is for DeepSpeed 0.19.9 and 0.20.4, the versions that this file is tested with.
 """
 
 import gc
@@ -202,7 +202,7 @@ class Zero3Trainer:
         self._parameters, self._team = model.parameters, team
 
 
-def _take_shards(zero: Any, parameters: Any) -> None:
+def _take_shards(zero: Any, parameters: Any, **_: Any) -> None:
     """Each member reads its own from the store. DeepSpeed would upload all, and broadcast them."""
     for parameter in (each for each in parameters if not hasattr(each, "ds_id")):
         zero._convert_to_deepspeed_param(parameter)
@@ -231,7 +231,10 @@ def _let_go_of_engines() -> None:
     """A stack and a cache would keep every engine alive, with its shards and process groups."""
     parameter_offload.FWD_MODULE_STACK.clear()
     wrapped = PartitionedParameterCoordinator._PartitionedParameterCoordinator__params_to_release
-    inspect.getclosurevars(wrapped).nonlocals["func"].cache_clear()
+    inner = inspect.getclosurevars(wrapped).nonlocals["func"]
+    # In DeepSpeed 0.19 all engines share this cache. In 0.20.4 each has its own.
+    if hasattr(inner, "cache_clear"):
+        inner.cache_clear()
 
 
 def _forget_earlier_teams(device: torch.device) -> None:
