@@ -11,7 +11,7 @@ import reference
 import standin
 import tiny
 from rankshift import device
-from rankshift.device import Device, Pace, kernels
+from rankshift.device import Device, Pace, graphs, kernels
 from rankshift.models.shape import Shape, head_gives_logits
 from rankshift.offload import InterleavedAdamW
 from rankshift.preflight.activations import Activations
@@ -152,12 +152,83 @@ def test_a_flash_kernel_that_is_missing_or_wrong_is_left_with_a_warning(
     assert message in warnings[0]
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_few_long_lanes_are_cut_into_parts_and_many_or_short_ones_are_not(dtype):
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
+def test_a_few_long_lanes_are_cut_into_parts_that_give_the_attention_of_the_whole(dtype, tolerance):
+    """The lanes' keys end at different places, so that some parts are hidden altogether."""
+    lanes, heads, size, multiprocessors = 2, 8, 16, 132
+    generator = torch.Generator().manual_seed(0)
+    query = torch.randn(lanes, heads, 3, size, generator=generator).to(dtype)
     with standin.installed():
-        keys = torch.empty(1, 2, 8, 128, dtype=dtype)
-        shapes = (4, 32_000), (1, 2048), (64, 32_000), (4, 600)
-        assert [Device().key_parts(rows, keys, length) for rows, length in shapes] == [13, 4, 1, 1]
+        cache = torch.empty(1, 2, heads, size, dtype=dtype)
+        parts = Device().key_parts(lanes, cache, 32_000)
+        assert Device().key_parts(64, cache, 32_000) == Device().key_parts(lanes, cache, 600) == 1
+    assert multiprocessors <= lanes * heads * parts <= 4 * multiprocessors
+    length = 16 * parts
+    key, value = torch.randn(2, lanes, heads, length, size, generator=generator).to(dtype)
+    is_hidden = torch.arange(length) >= torch.tensor([length - 5, 40]).view(lanes, 1, 1, 1)
+    scores = (query.double() @ key.double().mT).masked_fill(is_hidden, -torch.inf)
+    expected = scores.softmax(dim=-1) @ value.double()
+
+    def cut(tensor):
+        """From (lanes, heads, keys, size) to (lanes x parts, heads, keys of a part, size)."""
+        return tensor.unflatten(2, (parts, -1)).transpose(1, 2).flatten(0, 1).cuda()
+
+    with standin.installed():
+        mask = cut((kernels.HIDDEN * is_hidden).to(dtype).mT).view(lanes * parts, 1, 1, -1)
+        found = kernels.attend_in_parts(query.cuda(), cut(key), cut(value), mask, 1.0, parts).cpu()
+    assert (found - expected).abs().max() < tolerance
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "has_graph"),
+    [
+        ((9, 0), torch.bfloat16, True),
+        ((8, 0), torch.bfloat16, False),
+        ((9, 0), torch.float32, False),
+    ],
+)
+def test_experts_get_a_graph_only_where_their_kernel_does_not_wait(
+    tiny_model, warnings, capability, dtype, has_graph
+):
+    graphs._warn_once.cache_clear()
+    folder = tiny_model("Qwen3-MoE")
+    with standin.installed(capability=capability) as gpu:
+        engine = make_engine(load(folder, dtype), 1.0, frozenset())
+        (group,) = generate(engine, [request(0, 7, limit=12)])
+    assert bool(gpu.replays) == has_graph
+    assert len(warnings) == (0 if has_graph else 1)
+    for sample in plain(group):
+        expected = reference.logprobs(reference.load_model(folder), sample, 1.0)
+        error = (torch.tensor(sample["logprobs"]) - expected).abs().median()
+        assert error < (1e-5 if dtype == torch.float32 else 0.02)
+
+
+def test_the_flash_kernel_is_called_as_torch_2_11_allows(monkeypatch):
+    newer = kernels.varlen_attn
+    switch = {"enable_gqa": True} if kernels._HAS_GQA_SWITCH else {}
+
+    def older(*tensors, scale, window_size):
+        return newer(*tensors, scale=scale, window_size=window_size, **switch)
+
+    monkeypatch.setattr(kernels, "varlen_attn", older)
+    monkeypatch.setattr(kernels, "_HAS_GQA_SWITCH", False)
+    with standin.installed():
+        assert Device().has_flash(torch.bfloat16, 16)
+
+
+def test_a_flash_kernel_that_takes_other_arguments_is_left_with_a_warning(monkeypatch, warnings):
+    monkeypatch.setattr(kernels, "varlen_attn", lambda *tensors, is_causal: None)
+    with standin.installed():
+        assert not Device().has_flash(torch.bfloat16, 16)
+    assert "unexpected keyword argument" in warnings[0]
+
+
+def test_a_new_nccl_group_is_told_this_ranks_gpu(monkeypatch):
+    """torch reads this variable, and without it takes the rank in the group for the GPU."""
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    with standin.installed(count=4):
+        Device(rank_on_node=3).configure(threads=1, reproducible=False)
+    assert torch.distributed.get_node_local_rank() == 3
 
 
 def test_a_long_completion_needs_no_mask_on_a_cpu(make_config, tiny_model, monkeypatch):

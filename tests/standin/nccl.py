@@ -89,6 +89,7 @@ def through_torch(func, args, kwargs, tensors):
 
 def patches():
     init, destroy = dist.init_process_group, dist.destroy_process_group
+    backend_of = dist.get_backend
 
     def init_process_group(backend=None, *args, **kwargs):
         global _default_is_nccl
@@ -100,7 +101,12 @@ def patches():
             _meet(_gloo_of(group or dist.group.WORLD), "teardown")
         destroy(group)
 
+    def get_backend(group=None):
+        """DeepSpeed would send its tensors by way of the host if it heard of gloo."""
+        return "nccl" if _default_is_nccl else backend_of(group)
+
     return {
+        "torch.distributed.get_backend": get_backend,
         "torch.distributed.ProcessGroupNCCL": ProcessGroupNCCL,
         "torch.distributed.init_process_group": init_process_group,
         "torch.distributed.destroy_process_group": destroy_process_group,
