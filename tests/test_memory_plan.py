@@ -1,17 +1,24 @@
 """The memory plan, from configs alone. The sizes are those on the models' cards."""
 
 import re
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
+import torch
 from transformers import AutoConfig
 
 import jobs
 import rankshift
+import standin
 import tiny
 from rankshift import api, host
 from rankshift.models.files import ModelFiles
 from rankshift.models.shape import Shape
+from rankshift.offload.accelerator import Cuda
+from rankshift.offload.performance import Traffic
+from rankshift.offload.subgroups import states_of
+from rankshift.offload.updater import Updater
 from rankshift.preflight.memory_plan import Machine, MemoryPlan
 from rankshift.slurm.submit import plan_memory
 
@@ -49,7 +56,9 @@ def planned(models, name, *overrides):
     (example,) = jobs.ROOT.glob(f"examples/*_{name.replace('8b', '7b')}.yaml")
     config = rankshift.load_config(example, overrides)
     return "\n".join(
-        plan_memory(config, SimpleNamespace(model=ModelFiles(models[name]), frozen={}))
+        plan_memory(
+            config, SimpleNamespace(model=ModelFiles(models[name]), frozen={}, eval_data=[])
+        )
     )
 
 
@@ -137,6 +146,63 @@ def test_a_sample_longer_than_a_micro_batch_counts_whole(models, make_config):
         return plan.trainer["activations~"]
 
     assert activations(20_000) / activations(10_000) == pytest.approx(2, rel=0.1)
+
+
+def test_residents_leave_room_for_the_longest_answer_after_any_number_of_short_ones(models):
+    """The device is empty here, so the steps so far have needed none of it."""
+    config = rankshift.load_config(jobs.ROOT / "examples/llama_70b.yaml")
+    machine = Machine(64, 8, has_gpus=True, gpu_bytes=79 * 2**30)
+    plan = MemoryPlan(config, Shape.read(models["70b"]), machine)
+    own_state = 12 * 70.6e9 / 64
+    assert sum(plan.trainer.values()) + own_state > machine.gpu_bytes
+    assert sum(plan.trainer.values()) + plan.resident_bytes < machine.gpu_bytes
+
+    def residents(most_bytes):
+        with standin.installed():
+            updater = Updater(
+                Cuda(torch.device("cuda", 0)), 1024, 1, most_resident_bytes=most_bytes
+            )
+            states = states_of(updater.memory.arena([8 * 1024] * 3), 1024, 0)
+            updater.place(states, Traffic("in place"))
+            count = len(updater.residents)
+            updater.swap_out()
+            updater.memory.close()
+        return count
+
+    assert [residents(12 * 1024 * subgroups) for subgroups in (0, 3.5, 100)] == [0, 3, 8]
+
+
+def test_a_small_model_keeps_its_residents_unless_ranks_share_the_gpu(models, make_config):
+    def resident_bytes(per_gpu):
+        machine = Machine(4, 1, has_gpus=True, gpu_bytes=79 * 2**30)
+        config = make_config(f"ranks.per_gpu={per_gpu}")
+        return MemoryPlan(config, Shape.read(models["1.5b"]), machine).resident_bytes
+
+    assert resident_bytes(per_gpu=1) > 12 * 1.54e9
+    assert resident_bytes(per_gpu=2) == 0
+
+
+def test_one_memory_for_the_host_and_the_gpus_counts_once(models, make_config):
+    """A node of four MI300A has 512 GiB, of which the host sees all and each GPU a quarter."""
+    apart = Machine(8, 2, has_gpus=True, gpu_bytes=128 * 2**30, host_bytes=512 * 2**30)
+    unified = replace(apart, unified_bytes=512 * 2**30)
+    config = make_config("rollout.engine=vllm", "train.backend=deepspeed")
+
+    def plan(machine):
+        return MemoryPlan(config, Shape.read(models["32b"]), machine)
+
+    def on_a_node(plan):
+        return sum(plan.host.values()) + 4 * sum(plan.sampler.values())
+
+    assert on_a_node(plan(apart)) > 800 * 2**30
+    plan(apart).check()
+    # The host's 367 GiB leave a GPU 36, and the weights alone have 61.
+    with pytest.raises(rankshift.InputError, match=r"share one memory, needs .* and has 512\.0"):
+        plan(unified).check()
+    larger = plan(replace(unified, workers=32, nodes=8))
+    larger.check()
+    assert 500 * 2**30 < on_a_node(larger) <= 512 * 2**30
+    assert larger.resident_bytes == 0
 
 
 def test_a_dry_run_prints_the_plan_and_needs_no_weights(models, make_config):

@@ -1,7 +1,8 @@
-"""How much memory this process may use: the machine's, or less where Slurm's cgroup says so."""
+"""The memory and threads that this process may use: the machine's, or less in Slurm's cgroup."""
 
 import re
 import shutil
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,8 +13,12 @@ def gib(size_bytes: float) -> str:
     return f"{size_bytes / 2**30:.1f} GiB"
 
 
+def physical_bytes() -> int:
+    return _meminfo("MemTotal")
+
+
 def total_bytes() -> int:
-    return min([_meminfo("MemTotal"), *(limit for limit, _ in _cgroups())])
+    return min([physical_bytes(), *(limit for limit, _ in _cgroups())])
 
 
 def available_bytes() -> int:
@@ -25,6 +30,17 @@ def shared_memory_bytes() -> int:
     return shutil.disk_usage("/dev/shm").free
 
 
+def thread_limits() -> dict[str, int]:
+    """Each limit on this node's threads, by the file that holds it."""
+    paths = [Path("/proc/sys/kernel", name) for name in ("pid_max", "threads-max")]
+    paths += [folder / "pids.max" for folder, _ in _cgroup_folders("pids")]
+    limits = {}
+    for path in paths:
+        with suppress(OSError, ValueError):
+            limits[str(path)] = int(path.read_text())
+    return limits
+
+
 def _meminfo(name: str) -> int:
     found = re.search(rf"^{name}:\s+(\d+) kB", Path("/proc/meminfo").read_text(), re.MULTILINE)
     assert found
@@ -34,16 +50,21 @@ def _meminfo(name: str) -> int:
 def _cgroups() -> list[tuple[int, int]]:
     """The limit and the use, without page cache, of each control group around this process."""
     groups = []
+    for folder, is_version_1 in _cgroup_folders("memory"):
+        limit = "memory.limit_in_bytes" if is_version_1 else "memory.max"
+        # A group without a limit has no such file, or one that says "max".
+        with suppress(OSError, ValueError):
+            stat = (folder / "memory.stat").read_text()
+            used = re.findall(r"^(?:anon|total_rss) (\d+)", stat, re.MULTILINE)
+            groups.append((int((folder / limit).read_text()), sum(map(int, used))))
+    return groups
+
+
+def _cgroup_folders(controller: str) -> Iterator[tuple[Path, bool]]:
+    """This process's control group and those around it, each with whether it is of version 1."""
     for line in _OWN_CGROUPS.read_text().splitlines():
         _, controllers, path = line.split(":", 2)
-        if controllers not in ("", "memory"):
-            continue
-        own = Path(path.lstrip("/"))
-        limit = "memory.limit_in_bytes" if controllers else "memory.max"
-        for folder in (_CGROUPS / controllers / part for part in (own, *own.parents)):
-            # A group without a limit has no such file, or one that says "max".
-            with suppress(OSError, ValueError):
-                stat = (folder / "memory.stat").read_text()
-                used = re.findall(r"^(?:anon|total_rss) (\d+)", stat, re.MULTILINE)
-                groups.append((int((folder / limit).read_text()), sum(map(int, used))))
-    return groups
+        if controllers in ("", controller):
+            own = Path(path.lstrip("/"))
+            for part in (own, *own.parents):
+                yield _CGROUPS / controllers / part, bool(controllers)

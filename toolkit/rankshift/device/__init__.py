@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from rankshift.device import kernels
 from rankshift.device.graphs import Graphed, Step
+from rankshift.host import physical_bytes
 from rankshift.processes import libc
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
@@ -104,6 +105,14 @@ class Device:
     @property
     def memory_bytes(self) -> int | None:
         return torch.cuda.get_device_properties(self.torch).total_memory if self.is_gpu else None
+
+    @property
+    def unified_bytes(self) -> int | None:
+        """The node's memory, where the host and its GPUs have one between them, as on an MI300A."""
+        if not self.is_gpu:
+            return None
+        is_integrated = torch.cuda.get_device_properties(self.torch).is_integrated
+        return physical_bytes() if is_integrated or "MI300A" in self.name else None
 
     @property
     def backend(self) -> str:

@@ -79,6 +79,8 @@ class Shape:
     is_tied: bool
     in_experts: int = 0
     """Parameters that transformers joins from many tensors, and so copies as it loads them."""
+    routes: int = 0
+    """The experts that one token goes to, over all layers."""
     adapter: int = 0
     """Parameters that LoRA adds. They are then all that is trained."""
     frozen: tuple["Shape", ...] = ()
@@ -120,6 +122,7 @@ class Shape:
             any(name.endswith(".q_norm") for name, _ in module.named_modules()),
             bool(getattr(module.config, "tie_word_embeddings", False)),
             sum(p.numel() for block in blocks for p in block.experts.parameters()),
+            len(blocks) * size("num_experts_per_tok", 1),
         )
 
     @property

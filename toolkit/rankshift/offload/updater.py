@@ -51,8 +51,12 @@ class Updater:
         residents: Residents = "auto",
         same_bits: bool = False,
         together: Callable[[], object] = lambda: None,
+        most_resident_bytes: float = math.inf,
     ) -> None:
-        """With `same_bits`, a subgroup's place follows from its index and the fraction alone."""
+        """With `same_bits`, a subgroup's place follows from its index and the fraction alone.
+
+        `most_resident_bytes` holds "auto" residents to what the largest step would leave free.
+        """
         if gpu_fraction != "auto" and (isinstance(gpu_fraction, str) or not 0 <= gpu_fraction <= 1):
             raise ValueError(f"gpu_fraction is {gpu_fraction!r}. Give 'auto', or from 0 to 1.")
         if residents != "auto" and (not isinstance(residents, int) or residents < 0):
@@ -61,6 +65,7 @@ class Updater:
             raise ValueError(f"subgroup_size is {size}. Give a multiple of 1024.")
         self.accelerator, self.size, self.memory = accelerator, size, HostMemory(accelerator)
         self._fraction, self._most_residents, self._same_bits = gpu_fraction, residents, same_bits
+        self._most_resident_bytes = most_resident_bytes
         self._on_host = HostPipeline(self.memory, size)
         self.pipeline = Pipeline(accelerator, self.memory, size) if accelerator else None
         self.model: PerformanceModel | None = None
@@ -127,8 +132,9 @@ class Updater:
         assert self.accelerator
         if self._most_residents != "auto":
             return list(order[: self._most_residents])
-        room = self.accelerator.spare_bytes() - self._unallocated_bytes
+        room: float = self.accelerator.spare_bytes() - self._unallocated_bytes
         room += _STATE_BYTES * sum(state.size for state in self.residents)
+        room = min(room, self._most_resident_bytes)
         fitting = []
         for state in order:
             if (room := room - _STATE_BYTES * state.size) < 0:

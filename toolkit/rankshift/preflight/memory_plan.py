@@ -13,6 +13,7 @@ from rankshift.host import gib
 from rankshift.models.shape import Shape, zero3_bucket
 from rankshift.offload.pipeline import RING
 from rankshift.offload.subgroups import IN_FLIGHT, auto_size
+from rankshift.preflight import live_processes
 from rankshift.preflight.activations import Activations
 from rankshift.printing import log
 
@@ -23,6 +24,8 @@ _RANK_GIB = 0.45
 # An allowance that no one has measured: the context, NCCL's buffers and the allocator's gaps.
 ALLOWANCE, _CUDA_GIB = "CUDA and NCCL~", 4
 _USUAL_GPU_BYTES = 79 * 2**30
+# The share of a GPU that a trainer may plan to fill.
+_FULL = 0.95
 # A checkpoint that needs a faster file system than this may not fit the time-limit warning.
 _WRITE_BYTES_PER_S = 1e9
 
@@ -37,10 +40,30 @@ class Machine:
     gpu_bytes: float | None = None
     host_bytes: float | None = None
     shared_bytes: float | None = None
+    unified_bytes: float | None = None
+    """A node's memory, where its host and its GPUs have one between them."""
+
+    @property
+    def ranks_per_node(self) -> int:
+        return math.ceil(self.workers / self.nodes)
+
+
+def weight_bytes(config: Config, has_gpus: bool) -> int:
+    dtype = config.model.dtype
+    return 2 if dtype == "bfloat16" or (dtype == "auto" and has_gpus) else 4
+
+
+def checkpoint_bytes(config: Config, shape: Shape, width: int) -> int:
+    """Masters and two moments in fp32, and the older versions that are still sampled from."""
+    return (shape.adapter or shape.parameters) * (12 + width * (config.versions_kept - 1))
+
+
+def _exact(parts: Parts) -> float:
+    return sum(size for name, size in parts.items() if not name.endswith("~"))
 
 
 def _check(place: str, parts: Parts, limit: float | None, remedy: str, lower: str = "") -> None:
-    exact = sum(size for name, size in parts.items() if not name.endswith("~"))
+    exact = _exact(parts)
     if limit and exact > limit:
         raise InputError(f"{place} needs at least {gib(exact)}, and has {gib(limit)}. {remedy}.")
     if limit and (total := sum(parts.values())) > limit:
@@ -51,10 +74,13 @@ def _check(place: str, parts: Parts, limit: float | None, remedy: str, lower: st
 
 
 class MemoryPlan:
-    def __init__(self, config: Config, shape: Shape, machine: Machine) -> None:
+    def __init__(
+        self, config: Config, shape: Shape, machine: Machine, environments: int = 0
+    ) -> None:
+        """`environments` is how many are live at once, in the whole job."""
         self._config, self._shape, self._machine = config, shape, machine
-        dtype = config.model.dtype
-        self._width = 2 if dtype == "bfloat16" or (dtype == "auto" and machine.has_gpus) else 4
+        self._environments = environments
+        self._width = weight_bytes(config, machine.has_gpus)
         self._sum_width = 8 if config.reproducible else 4
         self._is_sharded = config.train.traits.is_sharded
         self._reserves = config.rollout.traits.reserves_memory
@@ -67,12 +93,14 @@ class MemoryPlan:
         self._limit = machine.gpu_bytes and machine.gpu_bytes / config.ranks.per_gpu
         chunk = logits_per_chunk(self._gpu_bytes if machine.has_gpus else None)
         self._activations = Activations(config, shape, self._width, chunk, machine.has_gpus)
-        self.gpu_share = self._engines_share()
         self.host_sum_fraction = 0.0
+        self._room = self._room_of_a_rank()
+        self.gpu_share = self._engines_share()
         self.team = self._smallest_team()
         self.host_sum_fraction = self._sum_on_host()
         self.trainer, self.sampler = self._trainer(self.team), self._sampler()
-        self.host = self._host()
+        self.host = self._host(self.trainer)
+        self.resident_bytes = self._left_for_residents()
 
     def lines(self) -> list[str]:
         places = {"host, each node": self.host}
@@ -97,15 +125,18 @@ class MemoryPlan:
         _check(f"a rollout GPU{part}", self.sampler, self._limit, splitting, lower)
         if not self._config.eval.only:
             _check(f"a trainer's GPU{part}", self.trainer, self._limit, sharding)
+        if self._environments:
+            spreading = f"Use more nodes or memory, or {live_processes.REMEDY}"
         _check("each node", self.host, machine.host_bytes, spreading)
+        one_memory = "each node, whose host and GPUs share one memory,"
+        _check(one_memory, self._host_and_gpus(), machine.unified_bytes, spreading)
         # A rank that has a node to itself shares nothing.
         if machine.workers > machine.nodes:
             _check("/dev/shm", store, machine.shared_bytes, "Enlarge it, or lower rollout.lag")
 
     def check_warning(self, seconds: int) -> None:
         """Warn when a checkpoint may take longer than Slurm's warning leaves."""
-        older = self._config.versions_kept - 1
-        size = self._trained * (12 + self._width * older)
+        size = checkpoint_bytes(self._config, self._shape, self._width)
         if size > seconds * _WRITE_BYTES_PER_S:
             log.warning(
                 f"a checkpoint has {size / 1e9:.0f} GB, and must be written in the {seconds} s "
@@ -113,19 +144,46 @@ class MemoryPlan:
                 "GB/s, raise slurm.warning_seconds."
             )
 
+    def _room_of_a_rank(self) -> float:
+        """What the plan may fill of a GPU."""
+        machine = self._machine
+        room = self._gpu_bytes / self._config.ranks.per_gpu
+        if machine.unified_bytes:
+            on_the_host = sum(self._host(self._trainer(machine.workers)).values())
+            room = min(room, (machine.unified_bytes - on_the_host) / machine.ranks_per_node)
+        return room
+
+    def _host_and_gpus(self) -> Parts:
+        """Of a node whose ranks are all in the larger role."""
+        roles = [self.sampler] if self._config.eval.only else [self.sampler, self.trainer]
+        exact = max(map(_exact, roles))
+        estimated = max(sum(parts.values()) for parts in roles) - exact
+        ranks = self._machine.ranks_per_node
+        return self.host | {"GPUs": ranks * exact, "GPUs~": ranks * estimated}
+
+    def _left_for_residents(self) -> float:
+        """What a trainer's largest step leaves free, however short the steps so far have been."""
+        # On a shared GPU, what looks spare may be what another rank is about to need. In one
+        # memory with the host, a resident is a second copy.
+        if self._config.ranks.per_gpu > 1 or self._machine.unified_bytes:
+            return 0.0
+        return max(0.0, _FULL * self._room - sum(self.trainer.values()))
+
     def _engines_share(self) -> float:
         """Of the whole GPU: what the config says, or else what the rest leaves."""
         share = self._config.rollout.engine_args.get("gpu_memory_utilization")
         if isinstance(share, int | float):
             return share
-        room = self._gpu_bytes / self._config.ranks.per_gpu - sum(self._beside_engine().values())
+        room = self._room - sum(self._beside_engine().values())
         return min(max(math.floor(100 * room / self._gpu_bytes) / 100, 0.01), 0.9)
 
     def _sum_on_host(self) -> float:
         asked, parts = self._config.offload.host_sum_fraction, self._trainer(self.team)
         if not (self._config.reproducible and self._machine.has_gpus):
             return 0.0
-        over = sum(parts.values()) - 0.95 * (self._limit or self._gpu_bytes)
+        if asked == "auto" and self._machine.unified_bytes:
+            return 0.0
+        over = sum(parts.values()) - _FULL * self._room
         return min(max(0.0, over / parts["gradient sum"]), 1.0) if asked == "auto" else asked
 
     def _smallest_team(self) -> int:
@@ -134,7 +192,8 @@ class MemoryPlan:
             named = {"static": [ranks.trainers], "scripted": ranks.script}.get(ranks.policy)
             return min(filter(None, named or [workers]))
         sizes = range(self._cell, workers + 1, self._cell)
-        fitting = (n for n in sizes if not limit or sum(self._trainer(n).values()) <= 0.95 * limit)
+        most = _FULL * self._room
+        fitting = (n for n in sizes if not limit or sum(self._trainer(n).values()) <= most)
         return next(fitting, workers)
 
     @property
@@ -201,9 +260,9 @@ class MemoryPlan:
             cache = shape.cpu_cache_bytes(self._width, rollout)
         return {"weights": weights, "keys and values~": cache} | rest
 
-    def _host(self) -> Parts:
+    def _host(self, trainer: Parts) -> Parts:
         config, machine, parameters = self._config, self._machine, self._trained
-        ranks = math.ceil(machine.workers / machine.nodes)
+        ranks = machine.ranks_per_node
         base = self._shape.parameters if config.keeps_pretrained else 0
         base += sum(shape.parameters for shape in self._shape.frozen)
         state_bytes = 0 if config.eval.only else 16 if machine.has_gpus else 12
@@ -214,17 +273,20 @@ class MemoryPlan:
             * (parameters * (config.versions_kept + config.has_drafts) + base),
             "libraries~": ranks * 2**30 * libraries,
         }
+        if self._environments:
+            on_a_node = math.ceil(self._environments / machine.nodes)
+            parts["live environments"] = on_a_node * live_processes.LEAST_BYTES
         if self._shape.in_experts:
             parts["experts, while loading~"] = ranks * self._width * self._shape.in_experts
         if machine.has_gpus:
             if share := self.host_sum_fraction:
                 parts["gradient sums~"] = ranks * share * (8 + self._width) * parameters
             if not self._is_sharded and config.ranks.policy not in ("static", "colocated"):
-                parts["parked gradients~"] = ranks * self.trainer["gradient sum"]
+                parts["parked gradients~"] = ranks * trainer["gradient sum"]
             return parts
         # On a CPU the `torch` engines read the store, and a rank keeps the most that it has used.
-        trainer = sum(self.trainer.values()) - (0 if self._is_sharded else self.trainer["weights"])
+        training = sum(trainer.values()) - (0 if self._is_sharded else trainer["weights"])
         sampler = self.sampler["keys and values~"]
         if self._reserves:
             sampler += self.sampler["weights"]
-        return parts | {"engines~": ranks * (trainer + sampler)}
+        return parts | {"engines~": ranks * (training + sampler)}
