@@ -11,6 +11,7 @@ from functools import wraps
 from typing import Any
 
 import torch
+from packaging.specifiers import SpecifierSet
 
 from rankshift.errors import InputError
 from rankshift.offload.accelerator import accelerator_for
@@ -20,7 +21,8 @@ from rankshift.offload.pipeline import Task
 from rankshift.offload.subgroups import MOMENTS, SubgroupState, auto_size, cut, states_of
 from rankshift.offload.updater import Fraction, Residents, Updater
 
-TESTED_VERSIONS = ("0.19.9", "0.20.4")
+# Another version may go past the methods that we replace without any error, as 0.20 would have.
+TESTED_VERSIONS = ">=0.19.9,<0.21"
 # Every way in which DeepSpeed reads or sets the state outside a step.
 _STATE_USERS = (
     "state_dict",
@@ -40,10 +42,11 @@ def interleave_deepspeed(
 ) -> None:
     """Call it on every rank, with the engine that `deepspeed.initialize` returned."""
     version = importlib.metadata.version("deepspeed")
-    if version.split("+")[0] not in TESTED_VERSIONS and not allow_untested_version:
+    is_tested = SpecifierSet(TESTED_VERSIONS).contains(version, prereleases=True)
+    if not is_tested and not allow_untested_version:
         raise InputError(
             f"DeepSpeed {version} is installed, and the adapter is tested with "
-            f"{', '.join(TESTED_VERSIONS)}. Install that, or pass allow_untested_version=True."
+            f"deepspeed{TESTED_VERSIONS}. Install that, or pass allow_untested_version=True."
         )
     zero = getattr(engine, "optimizer", None)
     if problem := _unsupported(zero):
