@@ -1,12 +1,15 @@
-PYTHON ?= python3
 BIN := .venv/bin
+GPU_PYTHON := $(or $(PYTHON),$(wildcard $(BIN)/python),python3)
+PYTHON ?= python3
+WHEELS ?= build/wheels
 READY := .venv/.ready
 ENGINES := .venv-engines/.ready
 
 # Tests start hundreds of processes, and each would compile the package and vLLM again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup setup-engines demo docs lint test test-slurm test-engines test-standin test-gpu test-long
+.PHONY: setup setup-engines demo docs lint test test-slurm test-engines test-standin test-long
+.PHONY: gpu-wheels test-gpu
 
 setup: $(READY)
 
@@ -43,10 +46,12 @@ test-engines: $(ENGINES)
 test-standin: $(READY)
 	$(BIN)/pytest -m 'standin and not engines and not long'
 
-# A compute node has no network, so this installs nothing: it takes .venv, or else $(PYTHON).
+gpu-wheels:
+	$(GPU_PYTHON) env/gpu_wheels.py gather $(WHEELS)
+
+# A compute node has no network. What its Python lacks comes from the wheels above.
 test-gpu:
-	PYTHONPATH=$(CURDIR)/toolkit$${PYTHONPATH:+:$$PYTHONPATH} \
-		$(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_check.py $(OPTIONS)
+	$(GPU_PYTHON) env/gpu_wheels.py run $(WHEELS) benchmarks/gpu_check.py $(OPTIONS)
 
 test-long: $(READY) $(ENGINES)
 	$(BIN)/pytest -m 'long and not engines'

@@ -1,11 +1,14 @@
 """`make test-gpu`: the GPU tests, a job of three ranks that resizes, and the speed benchmarks.
 
+The tests include vLLM and DeepSpeed where those are installed.
+
 It needs no network, and writes one JSON file. The exit status says whether everything ran and the
 tests passed. A missed speed target only shows in the figures.
 """
 
 import argparse
 import gc
+import importlib.metadata
 import json
 import math
 import os
@@ -28,6 +31,7 @@ from gpu_speed import SIZES, Bench
 
 ROOT = Path(__file__).resolve().parent.parent
 SCRIPT = [1, 3, 2, 1]
+ABSENT = "not installed"
 
 
 def tests(scratch: Path) -> dict[str, str]:
@@ -36,7 +40,22 @@ def tests(scratch: Path) -> dict[str, str]:
     command = [sys.executable, "-m", "pytest", "-q", "tests/test_gpu.py", f"--junitxml={scratch}/x"]
     subprocess.run(command, cwd=ROOT, env=os.environ | gpus | {"CUDA_VISIBLE_DEVICES": ""})
     cases = ElementTree.parse(scratch / "x").iter("testcase")
-    return {case.attrib["name"]: case[0].tag if len(case) else "passed" for case in cases}
+    return {case.attrib["name"]: outcome(case) for case in cases}
+
+
+def outcome(case: ElementTree.Element) -> str:
+    if not len(case):
+        return "passed"
+    is_absent = case[0].tag == "skipped" and ABSENT in case[0].get("message", "")
+    return ABSENT if is_absent else case[0].tag
+
+
+def versions() -> dict[str, str]:
+    found = {library.__name__: library.__version__ for library in (rankshift, torch, transformers)}
+    for engine in ("vllm", "deepspeed"):
+        copies = importlib.metadata.distributions(name=engine)
+        found[engine] = next((each.version for each in copies), ABSENT)
+    return found
 
 
 def job(scratch: Path) -> dict[str, Any]:
@@ -74,13 +93,14 @@ def main() -> None:
         sys.exit("error: torch sees no GPU here. Without one, run `make test-standin`.")
     transformers.logging.disable_progress_bar()
     os.environ.update(HF_HUB_OFFLINE="1", NCCL_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")
+    os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
     args.output.parent.mkdir(parents=True, exist_ok=True)
     threads, began, has_failed = torch.get_num_threads(), time.perf_counter(), False
     found: dict[str, Any] = {
         "device": torch.cuda.get_device_name(),
         "gpus": torch.cuda.device_count(),
         "threads": threads,
-        "versions": {lib.__name__: lib.__version__ for lib in (rankshift, torch, transformers)},
+        "versions": versions(),
         "size": args.size,
     }
     with tempfile.TemporaryDirectory() as scratch:
@@ -101,7 +121,7 @@ def main() -> None:
             args.output.write_text(json.dumps(found, indent=2) + "\n")
             print(f"{name}: {json.dumps(found[name])}", flush=True)
     print(f"wrote {args.output}")
-    sys.exit(has_failed or set(found["tests"].values()) != {"passed"})
+    sys.exit(has_failed or set(found["tests"].values()) - {ABSENT} != {"passed"})
 
 
 if __name__ == "__main__":
