@@ -9,7 +9,7 @@ from rankshift.config.loading import ConfigSource, load_config
 from rankshift.errors import StoppedError
 from rankshift.launch import local
 from rankshift.launch.task import conclude, run_task
-from rankshift.preflight.inputs import check_inputs
+from rankshift.preflight.inputs import check_disk, check_inputs
 from rankshift.preflight.resume import Resume
 from rankshift.preflight.settings import as_it_runs
 from rankshift.preflight.settle import settle
@@ -71,6 +71,7 @@ def submit_with(config: Config, code: Code, wait: bool = True) -> str | None:
     slurm.Submission([config]).check()
     config = settle(config, inputs := check_inputs(config, code, keep_rows=False))
     slurm.plan_memory(config, inputs)
+    check_disk(config, inputs)
     parent.keep(config)
     (job_id,) = slurm.Submission([config]).send([inputs.code])
     log.info("submitted job %s. It writes to %s", job_id, config.output)

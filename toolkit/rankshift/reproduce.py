@@ -99,10 +99,7 @@ def _config_to_repeat(original: RunFolder, overrides: list[str], submit: bool) -
     values["ranks"] |= {"policy": "elastic", "trainers": None, "script": None}
     if not submit or config.slurm.gpus_per_node:
         values["ranks"]["workers"] = "auto"
-    if config.checkpoint.start_from:
-        checkpoint = Path(config.checkpoint.start_from)
-        if checkpoint.name != original.checkpoint(original.first_step()).name:
-            checkpoint = RunFolder(checkpoint).checkpoint(original.first_step())
+    if checkpoint := original.start_checkpoint():
         values["checkpoint"]["start_from"] = str(parent.place_of(original, checkpoint).resolve())
     if config.reproducible:
         values["ranks"]["threads"] = manifest["threads"]

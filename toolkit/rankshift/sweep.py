@@ -17,7 +17,7 @@ from rankshift.config.base import AbsolutePath, Count, Section
 from rankshift.config.loading import check_key, load_changed, validate
 from rankshift.config.private import label
 from rankshift.errors import InputError, JobError, StoppedError
-from rankshift.preflight.inputs import check_inputs
+from rankshift.preflight.inputs import check_disk, check_inputs
 from rankshift.preflight.resume import Resume
 from rankshift.preflight.settle import settle
 from rankshift.printing import log
@@ -68,6 +68,7 @@ def run(
     due = [settle(config, inputs[config.output]) for config in due]
     for config in () if run_here else due:
         plan_memory(config, inputs[config.output])
+        check_disk(config, inputs[config.output])
     arrays = [] if run_here else _arrays(due, sweep)
     sweep_folder.write(root, labels)
     for config in due:

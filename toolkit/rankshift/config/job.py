@@ -50,7 +50,8 @@ class OffloadConfig(Section):
     """The share of a trainer's gradient sum that stays in host memory. `auto` is
     what the GPU has no room for. It changes no bit."""
     residents: Annotated[Annotated[int, Field(ge=0)] | Auto, TRAINING_JOB] = "auto"
-    """Subgroups that a trainer keeps in GPU memory between updates. `auto` is as many as fit."""
+    """Subgroups that a trainer keeps in GPU memory between updates. `auto` is as many as fit beside
+    the largest step of the [memory plan](engines.md#the-memory-plan)."""
 
 
 class RanksConfig(Section):

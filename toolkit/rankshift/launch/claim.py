@@ -18,8 +18,9 @@ from rankshift.device import Device
 from rankshift.errors import InputError, JobError, StoppedError
 from rankshift.launch import gpus as node_gpus
 from rankshift.models.shape import Shape
-from rankshift.preflight import libraries
+from rankshift.preflight import libraries, live_processes
 from rankshift.preflight.branch import find_origin
+from rankshift.preflight.disk_plan import DiskPlan
 from rankshift.preflight.memory_plan import Machine, MemoryPlan
 from rankshift.preflight.resume import Resume
 from rankshift.preflight.settings import as_it_runs
@@ -105,10 +106,7 @@ def claim(
     check_places(world, config.rollout.tensor_parallel)
     node_gpus.check(config, [place.node for place in world.places], gpus)
     config = settle(config, inputs := check_inputs())
-    sizes = device.memory_bytes, host.total_bytes(), host.shared_memory_bytes()
-    machine = Machine(world.size, world.nodes, device.is_gpu, *sizes)
-    memory = MemoryPlan(config, Shape.of(inputs.model.folder, config, inputs.frozen), machine)
-    memory.check()
+    memory, disk = _plan(config, inputs, world, device)
     threads = None if config.ranks.threads == "auto" else config.ranks.threads
     fraction = config.offload.gpu_fraction
     if config.reproducible:
@@ -128,11 +126,11 @@ def claim(
         resources.enter_context(_logging_to(folder.log))
     if folder.summary.exists() and (damage := folder.damage_to_model()):
         log.warning(f"{damage} It is written again.")
-    for line in memory.lines():
+    for line in (*memory.lines(), disk.line()):
         log.info(line)
     warn_of_idle_steps(config)
     manifest = {
-        "versions": libraries.versions(config),
+        "versions": libraries.versions(config, inputs.code, inputs.modules),
         "hardware": _hardware(world, device),
         "threads": threads or world.cores_per_rank,
         "gpu_fraction": fraction,
@@ -145,7 +143,25 @@ def claim(
     team = memory.team if config.train.traits.is_sharded else None
     offload = config.offload.model_copy(update={"host_sum_fraction": memory.host_sum_fraction})
     config = config.model_copy(update={"offload": offload})
-    return Start(config, inputs, origin, threads, fraction, team, memory.gpu_share)
+    return Start(
+        config, inputs, origin, threads, fraction, team, memory.gpu_share, memory.resident_bytes
+    )
+
+
+def _plan(
+    config: Config, inputs: Inputs, world: World, device: Device
+) -> tuple[MemoryPlan, DiskPlan]:
+    """Refuses a job for which this machine has too little memory, disk or processes."""
+    sizes = device.memory_bytes, host.total_bytes(), host.shared_memory_bytes()
+    machine = Machine(world.size, world.nodes, device.is_gpu, *sizes, device.unified_bytes)
+    shape = Shape.of(inputs.model.folder, config, inputs.frozen)
+    environments = live_processes.count(config, inputs.eval_data)
+    memory = MemoryPlan(config, shape, machine, environments)
+    memory.check()
+    live_processes.check(environments, world.size, world.nodes)
+    disk = DiskPlan(config, shape, device.is_gpu)
+    disk.check()
+    return memory, disk
 
 
 def _hardware(world: World, device: Device) -> dict[str, Any]:

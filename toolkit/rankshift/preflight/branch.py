@@ -14,10 +14,11 @@ _KEY = "checkpoint.start_from"
 
 def find_origin(config: Config, inputs: Inputs) -> Origin:
     folder = RunFolder(config.output)
-    if earlier := Resume(config).earlier:
+    if Resume(config).earlier:
+        recorded = folder.start_checkpoint()
         manifest = folder.read_manifest() or {}
         return Origin(
-            earlier.checkpoint.start_from,
+            str(recorded) if recorded else None,
             folder.first_step(),
             manifest.get("data_offset", 0),
             manifest.get("has_new_data", False),

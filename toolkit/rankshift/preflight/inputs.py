@@ -11,7 +11,7 @@ from rankshift.config.private import with_variables
 from rankshift.data.dataset import Reader
 from rankshift.errors import InputError
 from rankshift.models.files import ModelFiles, locate
-from rankshift.preflight import libraries
+from rankshift.preflight import internals, libraries
 from rankshift.preflight.branch import weights_in
 from rankshift.preflight.frozen_models import find_frozen
 from rankshift.preflight.own_code import OwnCode
@@ -60,7 +60,18 @@ def check_inputs(
     if with_weights and frozen:
         hashes["frozen"] = {name: each.sha256() for name, each in frozen.items()}
     hashes = _with_model(config, model, hashes) if with_weights else hashes
-    return Inputs(model, data, eval_data, own.tool_schemas, own.code, hashes, frozen)
+    return Inputs(
+        model, data, eval_data, own.tool_schemas, own.code, hashes, frozen, frozenset(own.modules)
+    )
+
+
+def check_disk(config: Config, inputs: Inputs) -> None:
+    """Before a settled config is queued. The job checks again as it starts."""
+    from rankshift.models.shape import Shape  # torch takes seconds to import
+    from rankshift.preflight.disk_plan import DiskPlan
+
+    shape = Shape.of(inputs.model.folder, config, inputs.frozen)
+    DiskPlan(config, shape, config.slurm.gpus_per_node > 0).check()
 
 
 def _of_replay(config: Config, code: Code, with_weights: bool) -> Inputs:
@@ -70,6 +81,7 @@ def _of_replay(config: Config, code: Code, with_weights: bool) -> Inputs:
     stored = (source.read_manifest() or {})["sha256"]
     with closing(OwnCode(config, code)) as own:
         hashes = own.check() | {"data": stored["data"]}
+    internals.check(config)
     model = _locate(config, with_weights)
     if with_weights:
         hashes = _with_model(config, model, hashes)
@@ -78,7 +90,7 @@ def _of_replay(config: Config, code: Code, with_weights: bool) -> Inputs:
                 f"model.name: {config.model.name} is not the model from which {source.root} "
                 "started. A replay trains that model on its own samples."
             )
-    return Inputs(model, None, [], [], own.code, hashes)
+    return Inputs(model, None, [], [], own.code, hashes, modules=frozenset(own.modules))
 
 
 def _locate(config: Config, with_weights: bool) -> ModelFiles:
@@ -106,6 +118,7 @@ def _about(key: str) -> Iterator[None]:
 
 def _tokenizer(config: Config, model: ModelFiles, tools: list[dict[str, Any]]) -> Any:
     """Once the model has been found fit for the tools, the adapter and the engine."""
+    internals.check(config)
     # transformers takes seconds to import.
     from rankshift.models.tokenizer import Tokenizer
     from rankshift.preflight.model import check_model

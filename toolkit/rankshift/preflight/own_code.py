@@ -39,6 +39,7 @@ class OwnCode:
         with _as_bad_input("rewards"):
             self._rewards = Helper(service, frozen)
         self.code = self._rewards.code
+        self.modules = set(self._rewards.modules)
 
     def check(self) -> dict[str, Any]:
         """Returns the hashes of each reward's file, and of all that shapes what is learned."""
@@ -97,4 +98,5 @@ class OwnCode:
     def _ask(self, key: str, service: Service, method: str, *arguments: Any) -> Any:
         with _as_bad_input(key), closing(Helper(service, self._frozen | self.code)) as helper:
             self.code = self.code | helper.code
+            self.modules.update(helper.modules)
             return helper.ask(method, *arguments)

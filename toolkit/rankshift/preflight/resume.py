@@ -57,7 +57,7 @@ class Resume:
             )
         check_settings(config, earlier)
         if earlier:
-            self._check_parent(earlier)
+            self._check_parent()
         if earlier and config.steps:
             self._check_effects(earlier)
 
@@ -103,11 +103,10 @@ class Resume:
         has_saved = max(noted, default=0) > first
         return has_saved or folder.model.exists() or folder.has_lost_its_checkpoints()
 
-    def _check_parent(self, earlier: Config) -> None:
-        asked, recorded = self._config.checkpoint.start_from, earlier.checkpoint.start_from
-        if not asked or asked == recorded:
-            return
-        if recorded and Path(asked) == Path(recorded).parents[1]:
+    def _check_parent(self) -> None:
+        asked = self._config.checkpoint.start_from
+        recorded = self._folder.start_checkpoint()
+        if not asked or (recorded and Path(asked) in (recorded, recorded.parents[1])):
             return
         began = f"from {recorded}" if recorded else "from model.name"
         raise InputError(

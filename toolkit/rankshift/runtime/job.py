@@ -96,15 +96,14 @@ class Job:
         self.judges = Judges(config, inputs, judges)
         size = subgroups.auto_size(layout.elements) if size == "auto" else size
         dealt = subgroups.deal(layout.elements, size, world.size)
-        residents = config.offload.residents
         updater = Updater(
             accelerator_for(device.torch),
             size,
             start.gpu_fraction,
-            # What looks spare on a shared GPU may be what another rank is about to need.
-            0 if device.is_shared and residents == "auto" else residents,
+            config.offload.residents,
             same_bits=bool(config.reproducible),
             together=world.barrier,
+            most_resident_bytes=start.resident_bytes,
         )
         updater.reserve()
         keep(closing(updater.memory)).pin(store.memory)

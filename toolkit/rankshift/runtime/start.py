@@ -21,6 +21,8 @@ class Inputs:
     code: Code
     hashes: dict[str, Any]
     frozen: dict[str, ModelFiles] = field(default_factory=dict)
+    modules: frozenset[str] = frozenset()
+    """Those that importing the user's code has loaded."""
 
 
 @dataclass(frozen=True)
@@ -45,3 +47,5 @@ class Start:
     smallest_team: int | None
     gpu_share: float
     """What the memory plan leaves to an engine that takes its memory at once."""
+    resident_bytes: float
+    """What it leaves to a trainer's `auto` residents."""

@@ -138,16 +138,21 @@ class RunFolder:
                 put(values, path, value)
         return load_config(values)
 
-    def first_step(self) -> int:
-        """The first that this run has trained itself. Those before it are its parent's."""
+    def start_checkpoint(self) -> Path | None:
+        """Of a branch: its parent's checkpoint, where that lay when the branch began."""
         manifest = self.read_manifest()
         start_from = manifest and manifest["config"].get("checkpoint", {}).get("start_from")
         if not start_from:
-            return 0
+            return None
         if re.fullmatch(r"step-\d+", Path(start_from).name):
-            return step_of(Path(start_from))
+            return Path(start_from)
         # In format 1 a resumed branch may name its parent's whole folder.
-        return min(map(step_of, self.archives()), default=0)
+        return RunFolder(start_from).checkpoint(min(map(step_of, self.archives()), default=0))
+
+    def first_step(self) -> int:
+        """The first that this run has trained itself. Those before it are its parent's."""
+        checkpoint = self.start_checkpoint()
+        return step_of(checkpoint) if checkpoint else 0
 
     def read_summary(self) -> dict[str, Any] | None:
         return files.read_json(self.summary) if self.summary.exists() else None

@@ -95,10 +95,12 @@ class Helper(Line):
                 start_new_session=True,
             )
         try:
-            self.code: Code = self._ask((service.kind, service.settings, code), _IMPORT_SECONDS)
+            loaded = self._ask((service.kind, service.settings, code), _IMPORT_SECONDS)
         except BaseException:
             self.close()
             raise
+        self.code: Code = loaded[0]
+        self.modules: list[str] = loaded[1]
 
     def hand(self, pipe: Connection, method: str) -> Any:
         """Call a method with this pipe, which pickle cannot carry."""
@@ -191,7 +193,7 @@ def _serve(pipe: Connection) -> None:
         kind, settings, code = pipe.recv()
         sys.meta_path.insert(0, importer := Importer(code))
         service = pkgutil.resolve_name(kind)(settings, code)
-        pipe.send(importer.imported())
+        pipe.send((importer.imported(), list(sys.modules)))
         return service
 
     answer_calls(pipe, build)
