@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import stat
+import subprocess
 import tempfile
 from contextlib import suppress
 from types import SimpleNamespace
@@ -52,8 +53,11 @@ def test_array_tasks_that_were_cancelled_together_are_each_cancelled(program):
     assert cancelled == ["12_3", "12_9", "12_11"]
 
 
-def test_a_job_that_is_held_after_its_requeues_is_reported_and_not_waited_for(program, make_config):
-    program("squeue", says("7|PENDING|1:00||JobHoldMaxRequeue"))
+@pytest.mark.parametrize("reason", ["JobHoldMaxRequeue", "BadConstraints"])
+def test_a_job_that_is_held_after_its_requeues_is_reported_and_not_waited_for(
+    program, make_config, reason
+):
+    program("squeue", says(f"7|PENDING|1:00||{reason}"))
     (folder := RunFolder((config := make_config()).output)).logs.mkdir(parents=True)
     folder.job_id.write_text("7")
     with pytest.raises(JobError, match="scontrol release 7"):
@@ -340,6 +344,21 @@ def test_a_refusal_of_sbatch_does_not_repeat_an_options_value(program, make_conf
     config = make_config("slurm.sbatch_options=[--key=a-long-s3cret]")
     with pytest.raises(InputError, match=r"option --key=<slurm\.sbatch_options>"):
         submit.Submission([config]).check()
+
+
+@pytest.mark.parametrize(("step", "overlaps"), [("4294967290", False), ("0", True)])
+def test_doctor_puts_no_value_on_a_command_line_and_overlaps_only_a_shell_that_is_a_step(
+    program, make_config, tmp_path, monkeypatch, step, overlaps
+):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setenv("SLURM_STEP_ID", step)
+    program("srun", f'echo "$TOKEN" > {tmp_path}/seen')
+    with mock.patch.object(subprocess, "run", wraps=subprocess.run) as run:
+        list(doctor.examine(make_config("slurm.env={TOKEN: s3cret}")))
+    commands = str([call.args for call in run.call_args_list])
+    assert (tmp_path / "seen").read_text() == "s3cret\n"
+    assert "s3cret" not in commands
+    assert ("--overlap" in commands) == overlaps
 
 
 def test_a_users_own_folder_is_left_alone_by_the_loop_and_by_doctor(fail, make_config, tmp_path):

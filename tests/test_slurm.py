@@ -1,5 +1,6 @@
 """`rankshift submit` on a real Slurm of three nodes, which has no `sacct`."""
 
+import fcntl
 import json
 import os
 import re
@@ -270,8 +271,14 @@ def test_a_second_job_is_refused_and_scancel_saves_and_stops_for_good(repeat, lo
     with ThreadPoolExecutor() as pool:
         printed = pool.submit(sbatch, "several-nodes", config, "--nodes=2", "--ntasks-per-node=1")
         reaches(config, 7, starts=2)
+        assert status(config.output)["slurm_state"] == "RUNNING"
         os.kill(attempts.last_start(RunFolder(config.output))["pid"], signal.SIGKILL)
         gate(config, 99)
+        # As a file server would, something keeps the dead rank's lock into the restart.
+        with Path(config.output, "logs/lock").open("a") as lock:
+            fcntl.lockf(lock, fcntl.LOCK_EX)
+            (log,) = Path(config.output).parent.glob("rankshift-*.out")
+            wait_until(lambda: "waiting for this job's last attempt" in log.read_text(), 120)
     assert "starting again on 2 nodes" in printed.result()
     assert events(config)[2:] == ["start", "failed", "start"]
     assert jobs.learned(config) == jobs.learned(local_run)

@@ -20,7 +20,9 @@ _ENDED = {
 _LONGEST_PAUSE_S = 30.0
 HELD = "REQUEUE_HOLD"
 """It stays in the queue, and will not start by itself."""
-_HOLDS = re.compile(r"JobHoldMaxRequeue|requeued?.+held|SPECIAL_EXIT|REQUEUE_HOLD", re.IGNORECASE)
+_HOLDS = re.compile(
+    r"JobHoldMaxRequeue|requeued?.+held|SPECIAL_EXIT|REQUEUE_HOLD|BadConstraints", re.IGNORECASE
+)
 
 
 class Job(NamedTuple):
@@ -91,6 +93,15 @@ def _run(*command: str) -> subprocess.CompletedProcess[str]:
 
 def state(job_id: str) -> str:
     return ask([job_id])[job_id].state
+
+
+def how_to_release(job_id: str) -> str:
+    """What to tell the user of a job that is `HELD`."""
+    return (
+        f"Slurm holds job {job_id} after its requeues. Run: scontrol release {job_id}. If it needs "
+        f"a node that it has excluded as broken, first run: scontrol update JobId={job_id} "
+        "ExcNodeList="
+    )
 
 
 def excluded_nodes(job_id: str) -> str:

@@ -60,7 +60,7 @@ class Status:
     @property
     def _remedy(self) -> str:
         if self.slurm_state == queue.HELD:
-            return f"Slurm holds the job after its requeues. Run: scontrol release {self.job}"
+            return queue.how_to_release(str(self.job))
         return "submit or run the same config again" if self.state == "stopped" else ""
 
 

@@ -168,9 +168,7 @@ def wait(config: Config, job_id: str, show: Callable[[str], None]) -> None:
     if summary and summary["steps"] == config.steps:
         return
     if ending == queue.HELD:
-        raise JobError(
-            f"Slurm holds job {job_id} after its requeues. Run: scontrol release {job_id}"
-        )
+        raise JobError(queue.how_to_release(job_id))
     cause = (attempts.recorded_cause(folder) or "").rstrip()
     if not cause:
         cause = f"Its log is {folder.job_log}. Submit the same config again to resume."
