@@ -1,10 +1,12 @@
 """One job at a time in a run folder, as other processes see it."""
 
+import errno
 import subprocess
 import sys
 import threading
 import time
 from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 
@@ -79,3 +81,10 @@ def test_a_job_that_starts_again_waits_a_while_for_its_dead_ranks_lock(folder, m
         threading.Timer(0.5, holder.kill).start()
         with folder.lock.hold():
             assert time.monotonic() - began > 0.5
+
+
+def test_a_disk_without_locks_gets_a_warning_and_still_names_the_job(folder, warnings):
+    no_locks = OSError(errno.ENOSYS, "no locks")
+    with mock.patch("fcntl.lockf", side_effect=no_locks), folder.lock.hold():
+        assert "allows no locks" in warnings[0]
+    assert folder.lock.last_job() == "7"

@@ -139,13 +139,15 @@ def call_on_a_node(config: Config, function: Callable[..., None], *arguments: An
 def plan_memory(config: Config, inputs: Inputs) -> list[str]:
     """Refuse a job that cannot fit on the nodes that it asks for, as far as they are known."""
     from rankshift.models.shape import Shape  # torch takes seconds to import
+    from rankshift.preflight import live_processes
     from rankshift.preflight.memory_plan import Machine, MemoryPlan
 
     asked = config.slurm
     has_gpus = asked.gpus_per_node > 0
     gpu_bytes = asked.gpu_memory_gib * 2**30 if has_gpus and asked.gpu_memory_gib else None
     machine = Machine(slurm_workers(config), asked.nodes, has_gpus, gpu_bytes, asked.mem_bytes)
-    plan = MemoryPlan(config, Shape.of(inputs.model.folder, config, inputs.frozen), machine)
+    shape = Shape.of(inputs.model.folder, config, inputs.frozen)
+    plan = MemoryPlan(config, shape, machine, live_processes.count(config, inputs.eval_data))
     plan.check()
     plan.check_warning(asked.warning_delay)
     return plan.lines()
