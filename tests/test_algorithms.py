@@ -1,11 +1,13 @@
 """Each preset's loss and gradient on fixed tensors, against TRL's own `_compute_loss`."""
 
+import re
 from collections import defaultdict
 from types import SimpleNamespace as Namespace
 
 import pytest
 import torch
 
+import jobs
 from rankshift.algorithm.presets import Algorithm
 from rankshift.samples import Group, Sample
 from rankshift.train.batching import micro_batches
@@ -147,3 +149,28 @@ def test_a_preset_has_trls_loss_and_gradient_in_any_split(make_config, name, opt
         loss, gradient = our_loss(config, "tools" in settings, budget)
         assert loss == pytest.approx(expected_loss, abs=1e-5)
         assert (gradient - expected).abs().max() < 1e-5 * min(1, expected.abs().max())
+
+
+@pytest.mark.parametrize(
+    ("theirs", "preset", "settings"),
+    [
+        (
+            "TRL's `importance_sampling_level: sequence`",
+            "dapo",
+            {"importance_sampling_level": "sequence"},
+        ),
+        ("TRL's `loss_type: cispo`, `epsilon_high: 5`", "cispo", {}),
+        # verl 0.9's losses, spelled in TRL's settings.
+        ("verl's `algorithm.adv_estimator: grpo`", "dapo", {"delta": 3}),
+        (
+            "verl's `actor.policy_loss.loss_mode: gspo`",
+            "grpo",
+            {"importance_sampling_level": "sequence"},
+        ),
+    ],
+)
+def test_the_guide_to_migrating_gives_their_gradient(make_config, theirs, preset, settings):
+    page = (jobs.ROOT / "docs/migrating.md").read_text()
+    ours = re.search(rf"^\| {re.escape(theirs)} \| `({{.*?}})`", page, re.MULTILINE)[1]
+    _, gradient = our_loss(make_config(f"train={ours}"), False, 1000)
+    torch.testing.assert_close(gradient, trl_loss(preset, settings)[1], atol=1e-6, rtol=1e-5)

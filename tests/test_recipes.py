@@ -49,6 +49,7 @@ def at_a_small_size(recipe, config, folder):
     ]
     (data := folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     whole = rankshift.load_config(recipe)
+    template = recipe.with_suffix(".jinja")
     parts = min(2, whole.train.updates_per_step)
     return rankshift.load_config(
         whole,
@@ -59,8 +60,9 @@ def at_a_small_size(recipe, config, folder):
                 for name in whole.eval.sets
             ),
             "rollout={prompts_per_step: 4, samples_per_prompt: 2, max_new_tokens: 6}",
-            "rollout.engine=torch",
+            "rollout={engine: torch, tensor_parallel: 1}",
             f"train={{updates_per_step: {parts}, backend: torch}}",
+            *[f"model.chat_template={template}"] * bool(whole.model.chat_template),
             *["steps=2"] * bool(whole.steps),
         ],
     )

@@ -3,7 +3,8 @@
 # Not matched: a flat group's place is drawn again, where verl samples whole further batches. A prompt
 # over the limit is dropped, not cut. Answers are compared by math-verify, not as normalised text.
 output: runs/dapo
-epochs: 1
+# The file holds each prompt 100 times, so one pass over it would be 3,500 steps.
+steps: 320
 model: {name: Qwen/Qwen2.5-32B}
 data: {path: dapo-math-17k.parquet, max_prompt_tokens: 2048, drop_unfit: true}
 rewards:
@@ -11,6 +12,7 @@ rewards:
   - {function: overlong, args: {buffer: 4096}}
 rollout:
   engine: vllm
+  tensor_parallel: 4
   engine_args: {max_model_len: 22528}
   prompts_per_step: 512
   samples_per_prompt: 16
@@ -35,4 +37,4 @@ eval:
     # The file holds each problem 32 times.
     aime24: {path: aime-2024.parquet, top_p: 0.7}
 checkpoint: {every: 5}
-slurm: {nodes: 16, gpus_per_node: 8, gpu_memory_gib: 79, cpus_per_task: 8, time: "12:00:00", warning_seconds: 900}
+slurm: {nodes: 16, gpus_per_node: 8, gpu_memory_gib: 79, mem: 320G, cpus_per_task: 8, time: "12:00:00", warning_seconds: 900}

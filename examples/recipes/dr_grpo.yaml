@@ -16,4 +16,4 @@ train: {loss: dr_grpo, updates_per_step: 8, learning_rate: 1e-6, betas: [0.9, 0.
 eval:
   sets:
     math500: {path: HuggingFaceH4/MATH-500, temperature: 0}
-slurm: {nodes: 1, gpus_per_node: 8, gpu_memory_gib: 79, cpus_per_task: 8, time: "12:00:00"}
+slurm: {nodes: 1, gpus_per_node: 8, gpu_memory_gib: 79, mem: 160G, cpus_per_task: 8, time: "12:00:00"}

@@ -18,4 +18,4 @@ train:
 eval:
   sets:
     gsm8k: {path: openai/gsm8k, temperature: 0}
-slurm: {nodes: 1, gpus_per_node: 8, gpu_memory_gib: 79, cpus_per_task: 8, time: "12:00:00"}
+slurm: {nodes: 1, gpus_per_node: 8, gpu_memory_gib: 79, mem: 200G, cpus_per_task: 8, time: "12:00:00"}

@@ -6,11 +6,19 @@ output: runs/gspo
 steps: 500
 model: {name: Qwen/Qwen3-30B-A3B-Base}
 data: {path: dapo-math-17k.parquet, max_prompt_tokens: 2048, drop_unfit: true}
-rollout: {engine: vllm, prompts_per_step: 512, samples_per_prompt: 16, max_new_tokens: 8192, lag: 0}
+rollout:
+  engine: vllm
+  tensor_parallel: 4
+  engine_args: {max_model_len: 10240}
+  prompts_per_step: 512
+  samples_per_prompt: 16
+  max_new_tokens: 8192
+  lag: 0
 train:
   loss: gspo
   updates_per_step: 4
   learning_rate: 1e-6
   backend: deepspeed
   activation_checkpointing: true
-slurm: {nodes: 8, gpus_per_node: 8, gpu_memory_gib: 79, cpus_per_task: 8, time: "12:00:00", warning_seconds: 900}
+# Most of the memory is for the start, when each rank joins its own copy of the experts.
+slurm: {nodes: 8, gpus_per_node: 8, gpu_memory_gib: 79, mem: 720G, cpus_per_task: 8, time: "12:00:00", warning_seconds: 900}

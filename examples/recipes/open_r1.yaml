@@ -1,13 +1,16 @@
 # open-r1's maths run, on a distilled 1.5B model.
 # Source: github.com/huggingface/open-r1, recipes/DeepSeek-R1-Distill-Qwen-1.5B/grpo/config_demo.yaml,
-# on 8 GPUs and with the defaults of its day's TRL: the loss `grpo`, and a KL weight of 0.04.
-# Not matched: its edited chat template, which does not write <think> itself (give it as
-# model.chat_template), and its system prompt's wording. Its tag count is four built-in checks here.
-# Its own rewards.py runs too, with `messages: true`. A prompt over the limit is dropped, not cut.
+# on 8 GPUs and with the defaults of its TRL 0.18: a loss over tokens, and a KL weight of 0.04.
+# Not matched: TRL averages over each micro-batch's tokens, and this over the step's. The system prompt
+# is worded anew. A prompt over the limit is dropped, not cut. Its own rewards.py runs too, with
+# `messages: true`.
 output: runs/open-r1
 epochs: 1
 seed: 42
-model: {name: deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B}
+model:
+  name: deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B
+  # The model's own template writes <think> itself, and then no answer could have the format.
+  chat_template: examples/recipes/open_r1.jinja
 data:
   path: open-r1/OpenR1-Math-220k
   prompt_column: problem
@@ -16,12 +19,13 @@ data:
   max_prompt_tokens: 512
   drop_unfit: true
 rewards:
-  - {function: math, columns: {answer: solution}}
-  - {function: format, args: {pattern: "^<think>\n.*?\n</think>\n<answer>\n.*?\n</answer>$"}}
-  - {function: format, name: tag, weight: 0.25, args: {pattern: "<think>\n"}}
-  - {function: format, name: tag, weight: 0.25, args: {pattern: "\n</think>\n"}}
-  - {function: format, name: tag, weight: 0.25, args: {pattern: "\n<answer>\n"}}
-  - {function: format, name: tag, weight: 0.25, args: {pattern: "\n</answer>"}}
+  - {function: math, columns: {answer: solution}, args: {latex_only: true}}
+  - {function: format, args: {pattern: '(?m)\A<think>\n.*?\n</think>\n<answer>\n.*?\n</answer>$'}}
+  # Each tag exactly once.
+  - {function: format, name: tag, weight: 0.25, args: {pattern: '\A(?!(.*<think>\n){2}).*<think>\n'}}
+  - {function: format, name: tag, weight: 0.25, args: {pattern: '\A(?!(.*\n</think>\n){2}).*\n</think>\n'}}
+  - {function: format, name: tag, weight: 0.25, args: {pattern: '\A(?!(.*\n<answer>\n){2}).*\n<answer>\n'}}
+  - {function: format, name: tag, weight: 0.25, args: {pattern: '\A(?!(.*\n</answer>){2}).*\n</answer>'}}
 rollout:
   engine: vllm
   engine_args: {max_model_len: 2560}
@@ -31,7 +35,7 @@ rollout:
   temperature: 0.7
   lag: 0
 train:
-  loss: grpo
+  loss: dapo
   kl_coef: 0.04
   kl_times_ratio: false
   learning_rate: 1e-6
@@ -39,4 +43,4 @@ train:
   decay: cosine
   min_rate_ratio: 0.1
   activation_checkpointing: true
-slurm: {nodes: 1, gpus_per_node: 8, gpu_memory_gib: 79, cpus_per_task: 8, time: "12:00:00"}
+slurm: {nodes: 1, gpus_per_node: 8, gpu_memory_gib: 79, mem: 160G, cpus_per_task: 8, time: "12:00:00"}
