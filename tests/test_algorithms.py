@@ -76,7 +76,9 @@ def trl_loss(name, settings):
             delta=settings.get("delta"), use_bias_correction_kl="biased" not in settings
         ),
         model=Namespace(training=False),
-        accelerator=Namespace(num_processes=1, gather=torch.atleast_1d, reduce=lambda t, **_: t),
+        accelerator=Namespace(
+            device="cpu", num_processes=1, gather=torch.atleast_1d, reduce=lambda t, **_: t
+        ),
         _metrics={"eval": defaultdict(list)},
         aux_loss_enabled=False,
         _entropy_bonus_enabled="entropy_coef" in settings,
@@ -84,6 +86,9 @@ def trl_loss(name, settings):
         top_entropy_quantile=1.0,
         off_policy_mask_threshold=None,
         vllm_importance_sampling_correction=True,
+        vllm_importance_sampling_mode="token_truncate",
+        vllm_importance_sampling_clip_min=None,
+        vllm_importance_sampling_clip_max=1.5,
         max_completion_length=10,
     )
     inputs = {
@@ -94,7 +99,7 @@ def trl_loss(name, settings):
         "old_per_token_logps": None if trainer.use_vllm else sampled,
         "old_logps": (sampled * mask).sum(1),
         "ref_per_token_logps": reference,
-        "importance_sampling_ratio": (logprobs.detach() - sampled).exp().clamp(max=1.5),
+        "sampling_per_token_logps": sampled,
         "num_items_in_batch": mask.sum(),
     }
     loss = (RLOOTrainer if name == "rloo" else GRPOTrainer)._compute_loss(trainer, None, inputs)

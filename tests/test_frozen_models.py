@@ -105,6 +105,7 @@ def test_a_sample_that_is_too_long_for_a_reward_model_gets_its_groups_lowest_rew
         mixed += None in scores and lowest is not None
     assert mixed
     lost = sum(sample["rewards"]["short"] is None for sample in samples)
+    assert sum("and the model reads 40" in sample.get("lost", "") for sample in samples) == lost
     assert sum(line["lost_samples"] for line in jobs.metrics(config)) == lost
     reference.check_run(config, *reference.replay(config, samples), tolerance=1e-4)
 

@@ -48,7 +48,7 @@ def open_bytes(path: Path) -> IO[bytes]:
 def open_text(path: Path, legacy: str | None) -> IO[str]:
     """`legacy` is the encoding of a file that is not Unicode. Every line end reads as a newline."""
     with open_bytes(path) as file:
-        encoding = json.detect_encoding(file.read(4))
+        encoding: str = json.detect_encoding(file.read(4))
     if legacy and encoding == "utf-8" and not _needs_utf8(path):
         encoding = legacy
     return io.TextIOWrapper(open_bytes(path), encoding)

@@ -87,7 +87,8 @@ class Objective:
         if reference is not None:
             kl = losses.kl(logprobs, reference)
             if rule.kl_times_ratio:
-                kl = kl * (ratio if ratio.dim() else (logprobs - old).exp())
+                # The KL is each token's own, and so is its weight, whichever ratio the loss has.
+                kl = kl * (logprobs - old).exp()
             terms["kl"] = kl.sum()
             # A loss that takes the reference has a KL term of its own.
             if "ref_logprobs" not in self._loss.named:
