@@ -346,7 +346,8 @@ def test_a_sweep_reruns_only_its_failed_cell_and_its_runs_can_be_reproduced(
     assert jobs.cli("report", root)[1].count("2 of 2") == 2
 
     reproduce(failing, ["ranks.workers=2", "slurm.nodes=2"], True, api.submit_with)
-    assert RunFolder(f"{failing}-reproduced").read_manifest()["hardware"]["workers"] == 2
+    again = RunFolder(tmp_path / "sweep-reproduced" / failing.name)
+    assert again.read_manifest()["hardware"]["workers"] == 2
     # A row that the first step does not use.
     row = next(s["row"] for s in read_samples([RunFolder(failing).archive(1)]))
     lines = data.read_text().splitlines()
