@@ -10,7 +10,7 @@ import torch
 
 import reference
 import tiny
-from rankshift import JobError
+from rankshift import InputError, JobError
 from rankshift.config.learning import RolloutConfig
 from rankshift.device import Device
 from rankshift.models.files import locate
@@ -88,6 +88,14 @@ def test_samples_follow_their_seeds_and_end_at_any_listed_eos(served, version):
     for *body, last in together:
         assert not set(body) & set(tiny.EOS_IDS)
         assert last in tiny.EOS_IDS or len(body) == 11
+
+
+def test_more_prompts_than_a_step_can_read_are_read_in_parts(served, version):
+    engine, (weights, model) = served[0], version()
+    engine.load(weights)
+    count = engine.llm.vllm_config.scheduler_config.max_num_batched_tokens // 499 + 1
+    requests = [request(position, 499, samples=1, limit=2) for position in range(count)]
+    assert len(sampled(engine, model, requests)) == count
 
 
 def test_running_samples_take_a_new_version_and_no_new_prompt_hits_their_cache(served, version):
@@ -180,6 +188,8 @@ def test_what_only_a_gpus_vllm_needs_at_its_start_and_end(served, tiny_model, mo
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads[-1])
     monkeypatch.setattr(torch, "set_num_threads", threads.append)
     monkeypatch.setattr(os, "environ", dict(os.environ))
+    os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+    monkeypatch.setattr(vllm_engine, "ARGUMENTS", ["enable_extensible_kv_cache"])
     for rank in range(2):
         os.environ["PMI_RANK"] = str(rank)
         device = SimpleNamespace(is_gpu=True, torch=torch.device("cuda", rank))
@@ -195,6 +205,9 @@ def test_what_only_a_gpus_vllm_needs_at_its_start_and_end(served, tiny_model, mo
     assert len(set(map(os.path.dirname, roots))) == 1
     given = arguments.call_args.kwargs
     assert (given["gpu_memory_utilization"], given["load_format"]) == (0.87, "dummy")
+    assert given["disable_custom_all_reduce"] is True
+    assert given["enable_extensible_kv_cache"] is False
+    assert "enable_batch_sharded_sampling" not in given
     arguments().create_engine_config.assert_called_with(vllm_engine.UsageContext.LLM_CLASS)
     engine.sleep()
     engine.close()
@@ -240,3 +253,19 @@ def test_a_layer_that_gets_other_weights_is_caught(served, version, monkeypatch,
     monkeypatch.setattr("rankshift.rollout.vllm_engine.revert_weight_conversion", spoiled)
     with pytest.raises(JobError, match=f"computes {called}"):
         served[0].load(version()[0])
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("vllm.LLMEngine.apply_model", "has no vllm.LLMEngine.apply_model. Install 'vllm>=0.26"),
+        ("vllm.v1.engine.output_processor.RequestState", "has no vllm.v1.engine.output_processor."),
+    ],
+)
+def test_a_name_that_vllm_lacks_is_named_before_the_start(tiny_model, monkeypatch, name, message):
+    from rankshift.rollout.vllm_preflight import check
+
+    check(tiny_model("wide_tied"), RolloutConfig(engine="vllm"))
+    monkeypatch.delattr(name)
+    with pytest.raises(InputError, match=message):
+        check(tiny_model("wide_tied"), RolloutConfig(engine="vllm"))

@@ -8,6 +8,7 @@ A cell's ranks join their parts of it.
 import re
 import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -26,6 +27,41 @@ from rankshift.models.weights import Weights
 _HEAD, _OWN = "the output head", ", from this rank's first input"
 _SPLIT_BY_OUTPUT = ColumnParallelLinear, VocabParallelEmbedding
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+
+
+@contextmanager
+def requiring_every_matrix(served: Any, version: int) -> Iterator[None]:
+    """Around a reload, raise if a matrix got no value. Of that, vLLM itself only logs a warning.
+
+    This covers what `check_weights` cannot read, such as experts. They would keep the random
+    values of the start, or whatever lay in their memory after sleep.
+    """
+    load_weights = served.load_weights
+    missing: list[str] = []
+
+    def watched(tensors: Any) -> Any:
+        # For the time of a reload, the parameters are those that a checkpoint has.
+        matrices = {name for name, each in served.named_parameters() if each.dim() > 1}
+        # A tied head comes under the embedding's name, and `check_weights` reads both.
+        for name, layer in served.named_modules():
+            if isinstance(layer, VocabParallelEmbedding):
+                matrices.discard(f"{name}.weight")
+        loaded = load_weights(tensors)
+        # A few models do not say what they have loaded.
+        if loaded is not None:
+            missing.extend(sorted(matrices - set(loaded)))
+        return loaded
+
+    served.load_weights = watched
+    try:
+        yield
+    finally:
+        del served.load_weights
+    if missing:
+        raise JobError(
+            f"vLLM was given version {version}, and found no {missing[0]} in it. "
+            "Its samples would not be the policy's. Use a tested vLLM, or rollout.engine=torch."
+        )
 
 
 def check_weights(served: Any, stored: dict[str, torch.Tensor], weights: Weights) -> int:

@@ -1,12 +1,14 @@
 """The `vllm` rollout engine: one engine inside the rank, for as long as the rank lives.
 
-Every workaround below is for vLLM 0.32.0, the version that this file is tested with.
+The workarounds below are for the versions of vLLM that `config/engines.py` names.
+`vllm_preflight.py` lists the private names that they need.
 """
 
 import dataclasses
 import math
 import os
 import re
+import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -21,17 +23,15 @@ os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
 os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
 
 import torch
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 from transformers.core_model_loading import revert_weight_conversion
-from vllm import EngineArgs, LLMEngine, ModelRegistry, SamplingParams, envs
+from vllm import EngineArgs, LLMEngine, SamplingParams, envs
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.sampling_params import RequestOutputKind
 from vllm.usage.usage_lib import UsageContext
-from vllm.v1.sample import rejection_sampler
 
 from rankshift.config.learning import RolloutConfig
-from rankshift.errors import InputError, JobError, did_you_mean, first_line
+from rankshift.errors import JobError, first_line
 from rankshift.models.long_rope import has_long_rope
 from rankshift.models.module import Model
 from rankshift.models.routing import pack
@@ -39,7 +39,7 @@ from rankshift.models.shape import Shape
 from rankshift.models.weights import Weights
 from rankshift.processes import launched_rank
 from rankshift.rollout.engine import Drawing, Progress, Request, Seat, Seed, Work, sample_seeds
-from rankshift.rollout.vllm_check import check_weights, stored_columns
+from rankshift.rollout.vllm_check import check_weights, requiring_every_matrix, stored_columns
 from rankshift.samples import EXPERTS, TOKEN_VERSIONS, Sample
 
 # What is learned depends on these, or the ranks' own GPUs do. The config cannot change them.
@@ -53,40 +53,21 @@ _FIXED = {
     "data_parallel_size": 1,
     "quantization": None,
 }
-_FROM_THE_CONFIG = ("model", "dtype", "enable_sleep_mode", "distributed_executor_backend")
+# Newer versions have these.
+_OFF = (
+    # From 0.36 it is on by default, and caps the GPU memory of the whole process, in which the
+    # trainer and the update also work.
+    "enable_extensible_kv_cache",
+    # It would go round `_divide_logits`.
+    "enable_batch_sharded_sampling",
+)
+SET_BY_RANKSHIFT = (
+    *_FIXED,
+    *_OFF,
+    *("model", "dtype", "enable_sleep_mode", "distributed_executor_backend"),
+)
+ARGUMENTS = [field.name for field in dataclasses.fields(EngineArgs)]
 _CACHE_ROOT = Path(envs.VLLM_CACHE_ROOT)
-
-
-def check(folder: Path, config: RolloutConfig) -> None:
-    """Refuse a model or an argument that vLLM would not take."""
-    known = [field.name for field in dataclasses.fields(EngineArgs)]
-    for name in config.engine_args:
-        if name == "tensor_parallel_size":
-            raise InputError(f"rollout.engine_args: for {name}, set rollout.tensor_parallel.")
-        if name in _FIXED or name in _FROM_THE_CONFIG:
-            raise InputError(f"rollout.engine_args: rankshift sets {name} itself. Leave it out.")
-        if name not in known:
-            raise InputError(f"rollout.engine_args: vLLM has no {name}.{did_you_mean(name, known)}")
-    speculation = config.engine_args.get("speculative_config")
-    if speculation and not (isinstance(speculation, dict) and speculation.get("method") == "ngram"):
-        raise InputError(
-            "rollout.engine_args: speculative_config must have `method: ngram`. Any other draft "
-            "has weights of its own, which sleep would drop and no update would follow."
-        )
-    kind: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(shape := AutoConfig.from_pretrained(folder))]
-    text, cell = shape.get_text_config(), config.tensor_parallel
-    heads, keys = text.num_attention_heads, getattr(text, "num_key_value_heads", None) or cell
-    if heads % cell or (keys % cell and cell % keys):
-        raise InputError(
-            f"rollout.tensor_parallel is {cell}, which does not divide the model's {heads} heads "
-            f"and {keys} key heads."
-        )
-    # What vLLM lacks, it can run through transformers, if the model's attention can be replaced.
-    if (
-        kind.__name__ not in ModelRegistry.get_supported_archs()
-        and not kind.is_backend_compatible()
-    ):
-        raise InputError(f"vLLM does not support {kind.__name__}. Use rollout.engine=torch.")
 
 
 def engine_arguments(model: Model, config: RolloutConfig, gpu_share: float) -> dict[str, Any]:
@@ -103,6 +84,11 @@ def engine_arguments(model: Model, config: RolloutConfig, gpu_share: float) -> d
         defaults["max_model_len"] = text.max_position_embeddings
     if is_gpu:
         defaults |= {"gpu_memory_utilization": gpu_share}
+        # Its own all-reduce shares a graph's buffers by CUDA IPC, which refuses expandable segments
+        # (vLLM's issue 42609, open in 0.32).
+        settings = (value for name, value in os.environ.items() if name.endswith("_ALLOC_CONF"))
+        if any("expandable_segments:True" in value for value in settings):
+            defaults["disable_custom_all_reduce"] = True
     else:
         # A CPU would compile for minutes, and take nearly all of the node's memory for its cache.
         cache_bytes = Shape.read(model.folder).cpu_cache_bytes(dtype.itemsize, config)
@@ -115,6 +101,7 @@ def engine_arguments(model: Model, config: RolloutConfig, gpu_share: float) -> d
     if Drawing.of(config).is_truncated:
         # The processed ones would be normalised over what top-p and top-k leave.
         ours["logprobs_mode"] = "raw_logprobs"
+    ours |= {name: False for name in _OFF if name in ARGUMENTS}
     return defaults | config.engine_args | _FIXED | ours
 
 
@@ -151,8 +138,6 @@ class VllmEngine:
         # Each cell is the whole world to its vLLM, and a compiled graph holds its device's number.
         own = f"rank-{launched_rank()}-{model.device.torch}".replace(":", "")
         os.environ["VLLM_CACHE_ROOT"] = str(_CACHE_ROOT / own)
-        if not model.device.is_gpu:
-            vars(rejection_sampler)["expand_batch_to_tokens"] = _for_each_draft
         if not model.device.is_gpu and arguments["enforce_eager"]:
             # The sampler would still spend a minute in the C++ compiler, and fail without one.
             torch.compiler.set_stance("force_eager")
@@ -173,6 +158,8 @@ class VllmEngine:
                 f"vLLM does not start: {first_line(error)} Change rollout.engine_args, or use "
                 "rollout.engine=torch."
             ) from None
+        if not model.device.is_gpu:
+            _mend_the_cpus_runner(self.llm.model_executor.driver_worker.worker.model_runner)
         self._cooled_by = config.temperature if self._drawing.is_truncated else 1.0
         if self._cooled_by != 1:
             self.llm.apply_model(partial(_divide_logits, by=self._cooled_by))
@@ -194,22 +181,27 @@ class VllmEngine:
         # The cache wakes last, so that its memory is free for the load's temporary tensors.
         if self._is_asleep:
             self.llm.wake_up(["weights"])
-        if not self._model.device.is_gpu:
-            self.llm.apply_model(_forget_expert_kernels)
-        columns: dict[str, torch.Tensor] = {}
-        tensors = self._as_in_a_checkpoint(weights, columns)
-        self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": tensors})
-        self.llm.apply_model(_repack_heads)
+        self._reload(weights)
         if self._is_asleep:
             self.llm.wake_up(["kv_cache"])
-        (self._fingerprint,) = self.llm.apply_model(
-            lambda served: check_weights(served, columns, weights)
-        )
         not_begun = self._note_versions()
         self._version, self._is_asleep = weights.version, False
         self.llm.abort_request(not_begun)
         for name in not_begun:
             self._send(name)
+
+    def _reload(self, weights: Weights) -> None:
+        """Give vLLM a version, and check that it computes with it."""
+        (served,) = self.llm.apply_model(lambda served: served)
+        if not self._model.device.is_gpu:
+            _forget_expert_kernels(served)
+        columns: dict[str, torch.Tensor] = {}
+        tensors = self._as_in_a_checkpoint(weights, columns)
+        with requiring_every_matrix(served, weights.version):
+            self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": tensors})
+        if not self._model.device.is_gpu:
+            _repack_heads(served)
+        self._fingerprint = check_weights(served, columns, weights)
 
     def _note_versions(self) -> list[str]:
         """Stamp the tokens so far. Returns the samples that have none, and so must start anew."""
@@ -337,7 +329,26 @@ def _join_the_cell(device: torch.device) -> None:
 def _divide_logits(served: Any, by: float) -> None:
     """Raw log-probabilities ignore the sampler's temperature, so the model applies it."""
     plain = served.compute_logits
-    served.compute_logits = lambda *arguments: plain(*arguments).float() / by
+    served.compute_logits = lambda *args, **kwargs: plain(*args, **kwargs).float() / by
+
+
+def _mend_the_cpus_runner(runner: Any) -> None:
+    """Up to 0.32 at least, it is a GPU's runner with a few changes. 0.36 has one of its own."""
+    if not hasattr(runner, "_bookkeeping_sync"):
+        return
+    rejection_sampler = sys.modules["vllm.v1.sample.rejection_sampler"]
+    vars(rejection_sampler)["expand_batch_to_tokens"] = _for_each_draft
+    bookkeeping = runner._bookkeeping_sync
+
+    def without_generators(*args: Any, **kwargs: Any) -> Any:
+        """It winds a generator back after a part of a prompt, which a CPU's does not allow."""
+        generators = runner.input_batch.generators
+        runner.input_batch.generators = {}
+        result = bookkeeping(*args, **kwargs)
+        runner.input_batch.generators = generators
+        return result
+
+    runner._bookkeeping_sync = without_generators
 
 
 def _for_each_draft(
