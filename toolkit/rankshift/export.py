@@ -3,33 +3,38 @@
 import os
 from pathlib import Path
 
-from rankshift.config.loading import load_config
 from rankshift.errors import InputError
-from rankshift.models.files import locate
+from rankshift.models.files import ModelFiles, are_the_same, locate
 from rankshift.slurm.submit import call_on_a_node
 from rankshift.storage.run_folder import RunFolder, step_of
 
 
 def export_step(root: Path, step: int | None, output: Path, submit: bool = False) -> None:
-    manifest = (folder := RunFolder.existing(root)).read_manifest() or {}
+    """Write the checkpoint of `step`, by default the newest, to a new or empty folder."""
+    folder = RunFolder.existing(root)
+    manifest = folder.read_manifest() or {}
     kept = {step_of(path): path for path in folder.checkpoints()}
-    if (step := max(kept, default=0) if step is None else step) not in kept:
+    if step is None:
+        step = max(kept, default=0)
+    if step not in kept:
         listed = ", ".join(map(str, kept)) or "none"
         raise InputError(
             f"{root} has no checkpoint of step {step} (kept: {listed}). "
             "checkpoint.keep_every keeps more."
         )
-    if output.is_file() or (output.is_dir() and os.listdir(output)):
-        raise InputError(f"--output: {output} is not empty. Choose another.")
-    config = load_config(manifest["config"])
+    output = Path(os.path.realpath(output))
+    _check_output(output)
+    config = folder.read_config()
     files = locate(config.model.name, revision=config.model.revision)
     if submit:
-        return call_on_a_node(config, export_step, root.resolve(), step, output.resolve())
+        return call_on_a_node(config, export_step, root.resolve(), step, output)
+    if config.lora.rank:
+        _check_base(files, manifest["sha256"]["model"], config.model.name)
 
     import torch  # it takes seconds to import
 
     from rankshift.device import Device
-    from rankshift.models.export import export
+    from rankshift.models.export import export_to
     from rankshift.models.module import Model
     from rankshift.models.tokenizer import Tokenizer
     from rankshift.models.weights import Weights
@@ -38,8 +43,31 @@ def export_step(root: Path, step: int | None, output: Path, submit: bool = False
     usual = "float32" if manifest["hardware"]["device"] == "cpu" else "bfloat16"
     dtype = getattr(torch, usual if config.model.dtype == "auto" else config.model.dtype)
     model = Model(files, dtype, Device(), run=config)
-    (checkpoint := Checkpoint(kept[step])).check_fits(model.layout.describe(), "model.name")
-    checkpoint.read("master", 0, flat := torch.empty(model.layout.elements, dtype=dtype))
+    checkpoint = Checkpoint(kept[step])
+    checkpoint.check_fits(model.layout.describe(), "model.name")
+    flat = torch.empty(model.layout.elements, dtype=dtype)
+    checkpoint.read("master", 0, flat)
     model.view(Weights(step, flat, model.layout))
-    output.parent.mkdir(parents=True, exist_ok=True)
-    export(config, model, Tokenizer(files, config), output.resolve(), None)
+    export_to(config, model, Tokenizer(files, config), output)
+
+
+def _check_output(output: Path) -> None:
+    """Refuse, before minutes of work, a place that the finished folder could not be renamed to."""
+    nearest = next(path for path in output.parents if os.path.exists(path))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        raise InputError(f"--output: {nearest} is not a folder that you can write in.")
+    if not os.path.lexists(output):
+        return
+    if not output.is_dir() or not os.access(output, os.R_OK) or os.listdir(output):
+        raise InputError(f"--output: {output} is not empty. Choose another.")
+    if output.is_mount() or output == Path.cwd():
+        raise InputError(f"--output: {output} cannot be replaced. Name a new folder inside it.")
+
+
+def _check_base(files: ModelFiles, trained_on: dict[str, str], name: str) -> None:
+    """A checkpoint of LoRA holds only the adapter, which would fit any model of that shape."""
+    hashes = {file: digest for file, digest in trained_on.items() if file != "model.chat_template"}
+    if not are_the_same(files.sha256(), hashes):
+        raise InputError(
+            f"model.name: {name} has changed since the adapter was trained on it. Restore it."
+        )

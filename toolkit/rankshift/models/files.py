@@ -2,10 +2,12 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from fnmatch import filter as matching
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from zipfile import is_zipfile
 
 from huggingface_hub import hf_hub_download, model_info, try_to_load_from_cache
 from safetensors import SafetensorError, safe_open
@@ -14,10 +16,13 @@ from rankshift.errors import InputError, first_line
 from rankshift.storage import files
 
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin", "adapter_model.*")
-_SMALL_FILES = ("*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt")
+SMALL_FILES = ("*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt")
 # Trainer leaves these beside a model. Nothing reads them, and some mirrors list but lack them.
-_LOGS = ("_results.json", "trainer_state.json")
-_CONFIG, _ADAPTER = "config.json", "adapter_config.json"
+LOGS = ("_results.json", "trainer_state.json")
+LICENCES = ("LICENSE*", "LICENCE*", "NOTICE*", "USE_POLICY*")
+_TEMPLATES = "additional_chat_templates/"
+_CONFIG = "config.json"
+_ADAPTER = "adapter_config.json"
 
 
 class ModelFiles(NamedTuple):
@@ -32,21 +37,48 @@ class ModelFiles(NamedTuple):
     @property
     def commit(self) -> str | None:
         """On the hub, of what was asked for."""
-        asked = (self.folder, *self.adapters)[-1]
-        return asked.name if asked.parent.name == "snapshots" else None
+        return _commit_of((self.folder, *self.adapters)[-1])
+
+    @property
+    def base_commit(self) -> str | None:
+        """On the hub, of the model under any adapters."""
+        return _commit_of(self.folder)
 
     def sha256(self) -> dict[str, str]:
         """Of the files that decide what the model computes."""
         return {
             "adapter/" * depth + path.name: files.sha256(path)
             for depth, folder in enumerate([self.folder, *self.adapters])
-            for path in sorted(p for pattern in _SMALL_FILES for p in folder.glob(pattern))
+            for path in sorted(p for pattern in SMALL_FILES for p in folder.glob(pattern))
             + _weight_files(folder)
         }
 
 
+def _commit_of(folder: Path) -> str | None:
+    return folder.name if folder.parent.name == "snapshots" else None
+
+
+def read_tensors(path: Path) -> dict[str, Any]:
+    """Those of a file, or of a model's or an adapter's folder. They are mapped, and not copied."""
+    import torch  # it takes seconds to import
+
+    shards = [path]
+    if path.is_dir():
+        found = _weight_files(path)
+        shards = sorted({*found, *_listed_shards(found)})
+    tensors: dict[str, Any] = {}
+    for shard in shards:
+        if shard.suffix == ".safetensors":
+            file = safe_open(shard, "pt")
+            tensors |= {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        else:
+            # The oldest files are no zip archives, and cannot be mapped.
+            tensors |= torch.load(shard, "cpu", weights_only=True, mmap=is_zipfile(shard))
+    return tensors
+
+
 def are_the_same(hashes: dict[str, str], others: dict[str, str]) -> bool:
-    return all(name.endswith(_LOGS) for name, _ in hashes.items() ^ others.items())
+    return all(name.endswith(LOGS) for name, _ in hashes.items() ^ others.items())
 
 
 def locate(
@@ -68,10 +100,11 @@ def locate(
             raise InputError(f"model.name: {path} is damaged: {error}.") from None
     if not _is_adapter(folder):
         return ModelFiles(folder, adapters)
-    base = files.read_json(folder / _ADAPTER).get("base_model_name_or_path")
+    settings = files.read_json(folder / _ADAPTER)
+    base = settings.get("base_model_name_or_path")
     if not base or folder in adapters:
         raise InputError(f"model.name: {folder / _ADAPTER} does not name a base model.")
-    return locate(base, with_weights, None, (folder, *adapters))
+    return locate(base, with_weights, settings.get("revision"), (folder, *adapters))
 
 
 def _is_adapter(folder: Path) -> bool:
@@ -86,15 +119,26 @@ def _weight_files(folder: Path) -> list[Path]:
     return next(filter(None, (sorted(folder.glob(pattern)) for pattern in _WEIGHTS)), [])
 
 
+def _listed_shards(weights: list[Path]) -> list[Path]:
+    """What the index beside these files lists, which may be more, such as `mtp.safetensors`."""
+    if not weights:
+        return []
+    folder = weights[0].parent
+    stem = "model" if weights[0].suffix == ".safetensors" else "pytorch_model"
+    index = folder / f"{stem}{weights[0].suffix}.index.json"
+    if not index.exists():
+        return []
+    return [folder / name for name in sorted(set(files.read_json(index)["weight_map"].values()))]
+
+
 def _what_is_missing(folder: Path, with_weights: bool) -> str | None:
     if not ((folder / _CONFIG).exists() or _is_adapter(folder)):
         return _CONFIG
     if not (weights := _weight_files(folder)) and with_weights:
         return "weights (model.safetensors)"
-    for index in folder.glob(f"*{weights[0].suffix}.index.json") if with_weights else ():
-        for shard in files.read_json(index)["weight_map"].values():
-            if not (folder / shard).exists():
-                return shard
+    for shard in _listed_shards(weights) if with_weights else ():
+        if not shard.exists():
+            return shard.name
     return None if _has_tokenizer(folder) or _is_adapter(folder) else "tokenizer (tokenizer.json)"
 
 
@@ -109,15 +153,21 @@ def _fetch(name: str, with_weights: bool, revision: str | None) -> Path:
         names = [
             f.rfilename
             for f in model_info(name, revision=revision).siblings or ()
-            if "/" not in f.rfilename and not f.rfilename.endswith(_LOGS)
+            if "/" not in f.rfilename.removeprefix(_TEMPLATES) and not f.rfilename.endswith(LOGS)
         ]
-        small = [file for pattern in _SMALL_FILES for file in matching(names, pattern)]
+        small = [file for pattern in SMALL_FILES for file in matching(names, pattern)]
         weights = next(filter(None, (matching(names, pattern) for pattern in _WEIGHTS)), [])
+        download = partial(hf_hub_download, name, revision=revision)
         with ThreadPoolExecutor(8) as threads:
-            paths = threads.map(
-                partial(hf_hub_download, name, revision=revision), small + weights * with_weights
-            )
-            return Path(max(paths)).parent
+            paths = threads.map(download, small + weights if with_weights else small)
+            folder = min(Path(path).parent for path in paths)
+            shards = _listed_shards(_weight_files(folder)) if with_weights else []
+            list(threads.map(download, [shard.name for shard in shards if not shard.exists()]))
+        for licence in (file for pattern in LICENCES for file in matching(names, pattern)):
+            # Some mirrors list these, but lack them.
+            with suppress(OSError):
+                download(licence)
+        return folder
     # The hub's client raises its own errors, its HTTP library's and the system's.
     except Exception as error:
         raise InputError(

@@ -1,6 +1,8 @@
 """The adapter for peft, tested with version 0.22."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,8 @@ from transformers.pytorch_utils import Conv1D
 
 from rankshift.config import Config
 from rankshift.errors import InputError, first_line
+from rankshift.models.lora_layers import add_before_rounding
+from rankshift.models.rounding import rounded
 from rankshift.models.routing import expert_blocks
 
 _NAME = "default"
@@ -23,9 +27,7 @@ class Adapter:
         lora, head = config.lora, module.get_output_embeddings()
         assert lora.rank
         linear = [
-            name
-            for name, layer in module.named_modules()
-            if _is_linear(layer) and layer is not head
+            name for name, layer in module.named_modules() if is_linear(layer) and layer is not head
         ]
         for target in () if lora.targets == ["all-linear"] else lora.targets:
             # peft passes over a target that matches nothing.
@@ -52,31 +54,49 @@ class Adapter:
             except ValueError as error:
                 raise InputError(f"lora.targets: {first_line(error)}") from None
         module.eval()
-        self._peft.peft_config[_NAME].base_model_name_or_path = config.model.name
         self._layers = {n: each for n, each in module.named_modules() if hasattr(each, "lora_A")}
         for name, layer in self._layers.items():
-            if layer.base_layer is head or not _is_linear(layer.base_layer):
+            if layer.base_layer is head or not is_linear(layer.base_layer):
                 raise InputError(f"lora.targets: {name} is not a linear layer inside the model.")
+            if layer.base_layer.weight.dtype == torch.bfloat16:
+                add_before_rounding(layer, _NAME)
 
     def merged(
         self, name: str, base: torch.Tensor, adapter: dict[str, torch.Tensor], device: torch.device
     ) -> torch.Tensor:
         """One of the model's own parameters, by its name without LoRA, with the adapter added."""
         owner, _, kind = name.rpartition(".")
-        if kind != "weight" or (layer := self._layers.get(owner)) is None:
+        if kind != "weight" or owner not in self._layers:
             return base
+        layer = self._layers[owner]
         a, b = (adapter[f"{owner}.lora_{part}.{_NAME}.weight"].to(device).float() for part in "AB")
         change = (b @ a).mul_(layer.scaling[_NAME])
-        return (base.to(device) + (change.t() if layer.fan_in_fan_out else change)).to(base.dtype)
+        exact = base.to(device) + (change.t() if layer.fan_in_fan_out else change)
+        del change
+        return rounded(exact, base.dtype, name)
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, base: str, revision: str | None) -> None:
+        """Write it for peft, as an adapter of the model that `base` and `revision` name."""
+        settings = self._peft.peft_config[_NAME]
+        settings.base_model_name_or_path = base
+        settings.revision = revision
         # Left to decide about the embeddings, peft would ask the hub.
         self._peft.save_pretrained(folder, save_embedding_layers=False)
         (folder / "README.md").unlink(missing_ok=True)
 
+    @contextmanager
+    def taken_out(self) -> Iterator[None]:
+        """For a while, the module has its plain layers again."""
+        module = self._peft.get_base_model()
+        for name, layer in self._layers.items():
+            module.set_submodule(name, layer.base_layer)
+        yield
+        for name, layer in self._layers.items():
+            module.set_submodule(name, layer)
+
     def merge(self) -> None:
         """Add the adapter to the module's own weights, in place, and take its layers out."""
-        self._peft.merge_and_unload()
+        _merge(self._peft)
 
 
 def _beside_experts(linear: list[str], targets: list[str]) -> list[str]:
@@ -92,7 +112,29 @@ def merged_with(module: Any, adapter: Path) -> Any:
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Found missing adapter keys")
         adapted = peft.PeftModel.from_pretrained(module, str(adapter), torch_device="cpu")
-    return adapted.merge_and_unload().requires_grad_()
+    return _merge(adapted).requires_grad_()
+
+
+def _merge(adapted: Any) -> Any:
+    """peft would round each sum to the nearest bfloat16, and so lose most of a small change.
+
+    So it merges one layer at a time in float32, and the result goes back to where the weights lay.
+    """
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    for owner, layer in adapted.get_base_model().named_modules():
+        if not isinstance(layer, BaseTunerLayer) or layer.merged:
+            continue
+        places = {name: each.data for name, each in layer.get_base_layer().named_parameters()}
+        for parameter in layer.parameters():
+            parameter.data = parameter.data.float()
+        layer.merge()
+        for name, parameter in layer.get_base_layer().named_parameters():
+            place = places[name]
+            parameter.data = place.copy_(rounded(parameter.data, place.dtype, f"{owner}.{name}"))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*already merged|Already following adapters")
+        return adapted.merge_and_unload()
 
 
 def plain_name(name: str) -> str:
@@ -100,5 +142,5 @@ def plain_name(name: str) -> str:
     return name.replace(".base_layer.", ".")
 
 
-def _is_linear(layer: torch.nn.Module) -> bool:
+def is_linear(layer: torch.nn.Module) -> bool:
     return isinstance(layer, torch.nn.Linear | Conv1D)

@@ -46,7 +46,9 @@ class Model:
     ) -> None:
         """`run` is the config of the run that trains it."""
         self.device, self._serves_both_roles = device, serves_both_roles
-        self.folder, lora = files.folder, run if run and run.lora.rank else None
+        self.files = files
+        self.folder = files.folder
+        lora = run if run and run.lora.rank else None
         self.module = load_module(files, classifies, dtype=dtype)
         self.why_plain = "it is a classifier" if classifies else try_sharing(self.module)
         self.shares_prompts = not self.why_plain
