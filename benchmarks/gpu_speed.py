@@ -30,11 +30,15 @@ from rankshift.offload.updater import Updater
 from rankshift.rollout.engine import Request, sample_seeds
 from rankshift.rollout.torch_engine import TorchEngine
 from rankshift.samples import Group, Sample
+from rankshift.train.batching import Piece
+from rankshift.train.logprobs import Reading, completion_logprobs
 from rankshift.train.torch_trainer import TorchTrainer
 
 # Dense bf16, by the makers' data sheets. The first name that matches counts.
 PEAK_TFLOPS = {"H100 PCIe": 756, "NVL": 835, "H100": 989, "H200": 989, "A100": 312}
 PROMPT, SAMPLES, GROUPS, WINDOWS, REPEATS = 16, 8, 4, 8, 3
+MOST_DEVIATION = 0.3
+READING = Reading(temperature=1.0)
 
 
 @dataclass(frozen=True)
@@ -66,10 +70,26 @@ class Size:
 SIZES = {"Qwen3-1.7B": Size(28, 2048, 16, 128, 151_936, 4000), "tiny": Size(2, 32, 4, 8, 512, 48)}
 
 
-def versus(seconds: dict[str, float], target: float) -> dict[str, Any]:
-    """The first is ours, and the second the baseline."""
+def versus(seconds: dict[str, float], target: float, deviation: float) -> dict[str, Any]:
+    """The first is ours, and the second the baseline. A wrong result has no speed."""
+    if not deviation < MOST_DEVIATION:
+        raise ValueError(f"the result is wrong: it deviates from the baseline's by {deviation:.2f}")
     ours, baseline = seconds.values()
-    return {"seconds": seconds, "speed_up": baseline / ours, "target": target}
+    speed_up = baseline / ours
+    return {"seconds": seconds, "speed_up": speed_up, "target": target, "deviation": deviation}
+
+
+def deviation_of(found: torch.Tensor, expected: torch.Tensor) -> float:
+    """The mean error over the expected values' spread. Unrelated values give about 1."""
+    expected = expected.float().cpu()
+    return ((found.float().cpu() - expected).abs().mean() / expected.std()).item()
+
+
+@torch.no_grad()
+def plain_logprobs(plain: Any, prompt: list[int], completion: list[int]) -> torch.Tensor:
+    ids = torch.tensor([prompt + completion], device=plain.device)
+    logits = plain(input_ids=ids, use_cache=False).logits[0, len(prompt) - 1 : -1]
+    return logits.float().log_softmax(dim=1).gather(1, ids[0, len(prompt) :, None])[:, 0]
 
 
 class Bench:
@@ -121,7 +141,11 @@ class Bench:
             6 * (model.layout.elements + attention) * rows.numel() / seconds["rankshift"] / 1e12
         )
         peak = next((n for name, n in PEAK_TFLOPS.items() if name in self.device.name), None)
-        return versus(seconds, 1.5) | {
+        sample = group.samples[0]
+        with torch.no_grad():
+            found = completion_logprobs(model, [Piece(group.prompt_ids, [sample], [1.0])], READING)
+        expected = plain_logprobs(plain, group.prompt_ids, sample.ids)
+        return versus(seconds, 1.5, deviation_of(found[:, 0], expected)) | {
             "flash": model.has_flash,
             "tflops": tflops,
             "share_of_peak": peak and tflops / peak,
@@ -135,8 +159,11 @@ class Bench:
         engine = TorchEngine(model, RolloutConfig(), frozenset())
         for number, prompt in enumerate(prompts):
             engine.add(Request((0, number), prompt, sample_seeds(0, (0, number), SAMPLES), new))
+        samples = {}
         while engine.is_busy:
-            steps = engine.step().work.decode_steps
+            finished, work = engine.step()
+            samples.update(finished)
+            steps = work.decode_steps
             ours += [time.perf_counter()] * (steps or not ours)
 
         def note_time(ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
@@ -144,7 +171,8 @@ class Bench:
             return torch.zeros(len(ids), dtype=torch.bool, device=ids.device)
 
         ids = model.tensor(prompts).repeat(SAMPLES, 1)
-        self.plain().generate(
+        plain = self.plain()
+        plain.generate(
             ids,
             attention_mask=torch.ones_like(ids),
             do_sample=True,
@@ -160,7 +188,10 @@ class Bench:
             return median(np.diff(times[::window])) / window
 
         seconds = {"rankshift": a_step(ours), "generate": a_step(theirs)}
-        return versus(seconds, 3.0) | {"rows": len(ids)}
+        last = samples[(0, GROUPS - 1), SAMPLES - 1]
+        expected = plain_logprobs(plain, prompts[-1], last.ids)
+        deviation = deviation_of(torch.tensor(last.logprobs), expected)
+        return versus(seconds, 3.0, deviation) | {"rows": len(ids)}
 
     def update(self) -> dict[str, Any]:
         """Without residents, which would leave the host nothing to do at this size."""
@@ -172,7 +203,10 @@ class Bench:
             for name, fraction in (("interleaved", "auto"), ("all on the CPU", 0))
         }
         seconds = medians({name: each.step for name, each in optimizers.items()}, 2 * REPEATS + 1)
-        return versus(seconds, 1.75) | {"gpu_fraction": optimizers["interleaved"].gpu_fraction}
+        largest = max(parameters, key=torch.numel)
+        moments = [each.state[largest]["exp_avg"] for each in optimizers.values()]
+        fraction = optimizers["interleaved"].gpu_fraction
+        return versus(seconds, 1.75, deviation_of(*moments)) | {"gpu_fraction": fraction}
 
     def switch(self) -> dict[str, Any]:
         """A trainer becomes a sampler of another version: after an update, and in mid-step.

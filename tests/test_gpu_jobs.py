@@ -189,11 +189,28 @@ def test_the_command_for_a_real_gpu_runs_to_its_end_on_one_stand_in(tmp_path):
     status, output = jobs.finish(command, timeout=900)
     assert status == 0, output
     found = json.loads((tmp_path / "check.json").read_text())
-    assert (found["device"], set(found["tests"].values())) == (standin.NAME, {"passed"})
+    assert found["device"] == standin.NAME
+    for name, outcome in found["tests"].items():
+        assert outcome == ("not installed" if "the_engines" in name else "passed")
     assert (found["job"]["ranks_per_gpu"], found["job"]["trainers"]) == (3, [1, 3, 2, 1])
-    for name in ("training", "decoding", "update"):
-        assert found[name]["speed_up"] > 0
-    assert found["switch"]["seconds"] > 0
+    sides = {
+        "training": ("rankshift", "transformers"),
+        "decoding": ("rankshift", "generate"),
+        "update": ("interleaved", "all on the CPU"),
+    }
+    for name, (ours, baseline) in sides.items():
+        seconds = found[name]["seconds"]
+        assert found[name]["speed_up"] == pytest.approx(seconds[baseline] / seconds[ours])
+        # Both sides have computed the same thing, but for bfloat16's rounding.
+        assert found[name]["deviation"] < 0.05
+    # For each of 8 x 48 tokens: 6 for a weight, and 6 for half the square of 2 layers' attention.
+    weights = 512 * 32 + 2 * (2 * 32 * 32 + 2 * 32 * 16 + 3 * 32 * 96)
+    operations = 8 * 48 * 6 * (weights + 2 * 32 * 48)
+    training = found["training"]
+    counted = 1e12 * training["tflops"] * training["seconds"]["rankshift"]
+    assert (training["flash"], counted) == (True, pytest.approx(operations, rel=0.03))
+    assert found["decoding"]["rows"] == 32
+    assert 0 < found["switch"]["seconds"] < found["seconds"]
 
 
 def test_doctor_times_nccl_and_says_when_it_has_fallen_back_to_sockets():
