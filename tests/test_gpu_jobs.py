@@ -51,10 +51,20 @@ def runs(make_config, tiny_model, tmp_path_factory):
     sizes = "rollout={prompts_per_step: 6, max_new_tokens: 2}", "offload.gpu_fraction=0.5"
     switching = make_config("ranks.policy=colocated", "steps=12", KL, *sizes)
     jobs.run_together(3, on_cpu.values())
-    configs = [switching, rankshift.load_config(on_gpu["resumed"], ["steps=2"]), *on_gpu.values()]
+    spare = make("llama", "offload.gpu_fraction=0.5", "steps=1")
+    # Its prompts are as short as ever, and the plan is for one that fills the GPU.
+    tight = make("llama", "offload.gpu_fraction=0.5", "steps=1", "data.max_prompt_tokens=1000000")
+    configs = [
+        switching,
+        spare,
+        tight,
+        rankshift.load_config(on_gpu["resumed"], ["steps=2"]),
+        *on_gpu.values(),
+    ]
     env = standin.environment(2) | {"RANKSHIFT_TEST_NODES": "a a b"}
     seen = jobs.run_on_gpus(3, configs, env)
-    return {"cpu": on_cpu, "gpu": on_gpu, "switching": switching, "seen": seen}
+    others = {"switching": switching, "spare": spare, "tight": tight}
+    return {"cpu": on_cpu, "gpu": on_gpu, "seen": seen} | others
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -66,6 +76,15 @@ def test_three_ranks_that_resize_at_each_step_give_the_cpus_gradient_norms(runs,
     assert all(norms(on_cpu))
     print(max(abs(a / b - 1) for a, b in zip(norms(on_gpu), norms(on_cpu), strict=True)))
     assert norms(on_gpu) == pytest.approx(norms(on_cpu), rel=1e-5)
+
+
+def test_a_job_keeps_residents_only_where_its_largest_step_leaves_room(runs):
+    def resident_share(config):
+        events = jobs.read(config, "trace.json")["traceEvents"]
+        return max(event["args"].get("resident_share", 0) for event in events)
+
+    assert resident_share(runs["spare"]) > 0.3
+    assert resident_share(runs["tight"]) == 0
 
 
 def test_after_20_switches_the_device_holds_what_it_held_after_the_first(runs):

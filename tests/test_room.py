@@ -1,5 +1,6 @@
 """Processes and disk in the plan: what cannot fit is refused before the run starts."""
 
+import re
 import resource
 import shutil
 from types import SimpleNamespace
@@ -13,6 +14,7 @@ from rankshift.models.shape import Shape
 from rankshift.preflight import live_processes
 from rankshift.preflight.disk_plan import DiskPlan, most_checkpoints
 from rankshift.preflight.memory_plan import Machine, MemoryPlan
+from rankshift.storage import files
 from rankshift.storage.run_folder import TIMED, RunFolder
 
 ENVIRONMENT = f"tools.environment={jobs.ROOT}/examples/simon/simon.py:Simon"
@@ -118,6 +120,38 @@ def test_a_resumed_run_needs_no_room_for_what_it_holds(make_config, monkeypatch,
     else:
         with pytest.raises(rankshift.InputError, match="2 x checkpoint"):
             plan.check()
+
+
+def test_a_save_that_was_killed_leaves_room_that_the_restart_can_use(make_config, monkeypatch):
+    config = make_config("steps=1")
+    with_free(monkeypatch, 0.5e12)
+    with pytest.raises(rankshift.InputError, match="1 x checkpoint"):
+        DiskPlan(config, LARGE, has_gpus=True).check()
+    half = files.partial_path(RunFolder(config.output).checkpoint(1))
+    half.mkdir(parents=True)
+    with open(half / "rank-00000.safetensors", "wb") as sparse:
+        sparse.truncate(700 * 10**9)
+    DiskPlan(config, LARGE, has_gpus=True).check()
+    shutil.rmtree(half)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (
+            [ENVIRONMENT, "rollout={prompts_per_step: 4096, samples_per_prompt: 32}"],
+            "each node needs at least 512.0 GiB|262,144 live environments",
+        ),
+        (["steps=1000000000", "checkpoint.keep_every=1"], "output: .*1000000000 x checkpoint"),
+    ],
+)
+def test_a_job_that_cannot_fit_is_refused_before_it_writes(make_config, overrides, message):
+    config = make_config("ranks.workers=1", *overrides)
+    command = "-m", "rankshift", "run", jobs.config_file(config)
+    status, output = jobs.finish(jobs.start_python(1, *command))
+    assert status == rankshift.InputError.exit_status, output
+    assert re.search(message, output), output
+    assert not RunFolder(config.output).manifest.exists()
 
 
 def test_trajectories_that_may_fill_the_disk_are_named(make_config, monkeypatch, warnings):

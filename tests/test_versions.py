@@ -13,6 +13,7 @@ from packaging.requirements import Requirement
 
 import jobs
 import rankshift
+from rankshift import api
 from rankshift.config.engines import SAMPLERS
 from rankshift.preflight import commit, internals, libraries
 from rankshift.storage.code import Source
@@ -102,6 +103,28 @@ def test_each_package_that_the_users_code_imports_has_its_version(make_config):
     for name in ("PyYAML", "psutil", "pytest"):
         assert found[name] == importlib.metadata.version(name)
     assert not {"os", "rich"} & found.keys()
+
+
+def test_the_manifest_has_the_commit_and_what_a_reward_loads(make_config, tmp_path):
+    (tmp_path / "reward.py").write_text(
+        "import importlib\n"
+        "importlib.import_module('iniconfig')\n"
+        "def length(completions, **_):\n"
+        "    import pluggy\n"
+        "    return [float(len(text)) for text in completions]\n"
+    )
+    config = make_config(f"rewards={tmp_path}/reward.py:length", "steps=1")
+    jobs.run_together(1, [config])
+    found = jobs.read(config, "manifest.json")["versions"]
+    for name in ("iniconfig", "pluggy"):
+        assert found[name] == importlib.metadata.version(name)
+    assert found["rankshift-commit"].removesuffix("-dirty") == git(jobs.ROOT, "rev-parse", "HEAD")
+
+
+def test_submit_names_what_a_library_lacks(make_config, monkeypatch):
+    monkeypatch.delattr("torch._fused_adamw_")
+    with pytest.raises(rankshift.InputError, match=r"torch \S+ lacks a torch._fused_adamw_"):
+        api.batch_script(make_config())
 
 
 def git(folder, *words):

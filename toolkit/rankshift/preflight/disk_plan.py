@@ -13,6 +13,7 @@ from rankshift.host import gib
 from rankshift.models.shape import Shape
 from rankshift.preflight.memory_plan import checkpoint_bytes, weight_bytes
 from rankshift.printing import log
+from rankshift.storage import files
 from rankshift.storage.run_folder import RunFolder, step_of
 
 # An id, a log-probability, and about four bytes of text.
@@ -74,16 +75,23 @@ class DiskPlan:
         if not disk.total:
             return
         exact = {name: size for name, size in self.parts.items() if not name.endswith("~")}
-        room = f"{self._folder.root} has {gib(disk.free)} free"
-        if sum(exact.values()) > disk.free:
+        free = disk.free + self._half_written_bytes()
+        room = f"{self._folder.root} has {gib(free)} free"
+        if sum(exact.values()) > free:
             parts = ", ".join(f"{name} {gib(size)}" for name, size in exact.items())
             raise InputError(
                 f"output: the run needs at least {gib(sum(exact.values()))} of disk ({parts}), and "
                 f"{room}. Choose another disk, or keep fewer with checkpoint.keep, keep_every and "
                 "every_minutes."
             )
-        if sum(self.parts.values()) > disk.free:
+        if sum(self.parts.values()) > free:
             log.warning(
                 f"if every answer is of full length the run needs {gib(sum(self.parts.values()))} "
                 f"of disk, and {room}."
             )
+
+    def _half_written_bytes(self) -> int:
+        """What a job that was killed in a save has left, and the next one removes as it starts."""
+        checkpoints = self._folder.checkpoint(0).parent
+        halves = [*checkpoints.glob(".*.partial"), files.partial_path(self._folder.model)]
+        return sum(path.stat().st_size for half in halves for path in half.glob("*"))
