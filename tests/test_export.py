@@ -25,6 +25,7 @@ from rankshift.models.loading import load_module
 from rankshift.models.module import Model
 from rankshift.models.rounding import rounded
 from rankshift.models.tokenizer import Tokenizer
+from rankshift.reproduce import reproduce
 from rankshift.storage.run_folder import RunFolder
 
 IDS = torch.tensor([[1, 50, 60, 70]])
@@ -311,6 +312,23 @@ def test_the_command_refuses_a_place_that_it_would_damage_or_cannot_write(
     with pytest.raises((InputError, JobError), match="/proc"):
         export_step(run, None, Path("/proc/model"))
     assert (jobs.snapshot(tmp_path), jobs.snapshot(run)) == before
+
+
+def test_a_run_whose_export_had_another_form_is_reproduced(finished, tmp_path):
+    original = RunFolder(shutil.copytree(finished.output, tmp_path / "run"))
+    summary = original.read_summary() | {"weights_sha256": "of another merge"}
+    original.summary.write_text(json.dumps(summary))
+
+    def run_again(config, _):
+        shutil.copytree(finished.output, config.output, dirs_exist_ok=True)
+
+    reproduce(original.root, [], False, run_again)
+    path = original.adapter / "adapter_model.safetensors"
+    doubled = {name: 2 * each for name, each in load_file(path).items()}
+    path.unlink()
+    save_file(doubled, path)
+    with pytest.raises(JobError, match="not reproduced"):
+        reproduce(original.root, [], False, run_again)
 
 
 def test_an_adapter_is_not_merged_into_a_base_that_has_changed(finished, tmp_path):

@@ -99,7 +99,7 @@ class Trained:
         self.before = logprobs(self.base().float(), samples)
         self.exact = logprobs(self.adapted(self.base().float()), samples)
         self.change = self.exact - self.before
-        self.noise = (logprobs(self.base(), samples) - self.before).norm()
+        self.noise = (logprobs(self.base(), samples) - self.before).abs()
 
     def base(self):
         return AutoModelForCausalLM.from_pretrained(self.config.model.name, dtype=torch.bfloat16)
@@ -132,7 +132,9 @@ class Trained:
         assert self.kept(found) == WHOLE
         assert self.kept(trainers) == WHOLE
         # Each of the two has noise of its own, which makes 1.41 times that of one.
-        assert (found - trainers).norm() < 1.7 * self.noise
+        apart = (found - trainers).abs()
+        assert apart.mean() < 1.7 * self.noise.mean()
+        assert apart.max() < 2.5 * self.noise.max()
 
 
 def test_the_measure_fails_what_peft_does_in_bfloat16(runs):
@@ -160,7 +162,7 @@ def test_the_merged_model_keeps_the_change_in_the_size_of_bfloat16(runs, tmp_pat
     trained.check(logprobs(merged, samples))
     without_noise = logprobs(merged.float(), samples)
     assert trained.kept(without_noise) == WHOLE
-    assert (without_noise - trained.exact).norm() < trained.noise
+    assert (without_noise - trained.exact).norm() < trained.noise.norm()
 
     export_step(run, None, tmp_path / "out")
     for exported, own in {"out": "model", "out/adapter": "adapter"}.items():

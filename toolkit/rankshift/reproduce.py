@@ -67,6 +67,11 @@ def _compare(original: RunFolder, again: RunFolder) -> None:
     if found == expected:
         log.info(f"reproduced: the weights are the same bits (SHA-256 {expected})")
         return
+    from rankshift.models.export import have_trained_the_same  # torch takes seconds to import
+
+    if have_trained_the_same(original, again):
+        log.info("reproduced: the weights are the same bits, in an export of another form")
+        return
     is_replay = bool(again.read_config().rollout.replay_from)
     changes = list(_differences(_facts(original, is_replay), _facts(again, is_replay)))
     if is_replay:

@@ -7,6 +7,7 @@ A cell's ranks join their parts of it.
 
 import re
 import zlib
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -20,6 +21,7 @@ from vllm.model_executor.layers.linear import (
     RowParallelLinear,
 )
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 
 from rankshift.errors import JobError
 from rankshift.models.weights import Weights
@@ -39,17 +41,15 @@ def requiring_every_matrix(served: Any, version: int) -> Iterator[None]:
     load_weights = served.load_weights
     missing: list[str] = []
 
+    # A tied matrix comes under only one of its names.
+    named = list(served.named_parameters(remove_duplicate=False))
+    uses = Counter(id(parameter) for _, parameter in named)
+    matrices = [name for name, each in named if each.dim() > 1 and uses[id(each)] == 1]
+
     def watched(tensors: Any) -> Any:
-        # For the time of a reload, the parameters are those that a checkpoint has.
-        matrices = {name for name, each in served.named_parameters() if each.dim() > 1}
-        # A tied head comes under the embedding's name, and `check_weights` reads both.
-        for name, layer in served.named_modules():
-            if isinstance(layer, VocabParallelEmbedding):
-                matrices.discard(f"{name}.weight")
+        # The names that this returns are not always those of the parameters.
         loaded = load_weights(tensors)
-        # A few models do not say what they have loaded.
-        if loaded is not None:
-            missing.extend(sorted(matrices - set(loaded)))
+        missing.extend(name for name in matrices if _has_no_value(served, name))
         return loaded
 
     served.load_weights = watched
@@ -62,6 +62,16 @@ def requiring_every_matrix(served: Any, version: int) -> Iterator[None]:
             f"vLLM was given version {version}, and found no {missing[0]} in it. "
             "Its samples would not be the policy's. Use a tested vLLM, or rollout.engine=torch."
         )
+
+
+def _has_no_value(served: Any, name: str) -> bool:
+    """In a reload, a layer lies on the meta device and queues what it gets until it is whole."""
+    owner, _, own_name = name.rpartition(".")
+    layer = served.get_submodule(owner)
+    # Some parameters are derived from others after the load, and do not exist during it.
+    parameter = getattr(layer, own_name, None)
+    queued = [each for each, _ in get_layerwise_info(layer).loaded_weights]
+    return parameter is not None and parameter.is_meta and own_name not in queued
 
 
 def check_weights(served: Any, stored: dict[str, torch.Tensor], weights: Weights) -> int:

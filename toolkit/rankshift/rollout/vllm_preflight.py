@@ -37,6 +37,7 @@ _NAMES = {
         *("external_req_id", "detokenizer", "logprobs_processor", "routed_experts_chunks"),
     ),
     "vllm.model_executor.layers.linear:QKVParallelLinear": ("num_kv_head_replicas",),
+    "vllm.model_executor.model_loader.reload.types:LayerReloadingInfo": ("loaded_weights",),
 }
 
 
