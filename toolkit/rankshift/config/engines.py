@@ -8,7 +8,6 @@ class Engine(NamedTuple):
     """The class that is a `RolloutEngine` or a `Trainer`."""
     extra: str | None = None
     """Its library. With one, it has weights and kernels of its own, and cannot repeat its bits."""
-    tested_version: str = ""
     versions: str = ""
     """Those of its library against which the adapter has been read, as pip writes a range."""
     check: str | None = None
@@ -33,7 +32,6 @@ SAMPLERS = {
     "vllm": Engine(
         "rankshift.rollout.vllm_engine:VllmEngine",
         extra="vllm",
-        tested_version="0.32.0",
         versions=">=0.26,<0.37",
         check="rankshift.rollout.vllm_preflight:check",
         reserves_memory=True,
@@ -48,7 +46,6 @@ TRAINERS = {
     "deepspeed": Engine(
         "rankshift.train.zero3_trainer:Zero3Trainer",
         extra="deepspeed",
-        tested_version="0.19.9",
         versions=">=0.19.9,<0.21",
         is_sharded=True,
         host_gib=0.1,

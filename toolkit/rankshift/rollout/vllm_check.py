@@ -135,7 +135,8 @@ def _served_columns(served: Any, dtype: torch.dtype) -> Iterator[tuple[str, torc
         return layer.quant_method.apply(layer, one_hot, None)[0]
 
     for name, layer in served.named_modules():
-        if isinstance(layer, LinearBase):
+        # Linear attention keeps its convolution in such a layer, which then cannot multiply.
+        if isinstance(layer, LinearBase) and layer.weight.dim() < 3:
             width = getattr(layer, "input_size_per_partition", layer.input_size)
             yield _key(f"{name}.weight"), through(layer, width, layer.params_dtype), layer
         elif isinstance(layer, VocabParallelEmbedding):

@@ -21,6 +21,8 @@ from typing import Any
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
 os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
 os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+# 0.36 would rather load in place, where `requiring_every_matrix` cannot see what is missing.
+os.environ.setdefault("VLLM_RELOAD_MODE", "layerwise")
 
 import torch
 from transformers.core_model_loading import revert_weight_conversion
