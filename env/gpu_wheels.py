@@ -83,6 +83,9 @@ def run(folder: Path, command: list[str]) -> int:
             sys.exit(f"error: {sys.executable} lacks {', '.join(missing)}. {GATHER}")
         path = [str(ROOT / "toolkit"), *own, *filter(None, [os.environ.get("PYTHONPATH")])]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(path)}
+        # mpi4py would look only in this Python's own prefix, and then take the site's library.
+        for library in Path(prefix).glob("**/lib/libmpi.so.*"):
+            environment["MPI4PY_LIBMPI"] = str(library.resolve())
         return subprocess.run([sys.executable, *command], env=environment).returncode
 
 

@@ -27,7 +27,10 @@ class Environment:
 
     def run(self, *command, **variables):
         env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-        return subprocess.check_output(command, cwd=self.folder, env=env | variables, text=True)
+        options = {"cwd": self.folder, "env": env | variables, "stdout": subprocess.PIPE}
+        done = subprocess.run(command, text=True, **options)
+        assert done.returncode == 0, done.stdout
+        return done.stdout
 
     def install(self, *arguments, **variables):
         self.run(self.python, "-m", "pip", "install", "-q", "--no-compile", *arguments, **variables)

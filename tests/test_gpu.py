@@ -47,7 +47,7 @@ def runs(make_config, gpus):
         ),
         "resizing": make_config(*half, "reproducible=true"),
     }
-    runs["output"] = jobs.run_together(3, runs.values())
+    runs["output"] = jobs.run_together(3, runs.values(), timeout=900)
     runs["alone"] = make_config("steps=3", "reproducible=true")
     jobs.run_together(1, [runs["alone"]])
     return runs
@@ -129,8 +129,8 @@ def test_the_engines_follow_each_update_through_changes_of_role(
         own, stale = (mean_error(drawn, versions[version]) for version in (step, step - 1))
         assert own < stale / 4
     assert max(m["sampling/sampling_logp_difference/mean"] for m in jobs.metrics(config)) < 0.02
-    expected = reference.replay(config, samples)[0][0].clipped_gradient
-    assert reference.distance(jobs.applied_gradient(config, 0), expected) < 0.1
+    (first,), _ = reference.replay(config, [sample for sample in samples if sample["step"] == 0])
+    assert reference.distance(jobs.applied_gradient(config, 0), first.clipped_gradient) < 0.1
 
 
 def mean_error(samples, model):
