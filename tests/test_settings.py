@@ -224,11 +224,11 @@ def test_an_evaluation_ends_the_files_training_keys_and_refuses_such_an_override
     assert "checkpoint.start_from has no effect in an evaluation" in refusal(asked)
 
 
-def test_an_override_sets_one_entry_of_any_mapping_and_an_empty_one_clears_it():
+def test_an_override_sets_one_entry_of_any_mapping():
     config = config_of("/run", ENVIRONMENT | {"tools.environment_args": {"size": 9}})
     changed = load_config(config, ["tools.environment_args.level=3"])
     assert changed.tools.environment_args == {"size": 9, "level": 3}
-    assert load_config(config, ["tools.environment_args={}"]).tools.environment_args == {}
+    assert load_config(config, ["tools=null"]) == config_of("/run", {})
     with pytest.raises(InputError, match=r"unknown key tools\.max_turns\.level"):
         load_config(config, ["tools.max_turns.level=3"])
 

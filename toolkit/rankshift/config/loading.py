@@ -115,12 +115,12 @@ def check_key(schema: type[Section], key: str) -> None:
 
 
 def set_key(values: dict[str, Any], dotted_key: str, value: Any) -> None:
-    """A mapping is merged into the one that is there. An empty one clears it."""
+    """A mapping is merged into the one that is there."""
     *outer, key = dotted_key.split(".")
     for name in outer:
         values[name] = dict(values[name]) if isinstance(values.get(name), dict) else {}
         values = values[name]
-    is_merge = value and isinstance(value, dict) and isinstance(values.get(key), dict)
+    is_merge = isinstance(value, dict) and isinstance(values.get(key), dict)
     values[key] = values[key] | value if is_merge else value
 
 

@@ -100,7 +100,7 @@ def _check_replay(config: Config) -> None:
         elif setting.is_default and not rule.describes_samples:
             continue
         elif rule.scope is Scope.HELD_OUT:
-            raise InputError(f"{_no_sampling(setting)} The override 'eval={{}}' does that.")
+            raise InputError(f"{_no_sampling(setting)} The override eval=null does that.")
         elif not comparison.is_same(setting):
             raise InputError(
                 f"{source.root} was sampled {comparison.describe(setting)}. A replay takes the "
