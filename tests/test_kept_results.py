@@ -229,7 +229,7 @@ def test_a_run_is_refused_where_it_would_overwrite_a_file_of_the_users(
 
 def test_a_rewind_removes_only_its_own_halves(copy):
     folder = RunFolder(copy.output)
-    write_own(folder.root, [".notes.partial", ".model.partial/a"])
+    write_own(folder.root, [".notes.partial", ".model.partial/a", ".model.x7.partial/new/a"])
     folder.rewind(4)
     assert [path.name for path in folder.root.glob(".*")] == [".notes.partial"]
 

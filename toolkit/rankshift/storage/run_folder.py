@@ -243,8 +243,9 @@ class RunFolder:
         files.remove(self.summary)
         for folder in (self.root, self._trajectories, self._checkpoints):
             folder.mkdir(exist_ok=True)
-        halves = [files.partial_path(path) for path in (*self._results(), self.adapter)]
-        halves += [*self._trajectories.glob(".*.partial"), *self._checkpoints.glob(".*.partial")]
+        halves = [*self._trajectories.glob(".*.partial"), *self._checkpoints.glob(".*.partial")]
+        for result in (*self._results(), self.adapter, self.parent):
+            halves += self.root.glob(f".{result.name}.*partial")
         for path in halves:
             files.remove(path)
         # A checkpoint holds version `step` itself, so that version's evaluation still stands.
