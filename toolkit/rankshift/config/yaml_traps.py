@@ -34,8 +34,10 @@ def check(node: yaml.Node | None, origin: str, dotted_key: str) -> None:
 
 def _trap(node: yaml.ScalarNode, key: str) -> str | None:
     source = str(node.start_mark.buffer)
+    start = node.start_mark.pointer or 0
+    end = node.end_mark.pointer or 0
     if node.style == '"':
-        command = _LATEX.search(source, node.start_mark.pointer, node.end_mark.pointer)
+        command = _LATEX.search(source, start, end)
         if command:
             return (
                 f"between double quotes, the {command[1]} of {key} begins with a control "
@@ -45,7 +47,7 @@ def _trap(node: yaml.ScalarNode, key: str) -> str | None:
         return None
     names = set(key.split("."))
     comment = _ANY_COMMENT if names & _PROSE else _ODD_COMMENT
-    if names & (_PROSE | _UNTYPED) and comment.match(source, node.end_mark.pointer):
+    if names & (_PROSE | _UNTYPED) and comment.match(source, end):
         return (
             f"{key} would be cut at its #. Put the text in single quotes, or begin a comment "
             "with two spaces, a # and a space."
