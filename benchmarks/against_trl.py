@@ -1,6 +1,6 @@
 """The same GSM8K steps in rankshift and in TRL, side by side on two cores.
 
-TRL lives in an environment of its own: env/setup.sh .venv-trl trl==1.16.0
+TRL lives in an environment of its own: env/setup.sh .venv-trl
 """
 
 import argparse
