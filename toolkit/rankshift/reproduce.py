@@ -132,7 +132,7 @@ def _first_difference(first: RunFolder, second: RunFolder) -> str:
             key
             for a, b in zip(*samples, strict=False)
             for key in a
-            if a[key] not in (b[key], None, {})
+            if a[key] not in (b.get(key), None, {})
         ]
         learned = (k for k in before if k in after and not k.startswith(_SCHEDULE_METRICS))
         metrics = [key for key in learned if before[key] != after[key]]
