@@ -243,7 +243,7 @@ def test_trl_makes_the_same_calls_in_the_same_order(runs, tmp_path):
         calls = [{"name": "add", "arguments": {"a": a, "b": b}} for a, b in next(script, [])]
         text = "\n".join(f"<tool_call>\n{json.dumps(call)}\n</tool_call>" for call in calls)
         ids = tokenizer.encode(f"{text or 'Done.'}<|im_end|>", add_special_tokens=False)
-        return [ids.copy() for _ in prompts], None
+        return [ids.copy() for _ in prompts], None, None
 
     settings = GRPOConfig(
         tmp_path, use_cpu=True, bf16=False, num_generations=2, max_completion_length=9000

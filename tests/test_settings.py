@@ -1,6 +1,7 @@
 """Each setting is obeyed or refused, in every mode. No rank starts here."""
 
 import re
+from itertools import permutations
 from typing import get_args
 
 import pytest
@@ -212,8 +213,10 @@ def test_an_override_that_turns_a_thing_off_takes_the_files_keys_for_it_along():
     overrides = ["rollout.engine=torch", "ranks={policy: elastic}", "lora.rank=null", "steps=1"]
     assert load_config(values, overrides) == config_of("/run", {})
     assert load_changed(values, [("ranks.policy", "static")]).ranks.trainers == 2
-    both = load_config(values, ["ranks.policy=elastic", "ranks.trainers=3"])
-    assert "ranks.trainers has no effect" in refusal(both)
+    layered = load_config(values, ["ranks={policy: scripted, script: [1]}", "ranks.policy=elastic"])
+    assert layered.ranks == config_of("/run", {}).ranks
+    for both in permutations(["ranks.policy=elastic", "ranks.trainers=3"]):
+        assert "ranks.trainers has no effect" in refusal(load_config(values, both))
 
 
 def test_an_evaluation_ends_the_files_training_keys_and_refuses_such_an_override():

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar, get_origin
@@ -17,7 +18,8 @@ from rankshift.errors import InputError, did_you_mean
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
 Schema = TypeVar("Schema", bound=Section)
-_LEFT_OUT = object()
+Changes = dict[str, list[int]]
+"""For each key, the places in a list of changes at which it is set."""
 
 
 def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
@@ -39,46 +41,46 @@ def load_changed(base: dict[str, Any], new_values: Iterable[tuple[str, Any]]) ->
     `rollout.engine=torch` also ends the file's `rollout.engine_args`.
     """
     changed = copy.deepcopy(base)
-    new: dict[str, Any] = {}
-    for key, value in new_values:
+    changes: Changes = {}
+    for number, (key, value) in enumerate(new_values):
         set_key(changed, key, copy.deepcopy(value))
-        set_key(new, key, value)
-    changes = {key for key in dotted_keys() if _given(new, key) is not _LEFT_OUT}
+        for name in _keys_in(key, value):
+            changes.setdefault(name, []).append(number)
     for one, other in (("steps", "epochs"), ("epochs", "steps")):
-        if new.get(one) and other not in new:
+        if one in changes and changed[one] and other not in changes:
             changed.pop(other, None)
     while True:
         config = validate(Config, changed, ())
-        ended = [
-            setting.key
-            for setting in settings_of(config)
-            if setting.schema_key not in changes
-            and _given(changed, setting.key) is not _LEFT_OUT
-            and _is_turned_off(setting, config, changes)
-        ]
+        ended = [each.key for each in settings_of(config) if _is_ended(each, config, changes)]
         if not ended:
             return config
         for key in ended:
             section, _, name = key.rpartition(".")
             del (changed[section] if section else changed)[name]
-        changes.update(ended)
+            # As the last change of all, it may in turn end others.
+            changes.setdefault(key, []).append(sys.maxsize)
 
 
-def _given(values: Any, dotted_key: str) -> Any:
-    for name in dotted_key.split("."):
-        if not isinstance(values, dict) or name not in values:
-            return _LEFT_OUT
-        values = values[name]
-    return values
+def _keys_in(dotted_key: str, value: Any) -> list[str]:
+    """The config's own keys that a change names, without what lies inside their values."""
+    if dotted_key in sections() and isinstance(value, dict):
+        return [f"{dotted_key}.{name}" for name in value]
+    return [".".join(dotted_key.split(".")[:2])]
 
 
-def _is_turned_off(setting: Setting, config: Config, changes: set[str]) -> bool:
+def _is_ended(setting: Setting, config: Config, changes: Changes) -> bool:
     if setting.is_default or setting.field.is_required():
         return False
-    if "eval.only" in changes and config.eval.only and not setting.rule.scope.counts_in_evaluation:
-        return True
     need = setting.unmet_need
-    return need is not None and not changes.isdisjoint(need.switches)
+    switches = list(need.switches) if need else []
+    if config.eval.only and not setting.rule.scope.counts_in_evaluation:
+        switches.append("eval.only")
+    switched = [changes[switch] for switch in switches if switch in changes]
+    if setting.key not in changes:
+        return bool(switched)
+    # One that a change has set ends only with a switch that was set by then, and again later.
+    set_at = changes[setting.key][-1]
+    return any(numbers[0] <= set_at < numbers[-1] for numbers in switched)
 
 
 def validate(schema: type[Schema], values: dict[str, Any], overrides: Iterable[str]) -> Schema:
