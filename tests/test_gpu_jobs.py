@@ -202,6 +202,7 @@ def test_the_demo_learns(tmp_path):
     assert mean(line["reward"] for line in lines[-5:]) > 0.8
 
 
+@pytest.mark.long
 def test_the_command_for_a_real_gpu_runs_to_its_end_on_one_stand_in(tmp_path):
     options = f"OPTIONS=--size tiny --output {tmp_path}/check.json"
     command = jobs.start("make", "test-gpu", options, cwd=jobs.ROOT, env=standin.environment(1))

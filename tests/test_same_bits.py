@@ -57,7 +57,6 @@ def runs(make_config):
     newest = Path(runs["damaged"].output, "checkpoints/step-000005/rank-00001.safetensors")
     newest.write_bytes(newest.read_bytes()[:-1] + b"?")
     shutil.rmtree(Path(runs["damaged"].output, "model"))
-    Path(runs["damaged"].output, "summary.json").unlink()
     three = [
         until(3, runs["resumed"]),
         runs["small chunks"],
@@ -131,8 +130,11 @@ def test_resuming_on_other_worker_counts_gives_the_unbroken_run(runs):
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(runs):
     assert runs["output"].count("fails its checksum") == 1
     assert "resuming after 4 steps" in runs["output"]
-    aside = Path(runs["damaged"].output, "checkpoints/damaged-1-step-000005")
-    assert (aside / "rank-00001.safetensors").read_bytes().endswith(b"?")
+    aside = Path(runs["damaged"].output, "damaged-1")
+    assert (aside / "step-000005/rank-00001.safetensors").read_bytes().endswith(b"?")
+    results = {"step-000005", "step-000004.h5", "metrics.jsonl", "summary.json"}
+    assert {path.name for path in aside.iterdir()} == results
+    assert len((aside / "metrics.jsonl").read_text().splitlines()) == 5
     assert jobs.learned(runs["damaged"]) == jobs.learned(runs[1][0])
 
 

@@ -89,6 +89,8 @@ def patches():
         "reset_peak_memory_stats": _reset_peak,
     }
     return {f"torch.cuda.{name}": value for name, value in names.items()} | {
+        # With a CUDA build of torch, this other interface would go on to ask the real driver.
+        "torch.accelerator.is_available": lambda: False,
         "torch._C._host_emptyCache": lambda: None,
         "torch.Tensor.record_stream": lambda tensor, stream: None,
     }

@@ -117,7 +117,7 @@ class Checkpointer:
     def restore(self, model: Model, origin: Origin) -> tuple[Position, Usage]:
         """Start from the newest whole checkpoint, from another run's, or else from the model."""
         optimizer, rollout = self._optimizer, self._config.rollout
-        own = self._world.broadcast(self._own_checkpoints() if not self._world.rank else None)
+        own = self._world.broadcast(self._folder.checkpoints() if not self._world.rank else None)
         parents = [RunFolder(self._folder.parent).checkpoint(origin.step)]
         position, usage = Position(), Usage()
         if checkpoint := self._read_newest(own or (parents if origin.checkpoint else [])):
@@ -144,11 +144,6 @@ class Checkpointer:
         self._saved_at = time.monotonic()
         return position, usage
 
-    def _own_checkpoints(self) -> list[Path]:
-        every = self._folder.checkpoints()
-        # From an older one, a finished run would write its last steps again.
-        return every[-1:] if self._folder.summary.exists() else every
-
     def _read_newest(self, paths: list[Path]) -> Checkpoint | None:
         for path in reversed(paths):
             checkpoint, damage = None, None
@@ -160,8 +155,7 @@ class Checkpointer:
                 return checkpoint
             if path == paths[0]:
                 raise JobError(
-                    f"no checkpoint to go on from is whole: {damage} Restore it, or choose "
-                    "another output."
+                    f"no checkpoint is whole: {damage} Restore one, or start anew in another output."
                 )
             if self._world.rank == 0:
                 log.warning("%s Trying the checkpoint before it.", damage)

@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import re
+import shutil
 from collections.abc import Iterable
 from functools import reduce
 from operator import getitem
@@ -36,15 +37,6 @@ _IN_A_MANIFEST = (
 
 def step_of(path: Path) -> int:
     return int(path.name.partition("-")[2].partition(".")[0])
-
-
-def _set_aside(checkpoint: Path) -> None:
-    """A damaged checkpoint may yet be mended, so it only loses its name."""
-    names = (f"damaged-{number}-{checkpoint.name}" for number in itertools.count(1))
-    aside = next(path for path in map(checkpoint.with_name, names) if not path.exists())
-    with files.writing(aside):
-        checkpoint.rename(aside)
-    log.warning(f"{checkpoint.name} is damaged, and has been set aside as {aside}.")
 
 
 class RunFolder:
@@ -240,7 +232,6 @@ class RunFolder:
 
     def rewind(self, step: int) -> None:
         """Discard what an earlier job wrote from `step` on, and whatever it left half written."""
-        files.remove(self.summary)
         for folder in (self.root, self._trajectories, self._checkpoints):
             folder.mkdir(exist_ok=True)
         halves = [*self._trajectories.glob(".*.partial"), *self._checkpoints.glob(".*.partial")]
@@ -250,13 +241,17 @@ class RunFolder:
             files.remove(path)
         # A checkpoint holds version `step` itself, so that version's evaluation still stands.
         version = step + 1 if step else 0
-        for kind, first in (("step", step), ("dropped", step), ("eval", version)):
-            for path in self.archives(kind):
-                if step_of(path) >= first:
-                    files.remove(path)
-        for path in self.checkpoints():
-            if step_of(path) > step:
-                _set_aside(path)
+        later = [
+            path
+            for kind, first in (("step", step), ("dropped", step), ("eval", version))
+            for path in self.archives(kind)
+            if step_of(path) >= first
+        ]
+        damaged = [path for path in self.checkpoints() if step_of(path) > step]
+        if damaged:
+            self._set_aside(damaged, later)
+        for path in (self.summary, *later):
+            files.remove(path)
         for path, first in (
             (self.metrics, step),
             (self.schedule, step),
@@ -265,6 +260,18 @@ class RunFolder:
             if path.exists() or path != self.evaluations:
                 kept = (line for line in files.read_lines(path) if line["step"] < first)
                 files.write_lines(path, kept)
+
+    def _set_aside(self, checkpoints: list[Path], archives: list[Path]) -> None:
+        """A damaged checkpoint may yet be mended. So it is kept, with what it has vouched for."""
+        names = (self.root / f"damaged-{number}" for number in itertools.count(1))
+        aside = next(path for path in names if not path.exists())
+        with files.writing(aside):
+            aside.mkdir()
+            for path in filter(Path.exists, (self.metrics, self.evaluations)):
+                shutil.copy(path, aside)
+            for path in filter(Path.exists, (self.summary, *archives, *checkpoints)):
+                shutil.move(path, aside)
+        log.warning(f"what is damaged, and the results that followed it, now lie in {aside}.")
 
     def prune_checkpoints(self, keep: int, keep_every: int | None) -> None:
         """The clock's checkpoints push out no other."""
