@@ -155,7 +155,7 @@ class Checkpointer:
                 return checkpoint
             if path == paths[0]:
                 raise JobError(
-                    f"no checkpoint is whole: {damage} Restore one, or start anew in another output."
+                    f"no checkpoint is whole: {damage} Restore one, or choose another output."
                 )
             if self._world.rank == 0:
                 log.warning("%s Trying the checkpoint before it.", damage)
