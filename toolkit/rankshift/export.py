@@ -32,6 +32,7 @@ def export_step(root: Path, step: int | None, output: Path, submit: bool = False
         _check_base(files, manifest["sha256"]["model"], config.model.name)
 
     import torch  # it takes seconds to import
+    import transformers
 
     from rankshift.device import Device
     from rankshift.models.export import export_to
@@ -40,6 +41,7 @@ def export_step(root: Path, step: int | None, output: Path, submit: bool = False
     from rankshift.models.weights import Weights
     from rankshift.storage.checkpoints import Checkpoint
 
+    transformers.logging.disable_progress_bar()
     usual = "float32" if manifest["hardware"]["device"] == "cpu" else "bfloat16"
     dtype = getattr(torch, usual if config.model.dtype == "auto" else config.model.dtype)
     model = Model(files, dtype, Device(), run=config)
