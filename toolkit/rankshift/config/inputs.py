@@ -170,12 +170,13 @@ class ToolsConfig(Section):
         default_factory=dict
     )
     """Keywords with which each is built."""
-    max_observation_chars: Annotated[Count, SAMPLES, _AN_ENVIRONMENT] = 2**16
-    """What an environment returns is cut here."""
+    max_observation_chars: Annotated[Count, SAMPLES, _TURNS] = 2**16
+    """What a tool or an environment returns is cut here."""
     max_turn_tokens: Annotated[Count | None, SAMPLES, _TURNS] = None
     """A turn that reaches this many tokens has ended, as if by an EOS."""
-    max_turns: Annotated[int, Field(ge=2), SAMPLES, _TURNS] = 4
-    """The model's turns in a sample. Calls in the last one are not run."""
+    max_turns: Annotated[int | None, Field(ge=2), SAMPLES, _TURNS] = None
+    """The model's turns in a sample. Calls in the last one are not run. By default only
+    `rollout.max_new_tokens` limits them."""
     timeout_seconds: Annotated[Positive, SAMPLER, _TURNS] = 30.0
     """The time limit of one call."""
     processes: Annotated[Count, SAMPLER, _TURNS] = 16

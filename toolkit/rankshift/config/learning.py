@@ -76,8 +76,9 @@ class RolloutConfig(Section):
     """Sample from the likeliest tokens that together have this probability."""
     top_k: Annotated[base.TopK | None, SAMPLES] = None
     """Sample from this many of the likeliest tokens. 0 is all."""
-    keep_special_tokens: Annotated[bool, SAMPLES] = False
-    """Leave special tokens, such as `<think>` in some models, in the text that rewards get."""
+    keep_special_tokens: Annotated[bool, SAMPLES] = True
+    """Sampled special tokens, such as `<think>` in some models, stay in the text that rewards get,
+    but for the one that ends it."""
     drop_flat_groups: Annotated[bool, TRAINING_SAMPLES, _A_REWARD] = False
     """[Dynamic sampling](algorithms.md#dynamic-sampling): a group of equal rewards gives its place
     to another prompt."""

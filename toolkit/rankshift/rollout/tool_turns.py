@@ -62,7 +62,8 @@ class ToolTurns:
         return strand.sample.ended or strand.turn_tokens == episode.max_turn_tokens
 
     def _may_go_on(self, episode: Episode, strand: Strand) -> bool:
-        return self._is_whole(episode, strand) and strand.turns < self._config.tools.max_turns
+        most = self._config.tools.max_turns
+        return self._is_whole(episode, strand) and (most is None or strand.turns < most)
 
     def _answer(self, episode: Episode, strand: Strand) -> None:
         began, sample, strand.stage = time.perf_counter(), strand.sample, Stage.DONE
