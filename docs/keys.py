@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from rankshift.config import dotted_keys, yaml_file
-from rankshift.config.settings import field_of, need_of, rule_of
+from rankshift.config.settings import field_of, former_defaults, need_of, rule_of
 
 PAGE = Path(__file__).with_name("configuration.md")
 SETTING = r"(\w+\.\w+|reproducible)(=\w+)?"
@@ -26,6 +26,9 @@ def row(key: str) -> str:
     meaning = " ".join(field.description.split())
     if need := need_of(field):
         meaning += " Needs " + re.sub(SETTING, r"`\g<0>`", need.text) + "."
+    if key in former_defaults():
+        former = yaml_file.as_override(former_defaults()[key])
+        meaning += f" [Older runs](#changed-defaults) keep `{former}`."
     rule = rule_of(key)
     return f"| `{key}` | {default} | {meaning} | {rule.scope.value} | {rule.on_resume.value} |\n"
 

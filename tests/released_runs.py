@@ -53,8 +53,8 @@ def write_configs(commit, folder):
         "plain": {},
         "tools": {
             "model": {"name": model("tools")},
-            "tools": {"functions": f"{tiny.TOOLS}:add", "max_turns": 3, "processes": 2},
-            "rollout": rollout | {"max_new_tokens": 80},
+            "tools": {"functions": f"{tiny.TOOLS}:add", "processes": 2},
+            "rollout": rollout | {"max_new_tokens": 240},
             "eval": {"path": base["data"]["path"], "every": 2, "max_prompts": 2},
         },
         "lora": {"lora": {"rank": 4, "alpha": 8}, "train": {"learning_rate": 1e-2, "kl_coef": 0.5}},

@@ -1,6 +1,7 @@
 """The two promises: what was written against a release, or stored by it, goes on working."""
 
 import json
+from itertools import groupby
 from types import SimpleNamespace
 
 import h5py
@@ -10,15 +11,19 @@ import jobs
 import rankshift
 import reference
 import released_runs
+import tiny
 from rankshift import cli
+from rankshift.config.settings import former_defaults
 from rankshift.report.page import write_report
 from rankshift.simulate import forecast
 from rankshift.slurm import status
 from rankshift.storage.run_folder import RunFolder
-from released_runs import KINDS, LATEST, SECRET, STEPS
+from released_runs import FIRST, KINDS, LATEST, SECRET, STEPS
 
 pytestmark = pytest.mark.slurm
 RUNS = [(commit, kind) for commit, kinds in KINDS.items() for kind in kinds]
+# The changelog names each of these.
+FORMER_DEFAULTS = {"tools.max_turns=4", "rollout.keep_special_tokens=False"}
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +47,12 @@ def old(tmp_path_factory):
         commands += [["sweep", "--local", root / commit / "sweep.yaml", "grid={seed: [0, 1, 2]}"]]
     branch = status.of_run(root / LATEST / "branch")
     commands += [["run", root / LATEST / "branch.yaml", f"steps={STEPS + 3}"]]
+    tools = root / FIRST / "tools.yaml"
+    commands += [["run", tools, f"output={root / 'new'}", "eval=null"]]
+    # The resume above has written its manifest anew, and it must still know its defaults.
+    commands += [["run", root / FIRST / "tools-stopped.yaml"]]
+    start_from = f"checkpoint.start_from={root / FIRST / 'tools'}"
+    commands += [["run", tools, f"output={root / 'branch'}", start_from, f"steps={STEPS + 1}"]]
     code, output = jobs.finish(jobs.start_commands(1, commands))
     assert code == 0, output
     return SimpleNamespace(root=root, config=config, stopped=stopped, branch=branch, output=output)
@@ -86,6 +97,29 @@ def test_a_run_is_reported_simulated_and_left_as_it_is(old, commit, kind, tmp_pa
     assert jobs.snapshot(folder.root) == before
 
 
+def most_turns(samples):
+    return max(sum(is_own for is_own, _ in groupby(each["tool_mask"])) for each in samples)
+
+
+def shows_bos(samples):
+    """For each sample in which the model has drawn BOS, whether its text shows that."""
+    return {"<s>" in each["completion"] for each in samples if tiny.BOS in each["completion_ids"]}
+
+
+def test_a_resume_keeps_four_turns_and_strips_special_tokens_and_a_new_run_does_not(old):
+    resumed = jobs.samples(old.config(FIRST, "tools-stopped"))[len(old.stopped[FIRST, "tools"]) :]
+    assert most_turns(resumed) == 4
+    assert shows_bos(resumed) == {False}
+    new = jobs.samples(RunFolder(old.root / "new").read_config())
+    assert most_turns(new) > 4
+    assert shows_bos(new) == {True}
+
+
+def test_a_branch_gets_the_new_defaults_with_a_warning(old):
+    assert RunFolder(old.root / "branch").read_config().tools.max_turns is None
+    assert old.output.count("To go on as the parent did, set tools.max_turns=4.") == 1
+
+
 def test_a_resume_takes_the_secrets_out_of_the_manifest(old):
     whole, resumed = (RunFolder(old.root / LATEST / f"first-done{end}") for end in ("", "-stopped"))
     assert SECRET in whole.manifest.read_text()
@@ -101,11 +135,15 @@ def test_a_branch_that_has_recorded_its_parents_folder_opens_and_goes_on(old):
 
 def test_a_sweep_keeps_its_runs_and_grows(old):
     assert old.output.count("3 runs: 2 finished, 0 under way, 1 to start") == len(KINDS)
+    for folder in (old.root / LATEST / "sweep").glob("seed=*"):
+        assert not RunFolder(folder).read_config().rollout.keep_special_tokens
     assert "3 of 3" in jobs.cli("report", old.root / LATEST / "sweep")[1]
 
 
 @pytest.mark.parametrize("commit", KINDS)
 def test_every_name_flag_key_and_default_of_a_release_stays(old, commit):
     released = json.loads((old.root / commit / "interface.json").read_text())
-    assert set(released) - set(released_runs.interface(rankshift, cli)) == set()
+    gone = set(released) - set(released_runs.interface(rankshift, cli))
+    assert gone == FORMER_DEFAULTS.intersection(released)
+    assert {f"{key}={value!r}" for key, value in former_defaults().items()} == FORMER_DEFAULTS
     assert {"submit --wait", "rollout.lag=1", "load_config"} < set(released)

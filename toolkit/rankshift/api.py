@@ -45,8 +45,9 @@ def run_with(config: Config, code: Code, checked: Inputs | None = None) -> dict[
     printing.print_log()
     if launched_tasks():
         return run_task(config, code, partial(requeue.after_stop, config.output))
-    if not Resume(config).is_finished():
-        config = as_it_runs(config)
+    resume = Resume(config)
+    if not resume.is_finished():
+        config = as_it_runs(resume.config)
         if config.ranks.workers != "auto":
             config.check_split(config.ranks.workers)
         config = settle(config, inputs := checked or check_inputs(config, code))
@@ -63,10 +64,11 @@ def run_with(config: Config, code: Code, checked: Inputs | None = None) -> dict[
 @printing.forgiving()
 def submit_with(config: Config, code: Code, wait: bool = True) -> str | None:
     printing.print_log()
-    if Resume(config).is_finished():
+    resume = Resume(config)
+    if resume.is_finished():
         conclude(config)
         return None
-    config = as_it_runs(config)
+    config = as_it_runs(resume.config)
     slurm.check_not_queued(RunFolder(config.output))
     slurm.Submission([config]).check()
     config = settle(config, inputs := check_inputs(config, code, keep_rows=False))
@@ -83,7 +85,9 @@ def submit_with(config: Config, code: Code, wait: bool = True) -> str | None:
 
 def batch_script(config: Config) -> str:
     """The script that `submit` would hand to sbatch, with the memory plan as a comment."""
-    Resume(config).check_settings()
+    resume = Resume(config)
+    resume.check_settings()
+    config = resume.config
     script = slurm.Submission([config]).script()
     inputs = check_inputs(config, with_weights=False, keep_rows=False)
     plan = slurm.plan_memory(settle(config, inputs), inputs)

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from rankshift.config import yaml_file
+from rankshift.config.base import absolute
+from rankshift.config.defaults import with_defaults
 from rankshift.config.loading import load_config, set_key
 from rankshift.errors import InputError
 from rankshift.storage import new_folder
@@ -21,6 +23,9 @@ def evaluate(path: Path, overrides: list[str], run: Callable[..., object]) -> di
     if "path" not in (values.get("data") or {}):
         set_key(values, "data.path", "unused")
     config = load_config(values, [*overrides, "eval.only=true"])
+    # The score should compare with those in the eval.jsonl of the run that the file describes.
+    described = values["output"] if "output" in named else config.output
+    config = with_defaults(config, RunFolder(absolute(str(described))).read_defaults())
     with ExitStack() as stack:
         if "output" not in named:
             output = stack.enter_context(new_folder.beside(Path(config.output), "evaluation"))

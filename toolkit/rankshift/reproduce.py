@@ -30,7 +30,7 @@ _SCHEDULE_METRICS = (
     "lost_samples",
     "sampling/handed_back",
 )
-_SCHEDULE_FACTS = ("format", "hardware.workers", "hardware.nodes")
+_SCHEDULE_FACTS = ("format", "defaults", "hardware.workers", "hardware.nodes")
 # A reproduction sets these itself, to what they came to in the original.
 _SET_ANEW = (
     *("epochs", "rollout.replay_from", "checkpoint.start_from"),
@@ -83,7 +83,7 @@ def _compare(original: RunFolder, again: RunFolder) -> None:
 
 def _facts(folder: RunFolder, is_replay: bool) -> dict[str, Any]:
     """Its manifest, with only those settings that bear on what is learned."""
-    config = folder.read_config()
+    config = Config.model_validate(without_idle_settings(folder.read_config()))
     public = Config.model_validate(public_values(config))
     settings = {}
     for key in dotted_keys():

@@ -14,6 +14,7 @@ from pydantic import Field, JsonValue
 from rankshift import printing
 from rankshift.config import Config, yaml_file
 from rankshift.config.base import AbsolutePath, Count, Section
+from rankshift.config.defaults import with_defaults
 from rankshift.config.loading import check_key, load_changed, validate
 from rankshift.config.private import label
 from rankshift.errors import InputError, JobError, StoppedError
@@ -61,6 +62,8 @@ def run(
     cells = sweep_folder.cells(root, labels)
     rows = sweep_folder.combinations(sweep.grid)
     configs = [_config_of(cell, base, row) for cell, row in zip(cells, rows, strict=True)]
+    defaults = sweep_folder.read_defaults(root)
+    configs = [with_defaults(config, defaults) for config in configs]
     live = [state in ("queued", "running") for state in _states(cells)]
     idle = (config for config, is_live in zip(configs, live, strict=True) if not is_live)
     due = [config for config in idle if not Resume(config).is_finished()]

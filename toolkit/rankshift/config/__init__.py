@@ -167,6 +167,12 @@ class Config(Section):
     def get(self, dotted_key: str) -> Any:
         return operator.attrgetter(dotted_key)(self)
 
+    def leaves_out(self, dotted_key: str) -> bool:
+        """Whether the key has its value by default, since no file or override has named it."""
+        section, _, name = dotted_key.rpartition(".")
+        owner = getattr(self, section) if section else self
+        return name not in owner.model_fields_set
+
     @model_validator(mode="before")
     @classmethod
     def _allow_shorthand(cls, values: Any) -> Any:

@@ -28,6 +28,7 @@ from rankshift.config.rules import (
     SAMPLER,
     SAMPLES,
     TRAINING_SAMPLES,
+    FormerDefault,
     Need,
     OnResume,
     Rule,
@@ -174,7 +175,7 @@ class ToolsConfig(Section):
     """What a tool or an environment returns is cut here."""
     max_turn_tokens: Annotated[Count | None, SAMPLES, _TURNS] = None
     """A turn that reaches this many tokens has ended, as if by an EOS."""
-    max_turns: Annotated[int | None, Field(ge=2), SAMPLES, _TURNS] = None
+    max_turns: Annotated[int | None, Field(ge=2), SAMPLES, _TURNS, FormerDefault(4)] = None
     """The model's turns in a sample. Calls in the last one are not run. By default only
     `rollout.max_new_tokens` limits them."""
     timeout_seconds: Annotated[Positive, SAMPLER, _TURNS] = 30.0

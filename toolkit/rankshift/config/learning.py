@@ -15,6 +15,7 @@ from rankshift.config.rules import (
     SAMPLES,
     TRAINING_JOB,
     TRAINING_SAMPLES,
+    FormerDefault,
     Need,
     OnResume,
     Rule,
@@ -76,7 +77,7 @@ class RolloutConfig(Section):
     """Sample from the likeliest tokens that together have this probability."""
     top_k: Annotated[base.TopK | None, SAMPLES] = None
     """Sample from this many of the likeliest tokens. 0 is all."""
-    keep_special_tokens: Annotated[bool, SAMPLES] = True
+    keep_special_tokens: Annotated[bool, SAMPLES, FormerDefault(False)] = True
     """Sampled special tokens, such as `<think>` in some models, stay in the text that rewards get,
     but for the one that ends it."""
     drop_flat_groups: Annotated[bool, TRAINING_SAMPLES, _A_REWARD] = False

@@ -13,7 +13,7 @@ from rankshift.config import FORM, Config, dotted_keys, sections, yaml_file
 from rankshift.config.base import Section
 from rankshift.config.inputs import EvalSet, RewardConfig
 from rankshift.config.private import PRIVATE_NAMES
-from rankshift.config.settings import Setting, settings_of
+from rankshift.config.settings import Setting, former_defaults, settings_of
 from rankshift.errors import InputError, did_you_mean
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
@@ -25,13 +25,20 @@ Changes = dict[str, list[int]]
 def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
     """Build a config from a YAML file, a mapping or another config, and `key=value` overrides."""
     if isinstance(source, Config):
-        # What was left at its default stays open to a site's profile.
-        values = source.model_dump() | {"slurm": source.slurm.model_dump(exclude_unset=True)}
+        values = written_values(source)
     elif isinstance(source, Mapping):
         values = dict(source)
     else:
         values = yaml_file.read(Path(source))
     return load_changed(values, [_read_override(Config, override) for override in overrides])
+
+
+def written_values(config: Config) -> dict[str, Any]:
+    """A config's mapping. What a site's profile or an older run may yet fill in stays left out."""
+    values = config.model_dump() | {"slurm": config.slurm.model_dump(exclude_unset=True)}
+    for key in filter(config.leaves_out, former_defaults()):
+        _delete_key(values, key)
+    return values
 
 
 def load_changed(base: dict[str, Any], new_values: Iterable[tuple[str, Any]]) -> Config:
@@ -55,8 +62,7 @@ def load_changed(base: dict[str, Any], new_values: Iterable[tuple[str, Any]]) ->
         if not ended:
             return config
         for key in ended:
-            section, _, name = key.rpartition(".")
-            del (changed[section] if section else changed)[name]
+            _delete_key(changed, key)
             # As the last change of all, it may in turn end others.
             changes.setdefault(key, []).append(sys.maxsize)
 
@@ -124,6 +130,11 @@ def set_key(values: dict[str, Any], dotted_key: str, value: Any) -> None:
         values = values[name]
     is_merge = isinstance(value, dict) and isinstance(values.get(key), dict)
     values[key] = values[key] | value if is_merge else value
+
+
+def _delete_key(values: dict[str, Any], dotted_key: str) -> None:
+    section, _, name = dotted_key.rpartition(".")
+    del (values[section] if section else values)[name]
 
 
 def _unknown(schema: type[Section], key: str) -> str:

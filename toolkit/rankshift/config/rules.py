@@ -1,7 +1,8 @@
 """What each key says about itself, beside its definition: where it counts, and on a resume.
 
-A key is written as `name: Annotated[type, Rule(...)]`. It may also have a `Need`, or be `PRIVATE`.
-preflight/settings.py is the one check that reads these, and docs/keys.py prints them.
+A key is written as `name: Annotated[type, Rule(...)]`. It may also have a `Need` or a
+`FormerDefault`, or be `PRIVATE`. preflight/settings.py is the one check that reads these, and
+docs/keys.py prints them.
 """
 
 from collections.abc import Callable
@@ -58,6 +59,14 @@ class Need:
     """The keys that decide it."""
     is_met: Callable[[Any], object]
     """It gets the config. For a key of a reward or of an evaluation set, it gets that entry."""
+
+
+@dataclass(frozen=True)
+class FormerDefault:
+    """Marks a key whose default has changed, so that older runs keep theirs. See defaults.py."""
+
+    value: Any
+    """The default before the first change. For a new key, the value that acts as before it came."""
 
 
 PRIVATE = "private"

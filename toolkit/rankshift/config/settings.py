@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from pydantic.fields import FieldInfo
 
 from rankshift.config import Config, dotted_keys, sections
 from rankshift.config.base import Section
-from rankshift.config.rules import Need, Rule
+from rankshift.config.rules import FormerDefault, Need, Rule
 
 Path = tuple[str | int, ...]
 
@@ -28,6 +29,17 @@ def rule_of(key: str) -> Rule:
 
 def need_of(field: FieldInfo) -> Need | None:
     return next((mark for mark in field.metadata if isinstance(mark, Need)), None)
+
+
+@cache
+def former_defaults() -> dict[str, Any]:
+    """The first default of each key whose default has changed."""
+    found = {}
+    for key in dotted_keys():
+        for mark in field_of(key).metadata:
+            if isinstance(mark, FormerDefault):
+                found[key] = mark.value
+    return found
 
 
 @dataclass(frozen=True)
@@ -53,6 +65,10 @@ class Setting:
     @property
     def is_default(self) -> bool:
         return not self.field.is_required() and self.value == self.default
+
+    @property
+    def is_former_default(self) -> bool:
+        return self.key in former_defaults() and self.value == former_defaults()[self.key]
 
     @property
     def unmet_need(self) -> Need | None:

@@ -37,7 +37,7 @@ from rankshift.storage.run_folder import RunFolder
 
 def join(
     config: Config,
-    check_inputs: Callable[[], Inputs],
+    check_inputs: Callable[[Config], Inputs],
     after_stop: Callable[[StoppedError], None],
     is_restart: bool,
 ) -> dict[str, Any]:
@@ -86,7 +86,7 @@ def join(
 
 def claim(
     config: Config,
-    check_inputs: Callable[[], Inputs],
+    check_inputs: Callable[[Config], Inputs],
     world: World,
     device: Device,
     gpus: list[str | None],
@@ -94,9 +94,10 @@ def claim(
     is_restart: bool,
 ) -> Start | None:
     """None when the run is finished. `gpus` names each rank's GPU, if it has one."""
-    if (resume := Resume(config)).is_finished():
+    resume = Resume(config)
+    if resume.is_finished():
         return None
-    config = as_it_runs(config)
+    config = as_it_runs(resume.config)
     earlier_attempts = attempts.read(RunFolder(config.output))
     if config.ranks.workers not in ("auto", world.size):
         raise InputError(
@@ -105,7 +106,8 @@ def claim(
     config.check_split(world.size)
     check_places(world, config.rollout.tensor_parallel)
     node_gpus.check(config, [place.node for place in world.places], gpus)
-    config = settle(config, inputs := check_inputs())
+    inputs = check_inputs(config)
+    config = settle(config, inputs)
     memory, disk = _plan(config, inputs, world, device)
     threads = None if config.ranks.threads == "auto" else config.ranks.threads
     fraction = config.offload.gpu_fraction
@@ -131,6 +133,7 @@ def claim(
     warn_of_idle_steps(config)
     manifest = {
         "versions": libraries.versions(config, inputs.code, inputs.modules),
+        "defaults": resume.defaults,
         "hardware": _hardware(world, device),
         "threads": threads or world.cores_per_rank,
         "gpu_fraction": fraction,

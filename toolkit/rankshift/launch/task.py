@@ -53,10 +53,10 @@ def _for_those_left(config: Config) -> Config:
 def run_task(
     config: Config, code: Code, after_stop: Callable[[StoppedError], None]
 ) -> dict[str, Any]:
-    def inputs() -> Inputs:
+    def inputs(claimed: Config) -> Inputs:
         if private:
             return pickle.loads(Path(private, "inputs").read_bytes())
-        return check_inputs(config, code)
+        return check_inputs(claimed, code)
 
     if private := os.environ.get(OWN_LAUNCH):
         die_with_parent()

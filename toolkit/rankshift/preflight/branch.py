@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
-from rankshift.config import Config
+from rankshift.config import Config, yaml_file
+from rankshift.config.defaults import changed_settings
 from rankshift.errors import InputError
 from rankshift.preflight.resume import Resume
+from rankshift.printing import log
 from rankshift.runtime.start import Inputs, Origin
 from rankshift.storage import parent
 from rankshift.storage.run_folder import RunFolder, step_of
@@ -38,6 +40,19 @@ def find_origin(config: Config, inputs: Inputs) -> Origin:
     if has_new_data:
         place = 0
     return Origin(str(chosen), step, place - step * config.rollout.prompts_per_step, has_new_data)
+
+
+def warn_of_new_defaults(config: Config, checkpoint: Path) -> None:
+    """A branch is a new run, so the very config of its parent may mean something else in it."""
+    theirs = RunFolder(parent.place_of(RunFolder(config.output), checkpoint).parents[1])
+    defaults = theirs.read_defaults()
+    for setting in changed_settings(config, defaults):
+        former = defaults[setting.key]
+        if theirs.read_config().get(setting.key) == former:
+            log.warning(
+                f"the default of {setting.key} is now {yaml_file.as_override(setting.value)}. To "
+                f"go on as the parent did, set {setting.key}={yaml_file.as_override(former)}."
+            )
 
 
 def _choose(folder: RunFolder, path: Path) -> Path:

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from rankshift.config import Config
+from rankshift.config.defaults import current_defaults, with_defaults
 from rankshift.errors import InputError
 from rankshift.models.files import are_the_same
 from rankshift.preflight.settings import check_settings
@@ -17,19 +18,25 @@ _CHANGED = "has changed since the run started"
 
 class Resume:
     def __init__(self, config: Config) -> None:
-        self._config = config
         self._folder = folder = RunFolder(config.output)
         manifest = folder.read_manifest()
         self._summary = folder.read_summary() if manifest else None
         self._manifest: dict[str, Any] = {}
         self.earlier: Config | None = None
         """The config of the run in the folder, if there is one to protect."""
+        self.defaults = current_defaults()
+        """The defaults that the run began with."""
         # A job that never finished a step has left nothing to protect, so a fix may change all.
         if manifest and (self._summary or folder.own_steps() or folder.checkpoints()):
             self._manifest = manifest
             self.earlier = folder.read_config()
-            if not config.steps and config.epochs and self.earlier.epochs == config.epochs:
-                self._config = config.model_copy(update={"steps": self.earlier.steps})
+            self.defaults = folder.read_defaults()
+        self.config = with_defaults(config, self.defaults)
+        """The config to go on with."""
+        self._config = self.config
+        lacks_steps = config.epochs and not config.steps
+        if lacks_steps and self.earlier and self.earlier.epochs == config.epochs:
+            self._config = self.config.model_copy(update={"steps": self.earlier.steps})
 
     @property
     def revision(self) -> str | None:

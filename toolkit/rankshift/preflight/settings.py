@@ -63,7 +63,8 @@ def _value(values: dict[str, Any], setting: Setting) -> Any:
 
 
 def _check_has_effect(setting: Setting, config: Config) -> None:
-    if setting.is_default or setting.field.is_required():
+    # The config.yaml of an older run names every key, with the defaults of its time.
+    if setting.is_default or setting.is_former_default or setting.field.is_required():
         return
     if reason := why_idle(setting, config):
         raise InputError(f"{setting.key} has no effect {reason}. Leave it out.")

@@ -1,10 +1,11 @@
 """Fixes what a config leaves to its inputs: its steps, the model's commit, and its parent."""
 
 import math
+from pathlib import Path
 
 from rankshift.config import Config
 from rankshift.errors import InputError
-from rankshift.preflight.branch import find_origin
+from rankshift.preflight.branch import find_origin, warn_of_new_defaults
 from rankshift.preflight.resume import Resume
 from rankshift.preflight.settings import as_it_runs
 from rankshift.printing import log
@@ -14,8 +15,11 @@ from rankshift.storage.run_folder import RunFolder
 
 def settle(config: Config, inputs: Inputs) -> Config:
     """A settled config settles as itself."""
-    Resume(config).check_settings()
+    resume = Resume(config)
+    resume.check_settings()
     origin = find_origin(config, inputs)
+    if origin.checkpoint and not resume.earlier:
+        warn_of_new_defaults(config, Path(origin.checkpoint))
     revision = inputs.model.commit or config.model.revision
     settled = {
         "steps": _steps(config, inputs, origin),

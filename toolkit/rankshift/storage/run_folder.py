@@ -14,6 +14,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from rankshift.config import Config
+from rankshift.config.defaults import Defaults, current_defaults, stored_defaults, with_defaults
 from rankshift.config.loading import dump_config, load_config
 from rankshift.config.private import private_settings, public_values
 from rankshift.config.settings import put
@@ -113,7 +114,8 @@ class RunFolder:
         """The manifest is for anyone. The values that it hides go to the owner's own files."""
         values = config.model_dump()
         public = public_values(config)
-        files.write_json(self.manifest, {"format": FORMAT, **facts, "config": public})
+        facts = {"format": FORMAT, "defaults": current_defaults()} | facts
+        files.write_json(self.manifest, facts | {"config": public})
         has_secrets = public != values
         if has_secrets:
             hidden = [(setting.path, setting.value) for setting in private_settings(config)]
@@ -128,7 +130,12 @@ class RunFolder:
         if os.access(self.private, os.R_OK):
             for path, value in files.read_json(self.private):
                 put(values, path, value)
-        return load_config(values)
+        return with_defaults(load_config(values), self.read_defaults())
+
+    def read_defaults(self) -> Defaults:
+        """The defaults that the run began with, or today's if the folder holds none."""
+        manifest = self.read_manifest()
+        return stored_defaults(manifest) if manifest else current_defaults()
 
     def start_checkpoint(self) -> Path | None:
         """Of a branch: its parent's checkpoint, where that lay when the branch began."""

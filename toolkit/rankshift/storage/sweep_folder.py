@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rankshift.config.defaults import Defaults, current_defaults, stored_defaults
 from rankshift.errors import InputError
 from rankshift.storage import files
 from rankshift.storage.run_folder import RunFolder
@@ -31,15 +32,25 @@ def is_sweep(root: Path) -> bool:
 def write(root: Path, grid: Grid) -> None:
     with files.writing(root):
         root.mkdir(parents=True, exist_ok=True)
-    files.write_json(root / "sweep.json", {"format": FORMAT, "grid": grid})
+    stored = {"format": FORMAT, "grid": grid, "defaults": read_defaults(root)}
+    files.write_json(root / "sweep.json", stored)
 
 
 def read(root: Path) -> Grid:
+    return _read(root)["grid"]
+
+
+def read_defaults(root: Path) -> Defaults:
+    """The defaults that the sweep began with. A run that joins it later gets them too."""
+    return stored_defaults(_read(root)) if is_sweep(root) else current_defaults()
+
+
+def _read(root: Path) -> dict[str, Any]:
     stored = files.read_json(root / "sweep.json")
     if not isinstance(stored, dict) or not {"format", "grid"} <= stored.keys():
         raise InputError(f"{root} is not a sweep's folder: rankshift did not write its sweep.json.")
     files.check_format(root, stored["format"], FORMAT)
-    return stored["grid"]
+    return stored
 
 
 def combinations(grid: Grid) -> list[dict[str, Any]]:
