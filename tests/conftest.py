@@ -19,6 +19,8 @@ os.environ.update(
     FI_TCP_IFACE="lo",
     GLOO_SOCKET_IFNAME="lo",
     SLURM_CONF=os.devnull,
+    # On a busy machine, OpenMP's threads would spin for ten times as long as a tiny model computes.
+    OMP_WAIT_POLICY="PASSIVE",
     RANKSHIFT_TEST_SESSION=uuid.uuid4().hex,
 )
 
