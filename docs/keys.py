@@ -7,6 +7,7 @@ from rankshift.config import dotted_keys, yaml_file
 from rankshift.config.settings import field_of, former_defaults, need_of, rule_of
 
 PAGE = Path(__file__).with_name("configuration.md")
+MARK = "<!-- `make docs` writes this table"
 SETTING = r"(\w+\.\w+|reproducible)(=\w+)?"
 
 
@@ -35,7 +36,10 @@ def row(key: str) -> str:
 
 def page() -> str:
     table = "".join(map(row, dotted_keys()))
-    return re.sub(r"(?m)(^\| `.*\n)+", lambda _: table, PAGE.read_text(), count=1)
+    before, mark, after = PAGE.read_text().partition(MARK)
+    if not mark:
+        raise SystemExit(f"{PAGE} has lost the comment that begins with {MARK}")
+    return before + mark + re.sub(r"(?m)(^\| `.*\n)+", lambda _: table, after, count=1)
 
 
 if __name__ == "__main__":
