@@ -17,7 +17,10 @@ def _unmapped(names):
 def none_in_shared_memory():
     before = set(os.listdir("/dev/shm"))
     yield
-    if left := _unmapped(set(os.listdir("/dev/shm")) - before):
-        # Another suite's job may have been starting or ending.
-        time.sleep(2)
-    assert not _unmapped(left & set(os.listdir("/dev/shm")))
+    left = _unmapped(set(os.listdir("/dev/shm")) - before)
+    # A file of another suite's goes away when its test ends. One that was left behind stays.
+    deadline = time.monotonic() + 120
+    while left and time.monotonic() < deadline:
+        time.sleep(1)
+        left = _unmapped(left & set(os.listdir("/dev/shm")))
+    assert not left, f"left in /dev/shm: {sorted(left)}"
