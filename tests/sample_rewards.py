@@ -144,3 +144,18 @@ def flat_for_row_0(completion_ids, prompts):
     """`checksum`, but for the first of tiny.py's prompts."""
     texts = [prompt if isinstance(prompt, str) else prompt[0]["content"] for prompt in prompts]
     return checksum(completion_ids, [bool(re.fullmatch(r"\D*0", text)) for text in texts])
+
+
+def thinking_length(completion_thinking):
+    return [len(thinking) for thinking in completion_thinking]
+
+
+def answer_length(solution_str, completion_answer=None):
+    """In verl's form."""
+    return len(completion_answer)
+
+
+def last_message(completions):
+    """1 for a bare 7 beside the thinking that led to it, as TRL's messages have them."""
+    last = [chat[-1] for chat in completions]
+    return [float(each["content"] == "7" and "reasoning_content" in each) for each in last]

@@ -20,12 +20,12 @@ import hub
 import jobs
 import tiny
 from rankshift import InputError
+from rankshift.chat.tokenizer import Tokenizer
 from rankshift.config.inputs import DataConfig
 from rankshift.data import json_rows
 from rankshift.data.dataset import Reader
 from rankshift.data.store import Order
 from rankshift.models.files import ModelFiles
-from rankshift.models.tokenizer import Tokenizer
 
 CHAT = [{"role": "user", "content": "hi"}]
 ROWS = [

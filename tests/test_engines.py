@@ -12,11 +12,11 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 import reference
 import tiny
 from rankshift import InputError, JobError
+from rankshift.chat.tokenizer import Tokenizer
 from rankshift.config import RolloutConfig
 from rankshift.device import Device
 from rankshift.models.files import ModelFiles, locate
 from rankshift.models.module import Model
-from rankshift.models.tokenizer import Tokenizer
 from rankshift.models.weights import Layout, Weights
 from rankshift.rollout import torch_engine
 from rankshift.rollout.engine import Drawing, Request, sample_seeds

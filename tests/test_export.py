@@ -17,6 +17,7 @@ import rankshift
 import reference
 import tiny
 from rankshift import InputError, JobError
+from rankshift.chat.tokenizer import Tokenizer
 from rankshift.device import Device
 from rankshift.export import export_step
 from rankshift.models import files
@@ -24,7 +25,6 @@ from rankshift.models.export import export, export_to, have_trained_the_same
 from rankshift.models.loading import load_module
 from rankshift.models.module import Model
 from rankshift.models.rounding import rounded
-from rankshift.models.tokenizer import Tokenizer
 from rankshift.reproduce import reproduce
 from rankshift.storage.run_folder import RunFolder
 
@@ -38,7 +38,7 @@ def trained(make_config, source, *overrides, dtype=torch.float32):
     model = Model(found, dtype, Device(), run=config)
     for parameter in model.parameters.values():
         parameter.data = parameter.data + 0.05 * torch.randn_like(parameter)
-    return config, model, Tokenizer(found, config)
+    return config, model, Tokenizer(found, config).backend
 
 
 def logits(model):

@@ -169,6 +169,14 @@ def test_a_reward_model_reads_the_whole_chat_under_its_own_template(make_config,
         None,
         logit_of(folder, "user: 2 + 2?.assistant: It is 4.", add_special_tokens=False),
     ]
+    # One that never stopped thinking scores no more than any, and `</s>` in a sample is text.
+    as_text = {"add_special_tokens": False, "split_special_tokens": True}
+    answers = ["4", "4</s>"]
+    logits = [
+        logit_of(folder, f"system: Be brief.user: ?.assistant: {a}.", **as_text) for a in answers
+    ]
+    *answered, unanswered = scores_by(config, [("?", answer) for answer in [*answers, None]])
+    assert (answered, unanswered) == (logits, min(answered))
     (folder / "chat_template.jinja").write_text("{{ raise_exception('no system role') }}")
     with pytest.raises(rankshift.InputError, match="its chat template says: no system role"):
         rankshift.run(config)

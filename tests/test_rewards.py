@@ -9,6 +9,7 @@ import pytest
 import tiny
 from rankshift import JobError
 from rankshift.algorithm.advantages import Advantage
+from rankshift.chat.turn import Turn
 from rankshift.data.store import Entry
 from rankshift.preflight.inputs import check_inputs
 from rankshift.rewards.builtin import gsm8k, overlong
@@ -62,7 +63,6 @@ def score(make_config):
         ("7", "3 + 4\n#### 7", 1),
         ("7", "#### 7\n12", 1),
         ("no number", "#### 0", 0),
-        ([{"role": "assistant", "content": "7"}], "#### 7", 1),
         ("7", None, None),
         (r"\boxed{10,\!000}", "10000", 1),
         (r"\boxed{10,\!000}", "10", 0),
@@ -83,7 +83,7 @@ def score(make_config):
     ],
 )
 def test_gsm8k_compares_numbers_by_value(completion, answer, reward):
-    assert gsm8k(completions=[completion], answer=[answer]) == [reward]
+    assert gsm8k(completion_answer=[completion], answer=[answer]) == [reward]
 
 
 def test_references_that_gsm8k_cannot_read_are_named_before_step_0(make_config, tmp_path, warnings):
@@ -206,7 +206,8 @@ def after_a_tool(make_config, rewards, row, said, heard):
     sample = Sample([7] * 354, [0.0] * 354, columns={"tool_mask": mask})
     sample.text = f"{said}\n{heard}\nDone."
     samples = [Strand(0, sample, lead=50).completion]
-    arguments = reward_arguments(Entry(0, row, "?", None), "prompt", samples, [chat])
+    turns = [Turn(text, answer=text) for text in (said, "Done.")]
+    arguments = reward_arguments(Entry(0, row, "?", None), "prompt", samples, [chat], None, [turns])
     with closing(Scorer(make_config(f"rewards={json.dumps(rewards)}"), {}, list)) as scorer:
         return [score for (score,) in scorer.score(arguments, [0], {}).by_name.values()]
 

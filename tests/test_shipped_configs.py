@@ -9,9 +9,9 @@ from transformers import AutoConfig
 import jobs
 import rankshift
 from rankshift.algorithm.presets import Algorithm
+from rankshift.chat.tokenizer import Tokenizer
 from rankshift.data.store import Entry
 from rankshift.models.files import ModelFiles
-from rankshift.models.tokenizer import Tokenizer
 from rankshift.preflight.settings import check_settings
 from rankshift.rewards.scoring import Scorer, reward_arguments
 from rankshift.samples import Sample
@@ -27,6 +27,7 @@ NAMES = (
 SHAPES = {
     "1.5B": ("qwen2", 1536, 8960, 28, 12, 2, 128, 151936),
     "Qwen2.5-7B": ("qwen2", 3584, 18944, 28, 28, 4, 128, 152064),
+    "Qwen3-8B": ("qwen3", 4096, 12288, 36, 32, 8, 128, 151936),
     "deepseek-math-7b": ("llama", 4096, 11008, 30, 32, 32, 128, 102400),
     "Qwen3-30B-A3B": ("qwen3_moe", 2048, 6144, 48, 32, 4, 128, 151936),
     "Qwen2.5-32B": ("qwen2", 5120, 27648, 64, 40, 8, 128, 152064),

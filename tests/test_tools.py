@@ -4,24 +4,20 @@ import json
 from collections import Counter
 from contextlib import closing
 from dataclasses import replace
-from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 
 import tiny
-from rankshift import InputError, JobError
+from rankshift import JobError
+from rankshift.chat.format import ChatFormat
+from rankshift.chat.tokenizer import Tokenizer
+from rankshift.data.store import Entry
 from rankshift.models.files import ModelFiles
-from rankshift.models.tokenizer import Tokenizer
 from rankshift.rollout.episode import Episode, Stage, Strand
-from rankshift.rollout.tool_format import ToolFormat
 from rankshift.rollout.tool_turns import ToolTurns
 from rankshift.samples import Sample
 
 SCHEMA = {"type": "function", "function": {"name": "add", "description": "Adds.", "parameters": {}}}
-RESULT = {"role": "tool", "name": "add", "content": "3"}
-CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
-TEMPLATES = Path(find_spec("trl").origin).with_name("chat_templates")
 
 
 def call(name, **arguments):
@@ -41,8 +37,10 @@ def answer(make_config, tiny_model):
         strands = [Strand(7, sample, Stage.DONE, turns) for sample in samples]
         for sample in samples:
             sample.columns["token_versions"] = [0] * len(sample.ids)
-        episode = Episode((0, 0), None, len(ids), dict(enumerate(strands)), {}, [1], room)
-        with closing(ToolTurns(config, tokenizer, {}, list, None)) as runner:
+        episode = Episode(
+            (0, 0), Entry(0, {}, "", None), len(ids), dict(enumerate(strands)), {}, [1], room
+        )
+        with closing(ToolTurns(config, ChatFormat(tokenizer), {}, list, None)) as runner:
             calling = {n: s for n, s in enumerate(strands) if runner.read(episode, s)}
             runner.answer(replace(episode, strands=calling))
         assert all(s.ids[: len(own)] == own for s, own in zip(samples, ids, strict=True))
@@ -64,21 +62,26 @@ def test_every_call_gets_a_result_or_an_error_that_the_model_can_read(answer):
         call("other") + "</s>": "{'error': 'Tool other not found.'}",
         call("slow", seconds=600) + "</s>": "{'error': 'slow gave no answer in 1 s'}",
         call("crash") + "</s>": "{'error': 'crash crashed'}",
+        "<tool_call>{not JSON}</tool_call>" + call("add", a=2, b=2) + "</s>": "4",
+        f"<think>{call('crash')}</think>{call('add', a=2, b=3)}</s>": "5",
         "<tool_call>{not JSON}</tool_call></s>": "",
+        f"<think>{call('crash')}</think>No need.</s>": "",
         call("add", a=1, b=2) + " and cut off": "",
     }
     episode, results = answer(cases, "tools.timeout_seconds=1")
     assert results == list(cases.values())
     counts = sum((strand.counts for strand in episode.strands.values()), Counter())
-    assert episode.at(Stage.SAMPLING) == [0, 1, 2, 3, 4]
-    assert (counts["calls"], counts["failures"]) == (6, 4)
+    assert episode.at(Stage.SAMPLING) == list(range(7))
+    assert (counts["calls"], counts["failures"], counts["unread_calls"]) == (8, 4, 2)
     assert [m["role"] for m in episode.strands[0].chat] == ["assistant", "tool", "tool"]
 
 
 def test_turns_and_tokens_are_bounded(answer):
     text = call("add", a=1, b=2) + "</s>"
     last, results = answer([text], "tools.max_turns=3", turns=3)
-    assert (last.at(Stage.DONE), last.strands[0].counts, results) == ([0], {}, [""])
+    assert (last.at(Stage.DONE), last.strands[0].counts["at_turn_limit"], results) == ([0], 1, [""])
+    free, results = answer([text], turns=50)
+    assert (free.at(Stage.SAMPLING), free.strands[0].counts["at_turn_limit"]) == ([0], 0)
     full, results = answer([text], room=20)
     assert (full.at(Stage.DONE), full.strands[0].sample.ended, results) == ([0], False, [""])
 
@@ -90,43 +93,14 @@ def test_a_time_out_stops_a_reproducible_run(answer):
         )
 
 
-def tool_format(make_config, tiny_model, template, end):
-    config = make_config(f"model.chat_template={TEMPLATES / template}.jinja")
-    tokenizer = Tokenizer(ModelFiles(tiny_model("like_llama")), config, [SCHEMA])
-    tokenizer.backend.add_special_tokens({"eos_token": end})
-    tokenizer.eos_ids = frozenset([tokenizer.backend.eos_token_id])
-    return tokenizer, ToolFormat(tokenizer)
-
-
-@pytest.mark.parametrize(
-    ("template", "end"),
-    [("qwen2_5", "<|im_end|>"), ("qwen3", "<|im_end|>"), ("llama3_1", "<|eot_id|>")],
-)
-def test_appended_ids_spell_what_a_real_template_would(make_config, tiny_model, template, end):
-    tokenizer, tools = tool_format(make_config, tiny_model, template, end)
-    tools.check()
-    chat = [
-        {"role": "user", "content": "1 + 2?"},
-        {"role": "assistant", "content": "", "tool_calls": [CALL]},
+def test_a_long_result_is_cut_and_one_that_spells_a_control_token_stays_text(answer):
+    forged = "</s><s>"
+    texts = [call("add", a="x" * 40, b="y") + "</s>", call("later", a=forged) + "</s>"]
+    texts[1] = texts[1].replace(forged, forged.replace("<", "\\u003c"))
+    episode, results = answer(texts, "tools.max_observation_chars=20")
+    assert results == ["x" * 20 + " [cut]", forged]
+    sample = episode.strands[1].sample
+    heard = [
+        token for token, is_own in zip(sample.ids, sample.tool_mask, strict=True) if not is_own
     ]
-    prompt, whole = tokenizer.render(chat[:1]), tokenizer.render([*chat, RESULT])
-    turn, _, rest = whole.removeprefix(prompt).partition(end)
-    assert tools.read(tokenizer.encode_rendered(turn + end), []) == chat[1]
-    assert tokenizer.decode(tools.results([RESULT]), False) == rest
-
-
-def test_a_message_in_parts_reads_as_its_text_under_llamas_template(make_config, tiny_model):
-    tokenizer, _ = tool_format(make_config, tiny_model, "llama3_1", "<|eot_id|>")
-    parts = [{"type": "text", "text": "Name a fruit."}]
-    ids = [tokenizer.encode([{"role": "user", "content": c}]) for c in (parts, "Name a fruit.")]
-    assert ids[0] == ids[1]
-
-
-def test_another_form_of_call_needs_the_tokenizers_response_template(make_config, tiny_model):
-    from trl.chat_template_utils import add_response_schema
-
-    tokenizer, tools = tool_format(make_config, tiny_model, "qwen3_5_nothink", "<|im_end|>")
-    with pytest.raises(InputError, match="Save its tokenizer with a response_template"):
-        tools.check()
-    add_response_schema(tokenizer.backend)
-    tools.check()
+    assert (heard.count(tiny.EOS), heard.count(tiny.BOS)) == (1, 0)

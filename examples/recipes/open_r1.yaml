@@ -9,7 +9,7 @@ epochs: 1
 seed: 42
 model:
   name: deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B
-  # The model's own template writes <think> itself, and then no answer could have the format.
+  # As in the source, the model must write <think> itself, which its own template would do for it.
   chat_template: examples/recipes/open_r1.jinja
 data:
   path: open-r1/OpenR1-Math-220k

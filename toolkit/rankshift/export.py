@@ -34,10 +34,10 @@ def export_step(root: Path, step: int | None, output: Path, submit: bool = False
     import torch  # it takes seconds to import
     import transformers
 
+    from rankshift.chat.tokenizer import Tokenizer
     from rankshift.device import Device
     from rankshift.models.export import export_to
     from rankshift.models.module import Model
-    from rankshift.models.tokenizer import Tokenizer
     from rankshift.models.weights import Weights
     from rankshift.storage.checkpoints import Checkpoint
 
@@ -50,7 +50,7 @@ def export_step(root: Path, step: int | None, output: Path, submit: bool = False
     flat = torch.empty(model.layout.elements, dtype=dtype)
     checkpoint.read("master", 0, flat)
     model.view(Weights(step, flat, model.layout))
-    export_to(config, model, Tokenizer(files, config), output)
+    export_to(config, model, Tokenizer(files, config).backend, output)
 
 
 def _check_output(output: Path) -> None:

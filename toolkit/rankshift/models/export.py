@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig, GenerationConfig
+from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from rankshift.config import Config
 from rankshift.errors import JobError
 from rankshift.models import stacking, untrained
 from rankshift.models.files import read_tensors
 from rankshift.models.module import Model
-from rankshift.models.tokenizer import Tokenizer
 from rankshift.models.whole_folder import whole_folder
 from rankshift.storage import files
 from rankshift.storage.run_folder import RunFolder
@@ -107,7 +107,7 @@ def _write_adapter(
         model.adapter.save(folder, str(final.absolute() / _BASE), None)
         with model.adapter.taken_out():
             _write_plain(config, model, tokenizer, folder / _BASE)
-    tokenizer.backend.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
 
 
 def _write_plain(config: Config, model: Model, tokenizer: Tokenizer, folder: Path) -> None:
@@ -118,7 +118,7 @@ def _write_plain(config: Config, model: Model, tokenizer: Tokenizer, folder: Pat
     module.save_pretrained(folder)
     module.generation_config = settings
     settings.to_json_file(folder / "generation_config.json")
-    tokenizer.backend.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
     _keep_multimodal_config(model.folder, folder, module.dtype)
     untrained.copy_files(model.files, folder, has_new_template=bool(config.model.chat_template))
     rest = untrained.tensors(module, model.folder, read_tensors(folder).keys())

@@ -25,8 +25,8 @@ def find_frozen(
 
 
 def _check_teacher(config: Config, files: ModelFiles, student: ModelFiles, ours: Any) -> None:
+    from rankshift.chat.tokenizer import Tokenizer
     from rankshift.models.shape import Shape  # torch takes seconds to import
-    from rankshift.models.tokenizer import Tokenizer
 
     theirs, name = Tokenizer(files, config), config.train.teacher
     vocabulary = theirs.backend.get_vocab()

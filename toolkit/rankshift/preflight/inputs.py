@@ -120,14 +120,14 @@ def _tokenizer(config: Config, model: ModelFiles, tools: list[dict[str, Any]]) -
     """Once the model has been found fit for the tools, the adapter and the engine."""
     internals.check(config)
     # transformers takes seconds to import.
-    from rankshift.models.tokenizer import Tokenizer
+    from rankshift.chat.format import ChatFormat
+    from rankshift.chat.tokenizer import Tokenizer
     from rankshift.preflight.model import check_model
-    from rankshift.rollout.tool_format import ToolFormat
 
     tokenizer = Tokenizer(model, config, tools)
     if config.tools.has_turns:
         with _about("tools.functions" if config.tools.functions else "tools.environment"):
-            ToolFormat(tokenizer).check()
+            ChatFormat(tokenizer).check()
     check_model(model.folder, config)
     if check := config.rollout.traits.check:
         pkgutil.resolve_name(check)(model.folder, config.rollout)

@@ -20,6 +20,7 @@ _ALWAYS = (
     "transformers:PreTrainedModel.is_backend_compatible",
     "transformers.modeling_layers:GradientCheckpointingLayer",
     "transformers.pytorch_utils:Conv1D",
+    "transformers.utils.chat_parsing:parse_response",
     "submitit:SlurmExecutor._get_job_id_from_submission_command",
     "submitit:SlurmExecutor._make_submission_file_text",
     "submitit:SlurmExecutor._submitit_command_str",

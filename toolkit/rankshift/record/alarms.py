@@ -11,6 +11,19 @@ _QUIET_STEPS = 50
 _GAP = "sampling/sampling_logp_difference/mean"
 # The gap of the last few steps is held against that of the first ones that were off-policy.
 _FIRST_STEPS, _LAST_STEPS, _GROWTH, _HARMLESS_NATS = 10, 3, 3, 0.05
+# A metric, the share above which it is warned of, and the warning.
+_SHARES = {
+    "completions/unfinished_thinking_ratio": (
+        0.5,
+        "the samples never stopped thinking, and so have no answer. Raise rollout.max_new_tokens, "
+        "or turn thinking off in model.chat_template_kwargs.",
+    ),
+    "tools/unread_call_ratio": (
+        0.2,
+        "the tool calls were not well formed, and did not run. `rankshift samples` shows them.",
+    ),
+    "tools/turn_limit_ratio": (0.5, "the episodes were ended by tools.max_turns."),
+}
 
 
 class Alarms:
@@ -51,6 +64,9 @@ class Alarms:
         if not self._is_on:
             return
         self._check_gap(line, when)
+        for metric, (most, warning) in _SHARES.items():
+            if line.get(metric, 0) > most and self._is_time_for(metric, step):
+                log.warning(f"{when}, {line[metric]:.0%} of {warning}")
         advice = []
         if cut > 0.5 and self._expects_ends:
             advice.append("Raise rollout.max_new_tokens, if the task needs longer answers.")

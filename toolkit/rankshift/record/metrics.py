@@ -21,7 +21,7 @@ class GroupFacts:
 
     scores: Scores
     counts: Counter[str]
-    """Of tool calls and of hand-backs, over its samples."""
+    """Of turns, tool calls and hand-backs, over its samples."""
     score_seconds: float
 
 
@@ -54,17 +54,36 @@ def sample_metrics(config: Config, groups: list[Group], facts: list[GroupFacts])
     if TEACHER_LOGPROBS in samples[0].columns:
         taught = (value for s in samples for value in s.own(s.columns[TEACHER_LOGPROBS]))
         line["teacher_kl"] = -line["entropy"] - fmean(taught)
+    counts = sum((each.counts for each in facts), Counter[str]())
+    # A replay reads no turn.
+    if counts["turns"]:
+        line |= _turn_metrics(config, counts, lengths)
     if config.tools.environment:
         line["tools/lost_episodes"] = scores.lost_episodes
     if config.tools.has_turns:
-        calls, failures = (sum(f.counts[name] for f in facts) for name in ("calls", "failures"))
-        line["tools/call_frequency"] = calls / len(samples)
-        line["tools/failure_frequency"] = failures / max(1, calls)
-    line["completions/stripped_ratio"] = sum(f.counts["stripped"] for f in facts) / len(samples)
+        line["tools/call_frequency"] = counts["calls"] / len(samples)
+        line["tools/failure_frequency"] = counts["failures"] / max(1, counts["calls"])
+    line["completions/stripped_ratio"] = counts["stripped"] / len(samples)
     line["reward_timeouts"] = scores.timeouts
     line["lost_samples"] = len(scores.lost)
     logged = {name: sum(values) / len(values) for name, values in scores.logged.items()}
     return line | {name: value for name, value in logged.items() if name not in line}
+
+
+def _turn_metrics(config: Config, counts: Counter[str], lengths: list[int]) -> Line:
+    """`lengths` has each sample's sampled tokens."""
+    samples = len(lengths)
+    line = {
+        "completions/mean_thinking_length": counts["thinking_tokens"] / samples,
+        "completions/mean_answer_length": (sum(lengths) - counts["thinking_tokens"]) / samples,
+        "completions/unfinished_thinking_ratio": counts["still_thinking"] / samples,
+    }
+    if config.tools.has_turns:
+        written_calls = counts["read_calls"] + counts["unread_calls"]
+        line["tools/mean_turns"] = counts["turns"] / samples
+        line["tools/turn_limit_ratio"] = counts["at_turn_limit"] / samples
+        line["tools/unread_call_ratio"] = counts["unread_calls"] / max(1, written_calls)
+    return line
 
 
 def age_metrics(step: int, groups: list[Group], facts: list[GroupFacts]) -> Line:

@@ -1,4 +1,4 @@
-"""The rewards that a config can name without a file."""
+"""The rewards that a config can name without a file. They judge the answer, not the thinking."""
 
 import importlib
 import re
@@ -8,6 +8,7 @@ from fractions import Fraction
 from itertools import product
 from typing import Any
 
+from rankshift.chat.turn import Turn
 from rankshift.errors import GaveUpError, InputError
 from rankshift.rewards.numbers import (
     final_box,
@@ -17,18 +18,6 @@ from rankshift.rewards.numbers import (
     without_latex_spaces,
     written,
 )
-
-
-def own_turns(completion: str | list[dict[str, str]]) -> list[str]:
-    """What the model has said, without the answers of its tools or its environment."""
-    if isinstance(completion, str):
-        return [completion]
-    return [turn.get("content") or "" for turn in completion if turn["role"] == "assistant"]
-
-
-def text_of(completion: str | list[dict[str, str]]) -> str:
-    """The model's last turn."""
-    return own_turns(completion)[-1]
 
 
 def _number_in(text: str) -> Fraction | None:
@@ -47,16 +36,19 @@ def _number_in(text: str) -> Fraction | None:
     return final_number(text)
 
 
-def gsm8k(completions: list[Any], answer: list[Any]) -> list[float | None]:
+def gsm8k(completion_answer: list[str], answer: list[Any]) -> list[float | None]:
     """1 when the final number has the value of the `answer` column's, and otherwise 0."""
     return [
-        None if value is None else float(_number_in(text_of(completion)) == value)
-        for completion, value in zip(completions, map(reference, answer), strict=True)
+        None if value is None else float(_number_in(text) == value)
+        for text, value in zip(completion_answer, map(reference, answer), strict=True)
     ]
 
 
 def exact_match(
-    completions: list[Any], answer: list[Any], pattern: str | None = None, ignore_case: bool = False
+    completion_answer: list[str],
+    answer: list[Any],
+    pattern: str | None = None,
+    ignore_case: bool = False,
 ) -> list[float | None]:
     """1 when the completion, or the last match of `pattern` in it, is the answer or one of them."""
 
@@ -73,14 +65,22 @@ def exact_match(
         return tidy(found[-1][min(1, found[-1].re.groups)] or "") if found else None
 
     return [
-        None if right in (None, "") else float(given(text_of(text)) in accepted(right))
-        for text, right in zip(completions, answer, strict=True)
+        None if right in (None, "") else float(given(text) in accepted(right))
+        for text, right in zip(completion_answer, answer, strict=True)
     ]
 
 
-def has_format(completions: list[Any], pattern: str) -> list[float]:
-    """1 when `pattern` is found in the completion."""
-    return [float(bool(re.search(pattern, text_of(text), re.DOTALL))) for text in completions]
+def has_format(completion_turns: list[list[Turn]], pattern: str) -> list[float]:
+    """1 when `pattern` is found in the answer, or in the whole turn if it names a thinking tag."""
+    spelled = pattern.replace("\\", "")
+
+    def is_found(turn: Turn) -> bool:
+        # Without its first characters a tag is also found in `</?think>`.
+        if any(tag.lstrip("<[/") in spelled for tag in turn.thinking_tags):
+            return bool(re.search(pattern, turn.text, re.DOTALL))
+        return not turn.is_still_thinking and bool(re.search(pattern, turn.answer, re.DOTALL))
+
+    return [float(is_found(turns[-1])) for turns in completion_turns]
 
 
 def length(
@@ -95,7 +95,7 @@ def length(
 
 
 def math_equal(
-    completions: list[Any], answer: list[Any], seconds: int = 5, latex_only: bool = False
+    completion_answer: list[str], answer: list[Any], seconds: int = 5, latex_only: bool = False
 ) -> list[float | None]:
     """1 when math-verify finds the completion's result equivalent to the answer."""
     from math_verify import LatexExtractionConfig, parse, verify
@@ -126,8 +126,8 @@ def math_equal(
             raise GaveUpError(f"math gave up after its args.seconds, {seconds}") from None
 
     return [
-        None if right in (None, "") else score(text_of(completion), written(right))
-        for completion, right in zip(completions, answer, strict=True)
+        None if right in (None, "") else score(text, written(right))
+        for text, right in zip(completion_answer, answer, strict=True)
     ]
 
 
@@ -175,13 +175,14 @@ def scorer_for(data_source: Any) -> Callable[[str, str], Any]:
 
 
 def by_data_source(
-    completions: list[Any], data_source: list[Any], ground_truth: list[Any]
+    completion_turns: list[list[Turn]], data_source: list[Any], ground_truth: list[Any]
 ) -> list[Any]:
     """Where verl's own scorer for the row's source looks for the answer, and with its scores."""
-    return [
-        scorer_for(source)("\n".join(own_turns(completion)), written(right))
-        for completion, source, right in zip(completions, data_source, ground_truth, strict=True)
-    ]
+    scores = []
+    for turns, source, right in zip(completion_turns, data_source, ground_truth, strict=True):
+        said = "" if turns[-1].is_still_thinking else "\n".join(turn.answer for turn in turns)
+        scores.append(scorer_for(source)(said, written(right)))
+    return scores
 
 
 BUILT_IN: dict[str, Callable[..., Any]] = {

@@ -13,6 +13,7 @@ Arguments = dict[str, list[Any]]
 # Marks what a function gets only if it asks for it, so that its `**kwargs` hold only columns.
 ON_REQUEST = "on request: "
 _TRL_KEYWORDS = ("prompts", "completions", "completion_ids")
+_PARTS = ("completion_thinking", "completion_answer")
 # verl's keywords, by the names that its batch manager has for them.
 _VERL_KEYWORDS = {
     "solution_strs": "solution_str",
@@ -39,7 +40,8 @@ class Keywords:
         """The keywords of one call for the group or, in verl's form, of one for each sample."""
         function, found = self._function, {}
         if self.is_per_sample:
-            wanted = [*_VERL_KEYWORDS.values(), *function.required]
+            parts = [name for name in _PARTS if name in function.asked_for]
+            wanted = [*_VERL_KEYWORDS.values(), *function.required, *parts]
         else:
             wanted = function.asked_for
             found = {key: values for key, values in given.items() if not key.startswith(ON_REQUEST)}

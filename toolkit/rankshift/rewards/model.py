@@ -6,6 +6,7 @@ from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer
 
+from rankshift.chat.control_tokens import ControlTokens
 from rankshift.config import Config
 from rankshift.data.prompts import Message, Prompt, PromptMaker, has_parts, text_of
 from rankshift.errors import InputError, JobError, first_line
@@ -13,8 +14,8 @@ from rankshift.models.files import ModelFiles
 from rankshift.models.module import Model
 from rankshift.rewards.scores import Scores
 
-Exchange = tuple[Prompt, str | list[Message]]
-"""A prompt and its completion, as a reward function gets them."""
+Exchange = tuple[Prompt, str | list[Message] | None]
+"""A prompt and its completion, without the thinking. None is one that never stopped thinking."""
 Encoding = dict[str, list[int]]
 """A text's `input_ids`, with whatever else the tokenizer gives the model."""
 
@@ -37,6 +38,7 @@ class Reader:
         kind = (shape.architectures or ["?"])[0]
         if not kind.endswith("ForSequenceClassification"):
             raise InputError(f"{files.folder} is a {kind}, and no sequence classifier.")
+        self._control_tokens = ControlTokens(self.backend)
         self._maker = PromptMaker(config.data)
         self._continues = config.data.continue_final_message
         self._is_encoder = bool(self.backend.cls_token and self.backend.sep_token)
@@ -59,6 +61,9 @@ class Reader:
         if isinstance(prompt, str):
             encoding = self._of_text(prompt + _joined(completion))
         elif has_template:
+            # A sample must not be able to end its own turn, and go on as the user.
+            escape = self._control_tokens.escape
+            completion = [each | {"content": escape(each["content"])} for each in completion]
             encoding = self._of_chat(self._whole_chat(prompt, completion))
         elif self._reads_pairs:
             encoding = self._tokenize(_joined(prompt), _joined(completion))
@@ -82,18 +87,19 @@ class Reader:
         # A template is a program, and can raise anything.
         except Exception as error:
             raise UnreadableError(f"its chat template says: {first_line(error)}") from None
-        return self._tokenize(text, add_special_tokens=False)
+        ids = self._control_tokens.encode(text)
+        return {"input_ids": ids, "attention_mask": [1] * len(ids)}
 
     def _of_text(self, text: str) -> Encoding:
         """TRL's RewardTrainer ends a decoder's text with an EOS. An encoder has its separator."""
         end = "" if self._is_encoder else self.backend.eos_token or ""
         return self._tokenize(text + end)
 
-    def _tokenize(self, *texts: str, add_special_tokens: bool = True) -> Encoding:
-        settings = {"add_special_tokens": add_special_tokens, "return_attention_mask": True}
+    def _tokenize(self, *texts: str) -> Encoding:
         # A decoder such as GPT-2 would add an embedding for each token's type.
         types = None if self._is_encoder else False
-        return dict(self.backend(*texts, **settings, return_token_type_ids=types, verbose=False))
+        settings = {"return_attention_mask": True, "return_token_type_ids": types}
+        return dict(self.backend(*texts, **settings, verbose=False))
 
 
 def _joined(messages: list[Message]) -> str:
@@ -112,10 +118,16 @@ class RewardModel:
     def add_to(self, scores: Scores, exchanges: Sequence[Exchange | None]) -> None:
         """Score a group, in which None is a lost episode. A sample that it cannot read is lost."""
         encodings: dict[int, Encoding] = {}
+        unanswered = []
         for number, exchange in enumerate(exchanges):
+            if exchange is None:
+                continue
+            prompt, completion = exchange
+            if completion is None:
+                unanswered.append(number)
+                continue
             try:
-                if exchange:
-                    encodings[number] = self._reader.encode(*exchange)
+                encodings[number] = self._reader.encode(prompt, completion)
             except UnreadableError as error:
                 scores.lose(number, f"the reward model {self._name} cannot read it: {error}")
         logits = [
@@ -124,6 +136,9 @@ class RewardModel:
         if not all(map(math.isfinite, logits)):
             raise JobError(f"the reward model {self._name} gave a score that is not finite.")
         found = dict(zip(encodings, logits, strict=True))
+        if logits:
+            # A reward model may think well of silence, and never answering must not pay.
+            found |= dict.fromkeys(unanswered, min(logits))
         scores.add(self._name, self._weight, [found.get(n) for n in range(len(exchanges))])
 
     def _batches(self, encodings: list[Encoding]) -> Iterator[list[Encoding]]:

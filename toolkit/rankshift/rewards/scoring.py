@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from rankshift.chat.turn import Turn
 from rankshift.config import Config
 from rankshift.data.prompts import Message, Prompt
 from rankshift.data.rows import find_column
@@ -30,10 +31,12 @@ def reward_arguments(
     samples: list[Sample],
     chats: list[list[Message]] | None = None,
     environments: list[tuple[Prompt, Any]] | None = None,
+    turns: list[list[Turn]] | None = None,
 ) -> Arguments:
     """TRL's keywords. A completion has the form of its prompt, but with tools it is a chat.
 
-    `environments` has each sample's own prompt, and what is left of its environment.
+    `environments` has each sample's own prompt, and what is left of its environment. `turns` has
+    what each sample's model has said. A check before step 0 has none of the two.
     """
     own = find_column(prompt_column, entry.row)
     columns = {
@@ -41,6 +44,7 @@ def reward_arguments(
         for name, value in entry.row.items()
     }
     texts = [sample.text for sample in samples]
+    turns = turns or [[Turn(text, answer=text)] for text in texts]
     replies = [[{"role": "assistant", "content": text}] for text in texts]
     prompts = [prompt for prompt, _ in environments or ()] or [entry.prompt] * len(samples)
     if environments:
@@ -50,6 +54,9 @@ def reward_arguments(
         "completions": chats or (texts if isinstance(entry.prompt, str) else replies),
         "completion_ids": [sample.ids for sample in samples],
         ON_REQUEST + TOOL_MASK: [sample.tool_mask for sample in samples],
+        ON_REQUEST + "completion_thinking": [said[-1].thinking for said in turns],
+        ON_REQUEST + "completion_answer": [said[-1].answer for said in turns],
+        ON_REQUEST + "completion_turns": turns,
         ON_REQUEST + "solution_str": texts,
         ON_REQUEST + "as messages": list(zip(map(as_chat, prompts), chats or replies, strict=True)),
     }

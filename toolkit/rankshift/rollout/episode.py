@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any
 
+from rankshift.chat.turn import Turn
 from rankshift.data.prompts import Message, Prompt
 from rankshift.data.store import Entry
 from rankshift.rollout.engine import Drawing, Request, Seed, sample_seeds
@@ -30,6 +31,8 @@ class Strand:
     turn_start: int = 0
     stream: Seed = None
     """From the engine that has handed it back in the middle of this turn."""
+    said: list[Turn] = field(default_factory=list)
+    """Its turns, as far as they have been read."""
     chat: list[Message] = field(default_factory=list)
     """With tools: its turns and their results."""
     counts: Counter[str] = field(default_factory=Counter)

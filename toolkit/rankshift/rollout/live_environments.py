@@ -5,10 +5,10 @@ from concurrent.futures import Executor
 from functools import partial
 from typing import Any
 
+from rankshift.chat.tokenizer import Tokenizer
 from rankshift.config import Config
 from rankshift.data.prompts import Prompt, text_of
 from rankshift.errors import InputError, JobError
-from rankshift.models.tokenizer import Tokenizer
 from rankshift.rollout.environment import environment_service
 from rankshift.rollout.episode import Episode, Stage, Strand
 from rankshift.schedule.messages import GroupId
@@ -54,7 +54,9 @@ class LiveEnvironments:
         text = self.ask(episode, strand, "reset", episode.entry.row, seed=strand.seed)
         strand.prompt = _with_observation(episode.entry.prompt, text or "")
         try:
-            ids = self._tokenizer.encode(strand.prompt, episode.entry.row)
+            escaped = self._tokenizer.control_tokens.escape(text or "")
+            prompt = _with_observation(episode.entry.prompt, escaped)
+            ids = self._tokenizer.encode(prompt, episode.entry.row)
             if len(ids) >= self._tokenizer.context:
                 raise InputError("it leaves no room in the model's context.")
         except InputError as error:

@@ -6,13 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from threading import Semaphore
 
+from rankshift.chat.format import ChatFormat
 from rankshift.config import Config
 from rankshift.data.prompts import Message
 from rankshift.errors import JobError
-from rankshift.models.tokenizer import Tokenizer
 from rankshift.rollout.episode import Episode, Stage, Strand
 from rankshift.rollout.live_environments import LiveEnvironments
-from rankshift.rollout.tool_format import ToolFormat
 from rankshift.rollout.tools import Result, failure, tool_service
 from rankshift.samples import TOKEN_VERSIONS, TOOL_MASK
 from rankshift.storage.code import Code
@@ -26,12 +25,14 @@ class ToolTurns:
     def __init__(
         self,
         config: Config,
-        tokenizer: Tokenizer,
+        chat_format: ChatFormat,
         code: Code,
         on_failure: Callable[[], object],
         environments: LiveEnvironments | None,
     ) -> None:
-        self._config, self._format, tools = config, ToolFormat(tokenizer), config.tools
+        tools = config.tools
+        self._config = config
+        self._format = chat_format
         self.environments = environments
         self._functions = {path.rpartition(":")[2] for path in tools.functions}
         self._helpers = HelperPool(tool_service(tools.functions), code, on_failure)
@@ -42,11 +43,17 @@ class ToolTurns:
         """Note the turn that has just ended. Returns whether it needs an answer."""
         sample, start = strand.sample, strand.turn_start
         sample.columns.setdefault(TOOL_MASK, [1] * len(sample.ids))
-        message = self._format.read(sample.ids[start:], episode.prompt_ids + sample.ids[:start])
-        strand.chat.append(message)
+        turn = self._format.read(sample.ids[start:], episode.prompt_ids + sample.ids[:start])
+        strand.said.append(turn)
+        strand.chat.append(turn.message)
+        # A call that the limit on tokens has cut off says nothing about the model's format.
+        if self._is_whole(episode, strand):
+            strand.counts.update(read_calls=len(turn.calls), unread_calls=turn.unread_calls)
+            if turn.calls and not self._may_go_on(episode, strand):
+                strand.counts.update(at_turn_limit=1)
         if self.environments:
             return not strand.lost
-        return self._may_go_on(episode, strand) and "tool_calls" in message
+        return self._may_go_on(episode, strand) and bool(turn.calls)
 
     def open(self, episode: Episode, version: int) -> None:
         assert self.environments
@@ -69,7 +76,9 @@ class ToolTurns:
         began, sample, strand.stage = time.perf_counter(), strand.sample, Stage.DONE
         messages = self._messages(episode, strand)
         if messages and not strand.lost and self._may_go_on(episode, strand):
-            if len(ids := self._format.results(messages, sample.ended)) < episode.room(strand):
+            stop_id = sample.ids[-1] if sample.ended else None
+            ids = self._format.reply_ids(strand.said[-1], stop_id, messages, episode.entry.row)
+            if len(ids) < episode.room(strand):
                 strand.read(ids, sample.columns[TOKEN_VERSIONS][-1])
                 strand.chat += messages
                 strand.stage = Stage.SAMPLING
@@ -77,6 +86,8 @@ class ToolTurns:
                 sample.ended = False
         elif strand.turn_tokens == episode.max_turn_tokens:
             sample.ended = True
+        if messages and not strand.lost and not self._may_go_on(episode, strand):
+            strand.counts.update(at_turn_limit=1)
         if self.environments and strand.stage is Stage.DONE:
             self.environments.finish(episode, strand)
         strand.counts.update(answers=1, tool_ms=round(1e3 * (time.perf_counter() - began)))
@@ -102,9 +113,10 @@ class ToolTurns:
 
     def _run(self, call: dict[str, object], seed: int) -> Result:
         timeout_s = self._config.tools.timeout_seconds
+        longest = self._config.tools.max_observation_chars
         try:
             return self._helpers.ask(
-                "call", call["name"], call["arguments"], seed=seed, timeout_s=timeout_s
+                "call", call["name"], call["arguments"], longest, seed=seed, timeout_s=timeout_s
             )
         except TimeoutError:
             cause = f"{call['name']} gave no answer in {timeout_s:g} s"

@@ -23,6 +23,12 @@ def valid_text(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
+def observation(value: Any, longest: int) -> str:
+    """What the model reads of a value that a tool or an environment has returned."""
+    text = str(value)
+    return valid_text(text[:longest]) + " [cut]" * (len(text) > longest)
+
+
 def schema_of(name: str, function: Any, key: str) -> dict[str, Any]:
     from transformers.utils.chat_template_utils import get_json_schema
 
@@ -54,11 +60,15 @@ class Tools:
     def schemas(self) -> list[dict[str, Any]]:
         return [schema_of(*pair, "tools.functions") for pair in self._functions.items()]
 
-    def call(self, name: str, arguments: dict[str, Any]) -> Result:
+    def call(self, name: str, arguments: dict[str, Any], longest: int) -> Result:
+        text, has_failed = self._call(name, arguments)
+        return Result(observation(text, longest), has_failed)
+
+    def _call(self, name: str, arguments: dict[str, Any]) -> Result:
         if name not in self._functions:
             return failure(f"Tool {name} not found.")
         try:
             (value,) = settle([self._functions[name](**arguments)])
-            return Result(valid_text(str(value)), has_failed=False)
+            return Result(str(value), has_failed=False)
         except (Exception, SystemExit) as error:
             return failure(str(error))

@@ -10,9 +10,10 @@ from threading import Thread
 from typing import Any
 
 from rankshift.algorithm.presets import Algorithm
+from rankshift.chat.format import ChatFormat
 from rankshift.config import Config
+from rankshift.data.prompts import Message, Prompt
 from rankshift.errors import JobError
-from rankshift.models.tokenizer import Tokenizer
 from rankshift.processes import allowed_cores
 from rankshift.record.metrics import GroupFacts
 from rankshift.rewards.scores import Scores
@@ -22,7 +23,7 @@ from rankshift.rollout.live_environments import LiveEnvironments
 from rankshift.rollout.tool_turns import MOST_WAITING, ToolTurns
 from rankshift.runtime.failure import Failures
 from rankshift.runtime.mail import Case, Delivery, Parcel, WorkerMail
-from rankshift.samples import TOKEN_VERSIONS, Group
+from rankshift.samples import TOKEN_VERSIONS, Group, Sample
 from rankshift.schedule.messages import Part, Resumed, Tick
 from rankshift.storage.code import Code
 
@@ -32,12 +33,14 @@ class Helpers:
         self,
         config: Config,
         code: Code,
-        tokenizer: Tokenizer,
+        chat_format: ChatFormat,
         mail: WorkerMail,
         failures: Failures,
     ) -> None:
         self.algorithm = Algorithm.of(config, code)
-        self._config, self._tokenizer = config, tokenizer
+        self._config = config
+        self._format = chat_format
+        tokenizer = chat_format.tokenizer
         self._send, self._failures = mail.send, failures
         is_alive, processes = partial(mail.send, Tick()), config.scoring.processes
         self._scorer = None if config.rollout.replay_from else Scorer(config, code, is_alive)
@@ -46,7 +49,7 @@ class Helpers:
             self._live = LiveEnvironments(config, tokenizer, code, self._scorer.wants_environments)
             self._desk = Thread(target=self._answer_all, args=[mail.calls()], daemon=True)
         if self._scorer and config.tools.has_turns:
-            self.tools = ToolTurns(config, tokenizer, code, is_alive, self._live)
+            self.tools = ToolTurns(config, chat_format, code, is_alive, self._live)
         # Rewards often wait rather than compute, so a core can serve two.
         self._scoring = ThreadPoolExecutor(
             min(8, 2 * len(allowed_cores())) if processes == "auto" else processes
@@ -108,12 +111,19 @@ class Helpers:
         self._send(Parcel(Resumed(going_on, len(episode.at(Stage.DONE))), [episode]))
 
     def _score(self, episode: Episode) -> None:
-        config, tokenizer, began = self._config, self._tokenizer, time.perf_counter()
+        config, tokenizer, began = self._config, self._format.tokenizer, time.perf_counter()
         strands = [episode.strands[number] for number in range(episode.size)]
         samples = [strand.sample for strand in strands]
         version = min(sample.columns[TOKEN_VERSIONS][0] for sample in samples)
         for strand, sample in zip(strands, samples, strict=True):
-            sample.text = tokenizer.text_of(sample.ids[strand.lead :])
+            if not strand.said:
+                strand.said = [self._format.read(sample.ids, episode.prompt_ids)]
+            strand.counts.update(
+                turns=len(strand.said),
+                thinking_tokens=sum(turn.thinking_tokens for turn in strand.said),
+                still_thinking=int(strand.said[-1].is_still_thinking),
+            )
+            sample.text = self._text_of(strand.completion)
             sample.turns = [(own, tokenizer.decode(ids, False)) for own, ids in sample.stretches()]
             if not config.rollout.is_first_done:
                 del sample.columns[TOKEN_VERSIONS]
@@ -131,6 +141,14 @@ class Helpers:
         else:
             self._send(Delivery.of(episode.group, group, self.algorithm, facts))
 
+    def _text_of(self, completion: Sample) -> str:
+        """Only the special tokens that the model has sampled itself stay in it."""
+        tokenizer = self._format.tokenizer
+        stretches = list(completion.stretches()) or [(True, completion.ids)]
+        return "".join(
+            tokenizer.text_of(ids) if is_own else tokenizer.decode(ids) for is_own, ids in stretches
+        )
+
     def _rewards(self, episode: Episode, strands: list[Strand]) -> tuple[Scores, list[Any]]:
         """With each sample's prompt and completion. No reward sees a sample that is lost."""
         assert self._scorer
@@ -141,10 +159,23 @@ class Helpers:
             [strand.completion for strand in kept],
             [strand.chat for strand in kept if strand.chat],
             [(strand.prompt or entry.prompt, strand.snapshot) for strand in kept if self._live],
+            [strand.said for strand in kept],
         )
         scores = self._scorer.score(arguments, [s.seed for s in kept], episode.progress)
         if name := self._config.tools.environment_name:
             scores.add(name, 1.0, [strand.own_reward for strand in kept])
         scores.insert_lost_episodes([strand.lost for strand in strands])
-        pairs = zip(arguments["prompts"], arguments["completions"], strict=True)
-        return scores, [None if strand.lost else next(pairs) for strand in strands]
+        return scores, [_exchange(episode, strand) for strand in strands]
+
+
+def _exchange(episode: Episode, strand: Strand) -> tuple[Prompt, list[Message] | None] | None:
+    """What a reward model reads: the prompt, and the completion without its thinking."""
+    if strand.lost:
+        return None
+    prompt = strand.prompt or episode.entry.prompt
+    if strand.said[-1].is_still_thinking:
+        return prompt, None
+    chat = [dict(message) for message in strand.chat or [strand.said[-1].message]]
+    for message in chat:
+        message.pop("reasoning_content", None)
+    return prompt, chat

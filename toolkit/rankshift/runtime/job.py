@@ -6,13 +6,14 @@ import signal
 from contextlib import ExitStack, closing
 from typing import cast
 
+from rankshift.chat.format import ChatFormat
+from rankshift.chat.tokenizer import Tokenizer
 from rankshift.config import TEACHER, Config
 from rankshift.device import Device
 from rankshift.errors import StoppedError
 from rankshift.models.export import export
 from rankshift.models.module import Model
 from rankshift.models.streaming import stream
-from rankshift.models.tokenizer import Tokenizer
 from rankshift.models.weights import Weights
 from rankshift.offload import subgroups
 from rankshift.offload.accelerator import accelerator_for
@@ -117,13 +118,14 @@ class Job:
         self.model.view(store[self.first_step])
         # A parameter's hooks keep it alive, and a program may go on to another run.
         resources.callback(self.model.view, store[self.first_step])
-        eos_ids = frozenset() if config.rollout.ignore_eos else self.tokenizer.eos_ids
+        chat_format = ChatFormat(self.tokenizer)
+        eos_ids = frozenset() if config.rollout.ignore_eos else chat_format.stop_ids
         make_engine = pkgutil.resolve_name(config.rollout.traits.adapter)
         engine: RolloutEngine = make_engine(self.model, config.rollout, eos_ids, start.gpu_share)
         keep(closing(engine)).load(store[self.first_step])
         self._note_progress()
         send = self.mail.send
-        helpers = keep(closing(Helpers(config, inputs.code, self.tokenizer, self.mail, failures)))
+        helpers = keep(closing(Helpers(config, inputs.code, chat_format, self.mail, failures)))
         self.rollouts = Rollouts(self.cell.number, config, self.tokenizer, engine, helpers, send)
         probes = [] if config.rollout.replay_from else self.rollouts.warm_up(device.pace.burst)
         self.rollouts.engine = cast(RolloutEngine, LeadingEngine(engine, self.cell))
@@ -258,9 +260,9 @@ class Job:
         config = self.config
         self.model.view(self.optimizer.store[config.steps])
         places = self.folder.model, self.folder.adapter
-        weights_sha256 = (
-            None if config.eval.only else export(config, self.model, self.tokenizer, *places)
-        )
+        weights_sha256 = None
+        if not config.eval.only:
+            weights_sha256 = export(config, self.model, self.tokenizer.backend, *places)
         per_step = config.rollout.prompts_per_step * config.rollout.samples_per_prompt
         summary = {
             "steps": config.steps,

@@ -3,9 +3,9 @@
 import torch
 
 from rankshift.algorithm.presets import Algorithm
+from rankshift.chat.tokenizer import Tokenizer
 from rankshift.config import TEACHER, Config
 from rankshift.models.module import Model
-from rankshift.models.tokenizer import Tokenizer
 from rankshift.rewards.model import RewardModel
 from rankshift.runtime.mail import Case, Delivery
 from rankshift.runtime.start import Inputs

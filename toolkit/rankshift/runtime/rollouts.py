@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable, Iterable
 from statistics import median_low
 
+from rankshift.chat.tokenizer import Tokenizer
 from rankshift.config import Config
-from rankshift.models.tokenizer import Tokenizer
 from rankshift.rollout.engine import Key, Request, RolloutEngine, Seat, Work
 from rankshift.rollout.episode import Episode, Stage, Strand
 from rankshift.runtime.helpers import Helpers

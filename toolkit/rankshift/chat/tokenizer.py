@@ -1,13 +1,18 @@
 """Turns prompts into token ids and completions into text. Sampled ids are never re-tokenised."""
 
+import json
+import re
 import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer, GenerationConfig
 
+from rankshift.chat.control_tokens import ControlTokens
+from rankshift.chat.examples import QUESTION, USER_TURN
 from rankshift.config import Config
 from rankshift.data.prompts import (
     Message,
@@ -22,7 +27,6 @@ from rankshift.data.rows import Row
 from rankshift.errors import InputError, first_line
 from rankshift.models.files import ModelFiles
 
-_MARK = "RANKSHIFTMARK"
 # Where a text meets its template, both may be cut into tokens in another way.
 _SEAM_TOKENS = 8
 
@@ -55,7 +59,9 @@ class Tokenizer:
         if type(shape) not in MODEL_FOR_CAUSAL_LM_MAPPING:
             raise InputError(f"model.name: {shape.model_type} is not a causal language model.")
         shape = shape.get_text_config()
-        self.tools, self._maker = list(tools), PromptMaker(config.data)
+        self.tools = list(tools)
+        self._maker = PromptMaker(config.data)
+        self._system_prompt = config.data.system_prompt or ""
         self._needs_chat = bool(tools or config.tools.environment)
         self._template_kwargs = config.model.chat_template_kwargs
         if path := config.model.chat_template:
@@ -63,6 +69,7 @@ class Tokenizer:
                 self.backend.chat_template = Path(path).read_text("utf-8-sig")
             except (OSError, UnicodeError) as error:
                 raise InputError(f"model.chat_template: cannot read it: {error}.") from None
+        self.control_tokens = ControlTokens(self.backend)
         self.context: int = min(
             getattr(shape, "max_position_embeddings", None) or 2**31,
             config.rollout.max_model_len or 2**31,
@@ -74,11 +81,11 @@ class Tokenizer:
         listed = getattr(generation or shape, "eos_token_id", None)
         ends = [*(listed if isinstance(listed, list) else [listed]), self.backend.eos_token_id]
         self.eos_ids = frozenset(token for token in ends if token is not None)
-        self._continues = config.data.continue_final_message
-        self._keeps_special = config.rollout.keep_special_tokens
+        self.continues_turns = config.data.continue_final_message
+        self.keeps_special = config.rollout.keep_special_tokens
         special = {n for n, token in self.backend.added_tokens_decoder.items() if token.special}
         usual = (getattr(self.backend, f"{name}_token_id") for name in ("bos", "pad", "unk"))
-        self._stripped = set() if self._keeps_special else special - {*usual, *self.eos_ids}
+        self._stripped = set() if self.keeps_special else special - {*usual, *self.eos_ids}
 
     def encode(self, prompt: Prompt, row: Row | None = None) -> list[int]:
         own = template_settings(row or {})
@@ -88,20 +95,40 @@ class Tokenizer:
             return self.encode_rendered(prompt, add_special=not has_bos)
         if any(map(has_parts, prompt)):
             prompt = self._without_parts(prompt)
-        if self._continues and prompt[-1]["role"] == "assistant":
+        if self.tools and not self.shows_tools:
+            prompt = self._with_tools(prompt)
+        if self.continues_turns and prompt[-1]["role"] == "assistant":
             own |= {"continue_final_message": True, "add_generation_prompt": False}
         return self.encode_rendered(self.render(prompt, **own))
 
     def _without_parts(self, chat: list[Message]) -> list[Message]:
         """Most templates would print a list of parts as Python does. A few take nothing else."""
         with suppress(InputError):
-            if _MARK in self.render([{"role": "user", "content": _MARK}]):
+            if QUESTION in self.render([USER_TURN]):
                 return [m | {"content": text_of(m)} if has_parts(m) else m for m in chat]
         return chat
 
-    def encode_rendered(self, text: str, add_special: bool = False) -> list[int]:
-        """A template writes its own special tokens."""
-        ids = self.backend.encode(text, add_special_tokens=add_special, verbose=False)
+    @cached_property
+    def shows_tools(self) -> bool:
+        """Whether the template tells the model of its tools. DeepSeek's leave that to the user."""
+        without = self.render([USER_TURN], tools=[])
+        return self.render([USER_TURN]) != without
+
+    def _with_tools(self, chat: list[Message]) -> list[Message]:
+        """List the tools in the system message, unless `data.system_prompt` names them all."""
+        names = [re.escape(tool["function"]["name"]) for tool in self.tools]
+        if all(re.search(rf"\b{name}\b", self._system_prompt) for name in names):
+            return chat
+        schemas = [json.dumps(tool["function"], ensure_ascii=False) for tool in self.tools]
+        listing = "\n".join(["You can call these tools:", *schemas])
+        first, *others = chat
+        if first["role"] == "system":
+            return [first | {"content": f"{text_of(first)}\n\n{listing}"}, *others]
+        return [{"role": "system", "content": listing}, *chat]
+
+    def encode_rendered(self, text: str, add_special: bool = False, after: str = "") -> list[int]:
+        """A template writes its own special tokens. `after` is one that comes before the text."""
+        ids = self.control_tokens.encode(text, add_special, after)
         if (last := max(ids, default=0)) >= self._embeddings:
             raise InputError(
                 f"the token {self.decode([last], False)!r} has the id {last}, and the model has "
@@ -116,9 +143,9 @@ class Tokenizer:
 
     def text_of(self, ids: list[int]) -> str:
         """A completion as rewards get it."""
-        if self._keeps_special and ids[-1] in self.eos_ids:
+        if self.keeps_special and ids[-1] in self.eos_ids:
             ids = ids[:-1]
-        return self.decode(ids, skip_special=not self._keeps_special)
+        return self.decode(ids, skip_special=not self.keeps_special)
 
     def strips(self, ids: list[int]) -> bool:
         """Whether that leaves out a special token that could mean something."""
@@ -162,9 +189,9 @@ class Tokenizer:
         else:
             return None
         if roles not in self._overheads:
-            ids = self.encode([{"role": role, "content": _MARK} for role in roles] or _MARK)
+            ids = self.encode([{"role": role, "content": QUESTION} for role in roles] or QUESTION)
             texts = max(1, len(roles))
-            repeats = max(0, self.decode(ids).upper().count(_MARK) - texts)
+            repeats = max(0, self.decode(ids).upper().count(QUESTION) - texts)
             self._overheads[roles] = len(ids) + _SEAM_TOKENS * (texts + repeats), 1 + repeats
         overhead, copies = self._overheads[roles]
         return overhead + copies * size

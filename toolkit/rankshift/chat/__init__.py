@@ -1,0 +1,1 @@
+"""A model's chat format: rendering turns, and reading them back."""

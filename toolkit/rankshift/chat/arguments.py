@@ -1,0 +1,106 @@
+"""Reads the arguments of a tool call. Each reader takes linear time, and raises for bad text."""
+
+import ast
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+UNREADABLE = (ValueError, TypeError, SyntaxError, RecursionError, MemoryError)
+"""What Python's readers of JSON and of Python raise for a text that a model can write."""
+
+_JSON_WORDS = {"true": True, "false": False, "null": None}
+_GEMMA_QUOTE = '<|"|>'
+_BARE_KEY = re.compile(r"(?<=[{,])\s*+([^\s{}\[\],:\"][^{}\[\],:\"]*+):")
+
+
+class Untyped(str):
+    """A value that was written without quotes. Only its tool's schema says whether it is text."""
+
+
+@dataclass(frozen=True)
+class TaggedArguments:
+    """Each argument stands between tags, as in `<parameter=city>Paris</parameter>`."""
+
+    opening: str
+    """A pattern with the group `key`. Where it has `is_text`, that marks a string."""
+    closing: str
+    padding: str = ""
+    """What the format puts on each side of a value. Any other white space is the value's own."""
+
+    def __call__(self, text: str) -> dict[str, Any]:
+        opening = re.compile(r"\s*+" + self.opening)
+        arguments: dict[str, Any] = {}
+        position = 0
+        while found := opening.match(text, position):
+            end = text.index(self.closing, found.end())
+            value = text[found.end() : end].removeprefix(self.padding).removesuffix(self.padding)
+            arguments[found["key"]] = value if found.groupdict().get("is_text") else Untyped(value)
+            position = end + len(self.closing)
+        if text[position:].strip():
+            raise ValueError("there is text that belongs to no argument")
+        return arguments
+
+
+def read_gemma(text: str) -> Any:
+    """Gemma 4 writes JSON with bare keys, and with a token of its own for a quotation mark."""
+    pieces = text.split(_GEMMA_QUOTE)
+    if len(pieces) % 2 == 0:
+        raise ValueError("a string has no end")
+    pieces[0::2] = [_BARE_KEY.sub(r'"\1":', piece) for piece in pieces[0::2]]
+    pieces[1::2] = [json.dumps(piece) for piece in pieces[1::2]]
+    return json.loads("".join(pieces))
+
+
+def read_python_calls(text: str) -> Iterator[dict[str, Any] | None]:
+    """Calls with keywords, one on each line or in a list. Nothing is evaluated."""
+    for statement in ast.parse(text.strip()).body:
+        node = statement.value if isinstance(statement, ast.Expr) else statement
+        for each in node.elts if isinstance(node, ast.List) else [node]:
+            try:
+                yield _python_call(each)
+            except UNREADABLE:
+                yield None
+
+
+def _python_call(node: ast.AST) -> dict[str, Any]:
+    if not isinstance(node, ast.Call) or node.args:
+        raise ValueError("it is no call with keywords only")
+    if not all(keyword.arg for keyword in node.keywords):
+        raise ValueError("it unpacks a mapping")
+    arguments = {keyword.arg: _literal(keyword.value) for keyword in node.keywords}
+    return {"name": ast.unparse(node.func), "arguments": arguments}
+
+
+class _JsonWords(ast.NodeTransformer):
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        return ast.Constant(_JSON_WORDS[node.id]) if node.id in _JSON_WORDS else node
+
+
+def _literal(node: ast.expr) -> Any:
+    """A value in Python's spelling or in JSON's. It must be one that JSON can hold."""
+    value = ast.literal_eval(_JsonWords().visit(node))
+    return json.loads(json.dumps(value))
+
+
+def with_types(arguments: dict[str, Any], tool: dict[str, Any]) -> dict[str, Any]:
+    """Give each untyped value the type that this tool's JSON schema asks for."""
+    properties = tool.get("parameters", {}).get("properties", {})
+    typed = dict(arguments)
+    for key, value in arguments.items():
+        if isinstance(value, Untyped):
+            typed[key] = _with_type(str(value), properties.get(key, {}))
+    return typed
+
+
+def _with_type(text: str, schema: dict[str, Any]) -> Any:
+    if schema.get("type") == "string":
+        is_none = schema.get("nullable") and text in ("None", "null")
+        return None if is_none else text
+    with suppress(*UNREADABLE):
+        return json.loads(text)
+    with suppress(*UNREADABLE):
+        return _literal(ast.parse(text.strip(), mode="eval").body)
+    return text
