@@ -50,8 +50,10 @@ def run_with(config: Config, code: Code, checked: Inputs | None = None) -> dict[
         config = as_it_runs(resume.config)
         if config.ranks.workers != "auto":
             config.check_split(config.ranks.workers)
-        config = settle(config, inputs := checked or check_inputs(config, code))
-        config.check_split(workers := local.local_workers(config))
+        inputs = checked or check_inputs(config, code)
+        config = settle(config, inputs).config
+        workers = local.local_workers(config)
+        config.check_split(workers)
         try:
             with console.display() as show:
                 local.launch(config, inputs, workers, show)
@@ -71,7 +73,8 @@ def submit_with(config: Config, code: Code, wait: bool = True) -> str | None:
     config = as_it_runs(resume.config)
     slurm.check_not_queued(RunFolder(config.output))
     slurm.Submission([config]).check()
-    config = settle(config, inputs := check_inputs(config, code, keep_rows=False))
+    inputs = check_inputs(config, code, keep_rows=False)
+    config = settle(config, inputs).config
     slurm.plan_memory(config, inputs)
     check_disk(config, inputs)
     parent.keep(config)
@@ -90,5 +93,5 @@ def batch_script(config: Config) -> str:
     config = resume.config
     script = slurm.Submission([config]).script()
     inputs = check_inputs(config, with_weights=False, keep_rows=False)
-    plan = slurm.plan_memory(settle(config, inputs), inputs)
+    plan = slurm.plan_memory(settle(config, inputs).config, inputs)
     return "\n".join([script, "", *(f"# {line}" for line in plan)])

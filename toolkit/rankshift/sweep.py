@@ -68,7 +68,7 @@ def run(
     idle = (config for config, is_live in zip(configs, live, strict=True) if not is_live)
     due = [config for config in idle if not Resume(config).is_finished()]
     inputs = _check_inputs(due, on_slurm=not run_here)
-    due = [settle(config, inputs[config.output]) for config in due]
+    due = [settle(config, inputs[config.output]).config for config in due]
     for config in () if run_here else due:
         plan_memory(config, inputs[config.output])
         check_disk(config, inputs[config.output])

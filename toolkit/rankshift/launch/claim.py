@@ -19,7 +19,6 @@ from rankshift.errors import InputError, JobError, StoppedError
 from rankshift.launch import gpus as node_gpus
 from rankshift.models.shape import Shape
 from rankshift.preflight import libraries, live_processes
-from rankshift.preflight.branch import find_origin
 from rankshift.preflight.disk_plan import DiskPlan
 from rankshift.preflight.memory_plan import Machine, MemoryPlan
 from rankshift.preflight.resume import Resume
@@ -107,7 +106,7 @@ def claim(
     check_places(world, config.rollout.tensor_parallel)
     node_gpus.check(config, [place.node for place in world.places], gpus)
     inputs = check_inputs(config)
-    config = settle(config, inputs)
+    config, origin = settle(config, inputs)
     memory, disk = _plan(config, inputs, world, device)
     threads = None if config.ranks.threads == "auto" else config.ranks.threads
     fraction = config.offload.gpu_fraction
@@ -116,7 +115,6 @@ def claim(
         fraction = device.reproducible_gpu_fraction if fraction == "auto" else fraction
         fraction = resume.frozen.get("fraction", fraction)
     folder = RunFolder(config.output)
-    origin = find_origin(config, inputs)
     with files.writing(folder.logs):
         resources.enter_context(folder.lock.hold())
     if attempts.read(folder) != earlier_attempts:

@@ -5,7 +5,6 @@ from pathlib import Path
 from rankshift.config import Config, yaml_file
 from rankshift.config.defaults import changed_settings
 from rankshift.errors import InputError
-from rankshift.preflight.resume import Resume
 from rankshift.printing import log
 from rankshift.runtime.start import Inputs, Origin
 from rankshift.storage import parent
@@ -14,9 +13,9 @@ from rankshift.storage.run_folder import RunFolder, step_of
 _KEY = "checkpoint.start_from"
 
 
-def find_origin(config: Config, inputs: Inputs) -> Origin:
+def find_origin(config: Config, inputs: Inputs, is_resume: bool) -> Origin:
     folder = RunFolder(config.output)
-    if Resume(config).earlier:
+    if is_resume:
         recorded = folder.start_checkpoint()
         manifest = folder.read_manifest() or {}
         return Origin(

@@ -2,6 +2,7 @@
 
 import math
 from pathlib import Path
+from typing import NamedTuple
 
 from rankshift.config import Config
 from rankshift.errors import InputError
@@ -13,16 +14,21 @@ from rankshift.runtime.start import Inputs, Origin
 from rankshift.storage.run_folder import RunFolder
 
 
-def settle(config: Config, inputs: Inputs) -> Config:
+class Settled(NamedTuple):
+    config: Config
+    origin: Origin
+
+
+def settle(config: Config, inputs: Inputs) -> Settled:
     """A settled config settles as itself."""
     resume = Resume(config)
     resume.check_settings()
-    origin = find_origin(config, inputs)
+    origin = find_origin(config, inputs, is_resume=bool(resume.earlier))
     if origin.checkpoint and not resume.earlier:
         warn_of_new_defaults(config, Path(origin.checkpoint))
     revision = inputs.model.commit or config.model.revision
     settled = {
-        "steps": _steps(config, inputs, origin),
+        "steps": _steps(config, inputs, origin, resume.earlier),
         "model": config.model.model_copy(update={"revision": revision}),
         "checkpoint": config.checkpoint.model_copy(update={"start_from": origin.checkpoint}),
     }
@@ -35,10 +41,10 @@ def settle(config: Config, inputs: Inputs) -> Config:
     # Its refusals may have waited for the steps.
     if not Resume(config).is_finished() and config.rollout.replay_from:
         _check_stored_steps(config, origin)
-    return config
+    return Settled(config, origin)
 
 
-def _steps(config: Config, inputs: Inputs, origin: Origin) -> int:
+def _steps(config: Config, inputs: Inputs, origin: Origin, earlier: Config | None) -> int:
     if not config.epochs:
         return config.steps
     if not inputs.data:
@@ -48,7 +54,6 @@ def _steps(config: Config, inputs: Inputs, origin: Origin) -> int:
     if config.steps in (0, steps):
         return steps
     # A released version let steps overrule epochs, and such a run goes on as it began.
-    earlier = Resume(config).earlier
     if earlier and (earlier.steps, earlier.epochs) == (config.steps, config.epochs):
         return config.steps
     raise InputError(
