@@ -3,6 +3,7 @@
 import math
 import operator
 from collections import Counter
+from functools import cache
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
@@ -230,6 +231,7 @@ class Config(Section):
         return self
 
 
+@cache
 def sections(schema: type[Section] = Config) -> dict[str, type[Section]]:
     """A schema's sections, by key."""
     return {

@@ -1,5 +1,6 @@
 """One task of a job, from its first line to its exit status, whichever launcher started it."""
 
+import gc
 import os
 import pickle
 import sys
@@ -50,6 +51,21 @@ def _for_those_left(config: Config) -> Config:
     return config.model_copy(update={"ranks": ranks.model_copy(update=changes)})
 
 
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """For importing torch and transformers, a seventh of which goes to collections in vain."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        # This moves the new objects to the oldest generation, without walking them.
+        gc.freeze()
+        gc.unfreeze()
+        if was_enabled:
+            gc.enable()
+
+
 def run_task(
     config: Config, code: Code, after_stop: Callable[[StoppedError], None]
 ) -> dict[str, Any]:
@@ -62,7 +78,8 @@ def run_task(
         die_with_parent()
     node.prepare()
     with signals.handled(signals.received.add):
-        from rankshift.launch.claim import join
+        with _no_garbage_collection():
+            from rankshift.launch.claim import join
 
         summary = join(_for_those_left(config), inputs, after_stop, is_restart())
     return summary if private or launched_rank() else conclude(config)
