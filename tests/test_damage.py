@@ -5,6 +5,7 @@ import os
 import random
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -31,6 +32,8 @@ def fill(*_):
     with open("/dev/full", "wb", buffering=0) as file:
         file.write(b"0")
 
+for config in sys.argv[2:]:
+    rankshift.run(config)
 # As torch's own exit handlers do, by chance, when a second thread is still computing.
 libc.on_exit(libc.abort, None)
 commit, files.commit = files.commit, fill
@@ -45,23 +48,21 @@ rankshift.run(sys.argv[1])
 
 @pytest.fixture(scope="module")
 def story(make_config):
-    """On a slow disk, where the next step's work goes on while a checkpoint is written."""
+    """Runs on a slow disk, where the next step's work goes on while a checkpoint is written.
+
+    A second job mends two damaged copies of one of them, and then starts a run on a full disk.
+    """
+    by_the_clock = "checkpoint={every_minutes: 1.0e-9, keep: 9}"
     runs = {
         "whole": make_config("reproducible=true", "checkpoint.every_minutes=null"),
         "each step": make_config("reproducible=true", "checkpoint={every: 1, keep: 9}"),
-        "timed": make_config("reproducible=true", "checkpoint.every_minutes=1.0e-9"),
+        "timed": make_config("reproducible=true", by_the_clock, "slurm.warning_seconds=1"),
     }
+    files = map(jobs.config_file, runs.values())
+    slow_job = jobs.start_python(2, "-c", SLOW_DISK, *files, env={"SLURM_JOB_ID": "1"})
+    status, slow_output = jobs.finish(slow_job)
+    assert status == 0, slow_output
 
-    def run(*configs):
-        files, env = map(jobs.config_file, configs), {"SLURM_JOB_ID": "1"}
-        status, output = jobs.finish(jobs.start_python(2, "-c", SLOW_DISK, *files, env=env))
-        assert status == 0, output
-        return output
-
-    runs["timed"] = rankshift.load_config(
-        runs["timed"], ["checkpoint.keep=9", "slurm.warning_seconds=1"]
-    )
-    first = run(*runs.values())
     for name in ("logs", "model"):
         runs[name] = rankshift.load_config(runs["whole"], [f"output={make_config().output}"])
         shutil.copytree(runs["each step"].output, runs[name].output)
@@ -73,43 +74,50 @@ def story(make_config):
     lines = cut.metrics.read_bytes().splitlines(keepends=True)
     cut.metrics.write_bytes(b"".join(lines[:2]) + bytes(700) + lines[3])
     os.truncate(Path(runs["model"].output, "model/model.safetensors"), 1000)
-    return runs, first, run(runs["logs"], runs["model"])
+
+    full = make_config("checkpoint.every=1")
+    files = map(jobs.config_file, [full, runs["logs"], runs["model"]])
+    status, output = jobs.finish(jobs.start_python(1, "-c", FULL_DISK, *files))
+    assert "at the start:" in output, output
+    return SimpleNamespace(
+        runs=runs, slow_output=slow_output, full=full, status=status, output=output
+    )
 
 
 @pytest.mark.parametrize("name", ["each step", "timed", "logs", "model"])
 def test_neither_saving_nor_damage_changes_what_is_learned(story, name):
-    runs = story[0]
+    runs = story.runs
     assert jobs.learned(runs[name]) == jobs.learned(runs["whole"])
     whole, own = (Path(runs[n].output, "model/model.safetensors") for n in ("whole", name))
     assert own.read_bytes() == whole.read_bytes()
 
 
 def test_the_clock_asks_for_a_checkpoint_but_not_for_more_than_a_slow_disk_can_take(story):
-    saved = {name: RunFolder(config.output).checkpoints() for name, config in story[0].items()}
+    saved = {name: RunFolder(config.output).checkpoints() for name, config in story.runs.items()}
     assert [path.name for path in saved["whole"]] == ["step-000004"]
     assert saved["timed"][0].name == "step-000001"
     assert len(saved["timed"]) < 4
 
 
 def test_a_save_that_outlasts_the_warning_is_named_once(story):
-    assert story[1].count("Raise slurm.warning_seconds to") == 1
+    assert story.slow_output.count("Raise slurm.warning_seconds to") == 1
 
 
-def test_a_full_disk_gets_one_true_message_at_the_start_and_in_a_background_save(make_config):
-    config = make_config("checkpoint.every=1")
-    status, output = jobs.finish(jobs.start_python(1, "-c", FULL_DISK, jobs.config_file(config)))
+def test_a_full_disk_gets_one_true_message_at_the_start_and_in_a_background_save(story):
+    config = story.full
+    output = story.output
     start, save = (line for line in output.splitlines() if "No space left on device" in line)
     assert start.startswith(f"at the start: cannot write {config.output}/logs/attempts.jsonl")
     assert save.startswith(f"rank 0 failed: cannot write {config.output}/checkpoints/")
-    assert (status, "Traceback" in output, "signaled" in output) == (1, False, False), output
+    assert (story.status, "Traceback" in output, "signaled" in output) == (1, False, False), output
     folder = RunFolder(config.output)
     folder.failure.write_text("")
     assert folder.describe_failure("it ended").endswith("is above, and could not be saved.")
 
 
 def test_damaged_logs_get_a_warning(story):
-    assert "The timeline so far is lost" in story[2]
-    assert "metrics.jsonl is damaged" in story[2]
+    assert "The timeline so far is lost" in story.output
+    assert "metrics.jsonl is damaged" in story.output
 
 
 def test_the_clocks_checkpoints_push_out_no_other(tmp_path):
@@ -124,7 +132,7 @@ def test_the_clocks_checkpoints_push_out_no_other(tmp_path):
 
 @pytest.fixture
 def copy(story, tmp_path):
-    return RunFolder(shutil.copytree(story[0]["whole"].output, tmp_path / "run"))
+    return RunFolder(shutil.copytree(story.runs["whole"].output, tmp_path / "run"))
 
 
 def test_lost_samples_are_named(copy):

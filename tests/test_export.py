@@ -13,19 +13,16 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 import jobs
-import rankshift
 import reference
 import tiny
-from rankshift import InputError, JobError
+from rankshift import JobError
 from rankshift.chat.tokenizer import Tokenizer
 from rankshift.device import Device
-from rankshift.export import export_step
 from rankshift.models import files
 from rankshift.models.export import export, export_to, have_trained_the_same
 from rankshift.models.loading import load_module
 from rankshift.models.module import Model
 from rankshift.models.rounding import rounded
-from rankshift.reproduce import reproduce
 from rankshift.storage.run_folder import RunFolder
 
 IDS = torch.tensor([[1, 50, 60, 70]])
@@ -281,62 +278,3 @@ def test_runs_are_compared_by_what_they_trained_and_not_by_how_it_was_merged(
     shutil.rmtree(runs[0].model)
     plain.merge_and_unload().save_pretrained(runs[0].model)
     assert [have_trained_the_same(runs[0], run) for run in runs[1:]] == [True, False]
-
-
-@pytest.fixture(scope="module")
-def finished(make_config, tiny_model, tmp_path_factory):
-    base = shutil.copytree(tiny_model(), tmp_path_factory.mktemp("own") / "base")
-    config = make_config(f"model.name={base}", "lora.rank=2", "steps=1", "ranks.workers=1")
-    rankshift.run(config)
-    return config
-
-
-def test_the_command_refuses_a_place_that_it_would_damage_or_cannot_write(
-    finished, tmp_path, monkeypatch
-):
-    run = Path(finished.output)
-    (tmp_path / "file").write_text("mine")
-    (tmp_path / "empty").mkdir()
-    monkeypatch.chdir(tmp_path / "empty")
-    before = jobs.snapshot(tmp_path), jobs.snapshot(run)
-    for output, message in {
-        tmp_path: "is not empty",
-        tmp_path / "file": "is not empty",
-        run / "model": "is not empty",
-        tmp_path / "file/inside": "file is not a folder that you can write in",
-        Path(): "cannot be replaced",
-    }.items():
-        with pytest.raises(InputError, match=message):
-            export_step(run, None, output)
-    # Not even root can write there.
-    with pytest.raises((InputError, JobError), match="/proc"):
-        export_step(run, None, Path("/proc/model"))
-    assert (jobs.snapshot(tmp_path), jobs.snapshot(run)) == before
-
-
-def test_a_run_whose_export_had_another_form_is_reproduced(finished, tmp_path):
-    original = RunFolder(shutil.copytree(finished.output, tmp_path / "run"))
-    summary = original.read_summary() | {"weights_sha256": "of another merge"}
-    original.summary.write_text(json.dumps(summary))
-
-    def run_again(config, _):
-        shutil.copytree(finished.output, config.output, dirs_exist_ok=True)
-
-    reproduce(original.root, [], False, run_again)
-    path = original.adapter / "adapter_model.safetensors"
-    doubled = {name: 2 * each for name, each in load_file(path).items()}
-    path.unlink()
-    save_file(doubled, path)
-    with pytest.raises(JobError, match="not reproduced"):
-        reproduce(original.root, [], False, run_again)
-
-
-def test_an_adapter_is_not_merged_into_a_base_that_has_changed(finished, tmp_path):
-    export_step(Path(finished.output), None, tmp_path / "before")
-    assert (tmp_path / "before/adapter/adapter_model.safetensors").exists()
-    path = Path(finished.model.name, "model.safetensors")
-    doubled = {name: 2 * each for name, each in load_file(path).items()}
-    path.unlink()
-    save_file(doubled, path)
-    with pytest.raises(InputError, match="has changed since the adapter was trained on it"):
-        export_step(Path(finished.output), None, tmp_path / "after")

@@ -74,6 +74,7 @@ def test_a_reward_that_raises_on_every_rank_is_reported_once(config, capsys):
     assert capsys.readouterr().out.count("ZeroDivisionError") == 1
 
 
+@pytest.mark.long
 def test_a_policy_that_starves_a_real_job_ends_it_and_is_named_by_its_file(config):
     policy = f"ranks.policy={tiny.TOOLS.parent}/ideas.py:NeverTrains"
     output = ends_badly(rankshift.load_config(config, [policy]), "none")

@@ -105,27 +105,25 @@ def test_an_evaluation_is_all_by_the_version_that_it_names(runs):
     assert all(set(sample["token_versions"]) == {sample["step"]} for sample in samples)
 
 
-def reproduce_on(workers, *folders):
-    outputs = (f"output={folder}-{workers}" for folder in folders)
-    commands = [["reproduce", f, out] for f, out in zip(folders, outputs, strict=True)]
-    return jobs.finish(jobs.start_commands(workers, commands))
-
-
-@pytest.mark.parametrize("workers", [2, pytest.param(3, marks=pytest.mark.long)])
-def test_a_replay_gives_the_same_bits_on_any_number_of_workers(runs, workers):
-    status, output = reproduce_on(workers, runs["killed"].output)
-    assert (status, "reproduced: the weights are the same bits" in output) == (0, True), output
-
-
-def test_a_replay_on_one_worker_fails_only_when_a_stored_reward_has_changed(runs, tmp_path):
+@pytest.mark.parametrize(
+    "workers", [pytest.param(1, marks=pytest.mark.long), 2, pytest.param(3, marks=pytest.mark.long)]
+)
+def test_a_replay_on_any_number_of_workers_gives_the_same_bits_unless_a_stored_reward_has_changed(
+    runs, tmp_path, workers
+):
     changed = RunFolder(shutil.copytree(runs["killed"].output, tmp_path / "changed"))
     with h5py.File(changed.archive(5), "r+") as file:
         samples = file["samples"][()]
         samples["reward"][0] += 0.25
         file["samples"][()] = samples
-    status, output = reproduce_on(1, runs["killed"].output, changed.root)
+    commands = [
+        ["reproduce", runs["killed"].output, f"output={tmp_path}/first"],
+        ["reproduce", changed.root, f"output={tmp_path}/second"],
+    ]
+    status, output = jobs.finish(jobs.start_commands(workers, commands))
     assert (status, output.count("reproduced: the weights are the same bits")) == (1, 1), output
     assert "not reproduced: step 5 is the first that differs" in output
+    assert f"results are in {tmp_path}/second" in output
 
 
 @pytest.mark.parametrize(("later", "count"), [(0.05, 0), (0.2, 1)])

@@ -292,7 +292,7 @@ def test_the_memory_for_a_sample_is_in_proportion_to_its_length(make_config, tmp
 
 
 @pytest.mark.parametrize("recompute", [False, True])
-@pytest.mark.parametrize("name", ["like_qwen3", "like_llama"])
+@pytest.mark.parametrize("name", ["like_qwen3", pytest.param("like_llama", marks=pytest.mark.long)])
 def test_the_plan_has_the_activations_of_a_long_sample_whose_logits_come_in_chunks(
     make_config, tmp_path, monkeypatch, name, recompute
 ):

@@ -5,6 +5,7 @@ import re
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -14,8 +15,10 @@ from safetensors.torch import load_file, save_file
 
 import jobs
 import rankshift
-from rankshift import cli
+from rankshift import InputError, JobError, cli
+from rankshift.export import export_step
 from rankshift.report.sweep_table import Table
+from rankshift.reproduce import reproduce
 from rankshift.slurm import status
 from rankshift.storage import checkpoints, files, new_folder, sweep_folder
 from rankshift.storage.run_folder import RunFolder
@@ -34,19 +37,20 @@ def changed(config, *overrides):
 
 
 @pytest.fixture(scope="module")
-def runs(make_config, tmp_path_factory):
+def runs(make_config, tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("kept")
     rows = (json.dumps({"prompt": f"new {n}", "flat": False}) + "\n" for n in range(12))
     (folder / "new.jsonl").write_text("".join(rows))
     parent = make_config(*IN_ORDER, "steps=2", "checkpoint.keep=1")
     start = *IN_ORDER, f"checkpoint.start_from={parent.output}"
     timed = "reproducible=replay", "rollout={order: first_done, lag: 2}", "epochs=1"
+    own_base = f"model.name={shutil.copytree(tiny_model(), folder / 'base')}"
     runs = {
         "parent": parent,
         "branch": make_config(*start, "steps=3"),
         "new data": make_config(*start, "epochs=1", f"data.path={folder}/new.jsonl"),
         "smaller steps": make_config(*start, "steps=4", "rollout.prompts_per_step=2"),
-        "LoRA": make_config("steps=1", "lora.rank=2", f"eval.path={parent.data.path}"),
+        "LoRA": make_config("steps=1", "lora.rank=2", own_base, f"eval.path={parent.data.path}"),
         "source": make_config(*timed),
     }
     runs["replay"] = make_config(*timed, f"rollout.replay_from={runs['source'].output}")
@@ -277,3 +281,61 @@ def test_a_report_replaces_an_earlier_one(runs, tmp_path):
     for folder in (runs["folder"] / "sweep", runs["folder"] / "sweep", runs["parent"].output):
         cli.app(["report", str(folder), f"--output={tmp_path}/a.html"], standalone_mode=False)
     assert runs["parent"].output in (tmp_path / "a.html").read_text()
+
+
+@pytest.fixture
+def finished(runs):
+    """A finished run under LoRA, whose base model is in a folder of its own."""
+    return runs["LoRA"]
+
+
+def test_export_refuses_a_place_that_it_would_damage_or_cannot_write(
+    finished, tmp_path, monkeypatch
+):
+    run = Path(finished.output)
+    (tmp_path / "file").write_text("mine")
+    (tmp_path / "empty").mkdir()
+    monkeypatch.chdir(tmp_path / "empty")
+    before = jobs.snapshot(tmp_path), jobs.snapshot(run)
+    for output, message in {
+        tmp_path: "is not empty",
+        tmp_path / "file": "is not empty",
+        run / "model": "is not empty",
+        tmp_path / "file/inside": "file is not a folder that you can write in",
+        Path(): "cannot be replaced",
+    }.items():
+        with pytest.raises(InputError, match=message):
+            export_step(run, None, output)
+    # Not even root can write there.
+    with pytest.raises((InputError, JobError), match="/proc"):
+        export_step(run, None, Path("/proc/model"))
+    assert (jobs.snapshot(tmp_path), jobs.snapshot(run)) == before
+
+
+def test_a_run_whose_export_had_another_form_is_reproduced(finished, tmp_path):
+    original = RunFolder(shutil.copytree(finished.output, tmp_path / "run"))
+    summary = original.read_summary() | {"weights_sha256": "of another merge"}
+    original.summary.write_text(json.dumps(summary))
+
+    def run_again(config, _):
+        shutil.copytree(finished.output, config.output, dirs_exist_ok=True)
+
+    reproduce(original.root, [], False, run_again)
+    path = original.adapter / "adapter_model.safetensors"
+    doubled = {name: 2 * each for name, each in load_file(path).items()}
+    path.unlink()
+    save_file(doubled, path)
+    with pytest.raises(JobError, match="not reproduced"):
+        reproduce(original.root, [], False, run_again)
+
+
+def test_an_adapter_is_not_merged_into_a_base_that_has_changed(finished, tmp_path, request):
+    export_step(Path(finished.output), None, tmp_path / "before")
+    assert (tmp_path / "before/adapter/adapter_model.safetensors").exists()
+    path = Path(finished.model.name, "model.safetensors")
+    request.addfinalizer(partial(path.write_bytes, path.read_bytes()))
+    doubled = {name: 2 * each for name, each in load_file(path).items()}
+    path.unlink()
+    save_file(doubled, path)
+    with pytest.raises(InputError, match="has changed since the adapter was trained on it"):
+        export_step(Path(finished.output), None, tmp_path / "after")

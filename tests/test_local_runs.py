@@ -1,5 +1,6 @@
 """`rankshift run` as a user types it, starting its own ranks."""
 
+import importlib.metadata
 import json
 import os
 import pty
@@ -7,6 +8,7 @@ import re
 import shutil
 import signal
 import socket
+import subprocess
 import sys
 import time
 from contextlib import suppress
@@ -23,6 +25,16 @@ from rankshift import console
 from rankshift.models.files import are_the_same
 
 ODD_SETTINGS = {"temperature": 0.6, "eos_token_id": tiny.EOS_IDS}
+IMPORTING_REWARD = """
+import importlib
+
+importlib.import_module("iniconfig")
+
+def length(completions, **_):
+    import pluggy
+
+    return [float(len(text)) for text in completions]
+"""
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +47,10 @@ def pair(make_config, tiny_model, tmp_path_factory):
     # transformers loads these settings, and refuses to save them.
     (model / "generation_config.json").write_text(json.dumps(ODD_SETTINGS))
     common = f"model.name={model}", f"rewards={tiny.REWARDS}:chatty"
-    configs = [make_config(*common, "ranks.workers=2"), make_config(*common)]
+    reward = tmp_path_factory.mktemp("rewards") / "reward.py"
+    reward.write_text(IMPORTING_REWARD)
+    two_rewards = f"rewards=[{tiny.REWARDS}:chatty, {reward}:length]"
+    configs = [make_config(*common, "ranks.workers=2"), make_config(*common, two_rewards)]
     cramped = ("env", "PYTHONIOENCODING=ascii", "taskset", "-c", min(os.sched_getaffinity(0)))
     with socket.create_server(("127.0.0.1", 0)) as taken:
         env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(taken.getsockname()[1])}
@@ -79,6 +94,14 @@ def test_a_run_whose_reader_goes_away_ends_well(pair):
 def test_ranks_and_threads_are_sized_from_the_affinity_mask(pair):
     manifest = jobs.read(pair[0][1], "manifest.json")
     assert (manifest["hardware"]["workers"], manifest["threads"]) == (1, 1)
+
+
+def test_the_manifest_has_the_commit_and_what_a_reward_loads(pair):
+    found = jobs.read(pair[0][1], "manifest.json")["versions"]
+    for name in ("iniconfig", "pluggy"):
+        assert found[name] == importlib.metadata.version(name)
+    head = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=jobs.ROOT, text=True)
+    assert found["rankshift-commit"].removesuffix("-dirty") == head.strip()
 
 
 def test_the_run_folder_holds_what_the_docs_say(pair):

@@ -135,23 +135,29 @@ def test_a_save_that_was_killed_leaves_room_that_the_restart_can_use(make_config
     shutil.rmtree(half)
 
 
-@pytest.mark.parametrize(
-    ("overrides", "message"),
-    [
-        (
-            [ENVIRONMENT, "rollout={prompts_per_step: 4096, samples_per_prompt: 32}"],
-            "each node needs at least 512.0 GiB|262,144 live environments",
-        ),
-        (["steps=1000000000", "checkpoint.keep_every=1"], "output: .*1000000000 x checkpoint"),
-    ],
-)
-def test_a_job_that_cannot_fit_is_refused_before_it_writes(make_config, overrides, message):
-    config = make_config("ranks.workers=1", *overrides)
-    command = "-m", "rankshift", "run", jobs.config_file(config)
-    status, output = jobs.finish(jobs.start_python(1, *command))
+TWO_JOBS = """
+import sys, rankshift
+from rankshift.cli import main
+
+try:
+    rankshift.run(sys.argv.pop())
+except rankshift.InputError as error:
+    print("from Python:", error, flush=True)
+main()
+"""
+
+
+def test_a_job_that_cannot_fit_is_refused_before_it_writes(make_config):
+    crowded = make_config(ENVIRONMENT, "rollout={prompts_per_step: 4096, samples_per_prompt: 32}")
+    endless = make_config("steps=1000000000", "checkpoint.keep_every=1")
+    arguments = ["run", jobs.config_file(endless), jobs.config_file(crowded)]
+    status, output = jobs.finish(jobs.start_python(1, "-c", TWO_JOBS, *arguments))
     assert status == rankshift.InputError.exit_status, output
-    assert re.search(message, output), output
-    assert not RunFolder(config.output).manifest.exists()
+    no_room = "each node needs at least 512.0 GiB|262,144 live environments"
+    assert re.search(f"from Python: .*({no_room})", output), output
+    assert re.search("error: output: .*1000000000 x checkpoint", output), output
+    assert not RunFolder(crowded.output).manifest.exists()
+    assert not RunFolder(endless.output).manifest.exists()
 
 
 def test_trajectories_that_may_fill_the_disk_are_named(make_config, monkeypatch, warnings):

@@ -1,4 +1,4 @@
-"""Which versions of the libraries are accepted, and what a manifest says of them."""
+"""Which versions of the libraries are accepted, and how they are found for a manifest."""
 
 import configparser
 import importlib.metadata
@@ -103,22 +103,6 @@ def test_each_package_that_the_users_code_imports_has_its_version(make_config):
     for name in ("PyYAML", "psutil", "pytest"):
         assert found[name] == importlib.metadata.version(name)
     assert not {"os", "rich"} & found.keys()
-
-
-def test_the_manifest_has_the_commit_and_what_a_reward_loads(make_config, tmp_path):
-    (tmp_path / "reward.py").write_text(
-        "import importlib\n"
-        "importlib.import_module('iniconfig')\n"
-        "def length(completions, **_):\n"
-        "    import pluggy\n"
-        "    return [float(len(text)) for text in completions]\n"
-    )
-    config = make_config(f"rewards={tmp_path}/reward.py:length", "steps=1")
-    jobs.run_together(1, [config])
-    found = jobs.read(config, "manifest.json")["versions"]
-    for name in ("iniconfig", "pluggy"):
-        assert found[name] == importlib.metadata.version(name)
-    assert found["rankshift-commit"].removesuffix("-dirty") == git(jobs.ROOT, "rev-parse", "HEAD")
 
 
 def test_submit_names_what_a_library_lacks(make_config, monkeypatch):
