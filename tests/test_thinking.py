@@ -119,7 +119,9 @@ def test_a_game_gets_each_move_without_the_thinking_and_plays_to_its_end(runs):
     for sample in samples:
         turns, replies = stretches(config, sample)
         assert len(turns) == 5
-        assert sample["reward"] == sum(turn[-2].endswith("7") for turn in turns)
+        # Without tools no call ends a turn, and the script then begins again within it.
+        bare = [turn for turn in turns if len(turn) == 5 and turn[-2].endswith("7")]
+        assert sample["reward"] == len(bare)
         assert set(replies) == {"<|start|>user<|message|>Again.<|end|><|end|><|start|>assistant"}
         # What the game spells is text: only the template's own ends are tokens.
         pairs = zip(sample["completion_ids"], sample["tool_mask"], strict=True)
