@@ -1,6 +1,7 @@
 """Turns as models really write them: drafts, broken calls, and text that looks like markup."""
 
 import json
+import pickle
 import random
 import time
 from contextlib import closing
@@ -70,6 +71,21 @@ HARMONY = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>
         ("qwen3_5_think", "</think>" + XML.format("<parameter=b>7</parameter>"), ADDS, 0, ""),
         ("qwen3_5_think", "</think>" + XML.format("<parameter=b>7"), [], 1, None),
         ("qwen3_5_think", f"</think>{GOOD}", [], 1, GOOD),
+        (
+            "qwen3_5_think",
+            "</think>" + XML.format("<parameter=note>\nx\n<parameter=b>\n7\n</parameter>"),
+            [],
+            1,
+            None,
+        ),
+        (
+            "glm4_7",
+            "</think><tool_call>add<arg_key>a</arg_key><arg_value>5"
+            "<arg_key>b</arg_key><arg_value>7</arg_value></tool_call>",
+            [],
+            1,
+            None,
+        ),
         ("gptoss", f"{HARMONY}final<|message|>12<|return|>", [], 0, "12"),
         (
             "gptoss",
@@ -106,6 +122,60 @@ def test_only_a_well_formed_call_outside_the_thinking_counts(
     assert turn.answer == answer or answer is None
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("qwen3", GOOD.replace("5", "[" * 600 + "]" * 600)),
+        ("nemotron_3_nano", "</think>" + XML.format("").replace("5", "[" * 600 + "]" * 600)),
+        ("olmo3_instruct", f"<function_calls>add(a={'9' * 400}+1j)</function_calls>"),
+    ],
+    ids=["deep JSON", "deep XML", "overflow"],
+)
+def test_a_value_that_could_not_reach_its_tool_is_an_unread_call(base, name, text):
+    turn = pickle.loads(pickle.dumps(read(with_template(base, name, [ADD]), text)))
+    assert (turn.calls, turn.unread_calls) == ([], 1)
+
+
+def test_an_optional_text_stays_text_under_pydantics_schema(base):
+    add = tool("add", a="integer")
+    optional_text = {"anyOf": [{"type": "string"}, {"type": "null"}]}
+    add["function"]["parameters"]["properties"]["note"] = optional_text
+    tokenizer = with_template(base, "nemotron_3_nano", [add])
+    for written, note in [("1.10", "1.10"), ("true", "true"), ("None", None)]:
+        turn = read(tokenizer, "</think>" + XML.format(f"<parameter=note>{written}</parameter>"))
+        assert turn.calls == [call("add", a=5, note=note)]
+
+
+def test_a_result_has_the_id_that_mistral_small_gave_its_call(base):
+    source = (
+        "{% for m in messages %}{% if m.role == 'user' %}[INST]{{ m.content }}[/INST]"
+        "{% elif m.role == 'tool' %}[TOOL_RESULTS]{{ m.tool_call_id }}: {{ m.content }}"
+        "{% else %}{{ m.content }}{% for c in m.tool_calls %}[TOOL_CALLS]{{ c.function.name }}"
+        "[CALL_ID]{{ c.id }}[ARGS]{{ c.function.arguments | tojson }}{% endfor %}</s>"
+        "{% endif %}{% endfor %}"
+    )
+    tokenizer = with_template(base, "mistral", [ADD], source)
+    turn = read(tokenizer, '[TOOL_CALLS]add[CALL_ID]x7Kq2mB9z[ARGS]{"a": 5, "b": 7}</s>')
+    stop_id = tokenizer.backend.eos_token_id
+    ids = ChatFormat(tokenizer).reply_ids(turn, stop_id, [{"role": "tool", "content": "12"}])
+    assert tokenizer.decode(ids, skip_special=False) == "[TOOL_RESULTS]x7Kq2mB9z: 12"
+
+
+def test_seed_oss_and_minimax_calls_are_read(base):
+    source = SOURCES["nemotron_3_nano"].replace("tool_call>", "seed:tool_call>")
+    text = "</think>" + XML.format("<parameter=b>7</parameter>\n")
+    tokenizer = with_template(base, "nemotron_3_nano", [ADD], source)
+    assert read(tokenizer, text.replace("tool_call>", "seed:tool_call>")).calls == ADDS
+
+    source = SOURCES["muse_spark"].replace("atem:function_calls", "minimax:tool_call")
+    turn = read(
+        with_template(base, "muse_spark", [ADD], source.replace("atem:", "")),
+        '<minimax:tool_call>\n<invoke name="add">\n<parameter name="a">5</parameter>\n'
+        '<parameter name="b">7</parameter>\n</invoke>\n</minimax:tool_call>',
+    )
+    assert (turn.calls, turn.answer) == (ADDS, "")
+
+
 def scores(make_config, tokenizer, rewards, texts):
     """Each reward's scores of these turns, where the right answer is 12."""
     turns = [[read(tokenizer, text)] for text in texts]
@@ -138,6 +208,19 @@ def test_rewards_judge_the_answer_wherever_the_thinking_was_opened(base, make_co
     assert scores(make_config, with_template(base, "qwen3"), rewards, texts) == expected
 
 
+def test_exact_match_finds_a_pattern_that_skips_the_thinking_itself(base, make_config):
+    rewards = [{"function": "exact_match", "args": {"pattern": r"</think>\D*(\d+)"}}]
+    texts = ["<think>13?</think> It is 12.", "<think>12?</think> It is 13.", "<think>12"]
+    assert scores(make_config, with_template(base, "qwen3"), rewards, texts) == [[1, 0, 0]]
+
+
+def test_command_r7b_thinks_between_tags_that_its_template_only_names(base):
+    source = SOURCES["cohere2"] + "{# <|START_THINKING|> #}"
+    text = "<|START_THINKING|>11?<|END_THINKING|><|START_RESPONSE|>12<|END_RESPONSE|>"
+    turn = read(with_template(base, "cohere2", source=source), text)
+    assert (turn.thinking, turn.answer) == ("11?", "12")
+
+
 def test_a_template_shows_which_tags_its_model_thinks_between(base):
     source = SOURCES["qwen3"].replace("think>", "seed:think>")
     tokenizer = with_template(base, "qwen3", source=source)
@@ -151,6 +234,15 @@ def test_a_begun_turn_may_be_inside_its_thinking(base):
     chat = [*QUESTION, {"role": "assistant", "content": "<think>Let me see. " + "Hm. " * 99}]
     assert read(tokenizer, "12", chat).answer == ""
     assert read(tokenizer, "11</think>12", chat).answer == "12"
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "llama3_1", "mistral_nemo", "deepseekv3"])
+def test_a_tag_that_the_user_names_does_not_open_a_begun_turns_thinking(base, name):
+    tokenizer = with_template(base, name)
+    tokenizer.continues_turns = True
+    question = {"role": "user", "content": "Use no <think> tag. What is 5 + 7?"}
+    chat = [question, {"role": "assistant", "content": "The sum is"}]
+    assert read(tokenizer, "12", chat).answer == "12"
 
 
 def test_the_thinking_is_counted_in_the_tokens_that_were_sampled(base):

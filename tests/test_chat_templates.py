@@ -3,6 +3,7 @@
 import json
 import re
 
+import jinja2.compiler
 import pytest
 
 from chat_templates import SOURCES, base_tokenizer, call, split_turn, stops_of, tool, with_template
@@ -43,6 +44,12 @@ def base(tmp_path_factory):
     return base_tokenizer(tmp_path_factory.mktemp("tokenizer"))
 
 
+@pytest.fixture(autouse=True)
+def compiles_quickly(monkeypatch):
+    """Jinja's folding of constants changes no text, and takes longer than all the rendering."""
+    monkeypatch.setattr(jinja2.compiler, "Optimizer", lambda environment: None)
+
+
 class Template:
     """A template as transformers applies it. Nothing of rankshift's is used here."""
 
@@ -51,14 +58,21 @@ class Template:
         self.backend = tokenizer.backend
         self.settings = {"tools": tokenizer.tools or None} | switches(thinks)
         self.thinks = thinks
+        self._texts = {}
+        self._ids = {}
 
     def render(self, chat, for_reply=False):
-        return self.backend.apply_chat_template(
-            chat, tokenize=False, add_generation_prompt=for_reply, **self.settings
-        )
+        key = (repr(chat), for_reply)
+        if key not in self._texts:
+            self._texts[key] = self.backend.apply_chat_template(
+                chat, tokenize=False, add_generation_prompt=for_reply, **self.settings
+            )
+        return self._texts[key]
 
     def encode(self, text):
-        return self.backend.encode(text, add_special_tokens=False)
+        if text not in self._ids:
+            self._ids[text] = self.backend.encode(text, add_special_tokens=False)
+        return list(self._ids[text])
 
     def message(self, calls):
         message = {"role": "assistant", "content": "" if calls else SAID}
@@ -122,10 +136,10 @@ def check_opened_thinking(template, chat_format):
 def check_conversation(template, chat_format, calls):
     """Two turns, with what answers each, are the context of a third."""
     chat = [QUESTION]
-    ids = template.encode(template.render(chat, for_reply=True))
     for own_calls in (calls, []):
-        context, text = template.turn(chat, own_calls)
-        is_as_it_was = ids == template.encode(context)
+        prompt = template.render(chat, for_reply=True)
+        ids = template.encode(prompt)
+        _, text = template.turn(chat, own_calls)
         results = [
             {"role": "tool", "name": each["function"]["name"], "content": f"\nresult {number}"}
             for number, each in enumerate(own_calls)
@@ -137,15 +151,14 @@ def check_conversation(template, chat_format, calls):
             sampled += template.encode(stops_of(template.name)[-bool(own_calls)])
         turn = chat_format.read(sampled, ids)
         added = chat_format.reply_ids(turn, sampled[-1], replies)
-        ids = ids + sampled + added
 
         with_ids = [each | {"tool_call_id": f"call0000{n}"} for n, each in enumerate(results)]
         chat = [*chat, template.message(own_calls), *(with_ids or replies)]
         whole = template.render(chat, for_reply=True)
-        if is_as_it_was and whole.startswith(context + text):
-            assert ids == template.encode(whole)
+        if whole.startswith(prompt + text):
+            assert ids + sampled + added == template.encode(whole)
             continue
-        # The template has rewritten a turn. Ours is still all that follows that turn's end.
+        # The template has changed its own text. Ours is still all that follows the turn's end.
         assert template.encode(whole)[-len(added) :] == added
         before = whole.removesuffix(template.backend.decode(added))
         assert before.endswith((*stops_of(template.name), "</s>", "<|end|>")), whole

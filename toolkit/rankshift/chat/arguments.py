@@ -8,9 +8,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-UNREADABLE = (ValueError, TypeError, SyntaxError, RecursionError, MemoryError)
+UNREADABLE = (ValueError, TypeError, SyntaxError, OverflowError, RecursionError, MemoryError)
 """What Python's readers of JSON and of Python raise for a text that a model can write."""
 
+# Python reads JSON that is too deep for pickle, which carries a call to its tool.
+_MOST_LEVELS = 100
 _JSON_WORDS = {"true": True, "false": False, "null": None}
 _GEMMA_QUOTE = '<|"|>'
 _BARE_KEY = re.compile(r"(?<=[{,])\s*+([^\s{}\[\],:\"][^{}\[\],:\"]*+):")
@@ -37,6 +39,8 @@ class TaggedArguments:
         while found := opening.match(text, position):
             end = text.index(self.closing, found.end())
             value = text[found.end() : end].removeprefix(self.padding).removesuffix(self.padding)
+            if re.search(self.opening, value):
+                raise ValueError("an argument is not closed before the next one")
             arguments[found["key"]] = value if found.groupdict().get("is_text") else Untyped(value)
             position = end + len(self.closing)
         if text[position:].strip():
@@ -85,6 +89,14 @@ def _literal(node: ast.expr) -> Any:
     return json.loads(json.dumps(value))
 
 
+def is_too_deep(value: Any, levels: int = _MOST_LEVELS) -> bool:
+    """Whether lists and mappings are nested in it to more than so many levels."""
+    if not isinstance(value, list | dict):
+        return False
+    children = value.values() if isinstance(value, dict) else value
+    return levels == 0 or any(is_too_deep(child, levels - 1) for child in children)
+
+
 def with_types(arguments: dict[str, Any], tool: dict[str, Any]) -> dict[str, Any]:
     """Give each untyped value the type that this tool's JSON schema asks for."""
     properties = tool.get("parameters", {}).get("properties", {})
@@ -95,9 +107,23 @@ def with_types(arguments: dict[str, Any], tool: dict[str, Any]) -> dict[str, Any
     return typed
 
 
-def _with_type(text: str, schema: dict[str, Any]) -> Any:
-    if schema.get("type") == "string":
-        is_none = schema.get("nullable") and text in ("None", "null")
+def _types_in(schema: Any) -> set[str]:
+    """transformers writes `str | None` with `nullable`, and pydantic with `anyOf`."""
+    if not isinstance(schema, dict):
+        return set()
+    given = schema.get("type", [])
+    types = {given} if isinstance(given, str) else set(given)
+    if schema.get("nullable"):
+        types.add("null")
+    for choice in schema.get("anyOf") or schema.get("oneOf") or ():
+        types |= _types_in(choice)
+    return types
+
+
+def _with_type(text: str, schema: Any) -> Any:
+    types = _types_in(schema)
+    if types - {"null"} == {"string"}:
+        is_none = "null" in types and text in ("None", "null")
         return None if is_none else text
     with suppress(*UNREADABLE):
         return json.loads(text)

@@ -30,7 +30,11 @@ class CallForm(NamedTuple):
 def _named(read_arguments: Callable[[str], Any]) -> CallReader:
     """For a form with the tool's name in its opening, and the arguments as its body."""
     return lambda opening, body, closing: [
-        {"name": opening["name"], "arguments": read_arguments(body)}
+        {
+            "name": opening["name"],
+            "arguments": read_arguments(body),
+            "id": opening.groupdict().get("id"),
+        }
     ]
 
 
@@ -77,15 +81,30 @@ def _dsml(space: str) -> CallForm:
     )
 
 
+def _function_tags(outer: str) -> CallForm:
+    return CallForm(
+        rf"<{outer}>(?:\s*+<function={_NAME}>)?",
+        rf"</function>\s*+</{outer}>",
+        _named(TaggedArguments(f"<parameter={_KEY}>", "</parameter>", padding="\n")),
+    )
+
+
+def _invoke_tags(prefix: str, outer: str) -> CallForm:
+    return CallForm(
+        rf'<{prefix}invoke(?: name="{_NAME}">)?',
+        f"</{prefix}invoke>",
+        _named(TaggedArguments(f'<{prefix}parameter name="{_KEY}">', f"</{prefix}parameter>")),
+        markup=f"</?{outer}>",
+    )
+
+
 CALL_FORMS = (
     # Qwen 2.5 and 3
     HERMES,
     # Qwen 3.5, Qwen3-Coder and Nemotron 3
-    CallForm(
-        rf"<tool_call>(?:\s*+<function={_NAME}>)?",
-        r"</function>\s*+</tool_call>",
-        _named(TaggedArguments(f"<parameter={_KEY}>", "</parameter>", padding="\n")),
-    ),
+    _function_tags("tool_call"),
+    # Seed-OSS
+    _function_tags("seed:tool_call"),
     # GLM
     CallForm(
         rf"<tool_call>{_NAME}?",
@@ -123,7 +142,7 @@ CALL_FORMS = (
     # Mistral, before and since Small 3.2
     CallForm(r"\[TOOL_CALLS\]", rf"(?=\[TOOL_CALLS\])|{_END}", _json_calls),
     CallForm(
-        rf"\[TOOL_CALLS\](?:{_NAME}(?:\[CALL_ID\]\w{{0,40}}+)?\[ARGS\])?",
+        rf"\[TOOL_CALLS\](?:{_NAME}(?:\[CALL_ID\](?P<id>\w{{0,40}}+))?\[ARGS\])?",
         rf"(?=\[TOOL_CALLS\])|{_END}",
         _named(json.loads),
     ),
@@ -132,10 +151,7 @@ CALL_FORMS = (
     # LFM2
     CallForm(r"<\|tool_call_start\|>", r"<\|tool_call_end\|>", _python_calls),
     # Muse
-    CallForm(
-        rf'<atem:invoke(?: name="{_NAME}">)?',
-        "</atem:invoke>",
-        _named(TaggedArguments(f'<atem:parameter name="{_KEY}">', "</atem:parameter>")),
-        markup="</?atem:function_calls>",
-    ),
+    _invoke_tags("atem:", "atem:function_calls"),
+    # MiniMax M2
+    _invoke_tags("", "minimax:tool_call"),
 )

@@ -26,6 +26,7 @@ class ChatFormat:
         example = trial.rendered(tokenizer, examples.THINKING_TURN)
         self._thinking = find_thinking_tags(str(tokenizer.backend.chat_template), example)
         self._turn_end = trial.find_turn_end(tokenizer)
+        self._between_turns = trial.find_tags_between_turns(tokenizer, self._thinking)
         added = tokenizer.backend.get_added_vocab()
         self._stops = {text for text, token in added.items() if token in tokenizer.eos_ids}
         self.stop_ids = tokenizer.eos_ids
@@ -90,8 +91,11 @@ class ChatFormat:
         text = self.tokenizer.decode(tail, skip_special=False)
         for tags in self._thinking:
             _, opening, after = text.rpartition(tags.opening)
-            is_open = tags.closing not in after if may_be_begun else not after.strip()
-            if opening and is_open:
+            if not opening:
+                continue
+            # A prompt may name the tag in an earlier message, as in "Begin with <think>".
+            is_over = any(end in after for end in (tags.closing, *self._between_turns))
+            if not after.strip() or (may_be_begun and not is_over):
                 return opening + after
         return ""
 

@@ -7,7 +7,7 @@ from typing import Any
 import regex
 
 from rankshift.chat import examples
-from rankshift.chat.arguments import UNREADABLE, with_types
+from rankshift.chat.arguments import UNREADABLE, is_too_deep, with_types
 from rankshift.chat.calls import CallForm
 from rankshift.chat.thinking import ThinkingTags
 from rankshift.chat.turn import Call, Turn
@@ -129,7 +129,10 @@ class Reader:
             return None
         # JSON can spell half of a UTF-16 pair, which no tokenizer takes.
         name = found["name"].encode(errors="replace").decode()
-        call = examples.call(name, with_types(arguments, self._tools.get(name, {})))
+        arguments = with_types(arguments, self._tools.get(name, {}))
+        if is_too_deep(arguments):
+            return None
+        call = examples.call(name, arguments)
         if isinstance(found.get("id"), str) and regex.fullmatch("[A-Za-z0-9]{9}", found["id"]):
             call["id"] = found["id"]
         return call

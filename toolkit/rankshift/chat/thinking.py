@@ -32,6 +32,10 @@ _KNOWN = (
         "<|eom|>",
         r"<\|start\|>assistant|to=[\w.-]{1,128}<\|message\|>|<\|eom\|>",
     ),
+    # Command R7B's template shows them only in a turn with calls.
+    ThinkingTags(
+        "<|START_THINKING|>", "<|END_THINKING|>", r"<\|(?:START|END)_(?:RESPONSE|TEXT)\|>"
+    ),
     # Magistral names them only in its system prompt.
     ThinkingTags("[THINK]", "[/THINK]"),
 )

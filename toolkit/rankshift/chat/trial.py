@@ -54,6 +54,12 @@ def find_turn_end(tokenizer: Tokenizer) -> str:
     return ""
 
 
+def find_tags_between_turns(tokenizer: Tokenizer, thinking: Sequence[ThinkingTags]) -> set[str]:
+    """Those from the end of a user's message to the start of the model's."""
+    between = rendered(tokenizer, examples.PLAIN_TURN).partition(ANSWER)[0]
+    return set(re.findall(TAG, between)) - {tags.opening for tags in thinking}
+
+
 def find_calling(
     tokenizer: Tokenizer, thinking: Sequence[ThinkingTags], stops: Collection[str]
 ) -> Calling:

@@ -44,8 +44,17 @@ def gsm8k(completion_answer: list[str], answer: list[Any]) -> list[float | None]
     ]
 
 
+def _text_for(pattern: str, turn: Turn) -> str | None:
+    """The whole turn if the pattern names a thinking tag, and otherwise its answer, if any."""
+    spelled = pattern.replace("\\", "")
+    # Without its first characters a tag is also found in `</?think>`.
+    if any(tag.lstrip("<[/") in spelled for tag in turn.thinking_tags):
+        return turn.text
+    return None if turn.is_still_thinking else turn.answer
+
+
 def exact_match(
-    completion_answer: list[str],
+    completion_turns: list[list[Turn]],
     answer: list[Any],
     pattern: str | None = None,
     ignore_case: bool = False,
@@ -58,29 +67,25 @@ def exact_match(
     def accepted(right: Any) -> list[str]:
         return [tidy(each) for each in (right if isinstance(right, list) else [right])]
 
-    def given(text: str) -> str | None:
+    def given(turn: Turn) -> str | None:
+        text = _text_for(pattern or "", turn)
+        if text is None:
+            return None
         if pattern is None:
             return tidy(text)
         found = list(re.finditer(pattern, text, re.DOTALL))
         return tidy(found[-1][min(1, found[-1].re.groups)] or "") if found else None
 
     return [
-        None if right in (None, "") else float(given(text) in accepted(right))
-        for text, right in zip(completion_answer, answer, strict=True)
+        None if right in (None, "") else float(given(turns[-1]) in accepted(right))
+        for turns, right in zip(completion_turns, answer, strict=True)
     ]
 
 
 def has_format(completion_turns: list[list[Turn]], pattern: str) -> list[float]:
     """1 when `pattern` is found in the answer, or in the whole turn if it names a thinking tag."""
-    spelled = pattern.replace("\\", "")
-
-    def is_found(turn: Turn) -> bool:
-        # Without its first characters a tag is also found in `</?think>`.
-        if any(tag.lstrip("<[/") in spelled for tag in turn.thinking_tags):
-            return bool(re.search(pattern, turn.text, re.DOTALL))
-        return not turn.is_still_thinking and bool(re.search(pattern, turn.answer, re.DOTALL))
-
-    return [float(is_found(turns[-1])) for turns in completion_turns]
+    texts = [_text_for(pattern, turns[-1]) for turns in completion_turns]
+    return [float(text is not None and bool(re.search(pattern, text, re.DOTALL))) for text in texts]
 
 
 def length(
