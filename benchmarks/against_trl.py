@@ -14,6 +14,7 @@ from pathlib import Path
 from statistics import mean, median
 from typing import Any
 
+import gsm8k
 from measure import peak_memory, run_rankshift
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -57,31 +58,34 @@ def compare(contenders: dict[str, Callable[[], dict[str, Any]]], repeats: int) -
         results[name].append(contenders[name]())
         print(f"{name}: {results[name][-1]['wall_seconds']:.1f} s", flush=True)
     walls = {name: median(run["wall_seconds"] for run in runs) for name, runs in results.items()}
-    best_trl = min(wall for name, wall in walls.items() if name.startswith("TRL"))
+    trl_walls = [wall for name, wall in walls.items() if name.startswith("TRL")]
+    baseline = min(trl_walls, default=walls["rankshift"])
     print(f"\nmeasured, medians of {repeats}")
     print(f"{'':34}{'wall s':>8}{'speed':>8}{'peak GiB':>10}{'tokens':>8}{'skipped':>9}")
     for name, runs in results.items():
         lines = [line for run in runs for line in run["metrics"]]
         print(
-            f"{name:34}{walls[name]:8.1f}{best_trl / walls[name]:7.2f}x"
+            f"{name:34}{walls[name]:8.1f}{baseline / walls[name]:7.2f}x"
             f"{median(run['peak_bytes'] for run in runs) / 2**30:10.1f}"
             f"{mean(line['completions/mean_length'] for line in lines):8.1f}"
             f"{mean(line['frac_reward_zero_std'] for line in lines):9.0%}"
         )
 
 
-def main() -> None:
+def main(scratch: Path) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="GSM8K's train.jsonl")
+    parser.add_argument("data", type=Path, nargs="?", help=gsm8k.HELP)
     parser.add_argument("--trl-python", default=str(ROOT / ".venv-trl/bin/python"))
-    parser.add_argument("--trl", nargs="+", default=["2x4"], help="PROCESSESxMICRO_BATCH to try")
+    parser.add_argument(
+        "--trl", nargs="*", default=["2x4"], help="PROCESSESxMICRO_BATCH to try; none skips TRL"
+    )
     parser.add_argument("--beside", type=Path, help="another checkout of rankshift, to run too")
     parser.add_argument("--steps", type=int, default=2)
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    config = workload(args.data.resolve(), args.steps)
+    config = workload(gsm8k.training_file(args.data, scratch), args.steps)
     contenders = {
         "rankshift": partial(run_rankshift, config),
         "rankshift, reproducible": partial(run_rankshift, config, "reproducible=true"),
@@ -96,4 +100,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as folder:
+        main(Path(folder))

@@ -1,4 +1,4 @@
-"""256 live episodes a rank in `first_done` order, beside the same calls as tools on the release.
+"""Samples a second with 256 live episodes on each rank, in `first_done` order.
 
 A call takes 0.1 s at the median and 5 s at worst. The model is tiny and has random weights, so
 that calls bound the run. One token in four ends a turn, and the others are each a call.
@@ -18,16 +18,6 @@ from slow_tools import TEMPLATE
 KEYS, STEPS, LAG = 1000, 16, 3
 
 
-def look_up(key: int) -> int:
-    """Look a key up.
-
-    Args:
-        key: Any number.
-    """
-    time.sleep(min(5, random.Random(key).lognormvariate(math.log(0.1), 1.6)))
-    return key
-
-
 class Table:
     def reset(self, **row: object) -> None:
         self.seen: list[int] = []
@@ -39,7 +29,8 @@ class Table:
             key: Any number.
         """
         self.seen.append(key)
-        return look_up(key)
+        time.sleep(min(5, random.Random(key).lognormvariate(math.log(0.1), 1.6)))
+        return key
 
 
 def write_model(folder: Path) -> None:
@@ -88,35 +79,25 @@ def main() -> None:
             "model": {"name": f"{root}/model"},
             "data": {"path": f"{root}/data.csv"},
             "rewards": f"{Path(__file__).with_name('slow_tools.py')}:checksum",
-            "tools": {"max_turns": 4, "processes": 128},
-            "rollout": {"prompts_per_step": 16, "max_new_tokens": 128, "lag": LAG},
+            "tools": {"environment": f"{__file__}:Table", "max_turns": 4, "processes": 128},
+            "rollout": {
+                "order": "first_done",
+                "prompts_per_step": 16,
+                "max_new_tokens": 128,
+                "lag": LAG,
+            },
             "ranks": {"workers": 2, "threads": 1},
         }
-        ways = {
-            "tools, on the release": (
-                [f"tools.functions={__file__}:look_up"],
-                measure.release(root),
-            ),
-            "environments, first_done": (
-                [f"tools.environment={__file__}:Table", "rollout.order=first_done"],
-                None,
-            ),
-        }
-        runs: dict[str, list[dict]] = {name: [] for name in ways}
-        for name, (settings, env) in list(ways.items()) * args.repeats:
-            runs[name].append(measure.run_rankshift(config, *settings, env=env))
+        runs = [measure.run_rankshift(config) for _ in range(args.repeats)]
+    full = median(map(rate_while_full, runs))
+    whole = median(run["samples"] / run["wall_seconds"] for run in runs)
+    calls = mean(line["tools/call_frequency"] for line in runs[0]["metrics"])
+    peak_gib = max(run["peak_bytes"] for run in runs) / 2**30
     print(f"measured, medians of {args.repeats}, 2 ranks")
-    first = None
-    for name, own in runs.items():
-        full = median(map(rate_while_full, own))
-        whole = median(run["samples"] / run["wall_seconds"] for run in own)
-        first = first or (full, whole)
-        calls = mean(line["tools/call_frequency"] for line in own[0]["metrics"])
-        print(
-            f"{name:26}{full:6.1f} samples/s while full ({full / first[0]:.2f}x), {whole:.1f} with "
-            f"the start and end ({whole / first[1]:.2f}x), {calls:.1f} calls a sample, "
-            f"{max(run['peak_bytes'] for run in own) / 2**30:.1f} GiB"
-        )
+    print(
+        f"{full:.1f} samples/s while full, {whole:.1f} with the start and end, "
+        f"{calls:.1f} calls a sample, {peak_gib:.1f} GiB"
+    )
 
 
 if __name__ == "__main__":

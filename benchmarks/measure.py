@@ -17,13 +17,6 @@ import psutil
 QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
-def release(folder: Path) -> dict[str, str]:
-    """Unpack the first release from git's history. Returns the variables under which it runs."""
-    archive = ["git", "-C", str(Path(__file__).parents[1]), "archive", "9b717df", "toolkit"]
-    subprocess.run(["tar", "-xC", folder], input=subprocess.check_output(archive), check=True)
-    return {"PYTHONPATH": str(folder / "toolkit")}
-
-
 def medians(work: dict[str, Callable[[], object]], repeats: int) -> dict[str, float]:
     """Seconds, taking turns, after one turn that is not counted."""
     import torch  # which the benchmarks of whole commands do without

@@ -7,6 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import gsm8k
 from against_trl import workload
 from measure import peak_memory
 
@@ -15,13 +16,15 @@ MODELS = ("EleutherAI/pythia-14m", "HuggingFaceTB/SmolLM2-135M-Instruct")
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="GSM8K's train.jsonl")
+    parser.add_argument("--data", type=Path, help=gsm8k.HELP)
     parser.add_argument("overrides", nargs="*", help="such as rollout.engine=vllm")
     args = parser.parse_args()
     print(f"{'measured, GiB':40}{'plan':>6}{'peak':>6}{'error':>7}")
     for model in MODELS:
         with tempfile.TemporaryDirectory() as scratch:
-            (path := Path(scratch, "config.yaml")).write_text(json.dumps(workload(args.data, 2)))
+            data = gsm8k.training_file(args.data, Path(scratch))
+            path = Path(scratch, "config.yaml")
+            path.write_text(json.dumps(workload(data, steps=2)))
             settings = [f"output={scratch}/run", f"model.name={model}", "data.chat=false"]
             command = [sys.executable, "-m", "rankshift", "run", str(path), "ranks.workers=2"]
             peak = peak_memory([*command, *settings, *args.overrides], every_s=1) / 2**30

@@ -1,4 +1,4 @@
-"""What a ZeRO-3 resize to a team that has met before costs, beside the release. Needs DeepSpeed."""
+"""What a ZeRO-3 resize to a team that has met before costs. Needs DeepSpeed."""
 
 import argparse
 import tempfile
@@ -32,18 +32,10 @@ def main() -> None:
         "rollout={prompts_per_step: 2, samples_per_prompt: 2}",
     )
     with tempfile.TemporaryDirectory() as scratch:
-        config = shapes.write("even", root := Path(scratch))
-        ways = {"the release": measure.release(root), "now": None}
-        seconds: dict[str, list[float]] = {name: [] for name in ways}
-        for name, env in list(ways.items()) * args.repeats:
-            seconds[name].append(
-                resize_s(measure.run_rankshift(config, *settings, env=env)["spans"])
-            )
-    before_s, now_s = map(median, seconds.values())
-    print(
-        f"measured, medians of {args.repeats}: {now_s:.2f} s, and {before_s:.2f} s on the release. "
-        f"That is {before_s / now_s:.2f}x."
-    )
+        config = shapes.write("even", Path(scratch))
+        runs = [measure.run_rankshift(config, *settings) for _ in range(args.repeats)]
+    seconds = median(resize_s(run["spans"]) for run in runs)
+    print(f"measured, medians of {args.repeats}: a resize takes {seconds:.2f} s")
 
 
 if __name__ == "__main__":
