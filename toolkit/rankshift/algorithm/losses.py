@@ -1,7 +1,7 @@
 """Losses of one sample. The update divides once, so no split of a step can change them.
 
 A loss names the keywords that it needs, and returns a value for each token, or their sum. The
-user's own is written in the same way: see docs/algorithms.md.
+user's own is written in the same way: see docs/extending.md.
 """
 
 from collections.abc import Callable

@@ -52,7 +52,8 @@ class Config(Section):
     """Fixes the order of the data and every sample's seed."""
     reproducible: Annotated[bool | Literal["replay"], MODEL] = False
     """`true`: the [same bits](architecture.md#same-bits) for any worker count, policy or restart.
-    `replay`: the same bits when the run's [stored samples are trained again](orders.md#replay)."""
+    `replay`: the same bits when the run's [stored samples are trained
+    again](scheduling.md#replay)."""
     model: ModelConfig
     data: DataConfig
     rewards: Annotated[list[_Reward], BeforeValidator(in_a_list), SAMPLES] = Field(

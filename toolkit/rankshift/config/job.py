@@ -39,8 +39,8 @@ _FromEnv = Annotated[dict[Literal["from_env"], _Variable], Field(min_length=1)]
 
 class OffloadConfig(Section):
     gpu_fraction: Annotated[base.Share | Auto, _ROUNDING] = "auto"
-    """The GPU's share of [the update](offload.md), from 0 to 1. `auto` is measured; in a
-    reproducible run it is 0.5. Without a GPU the CPU does all."""
+    """The GPU's share of [the update](large-models.md#optimizer-offload), from 0 to 1. `auto` is
+    measured; in a reproducible run it is 0.5. Without a GPU the CPU does all."""
     subgroup_size: Annotated[
         Annotated[int, Field(ge=1, le=2**26, multiple_of=SUBGROUP_ALIGNMENT)] | Auto, _ROUNDING
     ] = "auto"
@@ -51,7 +51,7 @@ class OffloadConfig(Section):
     what the GPU has no room for. It changes no bit."""
     residents: Annotated[Annotated[int, Field(ge=0)] | Auto, TRAINING_JOB] = "auto"
     """Subgroups that a trainer keeps in GPU memory between updates. `auto` is as many as fit beside
-    the largest step of the [memory plan](engines.md#the-memory-plan)."""
+    the largest step of the [memory plan](large-models.md#the-memory-plan)."""
 
 
 class RanksConfig(Section):
@@ -65,7 +65,8 @@ class RanksConfig(Section):
     """CPU threads of each rank. `auto` is its share of the allowed cores; in a reproducible run, 1
     on a CPU and 4 beside a GPU."""
     policy: Annotated[PolicyName, TRAINING_JOB] = "elastic"
-    """`elastic`, `static`, `colocated`, `scripted`, or a [class of your own](policies.md)."""
+    """`elastic`, `static`, `colocated`, `scripted`, or a [class of your
+    own](extending.md#a-policy)."""
     trainers: Annotated[int | None, TRAINING_JOB, _STATIC] = None
     """From 1 to `workers - 1`."""
     script: Annotated[list[int] | None, TRAINING_JOB, _SCRIPTED] = None
@@ -149,7 +150,7 @@ class SlurmConfig(Section):
     """Memory on each node, such as `200G`. `submit` checks the memory plan against it."""
     gpu_memory_gib: Annotated[Positive | None, JOB] = None
     """One GPU's memory, so that `submit` can check the [memory
-    plan](engines.md#the-memory-plan)."""
+    plan](large-models.md#the-memory-plan)."""
     gpu_request: Annotated[Literal["gpus-per-node", "gres", "none"], JOB] = "gpus-per-node"
     """How `sbatch` is asked for GPUs: `gpus-per-node`, `gres`, or `none` where nodes come whole."""
     mpi: Annotated[Line, JOB] = "auto"
@@ -158,10 +159,11 @@ class SlurmConfig(Section):
     """How long before its time limit a job saves and requeues. At most a quarter of `slurm.time` is
     used."""
     retries: Annotated[int, Field(ge=0), JOB] = 3
-    """How often a job is requeued when [restarts](failures.md) have not helped. 0 also turns those
-    off."""
+    """How often a job is requeued when [restarts](cluster.md#failures) have not helped. 0 also
+    turns those off."""
     min_nodes: Annotated[Count | None, JOB, _ENOUGH_NODES] = None
-    """[Go on inside the allocation](failures.md) while this many nodes are left. By default all."""
+    """[Go on inside the allocation](cluster.md#failures) while this many nodes are left. By default
+    all."""
     modules: Annotated[list[Line], JOB] = Field(default_factory=list)
     """Loaded in the job, in order."""
     env: Annotated[dict[str, Annotated[str, BeforeValidator(as_text)] | _FromEnv], JOB, PRIVATE] = (

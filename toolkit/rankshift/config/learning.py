@@ -55,14 +55,15 @@ _LORA = Need("lora.rank", ("lora.rank",), lambda c: c.lora.rank)
 
 class RolloutConfig(Section):
     engine: Annotated[Literal["torch", "vllm"], SAMPLES] = "torch"
-    """`torch` or [`vllm`](engines.md)."""
+    """`torch` or [`vllm`](large-models.md)."""
     engine_args: Annotated[dict[str, JsonValue], SAMPLER, _VLLM, PRIVATE] = Field(
         default_factory=dict
     )
     """vLLM's engine arguments, by name. An override can set one, as in
     `rollout.engine_args.max_model_len=4096`."""
     tensor_parallel: Annotated[Count, SAMPLER] = 1
-    """For `vllm`: the ranks of a [cell](engines.md#cells), which hold one engine between them."""
+    """For `vllm`: the ranks of a [cell](large-models.md#cells), which hold one engine between
+    them."""
     prompts_per_step: Annotated[Count, _OF_THE_SAMPLES] = 32
     """Groups in a step."""
     samples_per_prompt: Annotated[
@@ -94,7 +95,7 @@ class RolloutConfig(Section):
     version `max(0, t - lag)`. 0 is on-policy."""
     order: Annotated[Literal["fixed", "first_done"], TRAINING_SAMPLES] = "fixed"
     """A step trains on a `fixed` list of prompts, or on the groups that are `first_done`. See
-    [Orders](orders.md)."""
+    [Orders](scheduling.md#orders)."""
     max_age: Annotated[
         int, Field(ge=0), Rule(Scope.TRAINING_SAMPLES, OnResume.FREE), _FIRST_DONE
     ] = 16
@@ -163,7 +164,7 @@ class RolloutConfig(Section):
 
 class TrainConfig(Section):
     backend: Annotated[Literal["torch", "deepspeed"], LEARNING] = "torch"
-    """`torch`, or [`deepspeed`](engines.md) for ZeRO-3."""
+    """`torch`, or [`deepspeed`](large-models.md) for ZeRO-3."""
     loss: Annotated[Function, base.built_in_or_own("function", *PRESETS), LEARNING] = "dapo"
     """`dapo`, `grpo`, `dr_grpo`, `gspo`, `cispo`, `rloo`, or a function of your own. See
     [Algorithms](algorithms.md)."""
@@ -175,7 +176,7 @@ class TrainConfig(Section):
         "auto"
     )
     """`normalized`, `centered`, `leave_one_out`, `batch_normalized`, or a [function of your
-    own](advantages.md)."""
+    own](extending.md#an-advantage)."""
     average: Annotated[
         Literal["auto", "tokens", "sample_means", "samples", "max_tokens"], LEARNING
     ] = "auto"
@@ -189,7 +190,7 @@ class TrainConfig(Section):
     entropy_coef: Annotated[NotNegative, LEARNING] = 0.0
     """Times each trained token's entropy, taken off the loss."""
     teacher: Annotated[ModelName | None, TRAINING_SAMPLES] = None
-    """A model to [distil](frozen-models.md#a-teacher), as a hub id or a folder."""
+    """A model to [distil](algorithms.md#on-policy-distillation), as a hub id or a folder."""
     teacher_coef: Annotated[NotNegative, LEARNING, _A_TEACHER] = 1.0
     """Times the teacher's less the sampler's log-probability, added to each token's advantage."""
     kl_coef: Annotated[NotNegative, LEARNING] = 0.0
@@ -223,7 +224,8 @@ class TrainConfig(Section):
     micro_batch_tokens: Annotated[Count, Rule(Scope.JOB, OnResume.ROUNDING)] = 4096
     """Tokens in one forward and backward pass. Lower it to save memory. A sample is never split."""
     replay_routing: Annotated[bool, TRAINING_SAMPLES] = False
-    """For a [model with experts](models.md#experts): train each token on those that sampled it."""
+    """For a [model with experts](models.md#mixture-of-experts): train each token on those that
+    sampled it."""
     activation_checkpointing: Annotated[bool, TRAINING_JOB] = False
     """Compute each layer again in the backward pass, to save memory."""
 
@@ -249,7 +251,7 @@ class TrainConfig(Section):
 
 class LoraConfig(Section):
     rank: Annotated[Count | None, LEARNING] = None
-    """Setting it trains a [LoRA adapter](algorithms.md#lora), and leaves the model itself alone."""
+    """Setting it trains a [LoRA adapter](models.md#lora), and leaves the model itself alone."""
     alpha: Annotated[Positive | Auto, LEARNING, _LORA] = "auto"
     """The adapter is scaled by `alpha / rank`. `auto` is the rank."""
     targets: Annotated[

@@ -1,4 +1,4 @@
-"""Optimizer state in host memory, updated on CPU and GPU at once. See docs/offload.md.
+"""Optimizer state in host memory, updated on CPU and GPU at once. See docs/large-models.md.
 
 This package works without the rest of rankshift. The names in `__all__` are public.
 """

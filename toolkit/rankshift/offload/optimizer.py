@@ -37,7 +37,7 @@ class InterleavedAdamW(torch.optim.Optimizer):
     """`torch.optim.AdamW`, with fp32 state in pinned host memory, updated on CPU and GPU at once.
 
     `gpu_fraction` is the GPU's share of the update, `residents` the number of subgroups that stay
-    in its memory, and `subgroup_size` their largest size. docs/offload.md has the details.
+    in its memory, and `subgroup_size` their largest size. docs/large-models.md has the details.
     """
 
     def __init__(

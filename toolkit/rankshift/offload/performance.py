@@ -1,6 +1,6 @@
 """The performance model: how long an update takes, by the share of it that the GPU does.
 
-docs/offload.md has the equation.
+docs/large-models.md has the equation.
 """
 
 import time

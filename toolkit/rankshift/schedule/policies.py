@@ -18,7 +18,7 @@ class Recruit(NamedTuple):
 
 
 class Policy(ABC):
-    """docs/policies.md shows how to write one."""
+    """docs/extending.md shows how to write one."""
 
     def first_role(self, index: int, plan: Plan) -> Role:
         return Role.ROLLOUT

@@ -1,4 +1,4 @@
-"""What the simulator is told: a job's shape, its costs and its load. See docs/simulating.md."""
+"""What the simulator is told: a job's shape, its costs and its load. See docs/scheduling.md."""
 
 import math
 import random
