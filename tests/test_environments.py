@@ -2,7 +2,8 @@
 
 import json
 import re
-from itertools import groupby
+from functools import partial
+from itertools import accumulate, groupby
 from pathlib import Path
 
 import psutil
@@ -17,23 +18,35 @@ from own_work.environments import Till
 
 pytestmark = pytest.mark.engines
 FILE = tiny.TOOLS.with_name("environments.py")
+KINDS = FILE.with_name("environment_kinds.py")
 RESIZING = "ranks={policy: scripted, script: [1, 3, 2]}", "checkpoint={every: 1, keep: 9}"
 FAULTS = ["hangs", "raises", "exits", "prints"]
+CROWDS = [
+    ("one session", 1, False, "colocated"),
+    ("a group's sessions", 3, False, "scripted"),
+    ("a session at the first call", 1, True, "elastic"),
+]
 
 
 @pytest.fixture(scope="module")
-def runs(make_config, tmp_path_factory):
+def make(make_config):
     def make(name, *overrides, **args):
         tools = json.dumps({"environment": f"{FILE}:{name}", "environment_args": args}, default=str)
         usual = "rewards=[]", "steps=3", "rollout.max_new_tokens=120"
         return make_config(*usual, f"tools={tools}", *overrides, model="tools")
 
+    return make
+
+
+@pytest.fixture(scope="module")
+def runs(make, tmp_path_factory):
     runs, counted = {}, f"rewards=[{FILE}:calls_seen]"
     for order in ("fixed", "first_done"):
         log = tmp_path_factory.mktemp("log") / "calls.jsonl"
         settings = *RESIZING, f"rollout.order={order}"
         runs["till", order] = make("Till", counted, *settings, log=log)
-        runs["parrot", order] = make("Parrot", "tools.max_turn_tokens=6", *settings)
+        short = ("tools.max_turn_tokens=6", "rollout.keep_special_tokens=false")
+        runs["parrot", order] = make("Parrot", *short, *settings)
     for fault in FAULTS:
         sizes = "rollout={prompts_per_step: 1, samples_per_prompt: 8, lag: 0}", "steps=2"
         limits = "tools={timeout_seconds: 3, max_observation_chars: 9, max_turn_tokens: 4}"
@@ -135,6 +148,96 @@ def test_an_environment_that_fails_costs_its_own_sample_only(runs, fault):
     alive = [p for p in psutil.process_iter(["status"]) if p.pid in pids]
     assert (len(pids), [p for p in alive if p.info["status"] != psutil.STATUS_ZOMBIE]) == (32, [])
     assert len(runs["output"]) < 300_000
+
+
+@pytest.fixture(scope="module")
+def crowds(make, tmp_path_factory):
+    runs = {}
+    for name, places, is_lazy, policy in CROWDS:
+        folder = tmp_path_factory.mktemp("sessions")
+        ranks = RESIZING if policy == "scripted" else (f"ranks.policy={policy}", RESIZING[1])
+        sizes = ("rollout.prompts_per_step=2", "tools.max_turns=3")
+        runs[name] = make("Kiosk", *ranks, *sizes, folder=folder, places=places, is_lazy=is_lazy)
+    return runs | {"output": jobs.run_together(3, runs.values())}
+
+
+@pytest.mark.parametrize("name", [crowd[0] for crowd in CROWDS])
+def test_samples_take_turns_at_a_full_server_and_none_is_lost(crowds, name):
+    config = crowds[name]
+    for sample, parts in turns(config):
+        whole = sample["prompt"] + "".join(text for _, text in parts)
+        start = int(re.search(r" Begin at (\d+)\.</s>\[assistant\]", whole)[1])
+        totals = [int(total) for total in re.findall(r"\[tool\](\d+)</s>", whole)]
+        calls = calls_in("".join(text for own, text in parts if own))
+        added = accumulate((a + b for a, b in calls), initial=start)
+        assert totals == list(added)[1 : 1 + len(totals)]
+        assert "error" not in whole
+        assert sample["reward"] >= max([start, *totals]) / 1000
+    assert [line["lost_samples"] for line in jobs.metrics(config)] == [0, 0, 0]
+    # Two steps are in flight, each with two prompts of three samples.
+    assert "The job wants 12 sessions at once" in crowds["output"]
+    reference.check_run(config, *reference.replay(config, jobs.samples(config)), tolerance=1e-4)
+
+
+def test_a_reproducible_run_that_a_full_server_blocks_says_how_many_it_wants(make_config, tmp_path):
+    config = make_config(
+        f"tools={{environment: {FILE}:Kiosk, timeout_seconds: 2}}",
+        f"tools.environment_args={{folder: {tmp_path}, places: 2}}",
+        "rewards=[]",
+        "reproducible=true",
+        model="tools",
+    )
+    status, output = jobs.finish(jobs.start_commands(1, [["run", jobs.config_file(config)]]))
+    assert status == 1, output
+    assert "cannot let its samples take turns. The job wants 30 sessions" in output
+
+
+def whole_prompts(config, kind="step"):
+    """Each sample's text before the model's first token."""
+    for sample in jobs.samples(config, kind):
+        first = sample.get("turns", [{"by": "model"}])[0]
+        yield sample["prompt"] + (first["text"] if first["by"] == "environment" else "")
+
+
+@pytest.fixture(scope="module")
+def quizzes(make, tmp_path_factory):
+    numbers = tmp_path_factory.mktemp("data") / "tasks.csv"
+    numbers.write_text("task\n7\n8\n9\n")
+    usual = (f"rewards=[{FILE}:prompt_numbers]", "tools.max_turn_tokens=4", "reproducible=true")
+    quiz = partial(make, "Quiz", *usual, "data.path=null")
+    runs = {"no data": quiz(f"eval.path={numbers}"), "half": quiz("steps=1")}
+    runs["resumed"] = rankshift.load_config(runs["half"], ["steps=3"])
+    runs["replayed"] = quiz(f"rollout.replay_from={runs['no data'].output}")
+    runs["no prompts"] = quiz(f"data.path={numbers}", "data.system_prompt=Be brief.")
+    commands = [["run", jobs.config_file(config)] for config in runs.values()]
+    runs["evaluated"] = quiz()
+    evaluate = ["evaluate", jobs.config_file(runs["evaluated"]), "eval.samples_per_prompt=5"]
+    commands.append([*evaluate, f"output={runs['evaluated'].output}"])
+    status, output = jobs.finish(jobs.start_commands(1, commands))
+    assert status == 0, output
+    return runs
+
+
+def test_an_environment_with_its_own_tasks_needs_no_data(quizzes):
+    config = quizzes["no data"]
+    numbers = []
+    for prompt, sample in zip(whole_prompts(config), jobs.samples(config), strict=True):
+        numbers.append(int(re.fullmatch(r"<s>\[user\]Say (\d+)\.</s>\[assistant\]", prompt)[1]))
+        assert sample["rewards"]["prompt_numbers"] == pytest.approx(numbers[-1] / 1e6)
+    assert len(set(numbers)) == 45
+    held_out = {f"<s>[user]Say {number}.</s>[assistant]" for number in (7, 8, 9)}
+    assert set(whole_prompts(config, "eval")) == held_out
+
+
+def test_a_run_without_data_resumes_replays_and_is_evaluated(quizzes):
+    assert jobs.learned(quizzes["resumed"])[::2] == jobs.learned(quizzes["no data"])[::2]
+    assert jobs.learned(quizzes["replayed"])[0] == jobs.learned(quizzes["no data"])[0]
+    assert len(set(whole_prompts(quizzes["evaluated"], "eval"))) == 5
+
+
+def test_data_needs_no_prompts_where_reset_gives_them(quizzes):
+    template = "<s>[system]Be brief.</s>[user]Say {}.</s>[assistant]"
+    assert set(whole_prompts(quizzes["no prompts"])) == set(map(template.format, (7, 8, 9)))
 
 
 def groups_of(samples, size):
@@ -274,10 +377,38 @@ def test_trl_makes_the_same_calls_in_the_same_order(runs, tmp_path):
         (f"{{environment: {FILE}:Loveless}}", "has no method reset"),
         (f"{{environment: {FILE}:Faulty}}", "missing 2 required positional arguments"),
         (f"{{environment: {FILE}:Parot}}", "Did you mean Parrot?"),
+        (f"{{environment: {KINDS}:Counting}}", "every episode would get the same task"),
+        (f"{{environment: {KINDS}:Targeted}}", "missing a required argument: 'target'"),
+        (f"{{environment: {KINDS}:Inner}}", "defines Inner inside another block"),
+        (f"{{environment: {KINDS}:BY_NAME}}", "has BY_NAME as a dict"),
     ],
 )
 def test_an_environment_that_cannot_work_is_refused_before_step_0(make_config, tools, message):
     config = make_config(f"tools={tools}", model="tools")
+    with pytest.raises(rankshift.InputError, match=re.escape(message)):
+        rankshift.run(config)
+    assert not Path(config.output).exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "setting", "message"),
+    [
+        ("Strict", None, "steps=1", "the model has no prompt. Set data.path."),
+        ("Strict", "question\nWhy?", "steps=1", "Set data.prompt_column=question."),
+        ("Broken", None, "steps=1", "ConnectionError: the server is down"),
+        ("Quiz", None, "epochs=1", "epochs needs data.path"),
+        ("Quiz", None, "data.prompt_column=task", "data.prompt_column has no effect without"),
+        ("Quiz", "task\n1", "data.prompt_column=question", 'no column "question"'),
+        ("Quiz", '{"task": 1}\n{"prompt": "a"}', "steps=1", "line 2: it has a column"),
+    ],
+)
+def test_a_run_in_which_nothing_gives_a_prompt_is_refused(
+    make_config, tmp_path, name, rows, setting, message
+):
+    path = tmp_path / "rows"
+    path.write_text(rows or "")
+    data = f"data.path={path if rows else 'null'}"
+    config = make_config(f"tools.environment={FILE}:{name}", "rewards=[]", data, setting)
     with pytest.raises(rankshift.InputError, match=re.escape(message)):
         rankshift.run(config)
     assert not Path(config.output).exists()

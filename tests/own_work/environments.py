@@ -1,6 +1,7 @@
 """Environments as they are written for TRL, and some that answer in plain text."""
 
 import asyncio
+import fcntl
 import json
 import os
 import random
@@ -121,3 +122,69 @@ class Strict:
 class Broken(Strict):
     def reset(self, **_):
         raise ConnectionError("the server is down")
+
+
+class Kiosk:
+    """Holds a session of a server that has `places` of them, and refuses as OpenEnv's client does.
+
+    With `is_lazy` it asks for one only at its first tool call, as that client does too.
+    """
+
+    def __init__(self, folder, places, is_lazy=False):
+        self.folder = Path(folder)
+        self.places = places
+        self.is_lazy = is_lazy
+        self.session = None
+
+    def reset(self, **_):
+        self.total = random.randrange(10, 1000)
+        if not self.is_lazy:
+            self._connect()
+        return f" Begin at {self.total}."
+
+    def add(self, a: int, b: int) -> int:
+        """Add two numbers to the total.
+
+        Args:
+            a: The first.
+            b: The second.
+        """
+        self._connect()
+        self.total += a + b
+        return self.total
+
+    def get_reward(self):
+        return self.total / 1000
+
+    def _connect(self):
+        for place in range(0 if self.session else self.places):
+            file = (self.folder / str(place)).open("w")
+            with suppress(BlockingIOError):
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                self.session = file
+                break
+        if not self.session:
+            raise RuntimeError("Server error: Server at capacity (code: CAPACITY_REACHED)")
+
+
+class Quiz:
+    """Has its own tasks, from a generator that is seeded once, and speaks in content blocks."""
+
+    def __init__(self):
+        self.rng = random.Random(0)
+
+    def reset(self, task=None, **_):
+        self.number = self.rng.randrange(10**6) if task is None else int(task)
+        self.heard = 0
+        return [{"type": "text", "text": "Say "}, {"type": "text", "text": f"{self.number}."}]
+
+    def __call__(self, text):
+        self.heard = len(text)
+
+    def get_reward(self):
+        return self.heard / 10
+
+
+def prompt_numbers(prompts, **_):
+    """Reads a prompt as a reward for TRL would."""
+    return [int(prompt[-1]["content"].removeprefix("Say ").rstrip(".")) / 1e6 for prompt in prompts]

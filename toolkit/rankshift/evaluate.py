@@ -8,7 +8,7 @@ from typing import Any
 from rankshift.config import yaml_file
 from rankshift.config.base import absolute
 from rankshift.config.defaults import with_defaults
-from rankshift.config.loading import load_config, set_key
+from rankshift.config.loading import load_config
 from rankshift.errors import InputError
 from rankshift.storage import new_folder
 from rankshift.storage.run_folder import RunFolder
@@ -20,8 +20,6 @@ def evaluate(path: Path, overrides: list[str], run: Callable[..., object]) -> di
     if "data.path" in named:
         raise InputError("data.path has no effect in an evaluation. Set eval.path.")
     values = {"output": "runs/model"} | yaml_file.read(path)
-    if "path" not in (values.get("data") or {}):
-        set_key(values, "data.path", "unused")
     config = load_config(values, [*overrides, "eval.only=true"])
     # The score should compare with those in the eval.jsonl of the run that the file describes.
     described = values["output"] if "output" in named else config.output

@@ -87,6 +87,8 @@ class Config(Section):
     @property
     def eval_sets(self) -> dict[str, "Config"]:
         """The run as each held-out set sees it, by name. That of `eval.path` is empty."""
+        if self._evaluates_own_tasks:
+            return {"": self._view_for(self.eval.model_dump(exclude_none=True))}
         unnamed = {"": EvalSet(path=self.eval.path)} if self.eval.path else {}
         views = {}
         for name, own in (unnamed | self.eval.sets).items():
@@ -95,13 +97,23 @@ class Config(Section):
                 values.setdefault("prompt_template", None)
             if own.path != self.data.path:
                 values.setdefault("subset", None)
-            sections = {key: getattr(self, key) for key in ("data", "rollout", "eval")}
-            update = {
-                key: section.model_copy(update={k: values[k] for k in values if k in vars(section)})
-                for key, section in sections.items()
-            }
-            views[name] = self.model_copy(update=update)
+            views[name] = self._view_for(values)
         return views
+
+    @property
+    def _evaluates_own_tasks(self) -> bool:
+        """Whether this is an evaluation that names no data, and so takes the environment's."""
+        names_data = self.data.path or self.eval.path or self.eval.sets
+        return self.eval.only and bool(self.tools.environment) and not names_data
+
+    def _view_for(self, values: dict[str, Any]) -> "Config":
+        """A copy in which a held-out set's values replace those of the same names."""
+        update = {}
+        for key in ("data", "rollout", "eval"):
+            section = getattr(self, key)
+            own = {name: value for name, value in values.items() if name in vars(section)}
+            update[key] = section.model_copy(update=own)
+        return self.model_copy(update=update)
 
     @property
     def repeats_rollout(self) -> bool:
@@ -190,6 +202,8 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
+        if not (self.data.path or self.tools.environment or self.eval.only):
+            raise ValueError("data.path is required")
         if not (self.steps or self.epochs or self.eval.only):
             raise ValueError("steps is required, or else epochs")
         if self.eval.only and not self.eval_sets:

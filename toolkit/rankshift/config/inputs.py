@@ -55,8 +55,8 @@ def _folder_or_id(name: str) -> str:
 ModelName = Annotated[Text, AfterValidator(_folder_or_id)]
 
 
-def _has_splits(sources: str | list[str]) -> bool:
-    names = [sources] if isinstance(sources, str) else sources
+def _has_splits(sources: str | list[str] | None) -> bool:
+    names = [sources] if isinstance(sources, str) else sources or []
     # A path that is not there is left to the reader of the data, who says so.
     return not all(os.path.isfile(name) or _DATA_FILE.search(name) for name in names)
 
@@ -77,7 +77,12 @@ _A_HELD_OUT_DATASET = Need(
     _SETS,
     lambda c: any(_has_splits(view.data.path) for view in c.eval_sets.values()),
 )
-_A_SET = Need("eval.path or eval.sets", _SETS, lambda c: c.eval.path or c.eval.sets)
+_A_SET = Need("eval.path or eval.sets", _SETS, lambda c: c.eval_sets)
+_ROWS = Need(
+    "data.path, eval.path or eval.sets",
+    ("data.path", *_SETS),
+    lambda c: c.data.path or c.eval.path or c.eval.sets,
+)
 _SETS_AND_STEPS = Need(
     "training, and eval.path or eval.sets",
     (*_SETS, "eval.only"),
@@ -108,17 +113,18 @@ class ModelConfig(Section):
 
 
 class DataConfig(Section):
-    path: Annotated[Sources, TRAINING_SAMPLES]
-    """A file, a glob, a folder or a hub dataset, or a list of them. See [Data](data.md)."""
+    path: Annotated[Sources | None, SAMPLES] = None
+    """A file, a glob, a folder or a hub dataset, or a list of them. See [Data](data.md). It is
+    required, unless an [environment](environments.md#without-data) has the tasks."""
     subset: Annotated[Text | None, SAMPLES, _A_DATASET] = None
     """Of a Hugging Face dataset that has several. A held-out set of the same `path` has it too."""
     split: Annotated[Text, TRAINING_SAMPLES, _A_DATASET] = "train"
     """Of a Hugging Face dataset or a folder."""
-    encoding: Annotated[Text | None, Rule(Scope.SAMPLING, OnResume.BY_EFFECT)] = None
+    encoding: Annotated[Text | None, Rule(Scope.SAMPLING, OnResume.BY_EFFECT), _ROWS] = None
     """Of the text files that are not Unicode, such as `cp1252`. It is never guessed."""
-    prompt_column: Annotated[Text, SAMPLES] = "prompt"
+    prompt_column: Annotated[Text, SAMPLES, _ROWS] = "prompt"
     """The column that holds the prompt."""
-    prompt_template: Annotated[Text | None, SAMPLES] = None
+    prompt_template: Annotated[Text | None, SAMPLES, _ROWS] = None
     """Makes the prompt from a row's columns, as in `Solve {{ question }}`."""
     system_prompt: Annotated[Text | None, SAMPLES] = None
     """Comes before every prompt that has no system message of its own."""
@@ -130,7 +136,7 @@ class DataConfig(Section):
     """Shuffle each pass over the data anew."""
     max_prompt_tokens: Annotated[Count | None, SAMPLES] = None
     """A prompt's limit, where it should be below the model's."""
-    drop_unfit: Annotated[bool, SAMPLES] = False
+    drop_unfit: Annotated[bool, SAMPLES, _ROWS] = False
     """Leave out empty and over-long prompts, with a warning. Otherwise they are refused."""
 
 

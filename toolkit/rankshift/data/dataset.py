@@ -4,7 +4,7 @@ import hashlib
 import pickle
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 
 from rankshift.config.inputs import DataConfig
 from rankshift.data import rows
@@ -22,8 +22,13 @@ from rankshift.data.store import Entry, Store
 from rankshift.errors import InputError
 from rankshift.printing import log
 
+_PlacedRows = Iterator[tuple[Source, int, Row]]
+
 _BLANK = "the prompt has nothing but white space"
 _ROWS_SHOWN = 10
+_ROWS_SEARCHED = 1000
+TASK_COLUMN = "task"
+"""It holds a task's number, for an environment that has a task set."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,20 @@ class Dataset:
     sha256: str
     example: Entry
     """The first, also where the rows were only checked."""
+
+    @classmethod
+    def of_tasks(cls, keys: list[str] | None) -> "Dataset":
+        """Stands in for data: a row for each task of a task set, or else one without columns."""
+        rows = [{}] if keys is None else [{TASK_COLUMN: number} for number in range(len(keys))]
+        entries = [Entry(number, row, "", None) for number, row in enumerate(rows)]
+        store = Store(pickle.dumps(tuple(entry)) for entry in entries)
+        sha256 = hashlib.sha256(ascii(keys).encode()).hexdigest()
+        return cls(store, tuple(rows[0]), sha256, entries[0])
+
+    @property
+    def has_prompts(self) -> bool:
+        """Without them each entry's prompt is empty, and an environment gives the whole of it."""
+        return self.example.prompt != ""
 
     def __len__(self) -> int:
         return len(self.store)
@@ -63,13 +82,17 @@ class _Findings:
 
 
 class Reader:
-    def __init__(self, config: DataConfig) -> None:
+    def __init__(self, config: DataConfig, needs_prompts: bool = True) -> None:
         """Finds the sources, so that a wrong path is refused before anything slow is loaded."""
-        self._config, self._maker = config, PromptMaker(config)
+        self._config = config
+        self._maker = PromptMaker(config)
+        self._needs_prompts = needs_prompts
         self._sources = find_sources(config)
         self._columns: dict[str, None] = {}
         self._first: Entry | None = None
-        self._unfit, self._blank, self._doubts = _Findings(), _Findings(), _Findings()
+        self._unfit = _Findings()
+        self._blank = _Findings()
+        self._doubts = _Findings()
 
     def read(
         self,
@@ -95,11 +118,14 @@ class Reader:
     def _entries(
         self, check: Callable[[Prompt, Row], None], doubt: Callable[[Entry], str | None]
     ) -> Iterator[bytes]:
-        for place, (source, number, row) in enumerate(rest := self._rows()):
+        rest, has_prompts = self._look_for_prompts(self._rows())
+        for place, (source, number, row) in enumerate(rest):
             try:
-                entry = Entry(place, row, prompt := self._maker.make(row), token_limit(row))
-                rows.check_limits(row, pickled := pickle.dumps(tuple(entry)))
-                if is_blank(prompt):
+                prompt = self._maker.make(row) if has_prompts else self._no_prompt(row)
+                entry = Entry(place, row, prompt, token_limit(row))
+                pickled = pickle.dumps(tuple(entry))
+                rows.check_limits(row, pickled)
+                if has_prompts and is_blank(prompt):
                     if self._config.drop_unfit:
                         raise UnfitError(_BLANK)
                     self._blank.add(source.place(number), _BLANK)
@@ -111,7 +137,8 @@ class Reader:
                 self._unfit.add(source.place(number), error)
                 continue
             except NoColumnError as error:
-                others = (find_column(error.name, other) for *_, other in islice(rest, 1000))
+                later = islice(rest, _ROWS_SEARCHED)
+                others = (find_column(error.name, other) for *_, other in later)
                 hint = " Other rows have it." if self._first or any(others) else error.hint
                 raise InputError(f"{source.place(number)}: {error}{hint}") from None
             except InputError as error:
@@ -123,7 +150,20 @@ class Reader:
             self._first = self._first or entry
             yield pickled
 
-    def _rows(self) -> Iterator[tuple[Source, int, Row]]:
+    def _look_for_prompts(self, found: _PlacedRows) -> tuple[_PlacedRows, bool]:
+        """Return the same rows, and whether to make prompts. A setting that names some does."""
+        config = self._config
+        if self._needs_prompts or config.prompt_template or config.prompt_column != "prompt":
+            return found, True
+        first = list(islice(found, 1))
+        return chain(first, found), any(find_column("prompt", row) for *_, row in first)
+
+    def _no_prompt(self, row: Row) -> str:
+        if find_column("prompt", row):
+            raise InputError('it has a column "prompt", and the first row has none.')
+        return ""
+
+    def _rows(self) -> _PlacedRows:
         for source in self._sources:
             earlier = dict(self._columns)
             try:

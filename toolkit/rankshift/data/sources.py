@@ -26,6 +26,7 @@ _DAMAGE = (OSError, EOFError, ValueError, LookupError, lzma.LZMAError, zlib.erro
 
 
 def find_sources(config: DataConfig) -> list["Source"]:
+    assert config.path
     sources: list[Source] = []
     for name in [config.path] if isinstance(config.path, str) else config.path:
         if not os.path.isabs(name) or hugging_face.is_saved_dataset(Path(name)):

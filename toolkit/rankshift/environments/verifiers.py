@@ -1,99 +1,159 @@
 """A verifiers environment with one agent that answers in text. Tested with verifiers 0.4.
 
-There the environment drives, and calls its agent. So it runs as a task beside the episode, and
-gets an agent that waits for the model's turns.
+There the environment drives, and calls its agent. So it runs as a task beside the episode.
 """
 
 import asyncio
+import copy
 import functools
 import json
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import suppress
 from itertools import islice
-from types import SimpleNamespace
 from typing import Any
 
-from verifiers.v1.agent import Segment
+from verifiers.v1.clients import EvalClientConfig, ModelContext
 from verifiers.v1.configs.agent import agent_config_fields
-from verifiers.v1.graph import MessageNode
-from verifiers.v1.trace import AgentInfo, Trace, TraceTask
-from verifiers.v1.types import AssistantMessage, UserMessage
 from verifiers.v1.utils.loaders import load_environment, resolve_env_config
+
+from rankshift.data.prompts import Message
+from rankshift.environments.verifiers_agent import NoRuntime, Server, WaitingClient, take_seat
+from rankshift.environments.verifiers_needs import (
+    check_needs,
+    may_use_this_machine,
+    refuse,
+    refuse_runtime,
+)
+from rankshift.errors import first_line
+from rankshift.rollout.adapter import Adapter, Turn, UnsupportedError
+from rankshift.rollout.observations import text_of_result
+
+_ENDLESS_TASKS = 10_000
 
 
 @functools.cache
 def _load(settings: str) -> tuple[Any, list[Any]]:
+    """Return the environment and its tasks."""
     config = json.loads(settings)
-    most = config.pop("tasks", 10_000)
-    env = load_environment(resolve_env_config(config))
+    most = config.pop("tasks", None)
+    try:
+        env = load_environment(resolve_env_config(config))
+    except (ValueError, TypeError, AttributeError, ImportError) as error:
+        cause = " ".join(str(error).split()) or first_line(error)
+        raise UnsupportedError(f"verifiers cannot load it: {cause}") from None
+    if most is None and not env.taskset.bounded:
+        most = _ENDLESS_TASKS
     tasks = list(islice(env.taskset, most))
-    has_tools = env.taskset.toolsets(env.taskset.config) or tasks[0].toolsets(tasks[0].config)
-    if has_tools or tasks[0].NEEDS_CONTAINER or len(agent_config_fields(env.config)) > 1:
-        raise ValueError("it needs tool servers, a container or a second agent")
+    if not tasks:
+        raise UnsupportedError("this verifiers environment has no tasks.")
+    check_needs(env, tasks)
     return env, tasks
 
 
-class _Agent:
-    def __init__(self, config: Any) -> None:
-        self._config = config
-        self.for_model: asyncio.Queue[str | None] = asyncio.Queue()
-        self.from_model: asyncio.Queue[str | None] = asyncio.Queue()
-
-    async def run(self, task: Any) -> Any:
-        async with self.interaction(task):
-            await self.turn()
-        return self.trace
-
-    @asynccontextmanager
-    async def interaction(self, task: Any) -> AsyncIterator["_Agent"]:
-        self._data, about = task.data, TraceTask(type=type(task).__name__, data=task.data)
-        self.trace = Trace(task=about, agent=AgentInfo(config=self._config))
-        yield self
-        self.trace.is_completed = self.trace.ok = True
-        await task.score(self.trace)
-
-    async def turn(self, message: str | None = None) -> Any:
-        if not self.trace.nodes:
-            parts = self._data.system_prompt, self._data.prompt_text, message
-            message = "\n\n".join(filter(None, parts))
-        self.for_model.put_nowait(message)
-        if (text := await self.from_model.get()) is None:
-            self.from_model.put_nowait(None)
-            return Segment([], terminated=True)
-        for each in (UserMessage(content=message), reply := AssistantMessage(content=text)):
-            parent = len(self.trace.nodes) - 1 if self.trace.nodes else None
-            self.trace.nodes.append(MessageNode(parent=parent, message=each, sampled=each is reply))
-        return Segment([reply])
-
-
-class Verifiers:
-    @staticmethod
-    def _prepare(**config: Any) -> tuple[Any, list[Any]]:
-        return _load(json.dumps(config))
+class Verifiers(Adapter):
+    @classmethod
+    def _load_tasks(cls, **config: Any) -> list[str]:
+        _, tasks = _load(json.dumps(config))
+        return [task.key for task in tasks]
 
     def __init__(self, **config: Any) -> None:
         """The keywords are those of its `env` section, and the most `tasks` to load."""
-        self._env, self._tasks = self._prepare(**config)
+        self._settings = json.dumps(config)
+        env, _ = _load(self._settings)
+        ((self._agent_name, agent),) = agent_config_fields(env.config).items()
+        self._no_runtime = None if may_use_this_machine(agent) else NoRuntime()
+        self._client = WaitingClient()
+        self._running: asyncio.Task[Any] | None = None
+        self._turn: Turn | None = None
 
-    async def reset(self, /, task: int | str, **_: Any) -> str | None:
-        ((name, config),) = agent_config_fields(self._env.config).items()
-        self._agent = agent = _Agent(config)
-        run = self._env.run(self._tasks[int(task)], SimpleNamespace(**{name: agent}))
-        self._running = asyncio.create_task(run)
-        self._running.add_done_callback(lambda _: agent.for_model.put_nowait(None))
-        return await self._next()
+    async def reset(self, /, task: int | str, **_: Any) -> list[Message]:
+        self._running = asyncio.create_task(self._run_episode(int(float(task))))
+        self._running.add_done_callback(lambda _: self._client.questions.put_nowait(None))
+        messages = await self._next_messages()
+        if messages is None:
+            raise RuntimeError("the episode has ended before the model's first turn")
+        return messages
 
     async def __call__(self, text: str) -> str | None:
-        self._agent.from_model.put_nowait(text)
-        return await self._next()
+        turn = self._turn or Turn(0, text)
+        self._turn = None
+        self._client.turns.put_nowait(turn._replace(content=text))
+        messages = await self._next_messages()
+        if messages is None:
+            return None
+        if any(message["role"] != "user" for message in messages):
+            raise refuse("other messages than the user's between two turns")
+        return "\n\n".join(text_of_result(message["content"]) for message in messages)
 
     async def get_reward(self) -> float:
-        self._agent.from_model.put_nowait(None)
-        await self._running
-        return self._agent.trace.reward
+        # The library also scores a turn that was cut off.
+        if self._turn:
+            self._client.turns.put_nowait(self._turn)
+        self._client.turns.put_nowait(None)
+        return (await self._finished_trace()).reward
 
-    async def _next(self) -> str | None:
-        if self._running.done() or (text := await self._agent.for_model.get()) is None:
-            await self._running
-            return None
-        return text
+    async def close(self) -> None:
+        if self._running and not self._running.done():
+            self._running.cancel()
+            await asyncio.wait([self._running])
+
+    def _note_turn(self, turn: Turn) -> None:
+        self._turn = turn
+
+    async def _end_trial(self) -> None:
+        # A reward may count on the model having answered.
+        with suppress(RuntimeError):
+            await self.get_reward()
+
+    async def _run_episode(self, number: int) -> Any:
+        shared, tasks = _load(self._settings)
+        server = Server(self._client)
+
+        async def setup(agents: Any) -> None:
+            take_seat(getattr(agents, self._agent_name), server, self._no_runtime)
+            await type(env).setup(env, agents)
+
+        env = copy.copy(shared)
+        env.setup = setup
+        # Nothing is sent there, since the server has a client of ours.
+        endpoint = EvalClientConfig(base_url="http://127.0.0.1:0", api_key_var="")
+        context = ModelContext("policy", endpoint)
+        async with server:
+            try:
+                await env.start()
+                return await env.run_episode(
+                    tasks[number], context, on_trace=self._client.traces.append
+                )
+            finally:
+                await env.stop()
+
+    async def _next_messages(self) -> list[Message] | None:
+        """Wait until the environment needs the model. Returns None if it has ended instead."""
+        messages = await self._client.questions.get()
+        if messages is None:
+            await self._finished_trace()
+        self._check_needs()
+        return messages
+
+    async def _finished_trace(self) -> Any:
+        """The library notes a failure and scores 0. Here it raises, so that the sample is lost."""
+        assert self._running
+        episode = await self._running
+        self._check_needs()
+        if not episode.ok:
+            errors = [error for trace in self._client.traces for error in trace.errors]
+            errors += episode.errors
+            raise RuntimeError(f"{errors[0].type}: {errors[0].message}")
+        (trace,) = episode.traces
+        if trace.is_timeout:
+            raise RuntimeError(f"verifiers has stopped the episode: {trace.stop_condition}")
+        return trace
+
+    def _check_needs(self) -> None:
+        """Refuse what shows only as the episode runs."""
+        if self._no_runtime and self._no_runtime.was_used:
+            raise refuse_runtime("a hook", self._agent_name)
+        first, *others = self._client.traces or [None]
+        if first and others:
+            if first.errors:
+                raise RuntimeError(f"{first.errors[0].type}: {first.errors[0].message}")
+            raise refuse("several runs of its agent in one episode")

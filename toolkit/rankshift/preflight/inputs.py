@@ -2,13 +2,15 @@
 
 import pkgutil
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from rankshift.config import Config
 from rankshift.config.private import with_variables
-from rankshift.data.dataset import Reader
+from rankshift.data.dataset import Dataset, Reader
+from rankshift.data.prompts import Prompt
+from rankshift.data.rows import Row
 from rankshift.errors import InputError
 from rankshift.models.files import ModelFiles, locate
 from rankshift.preflight import internals, libraries
@@ -23,6 +25,8 @@ from rankshift.storage import files
 from rankshift.storage.code import Code
 from rankshift.storage.run_folder import RunFolder
 
+_TRAINING = "data.path"
+
 
 def check_inputs(
     config: Config, code: Code | None = None, with_weights: bool = True, keep_rows: bool = True
@@ -32,28 +36,25 @@ def check_inputs(
     libraries.check(config)
     if config.rollout.replay_from:
         return _of_replay(config, code or {}, with_weights)
-    with _about("data.path"):
-        reader = None if config.eval.only else Reader(config.data)
-    views = {
-        f"eval.sets.{name}" if name else "eval.path": v for name, v in config.eval_sets.items()
-    }
+    views = _views_with_data(config)
     readers = {}
     for key, view in views.items():
-        with _about(key):
-            readers[key] = Reader(view.data)
-    with closing(OwnCode(config, code or {})) as own:
-        hashes, model, eval_data = own.check(), _locate(config, with_weights), []
-        check = (tokenizer := _tokenizer(config, model, own.tool_schemas)).check
-        frozen = find_frozen(config, model, tokenizer, with_weights)
-        if reader:
-            own.check_columns(data := reader.read(check, doubter(config), keep=keep_rows), config)
-        for key, view in views.items():
-            eval_data.append(
-                readers[key].read(check, doubter(view), view.eval.max_prompts, keep_rows)
-            )
+        if view.data.path:
             with _about(key):
-                own.check_columns(eval_data[-1], view)
-        data = data if reader else eval_data[0]
+                readers[key] = Reader(view.data, needs_prompts=not config.has_environments)
+    with closing(OwnCode(config, code or {}, runs_here=keep_rows)) as own:
+        hashes = own.check()
+        model = _locate(config, with_weights)
+        tokenizer = _tokenizer(config, model, own.tool_schemas)
+        frozen = find_frozen(config, model, tokenizer, with_weights)
+        datasets = {
+            key: _read(key, view, readers.get(key), tokenizer, own, keep_rows)
+            for key, view in views.items()
+        }
+        data = next(iter(datasets.values()))
+        if own.environment:
+            own.environment.try_out(data)
+    eval_data = [each for key, each in datasets.items() if key != _TRAINING]
     hashes["data"] = data.sha256
     if eval_data:
         hashes["eval"] = " ".join(each.sha256 for each in eval_data)
@@ -63,6 +64,45 @@ def check_inputs(
     return Inputs(
         model, data, eval_data, own.tool_schemas, own.code, hashes, frozen, frozenset(own.modules)
     )
+
+
+def _views_with_data(config: Config) -> dict[str, Config]:
+    """The run as its training data and each held-out set see it, by the key that names them."""
+    views = {} if config.eval.only else {_TRAINING: config}
+    for name, view in config.eval_sets.items():
+        views[f"eval.sets.{name}" if name else "eval.path"] = view
+    return views
+
+
+def _read(
+    key: str, view: Config, reader: Reader | None, tokenizer: Any, own: OwnCode, keep_rows: bool
+) -> Dataset:
+    """Read and check one set of rows. Without a reader they are the environment's own tasks."""
+
+    def check(prompt: Prompt, row: Row) -> None:
+        if prompt:
+            tokenizer.check(prompt, row)
+        if own.environment:
+            own.environment.check_row(row)
+
+    most = None if key == _TRAINING else view.eval.max_prompts
+    if reader:
+        data = reader.read(check, doubter(view), most, keep_rows)
+    else:
+        data = _own_tasks(view, own, most)
+    with nullcontext() if key == _TRAINING else _about(key):
+        own.check_columns(data, view)
+    return data
+
+
+def _own_tasks(view: Config, own: OwnCode, most: int | None) -> Dataset:
+    assert own.environment
+    keys = own.environment.description.task_keys
+    if keys is not None:
+        return Dataset.of_tasks(keys[:most])
+    if view.epochs and not view.eval.only:
+        raise InputError("epochs needs data.path, or an environment with a task set. Set steps.")
+    return Dataset.of_tasks(None)
 
 
 def check_disk(config: Config, inputs: Inputs) -> None:

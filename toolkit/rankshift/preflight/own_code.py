@@ -1,17 +1,16 @@
 """Checks the user's own functions, each kind in a helper process, and freezes their code."""
 
 import hashlib
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from rankshift.algorithm.presets import Algorithm
 from rankshift.config import Config
 from rankshift.data.dataset import Dataset
-from rankshift.errors import InputError, JobError
+from rankshift.errors import InputError
+from rankshift.preflight.environment import EnvironmentCheck, as_bad_input
 from rankshift.rewards.scoring import reward_arguments, reward_service
-from rankshift.rollout.environment import environment_service
 from rankshift.rollout.tools import tool_service
 from rankshift.samples import Sample
 from rankshift.storage import files
@@ -19,24 +18,18 @@ from rankshift.storage.code import Code
 from rankshift.usercode.helper import Helper, Service
 
 
-@contextmanager
-def _as_bad_input(key: str) -> Iterator[None]:
-    try:
-        yield
-    except (JobError, TimeoutError) as error:
-        first, *traceback = str(error).splitlines()
-        raise InputError(f"{key}: {' '.join([first, *traceback[-1:]])}") from None
-
-
 class OwnCode:
-    def __init__(self, config: Config, frozen: Code) -> None:
+    def __init__(self, config: Config, frozen: Code, runs_here: bool = False) -> None:
         """`frozen` stands in for the files that it was read from."""
-        self._config, self._frozen = config, frozen
+        self._config = config
+        self._frozen = frozen
+        self._runs_here = runs_here
+        self.environment: EnvironmentCheck | None = None
         self.tool_schemas: list[dict[str, Any]] = []
         # A replay calls no reward.
         service = reward_service(config)
         service = service._replace(settings={}) if config.rollout.replay_from else service
-        with _as_bad_input("rewards"):
+        with as_bad_input("rewards"):
             self._rewards = Helper(service, frozen)
         self.code = self._rewards.code
         self.modules = set(self._rewards.modules)
@@ -62,11 +55,15 @@ class OwnCode:
         return hashes
 
     def _check_environment(self) -> None:
-        config, key = self._config, "tools.environment"
-        schemas, has_reward = self._ask(key, environment_service(config), "describe")
-        self.tool_schemas = self.tool_schemas + schemas
+        config = self._config
+        key = "tools.environment"
+        self.environment = EnvironmentCheck(config, self._frozen | self.code, self._runs_here)
+        self._note_imports(self.environment.helper)
+        has_reward = self.environment.description.has_reward
+        self.tool_schemas = self.tool_schemas + self.environment.description.schemas
         names = [schema["function"]["name"] for schema in self.tool_schemas]
-        if twice := [name for name in names if names.count(name) > 1]:
+        twice = [name for name in names if names.count(name) > 1]
+        if twice:
             raise InputError(f"{key}: tools.functions also has a tool called {twice[0]}.")
         if config.rollout.drop_flat_groups and not (has_reward or config.rewards):
             raise InputError(f"rollout.drop_flat_groups needs a reward, and {key} gives none.")
@@ -81,8 +78,10 @@ class OwnCode:
             None,
             [("", None)] * view.has_environments,
         )
-        with _as_bad_input("rewards"):
+        with as_bad_input("rewards"):
             self._rewards.ask("check", given)
+        if self.environment:
+            self.environment.check_columns(data)
 
     def _hashes(self) -> dict[str, Any]:
         own = {path: hashlib.sha256(each.content).hexdigest() for path, each in self.code.items()}
@@ -94,9 +93,14 @@ class OwnCode:
 
     def close(self) -> None:
         self._rewards.close()
+        if self.environment:
+            self.environment.close()
 
     def _ask(self, key: str, service: Service, method: str, *arguments: Any) -> Any:
-        with _as_bad_input(key), closing(Helper(service, self._frozen | self.code)) as helper:
-            self.code = self.code | helper.code
-            self.modules.update(helper.modules)
+        with as_bad_input(key), closing(Helper(service, self._frozen | self.code)) as helper:
+            self._note_imports(helper)
             return helper.ask(method, *arguments)
+
+    def _note_imports(self, helper: Helper) -> None:
+        self.code = self.code | helper.code
+        self.modules.update(helper.modules)

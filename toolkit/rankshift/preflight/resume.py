@@ -162,7 +162,8 @@ class Resume:
         if earlier and not are_the_same(hashes["model"], earlier["model"]):
             raise InputError(f"{config.model.name} {_CHANGED}. {_RESTORE}")
         if earlier and hashes["data"] != earlier["data"]:
-            raise InputError(f"{config.data.path} {_CHANGED}. {_RESTORE}")
+            data = config.data.path or "the environment's task set"
+            raise InputError(f"{data} {_CHANGED}. {_RESTORE}")
         for name, found in earlier.get("frozen", {}).items():
             if not are_the_same(hashes["frozen"][name], found):
                 raise InputError(f"{config.frozen_models[name]} {_CHANGED}. Restore it.")

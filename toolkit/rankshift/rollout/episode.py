@@ -41,6 +41,8 @@ class Strand:
     """With what its environment's reset has returned."""
     lead: int = 0
     """The tokens of that prompt which the group does not share. The sample begins with them."""
+    max_new_tokens: int | None = None
+    """Its own limit, if it has begun after the rest of its group."""
     lost: str | None = None
     """Why its environment has failed."""
     own_reward: float | None = None
@@ -104,7 +106,7 @@ class Episode:
         return replace(self, strands={number: self.strands.pop(number) for number in numbers})
 
     def room(self, strand: Strand) -> int:
-        return self.max_new_tokens + strand.lead - len(strand.sample.ids)
+        return (strand.max_new_tokens or self.max_new_tokens) + strand.lead - len(strand.sample.ids)
 
     def requests(self) -> list[Request]:
         """Samples without a token share their prompt. Each other goes on from its own ids."""

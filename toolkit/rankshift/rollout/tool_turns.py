@@ -1,7 +1,7 @@
 """What happens between two turns: the calls are read and run, and their results appended."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from threading import Semaphore
@@ -10,6 +10,7 @@ from rankshift.chat.format import ChatFormat
 from rankshift.config import Config
 from rankshift.data.prompts import Message
 from rankshift.errors import JobError
+from rankshift.rollout.adapter import UnsupportedError
 from rankshift.rollout.episode import Episode, Stage, Strand
 from rankshift.rollout.live_environments import LiveEnvironments
 from rankshift.rollout.tools import Result, failure, tool_service
@@ -55,9 +56,9 @@ class ToolTurns:
             return not strand.lost
         return self._may_go_on(episode, strand) and bool(turn.calls)
 
-    def open(self, episode: Episode, version: int) -> None:
+    def open(self, episode: Episode, version: int) -> Iterator[Episode]:
         assert self.environments
-        self.environments.open(episode, version, self._threads)
+        return self.environments.open(episode, version, self._threads)
 
     def answer(self, episode: Episode) -> None:
         """Run the samples' calls side by side. Safe from any thread."""
@@ -95,7 +96,7 @@ class ToolTurns:
     def _messages(self, episode: Episode, strand: Strand) -> list[Message]:
         turn, own, messages = strand.chat[-1], self.environments, []
         if own and "tool_calls" not in turn and self._is_whole(episode, strand):
-            text = own.ask(episode, strand, "reply", turn["content"], seed=strand.turn_seed)
+            text = own.reply(episode, strand)
             return [] if text is None else [{"role": "user", "content": text}]
         calls = turn.get("tool_calls", ()) if self._may_go_on(episode, strand) else ()
         for seed, call in enumerate((each["function"] for each in calls), strand.turn_seed):
@@ -118,6 +119,8 @@ class ToolTurns:
             return self._helpers.ask(
                 "call", call["name"], call["arguments"], longest, seed=seed, timeout_s=timeout_s
             )
+        except UnsupportedError as error:
+            raise JobError(f"tools.functions: {error}") from None
         except TimeoutError:
             cause = f"{call['name']} gave no answer in {timeout_s:g} s"
         except JobError:

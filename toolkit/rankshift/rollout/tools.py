@@ -3,6 +3,8 @@
 from typing import Any, NamedTuple
 
 from rankshift.errors import InputError, first_line
+from rankshift.rollout.adapter import UnsupportedError
+from rankshift.rollout.observations import readable_text, text_of_result
 from rankshift.storage.code import Code
 from rankshift.usercode.functions import find, settle
 from rankshift.usercode.helper import Service
@@ -16,17 +18,6 @@ class Result(NamedTuple):
 def failure(cause: str) -> Result:
     """The model reads it in TRL's form, and may try again."""
     return Result(str({"error": cause}), has_failed=True)
-
-
-def valid_text(text: str) -> str:
-    """Without halves of UTF-16 pairs, which no tokenizer takes."""
-    return text.encode(errors="replace").decode()
-
-
-def observation(value: Any, longest: int) -> str:
-    """What the model reads of a value that a tool or an environment has returned."""
-    text = str(value)
-    return valid_text(text[:longest]) + " [cut]" * (len(text) > longest)
 
 
 def schema_of(name: str, function: Any, key: str) -> dict[str, Any]:
@@ -62,13 +53,15 @@ class Tools:
 
     def call(self, name: str, arguments: dict[str, Any], longest: int) -> Result:
         text, has_failed = self._call(name, arguments)
-        return Result(observation(text, longest), has_failed)
+        return Result(readable_text(text, longest), has_failed)
 
     def _call(self, name: str, arguments: dict[str, Any]) -> Result:
         if name not in self._functions:
             return failure(f"Tool {name} not found.")
         try:
             (value,) = settle([self._functions[name](**arguments)])
-            return Result(str(value), has_failed=False)
+            return Result(text_of_result(value), has_failed=False)
+        except UnsupportedError:
+            raise
         except (Exception, SystemExit) as error:
             return failure(str(error))

@@ -24,7 +24,7 @@ from rankshift.rollout.tool_turns import MOST_WAITING, ToolTurns
 from rankshift.runtime.failure import Failures
 from rankshift.runtime.mail import Case, Delivery, Parcel, WorkerMail
 from rankshift.samples import TOKEN_VERSIONS, Group, Sample
-from rankshift.schedule.messages import Part, Resumed, Tick
+from rankshift.schedule.messages import Crowded, Part, Resumed, Tick
 from rankshift.storage.code import Code
 
 
@@ -46,7 +46,9 @@ class Helpers:
         self._scorer = None if config.rollout.replay_from else Scorer(config, code, is_alive)
         self.tools = self._live = self._desk = None
         if self._scorer and config.has_environments:
-            self._live = LiveEnvironments(config, tokenizer, code, self._scorer.wants_environments)
+            needs_snapshots = self._scorer.wants_environments
+            on_crowded = partial(mail.send, Crowded())
+            self._live = LiveEnvironments(config, tokenizer, code, needs_snapshots, on_crowded)
             self._desk = Thread(target=self._answer_all, args=[mail.calls()], daemon=True)
         if self._scorer and config.tools.has_turns:
             self.tools = ToolTurns(config, chat_format, code, is_alive, self._live)
@@ -68,15 +70,10 @@ class Helpers:
         self.close()
 
     def open(self, episode: Episode, version: int) -> None:
-        assert self.tools
-        work = partial(self._resume_after, partial(self.tools.open, version=version))
-        self._answering.submit(self._guarded, work, episode)
+        self._answering.submit(self._guarded, partial(self._open, version=version), episode)
 
     def answer(self, episode: Episode) -> None:
-        assert self.tools
-        self._answering.submit(
-            self._guarded, partial(self._resume_after, self.tools.answer), episode
-        )
+        self._answering.submit(self._guarded, self._answer, episode)
 
     def score(self, episode: Episode) -> None:
         self._scoring.submit(self._guarded, self._score, episode)
@@ -105,8 +102,17 @@ class Helpers:
                 if not self._is_closed:
                     raise
 
-    def _resume_after(self, work: Callable[[Episode], None], episode: Episode) -> None:
-        work(episode)
+    def _open(self, episode: Episode, version: int) -> None:
+        assert self.tools
+        for opened in self.tools.open(episode, version):
+            self._resume(opened)
+
+    def _answer(self, episode: Episode) -> None:
+        assert self.tools
+        self.tools.answer(episode)
+        self._resume(episode)
+
+    def _resume(self, episode: Episode) -> None:
         going_on = Part(episode.group, tuple(episode.at(Stage.SAMPLING)))
         self._send(Parcel(Resumed(going_on, len(episode.at(Stage.DONE))), [episode]))
 

@@ -79,6 +79,8 @@ class Coordinator:
                 return self._advance(state.ranks[index])
             case messages.Resumed():
                 self._sampling.note_resumed(event)
+            case messages.Crowded():
+                state.is_crowded = True
             case messages.Rewarded(group):
                 self._judging.waiting.append(group)
             case Scored(group):

@@ -82,6 +82,11 @@ class Resumed:
 
 
 @dataclass(frozen=True, slots=True)
+class Crowded:
+    """A sample waits for a session that others hold, perhaps those of a later step."""
+
+
+@dataclass(frozen=True, slots=True)
 class Rewarded:
     """A group's reward functions have run. It is Scored once the frozen models have too."""
 
@@ -179,5 +184,5 @@ class Stop:
     """Whether a signal has asked for it, and work is left."""
 
 
-Event = Switched | Generated | Resumed | Rewarded | Scored | Trained | Tick
+Event = Switched | Generated | Resumed | Crowded | Rewarded | Scored | Trained | Tick
 Command = Generate | Train | Judge | Disband | Update | Close | Stop

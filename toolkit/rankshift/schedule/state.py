@@ -162,11 +162,13 @@ class State:
         """Ranks that have been given training work in this step."""
         self.team_size = plan.workers
         """This step's trainers, where they move in lockstep."""
+        self.is_crowded = False
+        """Whether samples take turns at a server, so that a later step's can hold up this one."""
 
     @property
     def step_is_waiting(self) -> bool:
-        """Whether samples that no rank has taken could belong to the step being trained."""
-        if self.plan.is_first_done:
+        """Whether samples that no rank has taken could belong to this step, or hold it up."""
+        if self.plan.is_first_done or self.is_crowded:
             return bool(self.waiting) and not self.step_is_generated
         return bool(self.waiting) and self.waiting[0].group.step == self.step
 

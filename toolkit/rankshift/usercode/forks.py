@@ -73,18 +73,21 @@ class Forking:
 def _capped_output() -> Iterator[None]:
     def relay() -> None:
         room = MOST_PRINTED_BYTES
-        while data := os.read(source, 2**16):
+        for data in iter(lambda: os.read(source, 2**16), b""):
             with suppress(OSError):
                 os.write(log, data[:room])
-            if not (room := max(0, room - len(data))):
+            room = max(0, room - len(data))
+            if not room:
                 # This also slows a writer that never stops.
                 time.sleep(0.01)
 
-    log, (source, sink) = os.dup(2), os.pipe()
+    log = os.dup(2)
+    source, sink = os.pipe()
     os.dup2(sink, 1)
     os.dup2(sink, 2)
     os.close(sink)
-    (thread := threading.Thread(target=relay, daemon=True)).start()
+    thread = threading.Thread(target=relay, daemon=True)
+    thread.start()
     try:
         yield
     finally:
@@ -96,7 +99,8 @@ def _capped_output() -> Iterator[None]:
 class Fork(Line):
     def __init__(self, pipe: Connection, label: str, pid: int) -> None:
         super().__init__(pipe, label)
-        self.pid, self._hang_up = pid, select.poll()
+        self.pid = pid
+        self._hang_up = select.poll()
         self._hang_up.register(pipe, select.POLLRDHUP)
 
     def signal(self, number: signal.Signals) -> None:
@@ -114,11 +118,9 @@ class Forks:
     def __init__(self, service: Service, code: Code) -> None:
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-        self._label, self._parent, self._lock = (
-            service.label,
-            Helper(service, code),
-            threading.Lock(),
-        )
+        self._label = service.label
+        self.parent = Helper(service, code)
+        self._lock = threading.Lock()
         self._live: set[Fork] = set()
         self.is_closed = False
 
@@ -127,7 +129,8 @@ class Forks:
         with theirs, self._lock:
             if self.is_closed:
                 raise JobError("the job is ending.")
-            self._live.add(fork := Fork(ours, self._label, self._parent.hand(theirs, "fork")))
+            fork = Fork(ours, self._label, self.parent.hand(theirs, "fork"))
+            self._live.add(fork)
         return fork
 
     def end(self, *forks: Fork) -> None:
@@ -143,7 +146,7 @@ class Forks:
             fork.signal(signal.SIGKILL)
             with self._lock:
                 if not self.is_closed:
-                    self._parent.ask("reap", fork.pid)
+                    self.parent.ask("reap", fork.pid)
 
     def stop(self) -> None:
         """Calls that are under way fail."""
@@ -153,4 +156,4 @@ class Forks:
 
     def close(self) -> None:
         """Call it when no thread is left that could be ending a fork."""
-        self._parent.close()
+        self.parent.close()

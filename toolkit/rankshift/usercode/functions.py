@@ -60,11 +60,20 @@ def find(name: str, code: Code, key: str) -> Function:
         raise InputError(f"{key}: importing {source} raised {error!r}.") from None
     function = getattr(module, attribute, None)
     if not callable(function):
-        others = [other for other, value in vars(module).items() if callable(value)]
-        raise InputError(
-            f"{key}: {source} has no function {attribute}.{did_you_mean(attribute, others)}"
-        )
+        raise InputError(f"{key}: {source} {_why_not_found(module, attribute)}")
     return Function(function, module)
+
+
+def _why_not_found(module: ModuleType, name: str) -> str:
+    if name in vars(module):
+        kind = type(vars(module)[name]).__name__
+        return f"has {name} as a {kind}. Name one function or class."
+    with suppress(OSError, TypeError):
+        inner = rf"^[ \t]+(class|def|async def) {re.escape(name)}\b"
+        if re.search(inner, inspect.getsource(module), re.MULTILINE):
+            return f"defines {name} inside another block. Move it to the top level of the file."
+    others = [other for other, value in vars(module).items() if callable(value)]
+    return f"has no function {name}.{did_you_mean(name, others)}"
 
 
 def _import(source: str, code: Code) -> ModuleType:
@@ -115,27 +124,44 @@ def _loop() -> Any:
 
 def settle(results: list[Any]) -> list[Any]:
     """Wait for those that are awaitable, all at once."""
+    waiting = [at for at, result in enumerate(results) if inspect.isawaitable(result)]
+    if not waiting:
+        return results
 
     async def together() -> list[Any]:
         from asyncio import gather
 
         return await gather(*(results[at] for at in waiting))
 
-    if not (waiting := [at for at, result in enumerate(results) if inspect.isawaitable(result)]):
-        return results
     settled = dict(zip(waiting, _loop().run_until_complete(together()), strict=True))
     return [settled.get(at, result) for at, result in enumerate(results)]
 
 
+def run_tasks_until_readable(descriptor: int) -> None:
+    """Let what async functions have left running go on between calls, such as a client's pings."""
+    if not _loop.cache_info().currsize:
+        return
+    import asyncio
+
+    loop = _loop()
+    readable = asyncio.Event()
+    loop.add_reader(descriptor, readable.set)
+    try:
+        loop.run_until_complete(readable.wait())
+    finally:
+        loop.remove_reader(descriptor)
+
+
 @contextmanager
-def blamed_on(what: str) -> Iterator[None]:
-    """Turns any failure into a JobError, with the traceback from the user's first frame on."""
+def blamed_on(what: str, but_for: type[Exception] = GaveUpError) -> Iterator[None]:
+    """Turn any failure into a JobError, with the traceback from the user's first frame on."""
     try:
         yield
-    except GaveUpError:
+    except (GaveUpError, but_for):
         raise
     except (Exception, SystemExit) as error:
-        frames, ours = error.__traceback__, str(Path(__file__).parents[1])
+        ours = str(Path(__file__).parents[1])
+        frames = error.__traceback__
         while frames and frames.tb_frame.f_code.co_filename.startswith(ours):
             frames = frames.tb_next
         lines = traceback.format_exception(type(error), error, frames)

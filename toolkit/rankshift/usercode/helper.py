@@ -2,7 +2,6 @@
 
 import os
 import pkgutil
-import random
 import signal
 import subprocess
 import sys
@@ -18,6 +17,8 @@ from rankshift.errors import InputError, JobError
 from rankshift.processes import clean_environment, die_with_parent
 from rankshift.storage.code import Code
 from rankshift.usercode.frozen import Importer
+from rankshift.usercode.functions import run_tasks_until_readable
+from rankshift.usercode.randomness import seed_global_generators
 
 _IMPORT_SECONDS = 600.0
 _FOR_THE_RANK = (signal.SIGUSR2, signal.SIGTERM)
@@ -169,16 +170,17 @@ class HelperPool:
 def answer_calls(pipe: Connection, service: Callable[[], Any]) -> None:
     """Until the pipe closes, or a call fails."""
     try:
-        served, handed = service(), list[Connection]()
+        served = service()
+        handed: list[Connection] = []
         while True:
-            if not (question := pipe.recv()):
+            run_tasks_until_readable(pipe.fileno())
+            question = pipe.recv()
+            if not question:
                 handed.append(Connection(recv_handle(pipe)))
                 continue
             method, arguments, seed = question
             # A function that draws random numbers gets the same ones in whichever helper it runs.
-            random.seed(seed)
-            if "numpy" in sys.modules:
-                sys.modules["numpy"].random.seed(seed % 2**32)
+            seed_global_generators(seed)
             pipe.send(getattr(served, method)(*handed, *arguments))
             handed.clear()
     except (InputError, JobError, TimeoutError) as error:
