@@ -35,6 +35,10 @@ def resolves(link: str, page: Path) -> bool:
     return target.exists() and (not anchor or anchor in anchors(target))
 
 
+def test_the_manual_has_at_most_18_pages():
+    assert len(PAGES) <= 18
+
+
 def test_the_readme_lists_every_page():
     readme = (jobs.ROOT / "README.md").read_text()
     assert [page.name for page in PAGES if f"(docs/{page.name})" not in readme] == []

@@ -170,7 +170,8 @@ class ToolsConfig(Section):
     functions: Annotated[list[Function], BeforeValidator(in_a_list), SAMPLES] = Field(
         default_factory=list
     )
-    """[Tools](tools.md) that the model may call, as `file.py:function` or `module:function`."""
+    """[Tools](environments.md#tool-calling) that the model may call, as `file.py:function` or
+    `module:function`."""
     environment: Annotated[Function | None, SAMPLES] = None
     """A class with [one live object for each sample](environments.md), as `file.py:Class`."""
     environment_args: Annotated[dict[str, JsonValue], SAMPLES, _AN_ENVIRONMENT, PRIVATE] = Field(
