@@ -9,6 +9,8 @@ from transformers import AutoConfig
 import jobs
 import rankshift
 from rankshift.algorithm.presets import Algorithm
+from rankshift.chat.reader import Reader
+from rankshift.chat.thinking import THINK
 from rankshift.chat.tokenizer import Tokenizer
 from rankshift.data.store import Entry
 from rankshift.models.files import ModelFiles
@@ -95,7 +97,9 @@ def test_open_r1_gives_the_scores_of_its_own_reward_functions():
         "12": (0, 0, 0),
     }
     entry = Entry(0, {"solution": r"We add. So $\boxed{12}$."}, "?", None)
-    arguments = reward_arguments(entry, "problem", [Sample([], [], text=text) for text in theirs])
+    samples = [Sample([], [], text=text) for text in theirs]
+    turns = [[Reader([THINK]).read(text)] for text in theirs]
+    arguments = reward_arguments(entry, "problem", samples, turns=turns)
     with closing(Scorer(recipe("open_r1"), {}, list)) as scorer:
         scores = scorer.score(arguments, [0] * len(theirs), {})
     assert scores.rewards == list(map(sum, theirs.values()))

@@ -82,6 +82,7 @@ class ChatFormat:
             turn.text = strip(turn.text)
             turn.thinking = strip(turn.thinking)
             turn.answer = strip(turn.answer)
+            turn.padded_answer = strip(turn.padded_answer)
         return turn
 
     def _open_thinking(self, context: list[int]) -> str:

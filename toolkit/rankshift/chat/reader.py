@@ -75,7 +75,8 @@ class Reader:
             turn.calls = []
             turn.unread_calls = 0
         else:
-            turn.answer = "".join(answer).strip() if position else text
+            turn.padded_answer = "".join(answer)
+            turn.answer = turn.padded_answer.strip() if position else text
         return turn
 
     def _read_thinking(self, turn: Turn, opening: regex.Match[str], thoughts: list[str]) -> int:

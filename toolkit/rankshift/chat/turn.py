@@ -14,6 +14,8 @@ class Turn:
     thinking: str = ""
     answer: str = ""
     """What is left without the thinking, the calls and the format's own markup."""
+    padded_answer: str = ""
+    """The same, with the white space that was around it."""
     calls: list[Call] = field(default_factory=list)
     unread_calls: int = 0
     """Calls that are not well formed. Their text stays in the answer."""

@@ -44,13 +44,17 @@ def gsm8k(completion_answer: list[str], answer: list[Any]) -> list[float | None]
     ]
 
 
-def _text_for(pattern: str, turn: Turn) -> str | None:
-    """The whole turn if the pattern names a thinking tag, and otherwise its answer, if any."""
+def _matches(pattern: str, turn: Turn) -> list[re.Match[str]]:
+    """In the whole turn if the pattern names a thinking tag, and otherwise in its answer."""
     spelled = pattern.replace("\\", "")
     # Without its first characters a tag is also found in `</?think>`.
     if any(tag.lstrip("<[/") in spelled for tag in turn.thinking_tags):
-        return turn.text
-    return None if turn.is_still_thinking else turn.answer
+        return list(re.finditer(pattern, turn.text, re.DOTALL))
+    if turn.is_still_thinking:
+        return []
+    found = list(re.finditer(pattern, turn.answer, re.DOTALL))
+    # A pattern may ask for the line break that follows the thinking, as open-r1's do.
+    return found or list(re.finditer(pattern, turn.padded_answer or turn.answer, re.DOTALL))
 
 
 def exact_match(
@@ -68,12 +72,9 @@ def exact_match(
         return [tidy(each) for each in (right if isinstance(right, list) else [right])]
 
     def given(turn: Turn) -> str | None:
-        text = _text_for(pattern or "", turn)
-        if text is None:
-            return None
         if pattern is None:
-            return tidy(text)
-        found = list(re.finditer(pattern, text, re.DOTALL))
+            return None if turn.is_still_thinking else tidy(turn.answer)
+        found = _matches(pattern, turn)
         return tidy(found[-1][min(1, found[-1].re.groups)] or "") if found else None
 
     return [
@@ -84,8 +85,7 @@ def exact_match(
 
 def has_format(completion_turns: list[list[Turn]], pattern: str) -> list[float]:
     """1 when `pattern` is found in the answer, or in the whole turn if it names a thinking tag."""
-    texts = [_text_for(pattern, turns[-1]) for turns in completion_turns]
-    return [float(text is not None and bool(re.search(pattern, text, re.DOTALL))) for text in texts]
+    return [float(bool(_matches(pattern, turns[-1]))) for turns in completion_turns]
 
 
 def length(
