@@ -16,11 +16,11 @@ import torch
 import rankshift
 from measure import medians
 from rankshift.device import Device
+from rankshift.engines.engine import Request, RolloutEngine, sample_seeds
 from rankshift.launch.local import ONE_HOST
 from rankshift.models.files import locate
 from rankshift.models.module import Model
 from rankshift.models.weights import Weights
-from rankshift.rollout.engine import Request, RolloutEngine, sample_seeds
 from rankshift.samples import Group
 from rankshift.schedule.messages import GroupId, Team
 
@@ -67,9 +67,9 @@ def default_groups(device: Device, resources: ExitStack) -> object:
     """As a job of one rank has them, so that vLLM and DeepSpeed can take turns."""
     # MPI starts as these are imported.
     os.environ.update(ONE_HOST)
-    from rankshift.runtime.default_groups import DefaultGroups
-    from rankshift.runtime.tensor_group import TensorGroup
-    from rankshift.runtime.world import World
+    from rankshift.comm.default_groups import DefaultGroups
+    from rankshift.comm.tensor_group import TensorGroup
+    from rankshift.comm.world import World
 
     world = resources.enter_context(closing(World()))
     tensors = resources.enter_context(closing(TensorGroup(world, device, timeout_s=600)))

@@ -19,6 +19,8 @@ import rankshift
 from measure import medians
 from rankshift.config import RolloutConfig
 from rankshift.device import Device
+from rankshift.engines.engine import Request, sample_seeds
+from rankshift.engines.torch_engine import TorchEngine
 from rankshift.models.files import ModelFiles
 from rankshift.models.module import Model
 from rankshift.models.weights import Weights
@@ -27,18 +29,16 @@ from rankshift.offload.accelerator import accelerator_for
 from rankshift.offload.performance import Traffic
 from rankshift.offload.subgroups import auto_size, states_of
 from rankshift.offload.updater import Updater
-from rankshift.rollout.engine import Request, sample_seeds
-from rankshift.rollout.torch_engine import TorchEngine
 from rankshift.samples import Group, Sample
 from rankshift.train.batching import Piece
-from rankshift.train.logprobs import Reading, completion_logprobs
+from rankshift.train.logprobs import LogprobOptions, completion_logprobs
 from rankshift.train.torch_trainer import TorchTrainer
 
 # Dense bf16, by the makers' data sheets. The first name that matches counts.
 PEAK_TFLOPS = {"H100 PCIe": 756, "NVL": 835, "H100": 989, "H200": 989, "A100": 312}
 PROMPT, SAMPLES, GROUPS, WINDOWS, REPEATS = 16, 8, 4, 8, 3
 MOST_DEVIATION = 0.3
-READING = Reading(temperature=1.0)
+READING = LogprobOptions(temperature=1.0)
 
 
 @dataclass(frozen=True)

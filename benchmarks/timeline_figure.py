@@ -9,9 +9,9 @@ from rankshift.storage.run_folder import RunFolder
 ROW = 112
 
 
-def placed(drawing: str, y: int, height: int) -> str:
+def placed(params: str, y: int, height: int) -> str:
     position = f'y="{y}" height="{height}" preserveAspectRatio="xMinYMin meet"'
-    return drawing.replace("<svg ", f"<svg {position} ", 1)
+    return params.replace("<svg ", f"<svg {position} ", 1)
 
 
 def main(paths: list[str]) -> None:

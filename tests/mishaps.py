@@ -18,7 +18,7 @@ import rankshift
 
 RANK = int(os.environ["PMI_RANK"])
 PLACES = {
-    "rollout": "rankshift.rollout.torch_engine:TorchEngine.step",
+    "rollout": "rankshift.engines.torch_engine:TorchEngine.step",
     "update": "rankshift.offload.updater:Updater.run",
 }
 

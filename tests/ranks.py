@@ -1,7 +1,7 @@
 """Run under mpiexec: `ranks.py FAULT CONFIG ...` runs each config in turn on the same ranks.
 
 Starting ranks is what a test costs, so tests share them. FAULT is `none`, or a method to break
-on the last rank, as in `rankshift.runtime.worker:Worker.train=raise`. A config that sets
+on the last rank, as in `rankshift.worker.loop:Worker.train=raise`. A config that sets
 `offload.residents` gets an emulated GPU for its update.
 """
 

@@ -2,14 +2,14 @@
 
 from contextlib import contextmanager
 
-from rankshift.rollout.adapter import Turn
-from rankshift.rollout.environment import environment_service
-from rankshift.usercode.forks import Forks
+from rankshift.environments.adapter import Turn
+from rankshift.environments.hosted import environment_service
+from rankshift.usercode.forks import EnvProcesses
 
 
 @contextmanager
 def forks_of(config):
-    forks = Forks(environment_service(config), {})
+    forks = EnvProcesses(environment_service(config), {})
     try:
         yield forks
     finally:

@@ -19,8 +19,8 @@ import jobs
 import rankshift
 import tiny
 from rankshift.data.dataset import Dataset
+from rankshift.environments.adapter import Turn
 from rankshift.preflight.environment import EnvironmentCheck
-from rankshift.rollout.adapter import Turn
 from scripted_episodes import forks_of, play
 
 pytestmark = pytest.mark.long

@@ -14,9 +14,9 @@ from rankshift import InputError
 from rankshift.chat import trial
 from rankshift.chat.format import ChatFormat
 from rankshift.data.store import Entry
-from rankshift.record.alarms import Alarms
-from rankshift.rewards.scoring import Scorer, reward_arguments
+from rankshift.hub.alarms import Alarms
 from rankshift.samples import Sample
+from rankshift.scoring.rewards import Scorer, reward_arguments
 
 ADD = tool("add", a="integer", b="integer", note="string")
 QUESTION = [{"role": "user", "content": "What is 5 + 7?"}]

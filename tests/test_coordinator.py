@@ -194,7 +194,7 @@ class FakeJob:
                 assert version == self.version
                 if rank.batch:
                     assert self.plan.hands_back
-                    rank.outbox.append(Generated(index, 0.1, handed_back=parts_of(rank.batch)))
+                    rank.outbox.append(Generated(index, 0.1, preempted=parts_of(rank.batch)))
                     self.away.update(rank.batch)
                     rank.batch = []
                 assert groups or command.team
@@ -205,7 +205,7 @@ class FakeJob:
                 assert len(groups) == 1 or not self.plan.trains_singly
                 self.become(index, rank, "training", command.reason)
                 is_first = self.updates % self.plan.updates_per_step == 0
-                assert command.draft == (None if is_first else self.updates - 1)
+                assert command.interim == (None if is_first else self.updates - 1)
                 self.since_update += groups
                 self.trainers.add(index)
                 rank.outbox.append(Trained(index, groups, self.rng.random()))

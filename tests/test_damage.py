@@ -11,8 +11,8 @@ import pytest
 
 import jobs
 import rankshift
-from rankshift.record.slow_ranks import slow_ranks
 from rankshift.storage.run_folder import RunFolder
+from rankshift.worker.slow_ranks import slow_ranks
 
 SLOW_DISK = """
 import sys, time, rankshift

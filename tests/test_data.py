@@ -24,7 +24,7 @@ from rankshift.chat.tokenizer import Tokenizer
 from rankshift.config.inputs import DataConfig
 from rankshift.data import json_rows
 from rankshift.data.dataset import Reader
-from rankshift.data.store import Order
+from rankshift.data.store import Shuffle
 from rankshift.models.files import ModelFiles
 
 CHAT = [{"role": "user", "content": "hi"}]
@@ -394,7 +394,7 @@ def test_what_ranks_are_sent_does_not_grow_with_the_rows(tmp_path):
 
 def test_data_wraps_around_and_each_pass_is_shuffled_by_the_seed():
     def order(seed=0, shuffle=True):
-        return list(map(Order(20, seed, shuffle).__getitem__, range(40)))
+        return list(map(Shuffle(20, seed, shuffle).__getitem__, range(40)))
 
     shuffled = order()
     assert sorted(shuffled[:20]) == sorted(shuffled[20:]) == list(range(20))

@@ -6,8 +6,9 @@ import re
 import pytest
 
 import rankshift
-from rankshift import InputError, api, load_config, sweep
-from rankshift.evaluate import evaluate
+from rankshift import InputError, api, load_config
+from rankshift.commands import sweep
+from rankshift.commands.evaluate import evaluate
 from rankshift.preflight.branch import warn_of_new_defaults
 from rankshift.preflight.resume import Resume
 from rankshift.storage import files, sweep_folder

@@ -15,13 +15,13 @@ from rankshift import InputError, JobError
 from rankshift.chat.tokenizer import Tokenizer
 from rankshift.config import RolloutConfig
 from rankshift.device import Device
+from rankshift.engines import torch_engine
+from rankshift.engines.engine import Request, SamplingParams, sample_seeds
+from rankshift.engines.sampling import draw
+from rankshift.engines.torch_engine import TorchEngine
 from rankshift.models.files import ModelFiles, locate
 from rankshift.models.module import Model
 from rankshift.models.weights import Layout, Weights
-from rankshift.rollout import torch_engine
-from rankshift.rollout.engine import Drawing, Request, sample_seeds
-from rankshift.rollout.sampling import draw
-from rankshift.rollout.torch_engine import TorchEngine
 from rankshift.samples import Group, Sample
 from rankshift.schedule.messages import GroupId
 from rankshift.train.gradients import GradientSum
@@ -359,7 +359,7 @@ def test_draws_follow_the_distribution_at_the_temperature():
     logits[places] = 0.5 * torch.tensor(chances).log() + 3
     generators = [np.random.default_rng(seed) for seed in range(10_000)]
     tokens, logprobs = (
-        t.tolist() for t in draw(logits.expand(10_000, -1), Drawing(0.5), generators)
+        t.tolist() for t in draw(logits.expand(10_000, -1), SamplingParams(0.5), generators)
     )
     assert set(tokens) == set(places)
     assert [tokens.count(place) / 10_000 for place in places] == pytest.approx(chances, abs=0.015)
@@ -372,7 +372,7 @@ def test_top_p_and_top_k_keep_transformers_tokens_and_their_whole_probabilities(
     for warper in (TopKLogitsWarper(top_k or 300), TopPLogitsWarper(top_p)):
         kept = warper(None, kept)
     generators = [np.random.default_rng(seed) for seed in range(3000)]
-    tokens, logprobs = draw(logits.expand(3000, -1), Drawing(1.0, top_p, top_k), generators)
+    tokens, logprobs = draw(logits.expand(3000, -1), SamplingParams(1.0, top_p, top_k), generators)
     assert torch.bincount(tokens, minlength=300) / 3000 == pytest.approx(
         kept.softmax(1)[0], abs=0.03
     )
@@ -388,7 +388,7 @@ def test_fixed_point_notices_what_the_cast_would_hide():
         total.begin()
         total.add("weight", total.scale * torch.tensor([1.0, value, 2.0]))
         total.check()
-        return total.is_spoiled
+        return total.is_non_finite
 
     assert [add(value) for value in (float("nan"), 3.0, float("inf"))] == [True, False, True]
     with pytest.raises(JobError, match="the gradient of weight reaches"):

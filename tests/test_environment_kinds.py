@@ -10,10 +10,10 @@ import pytest
 import tiny
 from rankshift import InputError, load_config
 from rankshift.data.dataset import Dataset, Reader
+from rankshift.environments.adapter import Turn
 from rankshift.preflight.environment import EnvironmentCheck
-from rankshift.rollout.adapter import Turn
-from rankshift.rollout.observations import with_observation
-from rankshift.rollout.tools import Tools
+from rankshift.tools.functions import Tools
+from rankshift.tools.observations import with_observation
 from scripted_episodes import forks_of, play
 
 pytestmark = pytest.mark.engines
@@ -40,7 +40,7 @@ def check(config, data):
     ["nested", "generator", "legacy", "torch", "torch generator", "module", "seeded numpy"],
 )
 def test_tasks_follow_the_samples_seed_whichever_generator_draws_them(source):
-    with forks_of(config_of("Drawing", source=source)) as forks:
+    with forks_of(config_of("SamplingParams", source=source)) as forks:
         tasks = [first_text(forks, seed) for seed in (1, 2, 3, 4, 1)]
     assert len(set(tasks)) == 4
     assert tasks[0] == tasks[-1]
@@ -48,12 +48,12 @@ def test_tasks_follow_the_samples_seed_whichever_generator_draws_them(source):
 
 @pytest.mark.parametrize("source", ["unseeded module", "seeded random"])
 def test_episodes_do_not_inherit_one_state_of_a_generator(source):
-    with forks_of(config_of("Drawing", source=source)) as forks:
+    with forks_of(config_of("SamplingParams", source=source)) as forks:
         assert len({first_text(forks, seed) for seed in range(4)}) == 4
 
 
 def test_the_global_generator_has_the_samples_seed_itself():
-    with forks_of(config_of("Drawing", source="random")) as forks:
+    with forks_of(config_of("SamplingParams", source="random")) as forks:
         assert first_text(forks, 7) == str(random.Random(7).random())
 
 

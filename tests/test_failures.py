@@ -86,7 +86,7 @@ def test_a_policy_that_starves_a_real_job_ends_it_and_is_named_by_its_file(confi
 
 SLOW_START = """
 import sys, time, rankshift
-from rankshift.runtime import job
+from rankshift.worker import job
 
 def slow(make):
     return lambda *arguments: time.sleep(4) or make(*arguments)

@@ -13,7 +13,7 @@ import jobs
 import rankshift
 import reference
 import tiny
-from rankshift.record.alarms import Alarms
+from rankshift.hub.alarms import Alarms
 from rankshift.report.page import write_report
 from rankshift.storage.run_folder import RunFolder
 

@@ -15,8 +15,8 @@ import tiny
 from rankshift.device import Device
 from rankshift.models.files import locate
 from rankshift.models.module import Model
-from rankshift.rewards.model import RewardModel
-from rankshift.rewards.scores import Scores
+from rankshift.scoring.reward_model import RewardModel
+from rankshift.scoring.scores import Scores
 
 pytestmark = pytest.mark.engines
 RESIZING = "ranks={policy: scripted, script: [1, 3, 2]}", "checkpoint={every: 1, keep: 9}"

@@ -16,9 +16,9 @@ from safetensors.torch import load_file, save_file
 import jobs
 import rankshift
 from rankshift import InputError, JobError, cli
-from rankshift.export import export_step
+from rankshift.commands.export import export_step
+from rankshift.commands.reproduce import reproduce
 from rankshift.report.sweep_table import Table
-from rankshift.reproduce import reproduce
 from rankshift.slurm import status
 from rankshift.storage import checkpoints, files, new_folder, sweep_folder
 from rankshift.storage.run_folder import RunFolder

@@ -16,13 +16,13 @@ from transformers import AutoModelForCausalLM
 
 import jobs
 import rankshift
+from rankshift.commands.export import export_step
 from rankshift.device import Device
-from rankshift.export import export_step
 from rankshift.models.files import locate
 from rankshift.models.module import Model
 from rankshift.samples import Sample
 from rankshift.train.batching import Piece
-from rankshift.train.logprobs import Reading, completion_logprobs
+from rankshift.train.logprobs import LogprobOptions, completion_logprobs
 
 pytestmark = pytest.mark.engines
 REWARD = """
@@ -119,7 +119,7 @@ class Trained:
             found.append(Piece(sample["prompt_ids"], [Sample(ids, [0.0] * len(ids))], [0.0]))
         with torch.no_grad():
             parts = [
-                completion_logprobs(model, found[at : at + 16], Reading(1.0))[:, 0]
+                completion_logprobs(model, found[at : at + 16], LogprobOptions(1.0))[:, 0]
                 for at in range(0, len(found), 16)
             ]
         return torch.cat(parts)

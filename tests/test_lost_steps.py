@@ -3,7 +3,7 @@
 import pytest
 
 from rankshift import JobError
-from rankshift.record.lost import LostSteps
+from rankshift.hub.lost import LostSteps
 
 LOST = {"step": 0, "reward": None, "lost_samples": 15}
 SOME = {"step": 0, "reward": 0.5, "lost_samples": 15}

@@ -19,10 +19,10 @@ import jobs
 import rankshift
 import slurm_cluster
 import standin
+from rankshift.comm import network
+from rankshift.comm.tensor_group import own_address
 from rankshift.device import Device
 from rankshift.launch import gpus, local, node
-from rankshift.runtime import network
-from rankshift.runtime.tensor_group import own_address
 from rankshift.slurm import doctor
 from rankshift.storage import attempts
 from rankshift.storage.run_folder import RunFolder

@@ -109,7 +109,7 @@ def test_vllm_takes_turns_with_tools(runs):
 
 LEAKS = """
 import json, os, sys, psutil, torch, rankshift
-from rankshift.runtime import job
+from rankshift.worker import job
 
 seen, save_if_due = [], job.Job._save_if_due
 

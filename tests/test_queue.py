@@ -14,7 +14,8 @@ from unittest import mock
 import pytest
 
 import jobs
-from rankshift import InputError, JobError, sweep
+from rankshift import InputError, JobError
+from rankshift.commands import sweep
 from rankshift.slurm import doctor, queue, requeue, restart, status, submit
 from rankshift.storage import attempts, files
 from rankshift.storage.run_folder import RunFolder

@@ -11,7 +11,7 @@ import jobs
 import rankshift
 import reference
 import tiny
-from rankshift import export
+from rankshift.commands import export
 
 pytestmark = pytest.mark.engines
 RECIPES = sorted(jobs.ROOT.glob("examples/recipes/*.yaml"))

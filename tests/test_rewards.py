@@ -11,12 +11,12 @@ from rankshift import JobError
 from rankshift.algorithm.advantages import Advantage
 from rankshift.chat.turn import Turn
 from rankshift.data.store import Entry
+from rankshift.episodes.group_state import Strand
 from rankshift.preflight.inputs import check_inputs
-from rankshift.rewards.builtin import gsm8k, overlong
-from rankshift.rewards.scores import Scores
-from rankshift.rewards.scoring import Scorer, reward_arguments, reward_service
-from rankshift.rollout.episode import Strand
 from rankshift.samples import Sample
+from rankshift.scoring.builtin import gsm8k, overlong
+from rankshift.scoring.rewards import Scorer, reward_arguments, reward_service
+from rankshift.scoring.scores import Scores
 from rankshift.storage import code
 from rankshift.storage.code import Source
 from rankshift.usercode.helper import Helper

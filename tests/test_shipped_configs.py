@@ -15,8 +15,8 @@ from rankshift.chat.tokenizer import Tokenizer
 from rankshift.data.store import Entry
 from rankshift.models.files import ModelFiles
 from rankshift.preflight.settings import check_settings
-from rankshift.rewards.scoring import Scorer, reward_arguments
 from rankshift.samples import Sample
+from rankshift.scoring.rewards import Scorer, reward_arguments
 from rankshift.slurm.submit import plan_memory
 
 EXAMPLES = jobs.ROOT / "examples"

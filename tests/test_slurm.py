@@ -21,8 +21,9 @@ import jobs
 import rankshift
 import slurm_cluster
 import tiny
-from rankshift import api, sweep
-from rankshift.reproduce import reproduce
+from rankshift import api
+from rankshift.commands import sweep
+from rankshift.commands.reproduce import reproduce
 from rankshift.slurm import submit
 from rankshift.storage import attempts
 from rankshift.storage.run_folder import RunFolder

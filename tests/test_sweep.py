@@ -7,7 +7,8 @@ import re
 import pytest
 
 import jobs
-from rankshift import InputError, JobError, api, sweep
+from rankshift import InputError, JobError, api
+from rankshift.commands import sweep
 from rankshift.report.sweep_table import Table, t_95
 from rankshift.slurm import requeue
 from rankshift.slurm.submit import Submission

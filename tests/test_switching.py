@@ -9,8 +9,8 @@ import jobs
 
 WATCHER = """
 import json, sys, psutil, rankshift
-from rankshift.runtime import job
-from rankshift.runtime import world
+from rankshift.worker import job
+from rankshift.comm import world
 
 created, seen = [], []
 create, save_if_due = world.RoleCommunicators._create, job.Job._save_if_due

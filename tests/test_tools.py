@@ -12,9 +12,9 @@ from rankshift import JobError
 from rankshift.chat.format import ChatFormat
 from rankshift.chat.tokenizer import Tokenizer
 from rankshift.data.store import Entry
+from rankshift.episodes.group_state import Episode, Stage, Strand
+from rankshift.episodes.tool_use import ToolTurns
 from rankshift.models.files import ModelFiles
-from rankshift.rollout.episode import Episode, Stage, Strand
-from rankshift.rollout.tool_turns import ToolTurns
 from rankshift.samples import Sample
 
 SCHEMA = {"type": "function", "function": {"name": "add", "description": "Adds.", "parameters": {}}}

@@ -25,7 +25,7 @@ SYSTEM_PROMPT = 300
 
 @pytest.fixture(scope="module")
 def served(tiny_model):
-    from rankshift.rollout.vllm_engine import VllmEngine
+    from rankshift.engines.vllm_engine import VllmEngine
 
     folder, config = tiny_model("wide_tied"), RolloutConfig(engine="vllm", temperature=1.3)
     model = load(folder)
@@ -174,7 +174,7 @@ def test_an_engine_that_lost_its_weights_and_buffers_in_sleep_wakes_as_it_was(
 
 def test_what_only_a_gpus_vllm_needs_at_its_start_and_end(served, tiny_model, monkeypatch):
     """The CPU's vLLM has none of these faults, so its engine is replaced by one that has."""
-    from rankshift.rollout import vllm_engine
+    from rankshift.engines import vllm_engine
 
     llm, threads, roots = mock.MagicMock(), [8], []
 
@@ -230,7 +230,7 @@ def test_logits_that_are_not_finite_end_the_job(served, version, monkeypatch):
 
 def test_a_stale_tied_head_is_caught_even_after_a_tiny_update(served, version, monkeypatch):
     served[0].load(version(1e-6)[0])
-    monkeypatch.setattr("rankshift.rollout.vllm_engine._repack_heads", lambda _: None)
+    monkeypatch.setattr("rankshift.engines.vllm_engine._repack_heads", lambda _: None)
     with pytest.raises(JobError, match="computes the output head with other weights"):
         served[0].load(version(1e-6)[0])
 
@@ -250,7 +250,7 @@ def test_a_layer_that_gets_other_weights_is_caught(served, version, monkeypatch,
             for key, tensor in tensors.items()
         }
 
-    monkeypatch.setattr("rankshift.rollout.vllm_engine.revert_weight_conversion", spoiled)
+    monkeypatch.setattr("rankshift.engines.vllm_engine.revert_weight_conversion", spoiled)
     with pytest.raises(JobError, match=f"computes {called}"):
         served[0].load(version()[0])
 
@@ -263,7 +263,7 @@ def test_a_layer_that_gets_other_weights_is_caught(served, version, monkeypatch,
     ],
 )
 def test_a_name_that_vllm_lacks_is_named_before_the_start(tiny_model, monkeypatch, name, message):
-    from rankshift.rollout.vllm_preflight import check
+    from rankshift.engines.vllm_preflight import check
 
     check(tiny_model("wide_tied"), RolloutConfig(engine="vllm"))
     monkeypatch.delattr(name)

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.engines
 
 
 def test_a_load_without_the_experts_is_caught(tiny_model, monkeypatch):
-    from rankshift.rollout import vllm_engine
+    from rankshift.engines import vllm_engine
 
     def without_experts(_, tensors):
         return {name: each for name, each in tensors.items() if ".experts." not in name}

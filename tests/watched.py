@@ -15,7 +15,7 @@ import torch
 from torch.distributed import distributed_c10d as c10d
 
 import rankshift
-from rankshift.runtime.worker import Worker
+from rankshift.worker.loop import Worker
 
 become, rank = Worker.become, int(os.environ["PMI_RANK"])
 if nodes := os.environ.get("RANKSHIFT_TEST_NODES"):

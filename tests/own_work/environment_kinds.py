@@ -14,7 +14,7 @@ UNSEEDED = np.random.default_rng()
 SERVED = 0
 
 
-class Drawing:
+class SamplingParams:
     def __init__(self, source):
         self.source = source
         self.parts = {"deep": [random.Random(0)]}

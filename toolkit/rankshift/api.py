@@ -7,6 +7,7 @@ from rankshift import console, printing
 from rankshift.config import Config
 from rankshift.config.loading import ConfigSource, load_config
 from rankshift.errors import StoppedError
+from rankshift.hub.start import Inputs
 from rankshift.launch import local
 from rankshift.launch.task import conclude, run_task
 from rankshift.preflight.inputs import check_disk, check_inputs
@@ -15,7 +16,6 @@ from rankshift.preflight.settings import as_it_runs
 from rankshift.preflight.settle import settle
 from rankshift.printing import log
 from rankshift.processes import launched_tasks
-from rankshift.runtime.start import Inputs
 from rankshift.slurm import requeue
 from rankshift.slurm import submit as slurm
 from rankshift.storage import parent

@@ -11,18 +11,19 @@ from typing import Annotated
 
 import typer
 
-from rankshift import __version__, api, sweep
+from rankshift import __version__, api
+from rankshift.commands import sweep
+from rankshift.commands.evaluate import evaluate
+from rankshift.commands.export import export_step
+from rankshift.commands.reproduce import reproduce
 from rankshift.config.loading import load_config
 from rankshift.demo import demo_config
 from rankshift.errors import InputError
-from rankshift.evaluate import evaluate
-from rankshift.export import export_step
 from rankshift.launch.task import errors_as_exit_status
 from rankshift.printing import print_log
 from rankshift.report.page import write_report
 from rankshift.report.sweep_table import Table
 from rankshift.report.transcript import as_text
-from rankshift.reproduce import reproduce
 from rankshift.simulate import forecast
 from rankshift.slurm import restart, status
 from rankshift.slurm.doctor import examine

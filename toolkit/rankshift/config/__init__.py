@@ -125,7 +125,7 @@ class Config(Section):
         return min(self.rollout.version_lag, self.steps) + 1
 
     @property
-    def has_drafts(self) -> bool:
+    def has_interim_weights(self) -> bool:
         """Whether a step makes more than one update."""
         return self.train.updates_per_step * self.train.epochs > 1
 

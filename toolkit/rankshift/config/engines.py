@@ -28,12 +28,12 @@ class Engine(NamedTuple):
 
 
 SAMPLERS = {
-    "torch": Engine("rankshift.rollout.torch_engine:TorchEngine", keeps_streams=True),
+    "torch": Engine("rankshift.engines.torch_engine:TorchEngine", keeps_streams=True),
     "vllm": Engine(
-        "rankshift.rollout.vllm_engine:VllmEngine",
+        "rankshift.engines.vllm_engine:VllmEngine",
         extra="vllm",
         versions=">=0.26,<0.37",
-        check="rankshift.rollout.vllm_preflight:check",
+        check="rankshift.engines.vllm_preflight:check",
         reserves_memory=True,
         splits_layers=True,
         fixes_long_rope=True,

@@ -55,7 +55,7 @@ class Store:
         return Entry(*pickle.loads(os.pread(descriptor, stop - start, start)))
 
 
-class Order:
+class Shuffle:
     """The endless sequence of entries that a run trains on. Each pass is shuffled anew."""
 
     def __init__(self, count: int, seed: int, shuffle: bool) -> None:

@@ -12,7 +12,7 @@ import httpx
 from openenv.core.generic_client import GenericEnvClient
 from websockets.exceptions import ConnectionClosed
 
-from rankshift.rollout.adapter import Adapter, SessionLostError, UnsupportedError
+from rankshift.environments.adapter import Adapter, SessionLostError, UnsupportedError
 
 Schema = dict[str, Any]
 

@@ -16,6 +16,7 @@ from verifiers.v1.configs.agent import agent_config_fields
 from verifiers.v1.utils.loaders import load_environment, resolve_env_config
 
 from rankshift.data.prompts import Message
+from rankshift.environments.adapter import Adapter, Turn, UnsupportedError
 from rankshift.environments.verifiers_agent import NoRuntime, Server, WaitingClient, take_seat
 from rankshift.environments.verifiers_needs import (
     check_needs,
@@ -24,8 +25,7 @@ from rankshift.environments.verifiers_needs import (
     refuse_runtime,
 )
 from rankshift.errors import first_line
-from rankshift.rollout.adapter import Adapter, Turn, UnsupportedError
-from rankshift.rollout.observations import text_of_result
+from rankshift.tools.observations import text_of_result
 
 _ENDLESS_TASKS = 10_000
 

@@ -19,7 +19,7 @@ from verifiers.v1.runtimes import ProgramResult, SubprocessConfig
 from verifiers.v1.runtimes.subprocess import SubprocessRuntime
 
 from rankshift.data.prompts import Message
-from rankshift.rollout.adapter import Turn
+from rankshift.environments.adapter import Turn
 
 _NO_TIME_LIMIT_S = 1e9
 

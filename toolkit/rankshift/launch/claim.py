@@ -12,10 +12,14 @@ import transformers
 from mpi4py import MPI
 
 from rankshift import host, signals
+from rankshift.comm.cell import check_places
+from rankshift.comm.failure import Failures
+from rankshift.comm.world import World
 from rankshift.config import Config
 from rankshift.config.private import with_variables
 from rankshift.device import Device
 from rankshift.errors import InputError, JobError, StoppedError
+from rankshift.hub.start import Inputs, Start
 from rankshift.launch import gpus as node_gpus
 from rankshift.models.shape import Shape
 from rankshift.preflight import libraries, live_processes
@@ -25,13 +29,9 @@ from rankshift.preflight.resume import Resume
 from rankshift.preflight.settings import as_it_runs
 from rankshift.preflight.settle import settle, warn_of_idle_steps
 from rankshift.printing import log
-from rankshift.runtime.cell import check_places
-from rankshift.runtime.failure import Failures
-from rankshift.runtime.job import Job
-from rankshift.runtime.start import Inputs, Start
-from rankshift.runtime.world import World
 from rankshift.storage import attempts, code, files, parent
 from rankshift.storage.run_folder import RunFolder
+from rankshift.worker.job import Job
 
 
 def join(

@@ -16,6 +16,7 @@ from rankshift import signals
 from rankshift.config import Config
 from rankshift.config.loading import dump_config
 from rankshift.errors import InputError, JobError, StoppedError
+from rankshift.hub.start import Inputs
 from rankshift.launch.mpi_library import local_launcher
 from rankshift.launch.task import OWN_LAUNCH
 from rankshift.processes import (
@@ -25,7 +26,6 @@ from rankshift.processes import (
     clean_environment,
     die_with_parent,
 )
-from rankshift.runtime.start import Inputs
 from rankshift.storage import attempts
 from rankshift.storage.run_folder import RunFolder
 

@@ -13,6 +13,7 @@ from typing import Any
 from rankshift import signals
 from rankshift.config import Config
 from rankshift.errors import InputError, JobError, StoppedError
+from rankshift.hub.start import Inputs
 from rankshift.launch import node
 from rankshift.preflight.inputs import check_inputs
 from rankshift.printing import fit_to_show, log
@@ -23,7 +24,6 @@ from rankshift.processes import (
     launched_rank,
     launched_tasks,
 )
-from rankshift.runtime.start import Inputs
 from rankshift.storage.code import Code
 from rankshift.storage.run_folder import RunFolder
 

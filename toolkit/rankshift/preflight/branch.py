@@ -5,8 +5,8 @@ from pathlib import Path
 from rankshift.config import Config, yaml_file
 from rankshift.config.defaults import changed_settings
 from rankshift.errors import InputError
+from rankshift.hub.start import Inputs, Origin
 from rankshift.printing import log
-from rankshift.runtime.start import Inputs, Origin
 from rankshift.storage import parent
 from rankshift.storage.run_folder import RunFolder, step_of
 

@@ -7,17 +7,17 @@ from rankshift.config import Config
 from rankshift.data.dataset import TASK_COLUMN, Dataset
 from rankshift.data.prompts import is_blank
 from rankshift.data.rows import Row
-from rankshift.errors import InputError, JobError
-from rankshift.rollout.adapter import UnsupportedError
-from rankshift.rollout.environment import (
+from rankshift.environments.adapter import UnsupportedError
+from rankshift.environments.hosted import (
     KEY,
     Beginning,
     Description,
     NoRoom,
     environment_service,
 )
+from rankshift.errors import InputError, JobError
 from rankshift.storage.code import Code
-from rankshift.usercode.forks import Forks
+from rankshift.usercode.forks import EnvProcesses
 
 _FAILED_TRIALS = 4
 # So many episodes that all begin alike are no longer chance.
@@ -49,7 +49,7 @@ class EnvironmentCheck:
         self._config = config
         self._runs_here = runs_here
         with _about_the_environment():
-            self._forks = Forks(environment_service(config), code)
+            self._forks = EnvProcesses(environment_service(config), code)
         self.helper = self._forks.parent
         try:
             with _about_the_environment():

@@ -52,7 +52,7 @@ def _check_teacher(config: Config, files: ModelFiles, student: ModelFiles, ours:
 
 
 def _check_reward_model(config: Config, files: ModelFiles) -> None:
-    from rankshift.rewards.model import Reader, UnreadableError
+    from rankshift.scoring.reward_model import Reader, UnreadableError
 
     reader = Reader(files, config)
     if config.tools.has_turns and not reader.backend.chat_template:

@@ -12,6 +12,7 @@ from rankshift.data.dataset import Dataset, Reader
 from rankshift.data.prompts import Prompt
 from rankshift.data.rows import Row
 from rankshift.errors import InputError
+from rankshift.hub.start import Inputs
 from rankshift.models.files import ModelFiles, locate
 from rankshift.preflight import internals, libraries
 from rankshift.preflight.branch import weights_in
@@ -19,8 +20,7 @@ from rankshift.preflight.frozen_models import find_frozen
 from rankshift.preflight.own_code import OwnCode
 from rankshift.preflight.resume import Resume
 from rankshift.preflight.settings import as_it_runs
-from rankshift.rewards.references import doubter
-from rankshift.runtime.start import Inputs
+from rankshift.scoring.references import doubter
 from rankshift.storage import files
 from rankshift.storage.code import Code
 from rankshift.storage.run_folder import RunFolder

@@ -270,7 +270,7 @@ class MemoryPlan:
         parts: Parts = {
             "optimizer state": state_bytes * parameters * ranks / machine.workers,
             "weight store": self._width
-            * (parameters * (config.versions_kept + config.has_drafts) + base),
+            * (parameters * (config.versions_kept + config.has_interim_weights) + base),
             "libraries~": ranks * 2**30 * libraries,
         }
         if self._environments:

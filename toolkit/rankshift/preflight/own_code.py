@@ -10,11 +10,11 @@ from rankshift.config import Config
 from rankshift.data.dataset import Dataset
 from rankshift.errors import InputError
 from rankshift.preflight.environment import EnvironmentCheck, as_bad_input
-from rankshift.rewards.scoring import reward_arguments, reward_service
-from rankshift.rollout.tools import tool_service
 from rankshift.samples import Sample
+from rankshift.scoring.rewards import reward_arguments, reward_service
 from rankshift.storage import files
 from rankshift.storage.code import Code
+from rankshift.tools.functions import tool_service
 from rankshift.usercode.helper import Helper, Service
 
 

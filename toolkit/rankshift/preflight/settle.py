@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from rankshift.config import Config
 from rankshift.errors import InputError
+from rankshift.hub.start import Inputs, Origin
 from rankshift.preflight.branch import find_origin, warn_of_new_defaults
 from rankshift.preflight.resume import Resume
 from rankshift.preflight.settings import as_it_runs
 from rankshift.printing import log
-from rankshift.runtime.start import Inputs, Origin
 from rankshift.storage.run_folder import RunFolder
 
 

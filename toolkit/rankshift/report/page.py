@@ -10,7 +10,6 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from rankshift.config import yaml_file
 from rankshift.config.private import keep_secrets, public_values
 from rankshift.errors import InputError, did_you_mean
-from rankshift.record.slow_ranks import slow_ranks
 from rankshift.report import charts
 from rankshift.report.activity import Activity
 from rankshift.report.failures import failures_of, useful_share
@@ -18,6 +17,7 @@ from rankshift.report.output import check_output
 from rankshift.storage import files
 from rankshift.storage.run_folder import RunFolder
 from rankshift.storage.trajectories import read_samples
+from rankshift.worker.slow_ranks import slow_ranks
 
 _CURVES = {
     "Reward": "reward",

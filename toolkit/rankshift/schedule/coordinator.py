@@ -14,7 +14,7 @@ from statistics import stdev
 
 from rankshift.errors import JobError
 from rankshift.schedule import messages
-from rankshift.schedule.judging import Judging
+from rankshift.schedule.device_scoring import DeviceScoring
 from rankshift.schedule.messages import (
     Command,
     Event,
@@ -44,7 +44,7 @@ class Coordinator:
         """When it wants a Tick, if no other event comes first."""
         self._order = (FirstDone if plan.is_first_done else Fixed)(plan, self.state)
         self._sampling = Sampling(self.state, self._order, self._samplers_per_step)
-        self._judging = Judging(self.state)
+        self._device_scoring = DeviceScoring(self.state)
         self._evaluated: defaultdict[int, list[GroupId]] = defaultdict(list)
         self._dropped: defaultdict[int, list[GroupId]] = defaultdict(list)
         self._tokens: dict[GroupId, int] = {}
@@ -82,9 +82,9 @@ class Coordinator:
             case messages.Crowded():
                 state.is_crowded = True
             case messages.Rewarded(group):
-                self._judging.waiting.append(group)
+                self._device_scoring.waiting.append(group)
             case Scored(group):
-                self._judging.note_scored(group)
+                self._device_scoring.note_scored(group)
                 self._sampling.note_scored(group)
                 self._take_in(event)
             case messages.Switched(_, seconds):
@@ -154,7 +154,7 @@ class Coordinator:
             self._enter_update()
         if state.step == self.plan.end:
             return orders + self._to_all(messages.Stop())
-        orders += [*self._hand_out(reporter), *self._judging.hand_out()]
+        orders += [*self._hand_out(reporter), *self._device_scoring.hand_out()]
         self._check_not_starved()
         return orders
 
@@ -263,5 +263,7 @@ class Coordinator:
             unit.append(ready.popleft().group)
         rank.training += 1
         self.state.trainers.add(rank.index)
-        draft = self.state.updates - 1 if self.state.updates % self.plan.updates_per_step else None
-        return Train(tuple(unit), self.state.version, reason, team, draft, self._reward_std)
+        interim = (
+            self.state.updates - 1 if self.state.updates % self.plan.updates_per_step else None
+        )
+        return Train(tuple(unit), self.state.version, reason, team, interim, self._reward_std)

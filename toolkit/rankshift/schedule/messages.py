@@ -67,7 +67,7 @@ class Generated:
     ended: tuple[Part, ...] = ()
     paused: tuple[Part, ...] = ()
     """They wait for tools, hold no rank, and are Resumed later."""
-    handed_back: tuple[Part, ...] = ()
+    preempted: tuple[Part, ...] = ()
     reread_s: float = 0.0
     """What another rank would take to read the samples that are still in the batch."""
 
@@ -134,14 +134,14 @@ class Train:
     version: int
     reason: str = ""
     team: Team | None = None
-    draft: int | None = None
+    interim: int | None = None
     """Set after the step's first update: train on what the update of this number has left."""
     reward_std: float = 0.0
     """Over the whole step, where the advantage needs that."""
 
 
 @dataclass(frozen=True, slots=True)
-class Judge:
+class Score:
     """Run the frozen models over this group, in whatever role."""
 
     group: GroupId
@@ -162,7 +162,7 @@ class Update:
     number: int
     """The updates that came before it."""
     version: int | None
-    """The one that it publishes. All but a step's last update leave a draft, for trainers alone."""
+    """The one that it publishes. All but a step's last leave interim weights, for trainers."""
     divisor: int
     """What the summed loss is divided by: the total of the groups' own."""
     trainers: tuple[int, ...]
@@ -185,4 +185,4 @@ class Stop:
 
 
 Event = Switched | Generated | Resumed | Crowded | Rewarded | Scored | Trained | Tick
-Command = Generate | Train | Judge | Disband | Update | Close | Stop
+Command = Generate | Train | Score | Disband | Update | Close | Stop

@@ -9,7 +9,7 @@ def plan_for(
 ) -> Plan:
     repeats_rollout = reproducible is True
     # In fixed order a sample's seed alone decides its tokens, wherever it is handed.
-    may_hand_back = rollout.is_first_done or (rollout.traits.keeps_streams and not repeats_rollout)
+    may_preempt = rollout.is_first_done or (rollout.traits.keeps_streams and not repeats_rollout)
     return Plan(
         workers // rollout.tensor_parallel,
         steps,
@@ -20,7 +20,7 @@ def plan_for(
         fixed_unit=rollout.fixed_unit if repeats_rollout else None,
         samples=rollout.samples_per_prompt,
         max_age=rollout.max_age if rollout.is_first_done else None,
-        hands_back=may_hand_back,
+        hands_back=may_preempt,
         trains_singly=bool(reproducible),
         parts=train.updates_per_step,
         epochs=train.epochs,

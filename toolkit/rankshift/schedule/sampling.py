@@ -48,7 +48,7 @@ class Sampling:
 
     def note_generated(self, event: Generated) -> None:
         state, rank = self._state, self._state.ranks[event.rank]
-        left = (*event.ended, *event.paused, *event.handed_back)
+        left = (*event.ended, *event.paused, *event.preempted)
         rank.generating -= sum(len(part.samples) for part in left)
         rank.reread_s = event.reread_s
         self._note_room(rank)
@@ -57,7 +57,7 @@ class Sampling:
         for part in event.paused:
             self.with_helpers += len(part.samples)
             state.rates.note_waiting(part.group, state.now)
-        for part in reversed(event.handed_back):
+        for part in reversed(event.preempted):
             self._put_back(part)
         state.rates.note_generated(event, batch_is_empty=not rank.generating)
 

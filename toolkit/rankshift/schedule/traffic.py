@@ -1,4 +1,4 @@
-"""The bytes that a rank sends and receives in an update, as runtime/exchange.py moves them."""
+"""The bytes that a rank sends and receives in an update, as worker/exchange.py moves them."""
 
 import math
 from typing import NamedTuple

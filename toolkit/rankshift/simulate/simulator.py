@@ -172,7 +172,7 @@ class Simulation:
         self._decode(rank, steps)
         if rank.batch:
             self._plan_next_change(rank)
-        # As a real rank does: see runtime/rollouts.py.
+        # As a real rank does: see worker/generation.py.
         counts = Counter(row.group for row in rank.left)
         is_due = any(counts[group] == rank.rows[group] for group in counts)
         is_due |= 4 * len(rank.left) >= self._scenario.rollout.max_sequences
@@ -183,18 +183,18 @@ class Simulation:
         shape = self._shape(row.group)
         return row.tokens == shape.prompt_tokens + shape.lengths[row.number]
 
-    def _report(self, rank: _Rank, handed_back: list[Row]) -> None:
+    def _report(self, rank: _Rank, preempted: list[Row]) -> None:
         ended, paused = list[Row](), list[Row]()
         for row in rank.left:
             (ended if self._is_last_turn(row) else paused).append(row)
-        for row in paused + handed_back:
+        for row in paused + preempted:
             self._tokens[row.group, row.number] = row.tokens - self._shape(row.group).prompt_tokens
-        rank.rows -= Counter(row.group for row in rank.left + handed_back)
-        at = max(self._now, rank.free_at) if handed_back else self._now
+        rank.rows -= Counter(row.group for row in rank.left + preempted)
+        at = max(self._now, rank.free_at) if preempted else self._now
         seconds, rank.reported_at, rank.left = max(0, at - rank.reported_at), at, []
         self._busy_s += seconds
         reread_s = rank.batch.tokens * self._costs.prompt_token
-        parts = _parts(ended), _parts(paused), _parts(handed_back)
+        parts = _parts(ended), _parts(paused), _parts(preempted)
         self._at(at, self._tell, messages.Generated(rank.index, seconds, *parts, reread_s))
         for row in paused:
             resumed = messages.Resumed(Part(row.group, (row.number,)))

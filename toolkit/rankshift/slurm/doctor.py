@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rankshift.comm.network import Network
 from rankshift.config import Config
 from rankshift.config.job import SlurmConfig
 from rankshift.config.private import keep_secrets
@@ -20,7 +21,6 @@ from rankshift.launch import mpi_library
 from rankshift.launch.local import ONE_HOST
 from rankshift.printing import fit_to_show
 from rankshift.processes import clean_environment
-from rankshift.runtime.network import Network
 from rankshift.slurm.probe import LINKS_MARK, MARK
 from rankshift.slurm.request import mpi_plugin, setup_lines
 from rankshift.storage.run_folder import RunFolder

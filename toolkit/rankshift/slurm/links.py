@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from rankshift.comm.tensor_group import TensorGroup
+from rankshift.comm.world import World
 from rankshift.device import Device
-from rankshift.runtime.tensor_group import TensorGroup
-from rankshift.runtime.world import World
 
 _TIMEOUT_S = 120
 

@@ -17,8 +17,8 @@ from rankshift.config.job import RanksConfig
 from rankshift.config.learning import RolloutConfig
 from rankshift.config.private import keep_secrets
 from rankshift.errors import InputError, JobError
+from rankshift.hub.start import Inputs
 from rankshift.printing import fit_to_show
-from rankshift.runtime.start import Inputs
 from rankshift.slurm import queue, queued, restart, status, variables
 from rankshift.slurm.request import request, slurm_workers, task_python
 from rankshift.storage import attempts, files

@@ -39,7 +39,7 @@ class GradientSum:
         self._parked: torch.Tensor | None = None
         self._is_empty = True
         self._unchecked: list[tuple[str, torch.Tensor]] = []
-        self.is_spoiled = False
+        self.is_non_finite = False
         """Fixed point has no NaN, so this stands for one."""
 
     def begin(self) -> None:
@@ -95,7 +95,7 @@ class GradientSum:
             if (span := self._layout.places[name][0]).start >= self._on_device:
                 _add_whole_numbers(self._on_host()[span], self._landed(span), 2**20)
             if not math.isfinite(magnitude):
-                self.is_spoiled = True
+                self.is_non_finite = True
             elif magnitude >= self._limit:
                 raise JobError(
                     f"the gradient of {name} reaches {magnitude / self.scale:g}, and a "
@@ -124,4 +124,4 @@ class GradientSum:
         return total
 
     def clear(self) -> None:
-        self._parked, self._is_empty, self.is_spoiled = None, True, False
+        self._parked, self._is_empty, self.is_non_finite = None, True, False

@@ -17,7 +17,7 @@ from rankshift.train.batching import Piece
 from rankshift.train.packing import Packing
 
 
-class Reading(NamedTuple):
+class LogprobOptions(NamedTuple):
     """What is taken from each token's logits."""
 
     temperature: float
@@ -26,21 +26,21 @@ class Reading(NamedTuple):
     """Tokens that count as one, so that each gets the probability of all. It has no gradient."""
 
     @classmethod
-    def of(cls, config: Config) -> "Reading":
+    def of(cls, config: Config) -> "LogprobOptions":
         return cls(config.rollout.temperature, bool(config.train.entropy_coef))
 
 
-def completion_logprobs(model: Model, pieces: Sequence[Piece], reading: Reading) -> Tensor:
+def completion_logprobs(model: Model, pieces: Sequence[Piece], options: LogprobOptions) -> Tensor:
     """A row for each sampled token, in order: its log-probability, and perhaps the entropy."""
     if not model.shares_prompts:
-        return torch.cat([_plain(model, piece, reading) for piece in pieces])
+        return torch.cat([_plain(model, piece, options) for piece in pieces])
     packing = Packing(model, pieces)
     ids, positions = model.tensor(packing.ids), model.tensor(packing.positions)
     model.routing.force(packing.experts, model.tensor)
     hidden = model.hidden_states(ids, positions, packing.attention)
     model.routing.count(predictors := model.tensor(packing.predictors))
     hidden = hidden.index_select(0, predictors)
-    with _head_as(model, partial(_pick_in_chunks, model, model.head.forward, reading)):
+    with _head_as(model, partial(_pick_in_chunks, model, model.head.forward, options)):
         return model.head(hidden, _targets(model, pieces))
 
 
@@ -61,12 +61,12 @@ def _head_as(model: Model, forward: Callable[..., Tensor]) -> Iterator[None]:
 def _pick_in_chunks(
     model: Model,
     head: Callable[[Tensor], Tensor],
-    reading: Reading,
+    options: LogprobOptions,
     hidden: Tensor,
     targets: Tensor,
 ) -> Tensor:
     def through_head(states: Tensor, ids: Tensor) -> Tensor:
-        return _Pick.apply(head(states), ids, reading)
+        return _Pick.apply(head(states), ids, options)
 
     # Only the last chunk's logits are kept. The others are computed again in the backward pass.
     rows = max(1, model.device.logits_per_chunk // model.head.out_features)
@@ -79,17 +79,17 @@ class _Pick(torch.autograd.Function):
     """`log_softmax` and `gather` in a single buffer the size of the logits, not in four."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, ids: Tensor, reading: Reading) -> Any:
+    def forward(ctx: Any, logits: Tensor, ids: Tensor, options: LogprobOptions) -> Any:
         logprobs = logits.float()
-        if reading.temperature != 1:
-            logprobs /= reading.temperature
+        if options.temperature != 1:
+            logprobs /= options.temperature
         torch.log_softmax(logprobs, dim=1, out=logprobs)
-        found, ctx.reading = logprobs.gather(1, ids[:, None]), reading
-        if reading.pooled:
-            pooled = upload(list(reading.pooled), torch.long, logits.device)
+        found, ctx.options = logprobs.gather(1, ids[:, None]), options
+        if options.pooled:
+            pooled = upload(list(options.pooled), torch.long, logits.device)
             together = logprobs.index_select(1, pooled).logsumexp(dim=1, keepdim=True)
             found = torch.where((ids[:, None] == pooled).any(dim=1, keepdim=True), together, found)
-        if reading.with_entropy:
+        if options.with_entropy:
             entropy = -logprobs.exp().mul_(logprobs).nansum(dim=1, keepdim=True)
             found = torch.cat([found, entropy], dim=1)
         ctx.save_for_backward(logprobs, ids, found)
@@ -98,25 +98,25 @@ class _Pick(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         logprobs, ids, found = ctx.saved_tensors
-        weights = of_token = gradient[:, :1] / ctx.reading.temperature
-        if ctx.reading.with_entropy:
-            of_entropy = gradient[:, 1:] / ctx.reading.temperature
+        weights = of_token = gradient[:, :1] / ctx.options.temperature
+        if ctx.options.with_entropy:
+            of_entropy = gradient[:, 1:] / ctx.options.temperature
             weights = logprobs.clamp(min=-1e4).add_(found[:, 1:]).mul_(of_entropy).add_(of_token)
         return logprobs.exp_().mul_(-weights).scatter_add_(1, ids[:, None], of_token), None, None
 
 
-def _plain(model: Model, piece: Piece, reading: Reading) -> Tensor:
+def _plain(model: Model, piece: Piece, options: LogprobOptions) -> Tensor:
     if not model.rope_switch:
-        return _in_rows(model, piece, reading, range(2**31))
+        return _in_rows(model, piece, options, range(2**31))
     # Both passes are always made, since ZeRO-3's ranks must make the same calls.
     short = max(0, model.rope_switch + 1 - len(piece.prompt_ids))
-    found = [_in_rows(model, piece, reading, each) for each in (range(short), range(short, 2**31))]
+    found = [_in_rows(model, piece, options, each) for each in (range(short), range(short, 2**31))]
     is_long = [at >= short for s in piece.samples for at in s.own(range(len(s.ids)))]
     order = np.argsort(is_long, kind="stable").argsort()
     return torch.cat(found).index_select(0, model.tensor(order))
 
 
-def _in_rows(model: Model, piece: Piece, reading: Reading, wanted: range) -> Tensor:
+def _in_rows(model: Model, piece: Piece, options: LogprobOptions, wanted: range) -> Tensor:
     """Of the tokens at these places. Padding on the right needs no mask in a causal model."""
     samples, prompt = piece.samples, piece.prompt_ids
     places = [(n, at) for n, s in enumerate(samples) for at in s.own(range(len(s.ids)))]
@@ -139,7 +139,7 @@ def _in_rows(model: Model, piece: Piece, reading: Reading, wanted: range) -> Ten
         return output.logits
 
     if not model.head_gives_logits:
-        return _Pick.apply(select(run()), targets, reading)
-    pick = partial(_pick_in_chunks, model, model.head.forward, reading)
+        return _Pick.apply(select(run()), targets, options)
+    pick = partial(_pick_in_chunks, model, model.head.forward, options)
     with _head_as(model, lambda hidden: pick(select(hidden), targets)):
         return run()

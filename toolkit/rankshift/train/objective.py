@@ -41,7 +41,9 @@ class Objective:
         columns |= {"entropy": found[:, 1]} if self.algorithm.entropy_coef else {}
         if coef := self.algorithm.teacher_coef:
             taught = [value for s, _ in samples for value in s.own(s.columns[TEACHER_LOGPROBS])]
-            columns["lesson"] = coef * (upload(taught, found.dtype, found.device) - sampled)
+            columns["distillation_advantage"] = coef * (
+                upload(taught, found.dtype, found.device) - sampled
+            )
         sizes = [sample.sampled_tokens for sample, _ in samples]
         split = {name: values.split(sizes) for name, values in columns.items()}
         each = [
@@ -64,11 +66,13 @@ class Objective:
         reference: Tensor | None = None,
         first: Tensor | None = None,
         entropy: Tensor | None = None,
-        lesson: Tensor | None = None,
+        distillation_advantage: Tensor | None = None,
     ) -> dict[str, Tensor]:
         """Its loss, and sums over its tokens for the metrics."""
         rule, tokens = self.algorithm, len(logprobs)
-        advantage = advantage if lesson is None else advantage + lesson
+        advantage = (
+            advantage if distillation_advantage is None else advantage + distillation_advantage
+        )
         old = (logprobs.detach() if first is None else first) if rule.importance_cap else sampled
         ratio = losses.RATIOS[rule.ratio](logprobs - old)
         values = logprobs, old, reference, ratio, advantage, rule.clip_low, rule.clip_high

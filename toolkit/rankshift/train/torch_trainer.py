@@ -16,7 +16,7 @@ from rankshift.storage.code import Code
 from rankshift.train.batching import Piece, micro_batches
 from rankshift.train.gradients import GradientSum
 from rankshift.train.in_place import skip_dense_gradients
-from rankshift.train.logprobs import Reading, completion_logprobs
+from rankshift.train.logprobs import LogprobOptions, completion_logprobs
 from rankshift.train.objective import Objective
 from rankshift.train.trainer import Totals
 
@@ -30,7 +30,9 @@ class TorchTrainer:
         self._totals, self._reference = Totals(), reference
         self._weights: Weights | None = None
         # An adapter is small enough to be swapped for the reference's at each unit.
-        self._referee = model.replica(reference) if reference and not model.adapter else model
+        self._reference_model = (
+            model.replica(reference) if reference and not model.adapter else model
+        )
         samples = config.rollout.prompts_per_step * config.rollout.samples_per_prompt
         max_terms = samples if config.reproducible else None
         on_host = config.offload.host_sum_fraction
@@ -48,8 +50,8 @@ class TorchTrainer:
         return self._sum.scale
 
     @property
-    def is_spoiled(self) -> bool:
-        return self._sum.is_spoiled
+    def is_non_finite(self) -> bool:
+        return self._sum.is_non_finite
 
     @property
     def mirror(self) -> Model | None:
@@ -66,7 +68,10 @@ class TorchTrainer:
             # A layer that is computed again must find its own pass's experts.
             batches = [[piece] for batch in batches for piece in batch]
         with self._model.device.same_bits(bool(self._config.reproducible)):
-            others = {"reference": (self._referee, self._reference), "first": (self._model, first)}
+            others = {
+                "reference": (self._reference_model, self._reference),
+                "first": (self._model, first),
+            }
             fixed = {name: self._under(*pair, batches) for name, pair in others.items() if pair[1]}
             for at, pieces in enumerate(batches):
                 self._sum.begin()
@@ -78,8 +83,8 @@ class TorchTrainer:
         """Each micro-batch's log-probabilities under other weights."""
         assert self._weights
         model.load(weights)
-        reading = Reading(self._config.rollout.temperature)
-        found = [completion_logprobs(model, pieces, reading)[:, 0] for pieces in batches]
+        options = LogprobOptions(self._config.rollout.temperature)
+        found = [completion_logprobs(model, pieces, options)[:, 0] for pieces in batches]
         model.routing.finish()
         self._model.load(self._weights)
         return found
@@ -97,11 +102,11 @@ class TorchTrainer:
 
     def sleep(self) -> None:
         self._sum.park()
-        for model in {self._model, self._referee}:
+        for model in {self._model, self._reference_model}:
             model.release()
 
     def _backward(self, pieces: list[Piece], fixed: dict[str, torch.Tensor]) -> None:
-        found = completion_logprobs(self._model, pieces, Reading.of(self._config))
+        found = completion_logprobs(self._model, pieces, LogprobOptions.of(self._config))
         loss, totals = self._objective(pieces, found, fixed)
         # The scale is a power of two, so it changes no digit.
         (loss * self._sum.scale).backward()

@@ -71,7 +71,7 @@ class Trainer(Protocol):
         """What `gradient` is multiplied by."""
 
     @property
-    def is_spoiled(self) -> bool:
+    def is_non_finite(self) -> bool:
         """Whether it has met a gradient that is not finite, and that `gradient` cannot show."""
 
     @property

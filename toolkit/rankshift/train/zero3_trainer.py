@@ -35,7 +35,7 @@ from rankshift.samples import Group, Sample
 from rankshift.schedule.messages import Team
 from rankshift.storage.code import Code
 from rankshift.train.batching import Piece, micro_batches
-from rankshift.train.logprobs import Reading, completion_logprobs
+from rankshift.train.logprobs import LogprobOptions, completion_logprobs
 from rankshift.train.objective import Objective
 from rankshift.train.trainer import Totals
 
@@ -46,16 +46,16 @@ _FILLER = [Piece([0], [Sample([0], [0.0])], [0.0])]
 class _Root(torch.nn.Module):
     """ZeRO-3 needs one outermost call, in which every rank calls the same layers equally often."""
 
-    def __init__(self, model: Model, reading: Reading) -> None:
+    def __init__(self, model: Model, options: LogprobOptions) -> None:
         super().__init__()
-        self.inner, self._model, self._reading = model.module, model, reading
+        self.inner, self._model, self._options = model.module, model, options
         # torch's own linear saves a view of the gathered weight, which would keep it all alive.
         for layer in self.modules():
             if type(layer) is torch.nn.Linear:
                 layer.forward = partial(_sharded_linear, layer)  # type: ignore[method-assign]
 
     def forward(self, pieces: list[Piece]) -> torch.Tensor:
-        return completion_logprobs(self._model, pieces, self._reading)
+        return completion_logprobs(self._model, pieces, self._options)
 
 
 def _sharded_linear(layer: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
@@ -64,7 +64,7 @@ def _sharded_linear(layer: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tenso
 
 class Zero3Trainer:
     gradient_scale = 1.0
-    is_spoiled = False
+    is_non_finite = False
     mirror = None
 
     def __init__(
@@ -181,7 +181,7 @@ class Zero3Trainer:
         self._form_group(team)
         _forget_earlier_teams(self._template.device.torch)
         model = self._template.replica(weights)
-        root = _Root(model, Reading.of(self._config))
+        root = _Root(model, LogprobOptions.of(self._config))
         if self._config.train.activation_checkpointing:
             model.recompute_layers()
         settings = _settings(weights.flat.dtype, model.base_layout.elements)

@@ -96,7 +96,7 @@ def _capped_output() -> Iterator[None]:
         thread.join(0.1)
 
 
-class Fork(Line):
+class EnvProcess(Line):
     def __init__(self, pipe: Connection, label: str, pid: int) -> None:
         super().__init__(pipe, label)
         self.pid = pid
@@ -112,7 +112,7 @@ class Fork(Line):
         self._hang_up.poll(max(0, 1e3 * (until - time.monotonic())))
 
 
-class Forks:
+class EnvProcesses:
     """Safe to call from several threads. A fork's pipe closes when nothing refers to it."""
 
     def __init__(self, service: Service, code: Code) -> None:
@@ -121,19 +121,19 @@ class Forks:
         self._label = service.label
         self.parent = Helper(service, code)
         self._lock = threading.Lock()
-        self._live: set[Fork] = set()
+        self._live: set[EnvProcess] = set()
         self.is_closed = False
 
-    def start(self) -> Fork:
+    def start(self) -> EnvProcess:
         ours, theirs = Pipe()
         with theirs, self._lock:
             if self.is_closed:
                 raise JobError("the job is ending.")
-            fork = Fork(ours, self._label, self.parent.hand(theirs, "fork"))
+            fork = EnvProcess(ours, self._label, self.parent.hand(theirs, "fork"))
             self._live.add(fork)
         return fork
 
-    def end(self, *forks: Fork) -> None:
+    def end(self, *forks: EnvProcess) -> None:
         """Each gets a few seconds to close."""
         with self._lock:
             ending = self._live.intersection(forks)

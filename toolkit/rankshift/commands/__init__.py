@@ -1,0 +1,1 @@
+"""The commands that work on finished runs, or on many runs at once."""

@@ -1,0 +1,384 @@
+"""The `vllm` rollout engine: one engine inside the rank, for as long as the rank lives.
+
+The workarounds below are for the versions of vLLM that `config/engines.py` names.
+`vllm_preflight.py` lists the private names that they need.
+"""
+
+import dataclasses
+import math
+import os
+import re
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+# vLLM reads these when it is imported.
+os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+# 0.36 would rather load in place, where `requiring_every_matrix` cannot see what is missing.
+os.environ.setdefault("VLLM_RELOAD_MODE", "layerwise")
+
+import torch
+from transformers.core_model_loading import revert_weight_conversion
+from vllm import EngineArgs, LLMEngine, envs
+from vllm import SamplingParams as VllmParams
+from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.sampling_params import RequestOutputKind
+from vllm.usage.usage_lib import UsageContext
+
+from rankshift.config.learning import RolloutConfig
+from rankshift.engines.engine import (
+    Progress,
+    Request,
+    RequestSlot,
+    SamplingParams,
+    Seed,
+    Work,
+    sample_seeds,
+)
+from rankshift.engines.vllm_check import check_weights, requiring_every_matrix, stored_columns
+from rankshift.errors import JobError, first_line
+from rankshift.models.long_rope import has_long_rope
+from rankshift.models.module import Model
+from rankshift.models.routing import pack
+from rankshift.models.shape import Shape
+from rankshift.models.weights import Weights
+from rankshift.processes import launched_rank
+from rankshift.samples import EXPERTS, TOKEN_VERSIONS, Sample
+
+# What is learned depends on these, or the ranks' own GPUs do. The config cannot change them.
+_FIXED = {
+    # Log-probabilities otherwise ignore the temperature.
+    "logprobs_mode": "processed_logprobs",
+    "generation_config": "vllm",
+    "skip_tokenizer_init": True,
+    "trust_remote_code": False,
+    "pipeline_parallel_size": 1,
+    "data_parallel_size": 1,
+    "quantization": None,
+}
+# Newer versions have these.
+_OFF = (
+    # From 0.36 it is on by default, and caps the GPU memory of the whole process, in which the
+    # trainer and the update also work.
+    "enable_extensible_kv_cache",
+    # It would go round `_divide_logits`.
+    "enable_batch_sharded_sampling",
+)
+SET_BY_RANKSHIFT = (
+    *_FIXED,
+    *_OFF,
+    *("model", "dtype", "enable_sleep_mode", "distributed_executor_backend"),
+)
+ARGUMENTS = [field.name for field in dataclasses.fields(EngineArgs)]
+_CACHE_ROOT = Path(envs.VLLM_CACHE_ROOT)
+
+
+def engine_arguments(model: Model, config: RolloutConfig, gpu_share: float) -> dict[str, Any]:
+    dtype, is_gpu = model.module.dtype, model.device.is_gpu
+    defaults: dict[str, Any] = {
+        "max_num_seqs": max(config.max_sequences, config.samples_per_prompt),
+        "enable_prefix_caching": True,
+        # The weights come from the store, so no rank reads the files for vLLM.
+        "load_format": "dummy",
+        "language_model_only": True,
+    }
+    if has_long_rope(text := model.module.config.get_text_config()):
+        # vLLM would stop at the length up to which the short rotation holds.
+        defaults["max_model_len"] = text.max_position_embeddings
+    if is_gpu:
+        defaults |= {"gpu_memory_utilization": gpu_share}
+        # Its own all-reduce shares a graph's buffers by CUDA IPC, which refuses expandable segments
+        # (vLLM's issue 42609, open in 0.32).
+        settings = (value for name, value in os.environ.items() if name.endswith("_ALLOC_CONF"))
+        if any("expandable_segments:True" in value for value in settings):
+            defaults["disable_custom_all_reduce"] = True
+    else:
+        # A CPU would compile for minutes, and take nearly all of the node's memory for its cache.
+        cache_bytes = Shape.read(model.folder).cpu_cache_bytes(dtype.itemsize, config)
+        defaults |= {"enforce_eager": True, "kv_cache_memory_bytes": cache_bytes}
+    ours = {"model": str(model.folder), "dtype": dtype, "enable_sleep_mode": is_gpu}
+    ours["tensor_parallel_size"] = cell = config.tensor_parallel
+    ours["distributed_executor_backend"] = "external_launcher" if cell > 1 else "uni"
+    if model.routing.replays:
+        ours["enable_return_routed_experts"] = True
+    if SamplingParams.of(config).is_truncated:
+        # The processed ones would be normalised over what top-p and top-k leave.
+        ours["logprobs_mode"] = "raw_logprobs"
+    ours |= {name: False for name in _OFF if name in ARGUMENTS}
+    return defaults | config.engine_args | _FIXED | ours
+
+
+@dataclasses.dataclass
+class _Running:
+    request: Request
+    number: int
+    versions: list[Any] = dataclasses.field(default_factory=list)
+    """Of the tokens that it had when the weights last changed."""
+
+
+@contextmanager
+def _same_threads() -> Iterator[None]:
+    """The count decides a CPU's bits, and the speed of its share of the update.
+
+    vLLM sets it to 1 on a GPU, and disables the setter on a CPU. With n-grams, numba sets it too.
+    """
+    threads, setter = torch.get_num_threads(), torch.set_num_threads
+    yield
+    torch.set_num_threads = setter
+    if torch.get_num_threads() != threads:
+        setter(threads)
+
+
+class VllmEngine:
+    def __init__(
+        self, model: Model, config: RolloutConfig, eos_ids: frozenset[int], gpu_share: float
+    ) -> None:
+        self._model, self._params, self._eos_ids = model, SamplingParams.of(config), eos_ids
+        warnings.filterwarnings("ignore", "`torch.distributed.reduce_op`", FutureWarning)
+        arguments = engine_arguments(model, config, gpu_share)
+        if config.tensor_parallel > 1:
+            _join_the_cell(model.device.torch)
+        # Each cell is the whole world to its vLLM, and a compiled graph holds its device's number.
+        own = f"rank-{launched_rank()}-{model.device.torch}".replace(":", "")
+        os.environ["VLLM_CACHE_ROOT"] = str(_CACHE_ROOT / own)
+        if not model.device.is_gpu and arguments["enforce_eager"]:
+            # The sampler would still spend a minute in the C++ compiler, and fail without one.
+            torch.compiler.set_stance("force_eager")
+        # To run a model that it lacks, vLLM rewrites transformers' class of it, which we use too.
+        decoder = model.module.base_model
+        decoder.do_not_compile, self._decoder_class = True, type(decoder)
+        self._as_it_was = self._decoder_class.__bases__, self._decoder_class.__init__
+        try:
+            # Without a context, a GPU reads only 2,048 tokens of prompts at a time.
+            context = UsageContext.LLM_CLASS if model.device.is_gpu else None
+            settings = EngineArgs(**arguments).create_engine_config(context)
+            # Without an index here, every rank of a node would take its first GPU.
+            settings.device_config.device = model.device.torch
+            with _same_threads():
+                self.llm: Any = LLMEngine.from_vllm_config(settings, disable_log_stats=True)
+        except ValueError as error:
+            raise JobError(
+                f"vLLM does not start: {first_line(error)} Change rollout.engine_args, or use "
+                "rollout.engine=torch."
+            ) from None
+        if not model.device.is_gpu:
+            _mend_the_cpus_runner(self.llm.model_executor.driver_worker.worker.model_runner)
+        self._cooled_by = config.temperature if self._params.is_truncated else 1.0
+        if self._cooled_by != 1:
+            self.llm.apply_model(partial(_divide_logits, by=self._cooled_by))
+        self._version: int | None = None
+        self._is_asleep = False
+        self._fingerprint = self._unread_tokens = 0
+        self._running: dict[str, _Running] = {}
+        self._scheduler = self.llm.engine_core.engine_core.scheduler
+        cache = self.llm.vllm_config.cache_config
+        self.cache_tokens = cache.num_gpu_blocks * cache.block_size
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._running)
+
+    def load(self, weights: Weights) -> None:
+        if weights.version == self._version:
+            return
+        # The cache wakes last, so that its memory is free for the load's temporary tensors.
+        if self._is_asleep:
+            self.llm.wake_up(["weights"])
+        self._reload(weights)
+        if self._is_asleep:
+            self.llm.wake_up(["kv_cache"])
+        not_begun = self._note_versions()
+        self._version, self._is_asleep = weights.version, False
+        self.llm.abort_request(not_begun)
+        for name in not_begun:
+            self._send(name)
+
+    def _reload(self, weights: Weights) -> None:
+        """Give vLLM a version, and check that it computes with it."""
+        (served,) = self.llm.apply_model(lambda served: served)
+        if not self._model.device.is_gpu:
+            _forget_expert_kernels(served)
+        columns: dict[str, torch.Tensor] = {}
+        tensors = self._as_in_a_checkpoint(weights, columns)
+        with requiring_every_matrix(served, weights.version):
+            self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": tensors})
+        if not self._model.device.is_gpu:
+            _repack_heads(served)
+        self._fingerprint = check_weights(served, columns, weights)
+
+    def _note_versions(self) -> list[str]:
+        """Stamp the tokens so far. Returns the samples that have none, and so must start anew."""
+        for key, state in self.llm.output_processor.request_states.items():
+            request, versions = (
+                self._scheduler.requests[key],
+                self._running[state.external_req_id].versions,
+            )
+            # A GPU is a step ahead of what it has reported.
+            count = request.num_output_tokens + request.num_output_placeholders
+            versions += [self._version] * (count - len(versions))
+        return [name for name, running in self._running.items() if not running.versions]
+
+    def _as_in_a_checkpoint(
+        self, weights: Weights, columns: dict[str, torch.Tensor]
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        """A layer at a time, since an adapter is merged on the way. It fills `columns`."""
+        module = self._model.module
+        # Some values that transformers never trains, such as a router's bias, are vLLM's weights.
+        buffers = dict(module.named_buffers())
+        saved = {name: buffers[name] for name in module.state_dict() if name in buffers}
+        yield from revert_weight_conversion(module, saved).items() if saved else ()
+        for _, layer in groupby(
+            self._model.whole(weights), lambda pair: re.findall(r"\.\d+\.", pair[0])[:1]
+        ):
+            tensors = dict(layer)
+            for name, tensor in tensors.items():
+                columns |= stored_columns(module, name, tensor)
+            yield from revert_weight_conversion(module, tensors).items()
+
+    def add(self, request: Request) -> None:
+        self._unread_tokens += len(request.prompt_ids)
+        for number in range(len(request.seeds)):
+            self._running[name := repr((request.group, number))] = _Running(request, number)
+            self._send(name)
+
+    def _send(self, name: str) -> None:
+        request, number = self._running[name].request, self._running[name].number
+        params = request.params or self._params
+        settings = VllmParams(
+            temperature=params.temperature / self._cooled_by,
+            top_p=params.top_p,
+            top_k=params.top_k,
+            seed=request.seeds[number],
+            max_tokens=request.max_new_tokens,
+            logprobs=0,
+            detokenize=False,
+            # Our list alone says what ends a sample.
+            ignore_eos=True,
+            stop_token_ids=sorted(self._eos_ids),
+            output_kind=RequestOutputKind.FINAL_ONLY,
+            routed_experts_prompt_start=len(request.prompt_ids) - 1,
+        )
+        # The salt keeps a prompt from hitting what older weights have left in the prefix cache.
+        prompt = {"prompt_token_ids": request.prompt_ids, "cache_salt": f"v{self._version}"}
+        self.llm.add_request(name, {"type": "token"} | prompt, settings)
+
+    def step(self) -> Progress:
+        read, self._unread_tokens = self._unread_tokens, 0
+        lengths = [request.num_computed_tokens for request in self._scheduler.running]
+        with _same_threads():
+            outputs = self.llm.step()
+        finished = dict(
+            self._leave(output.request_id, own.token_ids, own.logprobs, [own.routed_experts])
+            for output in outputs
+            for own in output.outputs
+        )
+        return Progress(finished, Work(read) if read else Work(0, 1, len(lengths), sum(lengths)))
+
+    def take_back(self) -> dict[RequestSlot, tuple[Sample, Seed]]:
+        taken, names = {}, list(self._running)
+        for state in self.llm.output_processor.request_states.values():
+            ids, running = state.detokenizer.output_token_ids, self._running[state.external_req_id]
+            steps, routes = state.logprobs_processor.logprobs, state.routed_experts_chunks
+            seat, sample = self._leave(state.external_req_id, ids, steps, routes)
+            # Its generator cannot travel, and the same seed would draw the same numbers again.
+            seed = running.request.seeds[running.number]
+            taken[seat] = sample, sample_seeds(seed, (len(ids),), 1)[0] if ids else seed
+        self.llm.abort_request(names)
+        return taken
+
+    def _leave(
+        self, name: str, ids: Sequence[int], steps: Any, routes: list[Any]
+    ) -> tuple[RequestSlot, Sample]:
+        running = self._running.pop(name)
+        logprobs = [step[token].logprob for token, step in zip(ids, steps, strict=True)]
+        if not all(map(math.isfinite, logprobs)):
+            raise JobError(
+                "vLLM's logits are not finite. Lower train.learning_rate, or check "
+                "rollout.engine_args."
+            )
+        versions = (running.versions + [self._version] * len(ids))[: len(ids)]
+        ended = bool(ids) and ids[-1] in self._eos_ids
+        sample = Sample(list(ids), logprobs, ended, columns={TOKEN_VERSIONS: versions})
+        if (routing := self._model.routing).replays:
+            rows = [row[routing.layers] for part in routes if part is not None for row in part]
+            sample.columns[EXPERTS] = ([*map(pack, rows)] + [b""] * len(ids))[: len(ids)]
+        return (running.request.group, running.number), sample
+
+    def sleep(self) -> None:
+        # Level 2 drops the weights, so the next load is a full one even for the same version.
+        self.llm.sleep(level=2)
+        self._version, self._is_asleep = None, True
+
+    def fingerprint(self) -> int:
+        return self._fingerprint
+
+    def close(self) -> None:
+        # On CUDA, freeing what sleep has unmapped would unmap it a second time.
+        if self._is_asleep:
+            self.llm.wake_up()
+        self.llm.engine_core.shutdown()
+        if (kind := self._decoder_class).__bases__ != self._as_it_was[0]:
+            kind.__bases__, kind.__init__ = self._as_it_was
+            del kind.__call__
+
+
+def _join_the_cell(device: torch.device) -> None:
+    """The cell is torch's default group already."""
+    os.environ.update(RANK=str(torch.distributed.get_rank()), LOCAL_RANK=str(device.index or 0))
+    # On a CPU, all cells of a host would give their shared memory one name. They use gloo.
+    CpuCommunicator._all_group_ranks_share_shm_group_name = lambda _: False
+
+
+def _divide_logits(served: Any, by: float) -> None:
+    """Raw log-probabilities ignore the sampler's temperature, so the model applies it."""
+    plain = served.compute_logits
+    served.compute_logits = lambda *args, **kwargs: plain(*args, **kwargs).float() / by
+
+
+def _mend_the_cpus_runner(runner: Any) -> None:
+    """Up to 0.32 at least, it is a GPU's runner with a few changes. 0.36 has one of its own."""
+    if not hasattr(runner, "_bookkeeping_sync"):
+        return
+    rejection_sampler = sys.modules["vllm.v1.sample.rejection_sampler"]
+    vars(rejection_sampler)["expand_batch_to_tokens"] = _for_each_draft
+    bookkeeping = runner._bookkeeping_sync
+
+    def without_generators(*args: Any, **kwargs: Any) -> Any:
+        """It winds a generator back after a part of a prompt, which a CPU's does not allow."""
+        generators = runner.input_batch.generators
+        runner.input_batch.generators = {}
+        result = bookkeeping(*args, **kwargs)
+        runner.input_batch.generators = generators
+        return result
+
+    runner._bookkeeping_sync = without_generators
+
+
+def _for_each_draft(
+    values: torch.Tensor, ends: torch.Tensor, _: int, replace_from: int = 0, replace_to: int = 0
+) -> torch.Tensor:
+    """The CPU's own kernel fills an int64 copy, and leaves a draft's temperature unset."""
+    counts = ends.diff(prepend=ends.new_zeros(1))
+    return values.where(values != replace_from, replace_to).repeat_interleave(counts)
+
+
+def _forget_expert_kernels(served: torch.nn.Module) -> None:
+    """On a CPU the experts' weights are packed only as their kernel is made."""
+    for method in (getattr(layer, "quant_method", None) for layer in served.modules()):
+        if hasattr(method, "moe_kernel"):
+            vars(method)["moe_kernel"] = None
+
+
+def _repack_heads(served: torch.nn.Module) -> None:
+    """On a CPU, a tied head multiplies by a packed copy, which `reload_weights` leaves stale."""
+    for layer in served.modules():
+        if isinstance(layer, VocabParallelEmbedding):
+            layer.quant_method.process_weights_after_loading(layer)

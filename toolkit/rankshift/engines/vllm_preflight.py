@@ -1,0 +1,117 @@
+"""Refuses a vLLM, a model or an argument that cannot work, before a GPU is held."""
+
+import importlib
+import inspect
+import pkgutil
+import re
+from pathlib import Path
+from typing import Any
+
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+
+from rankshift.config.engines import SAMPLERS
+from rankshift.config.learning import RolloutConfig
+from rankshift.errors import InputError, did_you_mean, first_line
+
+# What the engine uses of each class. Importing the engine tries the names that it imports.
+_NAMES = {
+    "vllm:EngineArgs": (
+        *("logprobs_mode", "generation_config", "skip_tokenizer_init", "language_model_only"),
+        *("enable_sleep_mode", "enable_return_routed_experts", "kv_cache_memory_bytes"),
+        "disable_custom_all_reduce",
+    ),
+    "vllm:LLMEngine": (
+        *("from_vllm_config", "apply_model", "collective_rpc", "sleep", "wake_up"),
+        *("engine_core", "output_processor", "vllm_config"),
+    ),
+    "vllm:SamplingParams": ("output_kind", "routed_experts_prompt_start"),
+    "vllm.outputs:CompletionOutput": ("routed_experts",),
+    "vllm.v1.engine.core_client:InprocClient": ("engine_core",),
+    "vllm.v1.engine.core:EngineCore": ("scheduler",),
+    "vllm.v1.core.sched.scheduler:Scheduler": ("requests", "running"),
+    "vllm.v1.request:Request": (
+        *("num_output_tokens", "num_output_placeholders", "num_computed_tokens", "cache_salt"),
+    ),
+    "vllm.v1.engine.output_processor:OutputProcessor": ("request_states",),
+    "vllm.v1.engine.output_processor:RequestState": (
+        *("external_req_id", "detokenizer", "logprobs_processor", "routed_experts_chunks"),
+    ),
+    "vllm.model_executor.layers.linear:QKVParallelLinear": ("num_kv_head_replicas",),
+    "vllm.model_executor.model_loader.reload.types:LayerReloadingInfo": ("loaded_weights",),
+}
+
+
+def check(folder: Path, config: RolloutConfig) -> None:
+    """Raise an InputError that names the first thing which vLLM lacks or would not take."""
+    engine = _import_engine()
+    _check_names()
+    for name in config.engine_args:
+        if name == "tensor_parallel_size":
+            raise InputError(f"rollout.engine_args: for {name}, set rollout.tensor_parallel.")
+        if name in engine.SET_BY_RANKSHIFT:
+            raise InputError(f"rollout.engine_args: rankshift sets {name} itself. Leave it out.")
+        if name not in engine.ARGUMENTS:
+            hint = did_you_mean(name, engine.ARGUMENTS)
+            raise InputError(f"rollout.engine_args: vLLM has no {name}.{hint}")
+    speculation = config.engine_args.get("speculative_config")
+    if speculation and not (isinstance(speculation, dict) and speculation.get("method") == "ngram"):
+        raise InputError(
+            "rollout.engine_args: speculative_config must have `method: ngram`. Any other draft "
+            "has weights of its own, which sleep would drop and no update would follow."
+        )
+    _check_model(folder, config.tensor_parallel)
+
+
+def _import_engine() -> Any:
+    """It must be the first to import vLLM, since it sets the variables that vLLM then reads."""
+    try:
+        return importlib.import_module("rankshift.engines.vllm_engine")
+    except ImportError as error:
+        raise _unfit(f"cannot be imported as rankshift needs ({first_line(error)})") from None
+
+
+def _check_names() -> None:
+    for place, names in _NAMES.items():
+        dotted = place.replace(":", ".")
+        try:
+            kind = pkgutil.resolve_name(place)
+        except (ImportError, AttributeError):
+            raise _unfit(f"has no {dotted}") from None
+        for name in names:
+            if not _has(kind, name):
+                raise _unfit(f"has no {dotted}.{name}")
+
+
+def _has(kind: type, name: str) -> bool:
+    """Most attributes exist only in an instance, which would need a GPU. So read the source."""
+    if hasattr(kind, name):
+        return True
+    own = [each for each in kind.__mro__ if each.__module__.startswith("vllm.")]
+    assignment = re.compile(rf"(self\.|^    ){re.escape(name)}\s*(:|=[^=])", re.MULTILINE)
+    return any(assignment.search(inspect.getsource(each)) for each in own)
+
+
+def _unfit(fault: str) -> InputError:
+    return InputError(
+        f"rollout.engine: this vLLM {fault}. Install 'vllm{SAMPLERS['vllm'].versions}', or use "
+        "rollout.engine=torch."
+    )
+
+
+def _check_model(folder: Path, cell: int) -> None:
+    from vllm import ModelRegistry
+
+    shape = AutoConfig.from_pretrained(folder)
+    text = shape.get_text_config()
+    heads = text.num_attention_heads
+    keys = getattr(text, "num_key_value_heads", None) or cell
+    if heads % cell or (keys % cell and cell % keys):
+        raise InputError(
+            f"rollout.tensor_parallel is {cell}, which does not divide the model's {heads} heads "
+            f"and {keys} key heads."
+        )
+    kind: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(shape)]
+    is_known = kind.__name__ in ModelRegistry.get_supported_archs()
+    # What vLLM lacks, it can run through transformers, if the model's attention can be replaced.
+    if not is_known and not kind.is_backend_compatible():
+        raise InputError(f"vLLM does not support {kind.__name__}. Use rollout.engine=torch.")

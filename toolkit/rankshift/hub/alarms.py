@@ -1,0 +1,96 @@
+"""Warns of the signs that a run is learning nothing."""
+
+import math
+from statistics import median
+
+from rankshift.config import Config
+from rankshift.hub.metrics import Line
+from rankshift.printing import log
+
+_QUIET_STEPS = 50
+_GAP = "sampling/sampling_logp_difference/mean"
+# The gap of the last few steps is held against that of the first ones that were off-policy.
+_FIRST_STEPS, _LAST_STEPS, _GROWTH, _HARMLESS_NATS = 10, 3, 3, 0.05
+# A metric, the share above which it is warned of, and the warning.
+_SHARES = {
+    "completions/unfinished_thinking_ratio": (
+        0.5,
+        "the samples never stopped thinking, and so have no answer. Raise rollout.max_new_tokens, "
+        "or turn thinking off in model.chat_template_kwargs.",
+    ),
+    "tools/unread_call_ratio": (
+        0.2,
+        "the tool calls were not well formed, and did not run. `rankshift samples` shows them.",
+    ),
+    "tools/turn_limit_ratio": (0.5, "the episodes were ended by tools.max_turns."),
+}
+
+
+class Alarms:
+    def __init__(self, config: Config, earlier: list[Line]) -> None:
+        self._is_on, self._expects_ends = config.tracking.warn, not config.rollout.ignore_eos
+        self._steps, self._lag = config.steps, config.rollout.lag
+        self._gaps = [line[_GAP] for line in earlier[self._lag :] if line[_GAP] is not None]
+        self._updates = config.train.updates_per_step * config.train.epochs
+        self._quiet_until: dict[str, float] = {}
+
+    def check(self, line: Line) -> None:
+        step, cut, flat = (
+            line[key] for key in ("step", "completions/clipped_ratio", "frac_reward_zero_std")
+        )
+        # As the progress line counts.
+        when = f"in step {step + 1}/{self._steps}"
+        if line["grad_norm"] is None:
+            log.warning(
+                f"{when}, the loss or its gradient is not finite, so the weights were left "
+                "as they were."
+            )
+        elif line.get("skipped_updates"):
+            log.warning(
+                f"{when}, the loss or its gradient is not finite in {line['skipped_updates']} of "
+                f"the {self._updates} updates. Only the others were applied."
+            )
+        elif line["loss"] is None:
+            log.warning(f"{when}, the loss is not finite, although its gradient is.")
+        if "groups_dropped" in line and flat and self._is_time_for("redraws", step):
+            log.warning(
+                f"{when}, {flat:.0%} of the groups are still flat after rollout.max_redraws."
+            )
+        if line["completions/stripped_ratio"] and self._is_time_for("special", step, math.inf):
+            log.warning(
+                f"{when}, special tokens were sampled, and the rewards got text without them. If a "
+                "reward looks for one, set rollout.keep_special_tokens=true."
+            )
+        if not self._is_on:
+            return
+        self._check_gap(line, when)
+        for metric, (most, warning) in _SHARES.items():
+            if line.get(metric, 0) > most and self._is_time_for(metric, step):
+                log.warning(f"{when}, {line[metric]:.0%} of {warning}")
+        advice = []
+        if cut > 0.5 and self._expects_ends:
+            advice.append("Raise rollout.max_new_tokens, if the task needs longer answers.")
+        if flat == 1 and "teacher_kl" not in line and not line.get("lost_samples"):
+            advice.append("The rewards tell no sample from another, so there is nothing to learn.")
+        if sum(self._is_time_for(sentence, step) for sentence in advice):
+            log.warning(
+                f"{when}, {cut:.0%} of the samples were cut off, and {flat:.0%} of the groups "
+                f"have no variance. {' '.join(advice)}"
+            )
+
+    def _is_time_for(self, warning: str, step: int, quiet_steps: float = _QUIET_STEPS) -> bool:
+        if is_time := step >= self._quiet_until.get(warning, 0):
+            self._quiet_until[warning] = step + quiet_steps
+        return is_time
+
+    def _check_gap(self, line: Line, when: str) -> None:
+        if line["step"] >= self._lag and line[_GAP] is not None:
+            self._gaps.append(line[_GAP])
+        if len(self._gaps) < _FIRST_STEPS + _LAST_STEPS:
+            return
+        first, last = median(self._gaps[:_FIRST_STEPS]), median(self._gaps[-_LAST_STEPS:])
+        if last > max(_GROWTH * first, _HARMLESS_NATS) and self._is_time_for(_GAP, line["step"]):
+            log.warning(
+                f"{when}, the gap between sampler and trainer has grown from {first:.3f} to "
+                f"{last:.3f} nats. Lower rollout.lag, rollout.max_age or train.learning_rate."
+            )

@@ -1,1 +1,0 @@
-"""From prompts to samples: engines, decoding, and turns with tools."""

@@ -1,1 +1,0 @@
-"""One rank's life: its worker, its messages, the update and its checkpoints."""

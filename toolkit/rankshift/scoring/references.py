@@ -1,0 +1,44 @@
+"""Finds, before step 0, the rows that a built-in reward could never score."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from rankshift.config import Config
+from rankshift.data.rows import find_column
+from rankshift.data.store import Entry
+from rankshift.errors import InputError
+from rankshift.samples import Sample
+from rankshift.scoring.builtin import scorer_for
+from rankshift.scoring.functions import Reward
+from rankshift.scoring.numbers import reference
+from rankshift.scoring.rewards import reward_arguments
+
+
+def doubter(config: Config) -> Callable[[Entry], str | None]:
+    named = config.reward_functions.items()
+    rewards = [Reward(name, r.model_dump(), {}) for name, r in named if r.function == "gsm8k"]
+    remapped = {name for name, r in named if r.columns}
+    goes_by_source = "by_data_source" in config.named_rewards
+
+    def answer_of(entry: Entry, reward: Reward) -> Any:
+        # Filling a reward's keywords costs as much as reading the row.
+        if "answer" in entry.row and reward.name not in remapped:
+            return entry.row["answer"]
+        given = reward_arguments(entry, config.data.prompt_column, [Sample([], [])])
+        return reward.keywords.calls(given)[0]["answer"][0]
+
+    def doubt(entry: Entry) -> str | None:
+        if goes_by_source:
+            if not (column := find_column("data_source", entry.row)):
+                raise InputError("rewards is required, since the row has no data_source to go by.")
+            scorer_for(entry.row[column])
+        for reward in rewards:
+            # A row may lack the column, and leave its score to another reward.
+            with suppress(InputError, KeyError):
+                answer = answer_of(entry, reward)
+                if answer is not None and reference(answer) is None:
+                    return f"gsm8k cannot score it, since {str(answer)[-40:]!r} is not one number"
+        return None
+
+    return doubt

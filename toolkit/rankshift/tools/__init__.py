@@ -1,0 +1,1 @@
+"""Runs the functions that a model calls."""

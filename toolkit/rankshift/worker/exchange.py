@@ -1,0 +1,111 @@
+"""What travels in an update: gradients from trainers to owners, and weights once to each node.
+
+schedule/traffic.py counts the same for the simulator.
+"""
+
+from collections import Counter
+from itertools import accumulate
+
+import torch
+
+from rankshift.comm.tensor_group import Arrivals, TensorGroup
+from rankshift.comm.world import World
+from rankshift.config import Config
+from rankshift.models.weights import Layout
+from rankshift.offload.subgroups import Subgroup
+from rankshift.train.trainer import Trainer
+
+
+def _even_parts(size: int, trainers: tuple[int, ...]) -> dict[int, int]:
+    return {rank: (size + at) // len(trainers) for at, rank in enumerate(trainers)}
+
+
+class Exchange:
+    def __init__(
+        self,
+        config: Config,
+        world: World,
+        tensors: TensorGroup,
+        layout: Layout,
+        subgroups: list[Subgroup],
+    ) -> None:
+        self._world, self._tensors, self._layout = world, tensors, layout
+        self._subgroups, self._is_sharded = subgroups, config.train.traits.is_sharded
+        self._nothing = torch.empty(0, dtype=torch.int64 if config.reproducible else torch.float32)
+
+    def gradients(self, trainer: Trainer, trainers: tuple[int, ...]) -> Arrivals:
+        """Yield each subgroup that this rank owns, with the sum of the trainers' gradients."""
+        me, subgroups = self._world.rank, self._subgroups
+        if not trainers:
+            yield from ((s, self._nothing.new_zeros(s.size)) for s in subgroups if s.owner == me)
+        elif len(trainers) == self._world.size and not self._is_sharded:
+            # No rank is a bystander, and NCCL's own sum knows the machine's links.
+            sums = self._tensors.reduce_to_owners(subgroups, lambda s: trainer.gradient(s.span))
+            yield from ((subgroup, total) for subgroup, total in sums if subgroup.owner == me)
+        else:
+            # In a round each trainer holds about one subgroup's values, and no owner comes twice.
+            for start in range(0, len(subgroups), len(trainers)):
+                yield from self._round(subgroups[start : start + len(trainers)], trainer, trainers)
+
+    def _round(
+        self, subgroups: list[Subgroup], trainer: Trainer, trainers: tuple[int, ...]
+    ) -> Arrivals:
+        parts = {s.owner: self._part(s, trainer, trainers) for s in subgroups}
+        to = {owner: len(part) for owner, part in parts.items()}
+        values = torch.cat([parts.pop(owner) for owner in sorted(to)])
+        if not (own := next((s for s in subgroups if s.owner == self._world.rank), None)):
+            self._tensors.swap(values, to, {})
+        elif self._is_sharded:
+            yield own, self._from_shards(own, values, to, trainers)
+        else:
+            yield own, self._tensors.swap(values, to, _even_parts(own.size, trainers))
+
+    def _part(
+        self, subgroup: Subgroup, trainer: Trainer, trainers: tuple[int, ...]
+    ) -> torch.Tensor:
+        """The part of a subgroup's whole sum that this rank has, or gets from other trainers."""
+        trains = self._world.rank in trainers
+        values = trainer.gradient(subgroup.span) if trains else self._nothing
+        if self._is_sharded or len(trainers) == 1:
+            return values
+        if not trains:
+            return self._tensors.swap(values, {}, {})
+        sizes = _even_parts(subgroup.size, trainers)
+        terms = self._tensors.swap(values, sizes, dict.fromkeys(trainers, sizes[self._world.rank]))
+        return terms.view(len(trainers), sizes[self._world.rank]).sum(dim=0)
+
+    def _from_shards(
+        self, own: Subgroup, values: torch.Tensor, to: dict[int, int], trainers: tuple[int, ...]
+    ) -> torch.Tensor:
+        shards = sorted(self._layout.shards(own.span, len(trainers)), key=lambda s: s.member)
+        sizes, sources = [shard.span.stop - shard.span.start for shard in shards], Counter[int]()
+        for shard, size in zip(shards, sizes, strict=True):
+            sources[trainers[shard.member]] += size
+        received = self._tensors.swap(values, to, sources)
+        total = received.new_zeros(own.size)
+        for shard, size, end in zip(shards, sizes, accumulate(sizes), strict=True):
+            total[shard.span.start - own.span.start :][:size] = received[end - size : end]
+        return total
+
+    def spread(self, weights: torch.Tensor) -> None:
+        """Each owner sends its subgroups to one rank of each other node, a node at a time."""
+        me, nodes = self._world.rank, self._world.ranks_by_node
+        seats = {rank: (n, at) for n, ranks in enumerate(nodes) for at, rank in enumerate(ranks)}
+
+        def receiver(owner: int, shift: int) -> int:
+            ranks = nodes[(seats[owner][0] + shift) % len(nodes)]
+            return ranks[seats[owner][1] % len(ranks)]
+
+        for start in range(0, len(self._subgroups) if nodes[1:] else 0, self._world.size):
+            of_round = self._subgroups[start : start + self._world.size]
+            values = self._tensors.on_wire(
+                weights[of_round[me].span if of_round[me:] else slice(0)]
+            )
+            for shift in range(1, len(nodes)):
+                senders = nodes[seats[me][0] - shift]
+                coming = [of_round[r] for r in senders if of_round[r:] and receiver(r, shift) == me]
+                sources = {subgroup.owner: subgroup.size for subgroup in coming}
+                received = self._tensors.swap(values, {receiver(me, shift): len(values)}, sources)
+                for subgroup in coming:
+                    weights[subgroup.span].copy_(received[: subgroup.size])
+                    received = received[subgroup.size :]

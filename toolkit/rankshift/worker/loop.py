@@ -1,0 +1,237 @@
+"""A rank's life: carry out the coordinator's commands, and decode in between."""
+
+import math
+import signal
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+from rankshift.algorithm.learning_rate import learning_rate
+from rankshift.comm.cell import Cell
+from rankshift.comm.default_groups import DefaultGroups
+from rankshift.comm.mail import Call, Interrupted, Left, Order, Score, UpdateReport, WorkerMail
+from rankshift.comm.world import RoleCommunicators
+from rankshift.config import Config
+from rankshift.episodes.group_state import Episode
+from rankshift.errors import JobError
+from rankshift.models.weights import Weights
+from rankshift.schedule import messages
+from rankshift.schedule.messages import Disband, Generate, Judge, Role, Stop, Team, Train, Update
+from rankshift.scoring.on_device import Judges
+from rankshift.storage import trajectories
+from rankshift.train.batching import train_tokens
+from rankshift.train.trainer import Totals, Trainer
+from rankshift.worker.generation import Rollouts
+from rankshift.worker.timeline import Timeline
+from rankshift.worker.update import Optimizer
+
+# Far above rounding error, by the bytes of a weight.
+_GAP_LIMITS_NATS = {4: 0.05, 2: 0.5}
+_MOST_SKIPS_IN_A_ROW = 5
+
+
+@dataclass
+class Worker:
+    rank: int
+    config: Config
+    signals: set[signal.Signals]
+    mail: WorkerMail
+    cell: Cell
+    communicators: RoleCommunicators
+    groups: DefaultGroups
+    rollouts: Rollouts
+    trainer: Trainer
+    judges: Judges
+    optimizer: Optimizer
+    timeline: Timeline
+    before_update: Callable[[], None]
+    after_update: Callable[[int], None]
+    step: int
+    _role: Role | None = None
+    _version: int | None = None
+    _team: Team | None = None
+    _skipped_in_a_row: int = 0
+    _has_told: bool = False
+    _fingerprints: dict[int, int] = field(default_factory=dict)
+
+    def serve(self) -> Stop:
+        with self.rollouts.helpers.serving():
+            stop = self._obey()
+        self.mail.send(Left())
+        return stop
+
+    def _obey(self) -> Stop:
+        """Carry out the coordinator's commands until it says stop."""
+        while True:
+            match self.mail.receive(lambda: self._decodes or self._has_news):
+                case None if self._has_news:
+                    self._has_told = True
+                    self.mail.send(Interrupted())
+                case None:
+                    self.decode()
+                case Order(Generate() as command, episodes):
+                    self.generate(command, episodes)
+                case Order(Train() as command, segments):
+                    self.train(command, segments)
+                case Order(Score(), episodes):
+                    for episode in episodes:
+                        self.rollouts.helpers.score(episode)
+                case Order(Judge(), (case,)):
+                    with self.timeline.span("judge", self.step):
+                        self.mail.send(self.judges.run(case))
+                case Order(Call(method, arguments)):
+                    with self.timeline.span("generate", self.step) as span:
+                        result = getattr(self.rollouts.engine, method)(*arguments)
+                        span.details = result.work._asdict() if method == "step" else {}
+                case Order(Disband(members) as command):
+                    self.cell.tell(command)
+                    self.trainer.disband(members)
+                    self.groups.end(members)
+                case Order(Update() as command):
+                    self.cell.tell(command)
+                    self.update(command)
+                case Order(Stop() as command):
+                    self.cell.tell(command)
+                    return command
+
+    @property
+    def _decodes(self) -> bool:
+        return self.cell.leads and self.rollouts.engine.is_busy
+
+    @property
+    def _has_news(self) -> bool:
+        return bool(self.signals) and not self._has_told
+
+    def become(self, role: Role, weights: Weights, team: Team | None = None) -> None:
+        """Take up a role with these weights. No rank is involved but the rest of a team."""
+        version, engine = weights.version, self.rollouts.engine
+        if role is Role.ROLLOUT:
+            release, load = self.trainer.sleep, partial(engine.load, weights)
+        else:
+            release, load = engine.sleep, partial(self.trainer.load, weights, team)
+        if self._role and (role, team) != (self._role, self._team):
+            with self.timeline.span("switch", self.step) as span:
+                with self.timeline.part(span, "swap_out"):
+                    self.optimizer.updater.swap_out()
+                if role is self._role:
+                    span.details["regroup"] = True
+                else:
+                    with self.timeline.part(span, "release"):
+                        release()
+                with self.timeline.part(span, "load"):
+                    load()
+            if self.cell.leads:
+                self.mail.send(messages.Switched(self.cell.number, span.seconds))
+        elif (role, version) != (self._role, self._version):
+            with self.timeline.span("generate" if role is Role.ROLLOUT else "train", self.step):
+                # The rollout engine starts awake, from its warm-up.
+                if self._role is None and role is Role.TRAINING:
+                    release()
+                load()
+        self._role, self._version, self._team = role, version, team
+
+    def generate(self, command: Generate, episodes: tuple[Episode, ...]) -> None:
+        self.cell.tell(command)
+        self.become(Role.ROLLOUT, self.optimizer.store[command.version])
+        with self.timeline.span("generate", self.step):
+            self._fingerprints[command.version] = self.rollouts.engine.fingerprint()
+            self.rollouts.start(episodes, command.version)
+
+    def decode(self) -> None:
+        with self.timeline.span("generate", self.step) as span:
+            span.details = self.rollouts.step()._asdict()
+
+    def train(self, command: Train, segments: tuple[bytes, ...]) -> None:
+        self.rollouts.hand_back()
+        segments = self.cell.deal(command, segments)
+        store, interim = self.optimizer.store, command.interim
+        first = store[command.version]
+        self.become(
+            Role.TRAINING, first if interim is None else store.interim(interim), command.team
+        )
+        with self.timeline.span("train", self.step) as span:
+            self.optimizer.updater.relieve()
+            groups = [group for image in segments for group in trajectories.decode(image)]
+            for group in groups:
+                group.step_reward_std = command.reward_std
+            needs_first = interim is not None and self.config.train.importance_cap
+            self.trainer.accumulate(groups, first if needs_first else None)
+            prompts = sum(len(group.prompt_ids) for group in groups)
+            tokens = sum(train_tokens(group, self.rollouts.helpers.algorithm) for group in groups)
+            span.details = {
+                "groups": len(groups),
+                "prompt_tokens": prompts,
+                "completion_tokens": tokens - prompts,
+            }
+        self.cell.meet()
+        if self.cell.leads:
+            seconds = self.timeline.now() - span.start_s
+            self.mail.send(messages.Trained(self.cell.number, command.groups, seconds))
+
+    def update(self, command: Update) -> None:
+        self.before_update()
+        with self.timeline.span("update", self.step) as span:
+            trains = self._role is Role.TRAINING
+            rate = learning_rate(self.config, command.step)
+            norm = self.optimizer.update(command, rate, self.trainer, trains)
+            self._check_recovers(norm, command.step)
+            span.details = self.optimizer.costs | {"trainers": len(command.trainers)}
+            self._check_engines_agree(command.samplers)
+            totals = self._gather_totals(command.trainers or (0,))
+        if totals is not None:
+            self._check_gap(totals, command)
+            metrics = totals.metrics(command.divisor) | {
+                "grad_norm": norm,
+                "learning_rate": rate,
+                "trainers": len(command.trainers),
+            }
+            self.mail.send(UpdateReport(command.step, metrics))
+        if command.version is None:
+            return
+        self.step += 1
+        if self.config.rollout.is_first_done and self.rollouts.engine.is_busy:
+            self.become(Role.ROLLOUT, self.optimizer.store[command.version])
+        self.after_update(self.step)
+
+    def _check_recovers(self, norm: float, step: int) -> None:
+        self._skipped_in_a_row = 0 if math.isfinite(norm) else self._skipped_in_a_row + 1
+        if self._skipped_in_a_row == _MOST_SKIPS_IN_A_ROW:
+            raise JobError(
+                f"in step {step + 1}/{self.config.steps}, an update's gradient is not finite, nor "
+                f"was it in the {_MOST_SKIPS_IN_A_ROW - 1} updates before. None of them was "
+                "applied. Check train.loss, or lower train.learning_rate."
+            )
+
+    def _gather_totals(self, trainers: tuple[int, ...]) -> Totals | None:
+        """The step's totals on its first trainer, and None elsewhere."""
+        own, comm = self.trainer.finish_step(), self.communicators.of(trainers)
+        parts = comm.gather(own) if comm else None
+        return Totals.merge(parts) if parts else None
+
+    def _check_gap(self, totals: Totals, command: Update) -> None:
+        """Where a step was sampled by the version that trained on it, the two must agree."""
+        rollout, train, step = self.config.rollout, self.config.train, command.step
+        is_later = command.number % (train.updates_per_step * train.epochs)
+        if rollout.replay_from or (rollout.lag and step) or is_later or not totals.tokens:
+            return
+        has_own = bool(rollout.traits.extra)
+        limit = _GAP_LIMITS_NATS[self.optimizer.store.memory.itemsize]
+        if (gap := totals.total("gap") / totals.tokens) > limit:
+            raise JobError(
+                f"in step {step}, {rollout.engine} and the trainer had the same version, and their "
+                f"log-probabilities differ by {gap:.2f} on average. They do not compute the same "
+                "model." + " Check rollout.engine_args, or use rollout.engine=torch." * has_own
+            )
+
+    def _check_engines_agree(self, samplers: tuple[int, ...]) -> None:
+        """Engines that sampled from one version must have held the same weights."""
+        own, self._fingerprints = self._fingerprints, {}
+        comm = self.communicators.of(samplers)
+        first: dict[int, tuple[int, int]] = {}
+        for rank, fingerprints in (comm and comm.gather((self.rank, own))) or ():
+            for version, fingerprint in fingerprints.items():
+                other, expected = first.setdefault(version, (rank, fingerprint))
+                if fingerprint != expected:
+                    raise JobError(
+                        f"ranks {other} and {rank} hold different weights for version {version}."
+                    )
