@@ -11,17 +11,20 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from itertools import count
 
+import numpy as np
 import torch
 
 import rankshift
 from measure import medians
 from rankshift.device import Device
-from rankshift.engines.engine import Request, RolloutEngine, sample_seeds
+from rankshift.engines.engine import Request, RolloutEngine
 from rankshift.launch.local import ONE_HOST
 from rankshift.models.files import locate
 from rankshift.models.module import Model
 from rankshift.models.weights import Weights
-from rankshift.samples import Group
+from rankshift.samples.group import Group
+from rankshift.samples.sample import Sample
+from rankshift.samples.task import sample_seeds
 from rankshift.schedule.messages import GroupId, Team
 
 GROUPS, SAMPLES, PROMPT, NEW = 2, 8, 96, 24
@@ -43,10 +46,11 @@ def generate(engine: RolloutEngine, batch: list[Request]) -> list[Group]:
         engine.add(request)
     while engine.is_busy:
         finished |= engine.step().finished
-    return [
-        Group(0, 0, 0, 0, each.prompt_ids, [finished[each.group, n] for n in range(SAMPLES)])
-        for each in batch
-    ]
+    groups = []
+    for request in batch:
+        samples = [Sample([finished[request.key, n].as_sequence()]) for n in range(SAMPLES)]
+        groups.append(Group(0, 0, 0, 0, np.array(request.prompt_ids), samples))
+    return groups
 
 
 def bare_vllm(llm: object, batch: list[Request]) -> None:

@@ -19,7 +19,7 @@ import rankshift
 from measure import medians
 from rankshift.config import RolloutConfig
 from rankshift.device import Device
-from rankshift.engines.engine import Request, sample_seeds
+from rankshift.engines.engine import Request
 from rankshift.engines.torch_engine import TorchEngine
 from rankshift.models.files import ModelFiles
 from rankshift.models.module import Model
@@ -29,8 +29,11 @@ from rankshift.offload.accelerator import accelerator_for
 from rankshift.offload.performance import Traffic
 from rankshift.offload.subgroups import auto_size, states_of
 from rankshift.offload.updater import Updater
-from rankshift.samples import Group, Sample
-from rankshift.train.batching import Piece
+from rankshift.samples.group import Group
+from rankshift.samples.sample import Sample
+from rankshift.samples.sequence import TokenSequence
+from rankshift.samples.task import sample_seeds
+from rankshift.train.batching import Example, Piece
 from rankshift.train.logprobs import LogprobOptions, completion_logprobs
 from rankshift.train.torch_trainer import TorchTrainer
 
@@ -118,13 +121,14 @@ class Bench:
     def group(self, samples: int) -> Group:
         length = self.size.tokens - PROMPT
         logprobs = [-np.log(self.size.vocabulary)] * length
-        each = [Sample(self.ids(length), logprobs, reward=float(n)) for n in range(samples)]
-        return Group(0, 0, 0, 0, self.ids(PROMPT), each)
+        sequences = [TokenSequence.sampled(self.ids(length), logprobs) for _ in range(samples)]
+        each = [Sample([sequence], reward=float(n)) for n, sequence in enumerate(sequences)]
+        return Group(0, 0, 0, 0, np.array(self.ids(PROMPT)), each)
 
     def training(self) -> dict[str, Any]:
         """Forward and backward. The prompt is too short for sharing it to count."""
         (model, trainer, _), plain, group = self.ours(), self.plain(), self.group(SAMPLES)
-        rows = model.tensor([group.prompt_ids + sample.ids for sample in group.samples])
+        rows = model.tensor(np.stack([np.append(group.prompt_ids, s.ids) for s in group.sequences]))
 
         def baseline() -> None:
             # Its shapes repeat, so it gains from the cuDNN attention that rankshift turns off.
@@ -141,10 +145,11 @@ class Bench:
             6 * (model.layout.elements + attention) * rows.numel() / seconds["rankshift"] / 1e12
         )
         peak = next((n for name, n in PEAK_TFLOPS.items() if name in self.device.name), None)
-        sample = group.samples[0]
+        sequence = group.sequences[0]
+        piece = Piece(group.prompt_ids, [Example(sequence, 1.0, len(sequence))])
         with torch.no_grad():
-            found = completion_logprobs(model, [Piece(group.prompt_ids, [sample], [1.0])], READING)
-        expected = plain_logprobs(plain, group.prompt_ids, sample.ids)
+            found = completion_logprobs(model, [piece], READING)
+        expected = plain_logprobs(plain, group.prompt_ids.tolist(), sequence.ids.tolist())
         return versus(seconds, 1.5, deviation_of(found[:, 0], expected)) | {
             "flash": model.has_flash,
             "tflops": tflops,

@@ -13,8 +13,8 @@ import torch
 from safetensors.torch import load_file
 
 from rankshift.launch.mpi_library import local_launcher
+from rankshift.storage.archives import read_samples
 from rankshift.storage.run_folder import RunFolder
-from rankshift.storage.trajectories import read_samples
 
 ROOT = Path(__file__).parent.parent
 RANKSHIFT = str(Path(sys.executable).with_name("rankshift"))

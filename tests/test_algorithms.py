@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import jobs
+from groups import group_of, sample_of
 from rankshift.algorithm.presets import Algorithm
-from rankshift.samples import Group, Sample
 from rankshift.train.batching import micro_batches
 from rankshift.train.objective import Objective
 
@@ -112,18 +112,19 @@ def trl_loss(name, settings):
 def our_loss(config, with_tools, budget):
     logprobs, sampled, reference, is_models = fixed_tensors()
     samples = [
-        Sample([row] * n, sampled[row, :n].tolist(), n < 10, reward=reward)
+        sample_of([row] * n, sampled[row, :n].tolist(), n < 10, reward=reward)
         for row, (n, reward) in enumerate(
             zip(LENGTHS.tolist(), REWARDS.flatten().tolist(), strict=True)
         )
     ]
     for row, sample in enumerate(samples if with_tools else ()):
-        sample.columns["tool_mask"] = is_models[row, : len(sample.ids)].long().tolist()
-    groups = [Group(0, 0, 0, 0, [0], samples[at : at + 4]) for at in (0, 4, 8)]
+        (sequence,) = sample.sequences
+        sequence.tokens["trained"] = is_models[row, : len(sequence)].bool().numpy()
+    groups = [group_of([0], samples[at : at + 4]) for at in (0, 4, 8)]
     algorithm, loss = Algorithm.of(config), 0
     for pieces in micro_batches(groups, algorithm, budget):
         places = [
-            (s.ids[0], at) for p in pieces for s in p.samples for at in s.own(range(len(s.ids)))
+            (s.ids[0], at) for p in pieces for s in p.sequences for at in s.trained.nonzero()[0]
         ]
         index = tuple(torch.tensor(places).t())
         found = torch.stack([logprobs[index], entropy_of(logprobs)[index]], dim=1)

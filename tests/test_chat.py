@@ -4,19 +4,17 @@ import json
 import pickle
 import random
 import time
-from contextlib import closing
 
 import pytest
 
 import tiny
 from chat_templates import BAR, SOURCES, base_tokenizer, call, split_turn, tool, with_template
+from groups import answer as one_turn
+from groups import scored, scores_of, unscored
 from rankshift import InputError
 from rankshift.chat import trial
 from rankshift.chat.format import ChatFormat
-from rankshift.data.store import Entry
 from rankshift.hub.alarms import Alarms
-from rankshift.samples import Sample
-from rankshift.scoring.rewards import Scorer, reward_arguments
 
 ADD = tool("add", a="integer", b="integer", note="string")
 QUESTION = [{"role": "user", "content": "What is 5 + 7?"}]
@@ -178,12 +176,9 @@ def test_seed_oss_and_minimax_calls_are_read(base):
 
 def scores(make_config, tokenizer, rewards, texts):
     """Each reward's scores of these turns, where the right answer is 12."""
-    turns = [[read(tokenizer, text)] for text in texts]
-    samples = [Sample([0], [0.0], text=text) for text in texts]
-    entry = Entry(0, {"answer": "12", "data_source": "lighteval/MATH"}, QUESTION, None)
-    arguments = reward_arguments(entry, "prompt", samples, turns=turns)
-    with closing(Scorer(make_config(f"rewards={json.dumps(rewards)}"), {}, list)) as scorer:
-        return list(scorer.score(arguments, [0] * len(texts), {}).by_name.values())
+    samples = [one_turn(text, turn=read(tokenizer, text)) for text in texts]
+    group = unscored(samples, {"answer": "12", "data_source": "lighteval/MATH"}, QUESTION)
+    return list(scores_of(scored(make_config(f"rewards={json.dumps(rewards)}"), group)).values())
 
 
 def test_rewards_judge_the_answer_wherever_the_thinking_was_opened(base, make_config):

@@ -11,18 +11,20 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 import reference
 import tiny
+from groups import group_of, ids_of, sample_of
 from rankshift import InputError, JobError
 from rankshift.chat.tokenizer import Tokenizer
 from rankshift.config import RolloutConfig
 from rankshift.device import Device
 from rankshift.engines import torch_engine
-from rankshift.engines.engine import Request, SamplingParams, sample_seeds
+from rankshift.engines.engine import Request
 from rankshift.engines.sampling import draw
 from rankshift.engines.torch_engine import TorchEngine
 from rankshift.models.files import ModelFiles, locate
 from rankshift.models.module import Model
 from rankshift.models.weights import Layout, Weights
-from rankshift.samples import Group, Sample
+from rankshift.samples.sample import Sample
+from rankshift.samples.task import SamplingParams, sample_seeds
 from rankshift.schedule.messages import GroupId
 from rankshift.train.gradients import GradientSum
 from rankshift.train.torch_trainer import TorchTrainer
@@ -60,17 +62,24 @@ def generate(engine, requests, steps_apart=0):
             finished |= engine.step().finished if engine.is_busy else {}
     while engine.is_busy:
         finished |= engine.step().finished
-    return [
-        Group(
-            0, 0, 0, 0, each.prompt_ids, [finished[each.group, n] for n in range(len(each.seeds))]
-        )
-        for each in requests
-    ]
+    groups = []
+    for each in requests:
+        completions = [finished[each.key, number] for number in range(len(each.seeds))]
+        samples = [Sample([one.as_sequence()], one.ended) for one in completions]
+        groups.append(group_of(each.prompt_ids, samples))
+    return groups
 
 
 def plain(group):
     return [
-        {"prompt_ids": group.prompt_ids, "completion_ids": s.ids} | vars(s) for s in group.samples
+        {
+            "prompt_ids": group.prompt_ids.tolist(),
+            "completion_ids": ids_of(sample),
+            "logprobs": sample.sequences[0].logprobs.tolist(),
+            "reward": sample.reward,
+            "ended": sample.ended,
+        }
+        for sample in group.samples
     ]
 
 
@@ -106,13 +115,13 @@ def uneven_groups(tiny_model):
     rng, model, groups = random.Random(1), reference.load_model(tiny_model()), []
     for prompt_length in (1, 9, 30):
         samples = [
-            Sample([rng.randrange(260) for _ in range(length)], [], reward=rng.random())
+            sample_of([rng.randrange(260) for _ in range(length)], reward=rng.random())
             for length in (1, 1, 2, 3, 5, 20, 40, 60)
         ]
-        groups.append(Group(0, 0, 0, 0, request(0, prompt_length).prompt_ids, samples))
+        groups.append(group_of(request(0, prompt_length).prompt_ids, samples))
         for sample, as_dict in zip(samples, plain(groups[-1]), strict=True):
             true = reference.logprobs(model, as_dict).tolist()
-            sample.logprobs = [value + rng.uniform(-0.4, 0.4) for value in true]
+            sample.sequences[0].logprobs[:] = [value + rng.uniform(-0.4, 0.4) for value in true]
     return groups
 
 
@@ -135,7 +144,7 @@ def test_sampler_and_trainer_agree_with_transformers(make_config, tiny_model, na
     recompute = f"train.activation_checkpointing={temperature > 1}"
     trainer = make_trainer(model, make_config(f"rollout.temperature={temperature}", recompute))
     trainer.accumulate(groups)
-    found = gradient_of([trainer], model, sum(len(sample.ids) for sample in samples))
+    found = gradient_of([trainer], model, sum(sample.trained_tokens for sample in samples))
     assert (
         reference.distance(found, expected_gradient(tiny_model(name), groups, temperature)) < 1e-5
     )
@@ -165,7 +174,7 @@ def test_training_reads_a_prompt_once_and_makes_logits_in_bounded_chunks(
 ):
     monkeypatch.setattr(Device, "logits_per_chunk", 50 * 260)
     model, group = load(tiny_model()), uneven_groups[2]
-    equal = Group(0, 0, 0, 0, [5, 6], [Sample([7], [-1.0], reward=0.1) for _ in range(3)])
+    equal = group_of([5, 6], [sample_of([7], [-1.0], reward=0.1) for _ in range(3)])
     read, trainer = (
         count_rows(model.module.get_input_embeddings()),
         make_trainer(model, make_config()),
@@ -179,8 +188,8 @@ def test_training_reads_a_prompt_once_and_makes_logits_in_bounded_chunks(
 
 
 def test_no_pass_on_the_plain_path_is_over_the_budget(make_config, tiny_model):
-    samples = [Sample([5] * (3 + n), [-5.5] * (3 + n), reward=float(n % 2)) for n in range(8)]
-    model, group = load(tiny_model("windowed")), Group(0, 0, 0, 0, [7] * 200, samples)
+    samples = [sample_of([5] * (3 + n), [-5.5] * (3 + n), reward=float(n % 2)) for n in range(8)]
+    model, group = load(tiny_model("windowed")), group_of([7] * 200, samples)
     read = count_rows(model.module.get_input_embeddings())
     (trainer := make_trainer(model, make_config("train.micro_batch_tokens=450"))).accumulate(
         [group]
@@ -228,7 +237,7 @@ def test_rollout_reads_a_prompt_once_and_computes_no_ended_row(tiny_model):
     read = count_rows(model.module.get_input_embeddings())
     engine = make_engine(model)
     groups = generate(engine, [request(0, 20), request(1, 9)], steps_apart=2)
-    lengths = [len(sample.ids) for group in groups for sample in group.samples]
+    lengths = [sample.trained_tokens for group in groups for sample in group.samples]
     assert len(set(lengths)) > 3
     assert sum(read) == 20 + 9 + sum(lengths) - len(lengths)
     # The second group joined the first one's batch.
@@ -241,7 +250,7 @@ def test_a_sample_does_not_depend_on_its_batch(tiny_model):
     requests = [request(position, 5 + position) for position in range(4)]
     together = generate(engine, requests)
     alone = [generate(engine, [each])[0] for each in requests]
-    ids = [[tuple(s.ids) for g in groups for s in g.samples] for groups in (together, alone)]
+    ids = [[tuple(ids_of(s)) for g in groups for s in g.samples] for groups in (together, alone)]
     assert ids[0] == ids[1]
     assert len(set(ids[0])) == 16
 
@@ -255,8 +264,8 @@ def test_first_done_reads_short_prompts_together_and_draws_the_same_samples(tiny
     read = count_rows(model.module.get_input_embeddings())
     engine = TorchEngine(model, RolloutConfig(order="first_done"), frozenset(tiny.EOS_IDS))
     for found, expected in zip(generate(engine, requests), alone, strict=True):
-        for ours, theirs in zip(found.samples, expected.samples, strict=True):
-            assert (ours.ids, ours.columns) == (theirs.ids, theirs.columns)
+        for ours, theirs in zip(found.sequences, expected.sequences, strict=True):
+            assert (ours.ids.tolist(), ours.experts) == (theirs.ids.tolist(), theirs.experts)
             assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-5)
     assert (read[0] == 5 + 6 + 7 + 8) == model.shares_prompts
 
@@ -272,18 +281,16 @@ def test_samples_that_are_handed_back_go_on_as_if_they_had_stayed(tiny_model):
     for (group, number), (sample, seed) in taken.items():
         ids = requests[group.position].prompt_ids + sample.ids
         (rest,) = generate(engine, [Request(group, ids, [seed], 45 - len(sample.ids))])
-        sample.go_on_with(rest.samples[0])
+        sample.ids += ids_of(rest.samples[0])
         finished[group, number] = sample
-    found = [[finished[each.group, n].ids for n in range(4)] for each in requests]
-    assert found == [[sample.ids for sample in group.samples] for group in stayed]
+    found = [[finished[each.key, n].ids for n in range(4)] for each in requests]
+    assert found == [list(map(ids_of, group.samples)) for group in stayed]
 
 
 def check_cached_logprobs(sample, models, temperature=1.0, tolerance=1e-4):
     """Each token is by its own version, from keys and values that earlier versions have made."""
     cache, inputs = None, sample["prompt_ids"]
-    tokens = zip(
-        sample["ids"], sample["logprobs"], sample["columns"]["token_versions"], strict=True
-    )
+    tokens = zip(sample["ids"], sample["logprobs"], sample["versions"], strict=True)
     for token, logprob, version in tokens:
         output = models[version](torch.tensor([inputs]), past_key_values=cache, use_cache=True)
         expected = (output.logits[0, -1] / temperature).log_softmax(0)[token]
@@ -304,7 +311,7 @@ def test_running_samples_take_a_new_version_and_keep_their_cache(tiny_model, nam
     while not (finished := engine.step().finished):
         pass
     for sample in finished.values():
-        assert sample.columns == {"token_versions": [0] * 3 + [1] * 4}
+        assert sample.versions == [0] * 3 + [1] * 4
         check_cached_logprobs(vars(sample) | {"prompt_ids": first.prompt_ids}, models)
 
 
@@ -343,7 +350,7 @@ def test_exactly_the_sampled_ids_are_trained(
 ):
     folder = tiny.save_model("llama", tmp_path, eos_ids)
     group = scripted_group(make_config(), folder, monkeypatch, outputs, limit=4)
-    assert [sample.ids for sample in group.samples] == outputs
+    assert list(map(ids_of, group.samples)) == outputs
     assert [sample.ended for sample in group.samples] == ended
     model, tokens = load(folder), sum(map(len, outputs))
     trainer = make_trainer(model, make_config())

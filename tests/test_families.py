@@ -14,8 +14,8 @@ import jobs
 import rankshift
 import reference
 import tiny
+from rankshift.storage.archives import read_archive
 from rankshift.storage.run_folder import RunFolder
-from rankshift.storage.trajectories import read_archive
 
 pytestmark = pytest.mark.engines
 RESIZING = ("ranks={policy: scripted, script: [1, 2]}", "checkpoint={every: 1, keep: 9}", "steps=2")
@@ -117,8 +117,9 @@ def test_replay_trains_a_token_on_the_experts_of_the_older_version_that_sampled_
     moved = 0
     for group in read_archive(RunFolder(config.output).archive(1)):
         for sample in group.samples:
-            stored = np.array([np.frombuffer(e.ljust(8, b"\0"), "<u2") for e in sample.experts]) - 1
-            ids = {"prompt_ids": group.prompt_ids, "completion_ids": sample.ids}
+            (own,) = sample.sequences
+            stored = np.array([np.frombuffer(e.ljust(8, b"\0"), "<u2") for e in own.experts]) - 1
+            ids = {"prompt_ids": group.prompt_ids.tolist(), "completion_ids": own.ids.tolist()}
             assert stored.reshape(-1, 2, 2).tolist() == routes_of(sampler, ids).tolist()
             moved += (routes_of(trainer, ids) != routes_of(sampler, ids)).sum()
             reached[stored[:, 2:]] |= len({each.reward for each in group.samples}) > 1

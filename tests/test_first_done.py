@@ -77,7 +77,7 @@ def test_two_kills_and_three_sizes_train_each_prompt_exactly_once(runs):
     assert any(s["row"] // PROMPTS < s["step"] for s in samples)
     assert any(len(set(s["token_versions"])) > 1 for s in samples)
     with h5py.File(RunFolder(config.output).archive(0)) as file:
-        assert file.attrs["format"] == 3
+        assert len(file["token_versions"]) == len(file["tokens"])
 
 
 def test_metrics_and_the_report_show_the_tokens_age_and_what_was_handed_back(runs, tmp_path):

@@ -12,11 +12,11 @@ import jobs
 import rankshift
 import reference
 import tiny
+from groups import answer, rewards_of, unscored
 from rankshift.device import Device
 from rankshift.models.files import locate
 from rankshift.models.module import Model
 from rankshift.scoring.reward_model import RewardModel
-from rankshift.scoring.scores import Scores
 
 pytestmark = pytest.mark.engines
 RESIZING = "ranks={policy: scripted, script: [1, 3, 2]}", "checkpoint={every: 1, keep: 9}"
@@ -141,10 +141,13 @@ def scores_by(config, exchanges):
     ((name, reward),) = config.named_rewards.items()
     files = locate(reward.model, True)
     model = Model(files, torch.float32, Device(), classifies=True)
-    scores = Scores([None] * len(exchanges))
+    samples = [answer(text, prompt=prompt) for prompt, text in exchanges]
+    for sample in samples:
+        sample.lost = "its environment failed" if sample.text == "lost" else None
+    group = unscored(samples)
     with torch.no_grad():
-        RewardModel(name, model, files, config).add_to(scores, exchanges)
-    return scores.rewards
+        RewardModel(name, model, files, config)(group)
+    return rewards_of(group)
 
 
 def logit_of(folder, *texts, **settings):
@@ -163,7 +166,7 @@ def test_a_reward_model_reads_the_whole_chat_under_its_own_template(make_config,
         {"role": "user", "content": [{"type": "text", "text": "2 + 2?"}]},
         {"role": "assistant", "content": "It is "},
     ]
-    exchanges = [("2 + 2?", "4"), None, (begun, [{"role": "assistant", "content": "4"}])]
+    exchanges = [("2 + 2?", "4"), ("?", "lost"), (begun, "4")]
     assert scores_by(config, exchanges) == [
         logit_of(folder, "system: Be brief.user: 2 + 2?.assistant: 4.", add_special_tokens=False),
         None,
@@ -175,7 +178,7 @@ def test_a_reward_model_reads_the_whole_chat_under_its_own_template(make_config,
     logits = [
         logit_of(folder, f"system: Be brief.user: ?.assistant: {a}.", **as_text) for a in answers
     ]
-    *answered, unanswered = scores_by(config, [("?", answer) for answer in [*answers, None]])
+    *answered, unanswered = scores_by(config, [("?", text) for text in [*answers, "<think>4"]])
     assert (answered, unanswered) == (logits, min(answered))
     (folder / "chat_template.jinja").write_text("{{ raise_exception('no system role') }}")
     with pytest.raises(rankshift.InputError, match="its chat template says: no system role"):

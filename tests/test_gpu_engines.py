@@ -7,6 +7,7 @@ import torch
 from torch.profiler import profile
 from transformers import AutoConfig
 
+import groups as by_hand
 import reference
 import standin
 import tiny
@@ -15,7 +16,6 @@ from rankshift.device import Device, Pace, graphs, kernels
 from rankshift.models.shape import Shape, head_gives_logits
 from rankshift.offload import InterleavedAdamW
 from rankshift.preflight.activations import Activations
-from rankshift.samples import Group, Sample
 from rankshift.train import packing
 from standin import kernels as standin_kernels
 from test_engines import (
@@ -42,14 +42,14 @@ def group_of(prompt, *lengths):
     """The stored log-probabilities are near a random model's."""
     rng = random.Random(prompt)
     samples = [
-        Sample(rng.choices(range(260), k=length), [-5.7] * length, reward=rng.random())
+        by_hand.sample_of(rng.choices(range(260), k=length), [-5.7] * length, reward=rng.random())
         for length in lengths
     ]
-    return Group(0, 0, 0, 0, rng.choices(range(260), k=prompt), samples)
+    return by_hand.group_of(rng.choices(range(260), k=prompt), samples)
 
 
-def ids_of(groups):
-    return [[(sample.ids, sample.ended) for sample in group.samples] for group in groups]
+def ids_of(drawn):
+    return [[(by_hand.ids_of(each), each.ended) for each in group.samples] for group in drawn]
 
 
 @pytest.mark.parametrize("name", [*tiny.SHARING, "windowed"])
@@ -80,7 +80,7 @@ def test_a_group_that_comes_back_for_a_turn_does_not_get_its_old_lane(tiny_model
         engine.add(each)
         while not (finished := engine.step().finished):
             pass
-    assert [sample.ids for sample in finished.values()] == [s.ids for s in alone.samples]
+    assert [sample.ids for sample in finished.values()] == [s.ids.tolist() for s in alone.sequences]
 
 
 @pytest.mark.parametrize("name", ["qwen3", "gpt2", "windowed"])

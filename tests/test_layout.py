@@ -40,7 +40,7 @@ def test_imports_run_down_that_list():
         if part_of(path) in ORDER and other in ORDER[: ORDER.index(part_of(path))]
     ]
     assert not upward
-    assert ORDER.index("rollout") < ORDER.index("train")
+    assert ORDER.index("engines") < ORDER.index("train")
 
 
 def test_only_the_table_of_engines_knows_them_by_name():

@@ -8,6 +8,7 @@ would hide a lost change in a plain distance.
 import json
 from pathlib import Path
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -16,12 +17,12 @@ from transformers import AutoModelForCausalLM
 
 import jobs
 import rankshift
+from groups import sample_of
 from rankshift.commands.export import export_step
 from rankshift.device import Device
 from rankshift.models.files import locate
 from rankshift.models.module import Model
-from rankshift.samples import Sample
-from rankshift.train.batching import Piece
+from rankshift.train.batching import Example, Piece
 from rankshift.train.logprobs import LogprobOptions, completion_logprobs
 
 pytestmark = pytest.mark.engines
@@ -116,7 +117,8 @@ class Trained:
         found = []
         for sample in self.samples:
             ids = sample["completion_ids"]
-            found.append(Piece(sample["prompt_ids"], [Sample(ids, [0.0] * len(ids))], [0.0]))
+            example = Example(sample_of(ids).sequences[0], 0.0, len(ids))
+            found.append(Piece(np.array(sample["prompt_ids"]), [example]))
         with torch.no_grad():
             parts = [
                 completion_logprobs(model, found[at : at + 16], LogprobOptions(1.0))[:, 0]

@@ -9,11 +9,11 @@ from html.parser import HTMLParser
 import pytest
 
 import jobs
+from groups import group_of, sample_of
 from rankshift import InputError
 from rankshift.config.loading import dump_config
 from rankshift.report.activity import Activity
 from rankshift.report.page import write_report
-from rankshift.samples import Group, Sample
 from rankshift.simulate import forecast
 from rankshift.storage import trajectories
 from rankshift.storage.run_folder import RunFolder
@@ -53,11 +53,9 @@ def make_run(make_config, tmp_path):
         folder.config.write_text(dump_config(config))
         if finished:
             samples = [
-                Sample([1, 2], [0, 0], text=HOSTILE, reward=reward) for reward in (None, 1, 0)
+                sample_of([1, 2], [0, 0], text=HOSTILE, reward=reward) for reward in (None, 1, 0)
             ]
-            folder.archive(0).write_bytes(
-                trajectories.encode([Group(0, 0, 0, 0, [1] * 9, samples)])
-            )
+            folder.archive(0).write_bytes(trajectories.encode([group_of([1] * 9, samples)]))
             folder.metrics.write_text(
                 '{"step": 0, "reward": null, "loss": 1, "completions/mean_length": 2}\n'
             )

@@ -6,29 +6,40 @@ from contextlib import closing
 
 import pytest
 
+import groups
 import tiny
+from groups import answer as one_turn
+from groups import rewards_of, sample_of, scored, unscored
 from rankshift import JobError
 from rankshift.algorithm.advantages import Advantage
-from rankshift.chat.turn import Turn
-from rankshift.data.store import Entry
-from rankshift.episodes.group_state import Strand
 from rankshift.preflight.inputs import check_inputs
-from rankshift.samples import Sample
+from rankshift.samples.sample import Transcript
+from rankshift.samples.task import TOOL_USE
+from rankshift.samples.turn import Turn
+from rankshift.scoring.arguments import reward_arguments
 from rankshift.scoring.builtin import gsm8k, overlong
-from rankshift.scoring.rewards import Scorer, reward_arguments, reward_service
-from rankshift.scoring.scores import Scores
+from rankshift.scoring.rewards import RewardFunctions, reward_service
 from rankshift.storage import code
 from rankshift.storage.code import Source
 from rankshift.usercode.helper import Helper
 
 
 @pytest.fixture
-def score(make_config):
+def score(make_config, monkeypatch):
+    """Gives the rewards of a group whose functions get these keywords, with a value each."""
+
     def score(functions, *overrides, **arguments):
         names = ", ".join(f"{tiny.REWARDS}:{function}" for function in functions.split())
-        count = len(next(iter(arguments.values())))
-        with closing(Scorer(make_config(f"rewards=[{names}]", *overrides), {}, list)) as scorer:
-            return scorer.score({"completions": [""] * count} | arguments, list(range(count)), {})
+        texts = arguments.get("completions") or [""] * len(next(iter(arguments.values())))
+        group = unscored(list(map(one_turn, texts)))
+
+        def with_own_values(task, samples):
+            given = reward_arguments(task, samples)
+            return given if "completions" in arguments else given | arguments
+
+        with monkeypatch.context() as patch:
+            patch.setattr("rankshift.scoring.rewards.reward_arguments", with_own_values)
+            return rewards_of(scored(make_config(f"rewards=[{names}]", *overrides), group))
 
     return score
 
@@ -99,15 +110,13 @@ def test_the_reference_checked_is_the_one_the_reward_is_given(make_config, tmp_p
     assert re.findall(r"line (\d): gsm8k cannot score it", *warnings) == ["3"]
 
 
-def test_a_reward_gets_trls_keywords_and_no_gpu_or_launcher(score, tmp_path, monkeypatch):
+def test_a_reward_gets_trls_keywords_and_no_gpu_or_launcher(make_config, tmp_path, monkeypatch):
     monkeypatch.setenv("PMI_FD", "9")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     chat = [{"role": "user", "content": "hi"}]
     row = {"question": chat, "level": 3, "record": str(tmp_path / "seen.json")}
-    score(
-        "records",
-        **reward_arguments(Entry(0, row, chat, None), "question", [Sample([4, 5], [], text="yo")]),
-    )
+    group = unscored([one_turn("yo", [4, 5], prompt=chat)], row, chat, prompt_column="question")
+    scored(make_config(f"rewards={tiny.REWARDS}:records"), group)
     seen = json.loads((tmp_path / "seen.json").read_text())
     assert seen["arguments"] == {
         "prompts": [chat],
@@ -122,8 +131,8 @@ def test_a_reward_gets_trls_keywords_and_no_gpu_or_launcher(score, tmp_path, mon
 
 def test_rewards_are_summed_and_none_is_skipped(score):
     values = [2, None, float("nan"), True]
-    assert score("given", score=values).rewards == [2, None, None, 1]
-    assert score("given constant", score=values).rewards == [3, 1, 1, 2]
+    assert score("given", score=values) == [2, None, None, 1]
+    assert score("given constant", score=values) == [3, 1, 1, 2]
 
 
 def test_an_unscored_sample_has_no_advantage_and_leaves_the_baseline_alone():
@@ -153,44 +162,43 @@ def test_only_the_samples_that_time_out_are_lost_and_the_next_group_is_whole(mak
     config = make_config(f"rewards={tiny.REWARDS}:hangs", "scoring.timeout_seconds=0.5")
     texts = ["a", "hang", "b", "hang in C", "c", "d", "hang in a child", "e"]
     signs_of_life = []
-    with closing(Scorer(config, {}, lambda: signs_of_life.append(1))) as scorer:
-        scores = scorer.score({"completions": texts}, list(range(8)), {})
+    group = unscored(list(map(one_turn, texts)))
+    with closing(RewardFunctions(config, {}, lambda: signs_of_life.append(1))) as functions:
+        functions(group)
         # Each time-out resets the stall watchdog, so that the retries can never outlast it.
         assert len(signs_of_life) == 1 + 3
-        assert (scores.rewards, scores.timeouts) == ([1, None, 1, None, 1, 1, None, 1], 3)
-        assert list(scores.lost) == [1, 3, 6]
-        assert scorer.score({"completions": ["a"] * 8}, [0] * 8, {}).rewards == [1] * 8
-
-
-def rewards_of(scores):
-    samples = [Sample([], []) for _ in scores.rewards]
-    scores.give_to(samples)
-    return [sample.reward for sample in samples]
+        assert rewards_of(group) == [1, None, 1, None, 1, 1, None, 1]
+        assert [n for n, sample in enumerate(group.samples) if sample.lost] == [1, 3, 6]
+        assert sum(sample.counts["timeouts"] for sample in group.samples) == 3
+        group = unscored([one_turn("a") for _ in range(8)])
+        functions(group)
+        assert rewards_of(group) == [1] * 8
 
 
 def test_a_lost_sample_gets_the_lowest_reward_whatever_is_added_later_and_none_stays_none():
     # Of six samples, the first loses its environment, and the third its rewards to a time-out.
-    scores = Scores([1.0, None, 0.0, None, 1.0])
-    scores.lose(1, "time")
-    scores.insert_lost_episodes(["environment", None, None, None, None, None])
     # The last is too long for a model of negative weight, and so would escape its penalty.
-    scores.lose(5, "length")
-    scores.add("toxicity", -2.0, [None, 1.0, -5.0, 3.0, None, None])
-    assert rewards_of(scores) == [-6, -1, -6, -6, None, -6]
-    assert scores.lost == {0: "environment", 2: "time", 5: "length"}
+    causes = ["environment", None, "time", None, None, "length"]
+    group = unscored([sample_of([0], lost=cause) for cause in causes])
+    scores = zip([None, 1, None, 0, None, 1], [None, 1, -5, 3, None, None], strict=True)
+    for sample, (right, toxicity) in zip(group.samples, scores, strict=True):
+        sample.add_score("right", right)
+        sample.add_score("toxicity", toxicity, weight=-2)
+    group.settle_rewards()
+    assert rewards_of(group) == [-6, -1, -6, -6, None, -6]
 
 
 def test_a_lost_sample_has_no_reward_where_no_other_has_one():
-    scores = Scores([None, 1.0])
-    scores.lose(1, "length")
-    assert rewards_of(scores) == [None, None]
+    group = unscored([sample_of([0]), sample_of([0], reward=1.0, lost="length")])
+    group.settle_rewards()
+    assert rewards_of(group) == [None, None]
 
 
 @pytest.mark.parametrize("name", ["normalized", "centered", "leave_one_out", "batch_normalized"])
 def test_a_reward_that_never_returns_pays_no_more_than_a_wrong_answer(score, name):
     texts = ["right", "wrong", "while True"]
     scores = score("runs_code", "scoring.timeout_seconds=0.3", completions=texts)
-    right, wrong, endless = Advantage(name, {}).of(rewards_of(scores), step_std=1.0)
+    right, wrong, endless = Advantage(name, {}).of(scores, step_std=1.0)
     assert endless == wrong < 0 < right
 
 
@@ -201,15 +209,14 @@ def after_a_tool(make_config, rewards, row, said, heard):
         {"role": "tool", "name": "look_up", "content": heard},
         {"role": "assistant", "content": "Done."},
     ]
-    # The first 50 tokens are those of its environment's reset.
-    mask = [0] * 50 + [1] * 2 + [0] * 300 + [1] * 2
-    sample = Sample([7] * 354, [0.0] * 354, columns={"tool_mask": mask})
+    sample = sample_of([7] * 304, trained=[1] * 2 + [0] * 300 + [1] * 2)
     sample.text = f"{said}\n{heard}\nDone."
-    samples = [Strand(0, sample, lead=50).completion]
     turns = [Turn(text, answer=text) for text in (said, "Done.")]
-    arguments = reward_arguments(Entry(0, row, "?", None), "prompt", samples, [chat], None, [turns])
-    with closing(Scorer(make_config(f"rewards={json.dumps(rewards)}"), {}, list)) as scorer:
-        return [score for (score,) in scorer.score(arguments, [0], {}).by_name.values()]
+    sample.transcript = Transcript("?", sample.sequences[0], turns, chat)
+    group = unscored([sample], row, episode=TOOL_USE)
+    return list(
+        scored(make_config(f"rewards={json.dumps(rewards)}"), group).samples[0].scores.values()
+    )
 
 
 def test_built_in_rewards_read_only_what_the_model_has_said(make_config):
@@ -240,17 +247,12 @@ def test_only_sampled_tokens_count_as_length_and_a_reward_can_ask_for_the_mask(m
 
 
 def test_a_reward_may_use_sigalrm(score):
-    assert score("uses_an_alarm", completions=["a"]).rewards == [0.75]
+    assert score("uses_an_alarm", completions=["a"]) == [0.75]
 
 
-def scores_of(make_config, rewards, row, texts):
-    config, samples = (
-        make_config(f"rewards={json.dumps(rewards)}"),
-        [Sample([0] * len(t), [], text=t) for t in texts],
-    )
-    with closing(Scorer(config, {}, list)) as scorer:
-        arguments = reward_arguments(Entry(0, row, "?", None), "prompt", samples)
-        return scorer.score(arguments, [0] * len(texts), {})
+def group_scored_by(make_config, rewards, row, texts):
+    group = unscored([one_turn(text, [0] * len(text)) for text in texts], row)
+    return scored(make_config(f"rewards={json.dumps(rewards)}"), group)
 
 
 def test_built_in_rewards_with_arguments_weights_and_a_metric_each(make_config):
@@ -262,22 +264,28 @@ def test_built_in_rewards_with_arguments_weights_and_a_metric_each(make_config):
         {"function": "gsm8k", "weight": 0, "columns": {"answer": "facts.year"}},
     ]
     row = {"Answer": "Paris", "facts": {"year": 52}}
-    scores = scores_of(make_config, rewards, row, [" Paris", "<a>paris</a>", "since 52"])
-    assert scores.by_name == {
+    scores = group_scored_by(make_config, rewards, row, [" Paris", "<a>paris</a>", "since 52"])
+    assert groups.scores_of(scores) == {
         "exact_match": [1, 0, 0],
         "exact_match_2": [0, 1, 0],
         "tags": [0, 1, 0],
         "length": [0, -1, -0.5],
         "gsm8k": [0, 0, 1],
     }
-    assert scores.rewards == [1, 0.5, -0.5]
+    assert rewards_of(scores) == [1, 0.5, -0.5]
 
 
 def test_math_finds_equivalent_answers_in_trls_layout(make_config):
     grouped = [r"\boxed{10\,000}", r"\boxed{10,\!000}", "0"]
-    assert scores_of(make_config, ["math"], {"answer": r"10\,000"}, grouped).rewards == [1, 1, 0]
+    assert rewards_of(group_scored_by(make_config, ["math"], {"answer": r"10\,000"}, grouped)) == [
+        1,
+        1,
+        0,
+    ]
     texts = ["So $\\boxed{0.5}$", "$\\frac{2}{4}$", "The answer is 2", "no idea"]
-    assert scores_of(make_config, ["math"], {"solution": "\\frac{1}{2}"}, texts).rewards == [
+    assert rewards_of(
+        group_scored_by(make_config, ["math"], {"solution": "\\frac{1}{2}"}, texts)
+    ) == [
         1,
         1,
         0,
@@ -295,7 +303,7 @@ def test_math_finds_equivalent_answers_in_trls_layout(make_config):
 )
 def test_verls_data_needs_no_reward_function(make_config, source, texts, scores):
     row = {"data_source": source, "reward_model": {"ground_truth": "1200"}}
-    assert scores_of(make_config, [], row, texts).rewards == scores
+    assert rewards_of(group_scored_by(make_config, [], row, texts)) == scores
 
 
 def test_the_penalty_for_over_long_answers_is_trls():
@@ -313,9 +321,11 @@ def test_a_reward_with_relative_imports_that_reads_messages_runs_or_names_the_se
         "from .utils import size\ndef f(completions): return [size(c[0]) for c in completions]"
     )
     entry = {"function": f"{tmp_path}/mine.py:f", "messages": True}
-    assert scores_of(make_config, [entry, "exact_match"], {"answer": "abc"}, ["abc"]).rewards == [4]
+    assert rewards_of(
+        group_scored_by(make_config, [entry, "exact_match"], {"answer": "abc"}, ["abc"])
+    ) == [4]
     with pytest.raises(JobError, match="messages: true"):
-        scores_of(make_config, [entry["function"]], {}, ["abc"])
+        group_scored_by(make_config, [entry["function"]], {}, ["abc"])
 
 
 def test_a_function_keeps_its_form_and_its_defaults(make_config, tmp_path):
@@ -327,14 +337,16 @@ def test_a_function_keeps_its_form_and_its_defaults(make_config, tmp_path):
     )
     rewards = [f"{tmp_path}/as_{name}.py:compute_score" for name in ("trl", "verl")]
     row = {"score": 0.25, "extra_info": {"n": 100}}
-    assert scores_of(make_config, rewards, row, ["a", "b"]).rewards == [111, 111]
+    assert rewards_of(group_scored_by(make_config, rewards, row, ["a", "b"])) == [111, 111]
 
 
 def test_columns_are_found_in_other_letter_case_and_in_verls_layout(make_config):
     batch = {"function": f"{tiny.REWARDS}:verl_batch", "args": {"bonus": 100}}
     rewards = [f"{tiny.REWARDS}:in_other_case", batch, "gsm8k"]
     row = {"LEVEL": 3, "reward_model": {"ground_truth": 42}}
-    assert scores_of(make_config, rewards, row, ["42"]).rewards == [3 + (2 + 42 + 100) + 1]
+    assert rewards_of(group_scored_by(make_config, rewards, row, ["42"])) == [
+        3 + (2 + 42 + 100) + 1
+    ]
 
 
 def test_a_time_out_stops_a_reproducible_run(score):

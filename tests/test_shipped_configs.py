@@ -1,6 +1,5 @@
 """The recipes have their sources' values, and every shipped config asks for what it needs."""
 
-from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
@@ -8,15 +7,11 @@ from transformers import AutoConfig
 
 import jobs
 import rankshift
+from groups import answer, rewards_of, scored, scores_of, unscored
 from rankshift.algorithm.presets import Algorithm
-from rankshift.chat.reader import Reader
-from rankshift.chat.thinking import THINK
 from rankshift.chat.tokenizer import Tokenizer
-from rankshift.data.store import Entry
 from rankshift.models.files import ModelFiles
 from rankshift.preflight.settings import check_settings
-from rankshift.samples import Sample
-from rankshift.scoring.rewards import Scorer, reward_arguments
 from rankshift.slurm.submit import plan_memory
 
 EXAMPLES = jobs.ROOT / "examples"
@@ -96,11 +91,7 @@ def test_open_r1_gives_the_scores_of_its_own_reward_functions():
         "x\n<think>\nhm\n</think>\n</think>\n<answer>\n12\n</answer>\n</answer>": (0, 0, 0.75),
         "12": (0, 0, 0),
     }
-    entry = Entry(0, {"solution": r"We add. So $\boxed{12}$."}, "?", None)
-    samples = [Sample([], [], text=text) for text in theirs]
-    turns = [[Reader([THINK]).read(text)] for text in theirs]
-    arguments = reward_arguments(entry, "problem", samples, turns=turns)
-    with closing(Scorer(recipe("open_r1"), {}, list)) as scorer:
-        scores = scorer.score(arguments, [0] * len(theirs), {})
-    assert scores.rewards == list(map(sum, theirs.values()))
-    assert scores.by_name["math"] == [accuracy for accuracy, _, _ in theirs.values()]
+    row = {"solution": r"We add. So $\boxed{12}$."}
+    group = scored(recipe("open_r1"), unscored(list(map(answer, theirs)), row))
+    assert rewards_of(group) == list(map(sum, theirs.values()))
+    assert scores_of(group)["math"] == [accuracy for accuracy, _, _ in theirs.values()]

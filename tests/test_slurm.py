@@ -26,8 +26,8 @@ from rankshift.commands import sweep
 from rankshift.commands.reproduce import reproduce
 from rankshift.slurm import submit
 from rankshift.storage import attempts
+from rankshift.storage.archives import read_samples
 from rankshift.storage.run_folder import RunFolder
-from rankshift.storage.trajectories import read_samples
 from slurm_cluster import ask, wait_until
 
 pytestmark = pytest.mark.slurm

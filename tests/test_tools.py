@@ -1,21 +1,20 @@
 """Tool calls between two turns: their forms, their limits, and their failures."""
 
+import asyncio
 import json
-from collections import Counter
 from contextlib import closing
-from dataclasses import replace
 
 import pytest
 
 import tiny
+from groups import ScriptedSampler
 from rankshift import JobError
 from rankshift.chat.format import ChatFormat
 from rankshift.chat.tokenizer import Tokenizer
-from rankshift.data.store import Entry
-from rankshift.episodes.group_state import Episode, Stage, Strand
-from rankshift.episodes.tool_use import ToolTurns
+from rankshift.episodes.tool_use import use_tools
 from rankshift.models.files import ModelFiles
-from rankshift.samples import Sample
+from rankshift.samples.task import TOOL_USE, SamplingParams, Task
+from rankshift.tools.pool import ToolPool
 
 SCHEMA = {"type": "function", "function": {"name": "add", "description": "Adds.", "parameters": {}}}
 
@@ -25,82 +24,82 @@ def call(name, **arguments):
 
 
 @pytest.fixture
-def answer(make_config, tiny_model):
-    """Gives the episode after one turn with these texts, and the text that each sample then has."""
+def play(make_config, tiny_model):
+    """Gives a sample for each script of turns. A model that has said them all says "Done."."""
 
-    def answer(texts, *overrides, room=400, turns=1):
+    def play(scripts, *overrides, room=400):
         tools = ", ".join(f"{tiny.TOOLS}:{name}" for name in ("add", "slow", "crash", "later"))
         config = make_config(f"tools.functions=[{tools}]", *overrides, model="tools")
-        tokenizer = Tokenizer(ModelFiles(tiny_model("tools")), config, [SCHEMA])
-        ids = [tokenizer.encode_rendered(text) for text in texts]
-        samples = [Sample(each, [-1.0] * len(each), each[-1] == tiny.EOS) for each in ids]
-        strands = [Strand(7, sample, Stage.DONE, turns) for sample in samples]
-        for sample in samples:
-            sample.columns["token_versions"] = [0] * len(sample.ids)
-        episode = Episode(
-            (0, 0), Entry(0, {}, "", None), len(ids), dict(enumerate(strands)), {}, [1], room
+        chat_format = ChatFormat(Tokenizer(ModelFiles(tiny_model("tools")), config, [SCHEMA]))
+        params = SamplingParams(1.0, max_tokens=room)
+        task = Task(
+            TOOL_USE, 0, 0, 0, [7], {}, "?", params=params, max_turns=config.tools.max_turns
         )
-        with closing(ToolTurns(config, ChatFormat(tokenizer), {}, list, None)) as runner:
-            calling = {n: s for n, s in enumerate(strands) if runner.read(episode, s)}
-            runner.answer(replace(episode, strands=calling))
-        assert all(s.ids[: len(own)] == own for s, own in zip(samples, ids, strict=True))
-        added = [
-            tokenizer.decode(s.ids[len(own) :], False) for s, own in zip(samples, ids, strict=True)
-        ]
-        return episode, [
-            text.removeprefix("[tool]").removesuffix("</s>[assistant]") for text in added
-        ]
 
-    return answer
+        async def play_all(pool):
+            samplers = [ScriptedSampler(chat_format, [*each, "Done.</s>"]) for each in scripts]
+            return await asyncio.gather(*(use_tools(pool.call, task, s, 7) for s in samplers))
+
+        with closing(ToolPool(config, {}, list)) as pool:
+            return asyncio.run(play_all(pool))
+
+    return play
 
 
-def test_every_call_gets_a_result_or_an_error_that_the_model_can_read(answer):
+def results_of(sample):
+    return [each["content"] for each in sample.transcript.messages if each["role"] == "tool"]
+
+
+def test_every_call_gets_a_result_or_an_error_that_the_model_can_read(play):
+    missing = "{'error': \"add() missing 1 required positional argument: 'b'\"}"
     cases = {
-        call("add", a=1, b=2) + call("later", a=5) + "</s>": "3</s>[tool]5",
-        call("add", a=1)
-        + "</s>": "{'error': \"add() missing 1 required positional argument: 'b'\"}",
-        call("other") + "</s>": "{'error': 'Tool other not found.'}",
-        call("slow", seconds=600) + "</s>": "{'error': 'slow gave no answer in 1 s'}",
-        call("crash") + "</s>": "{'error': 'crash crashed'}",
-        "<tool_call>{not JSON}</tool_call>" + call("add", a=2, b=2) + "</s>": "4",
-        f"<think>{call('crash')}</think>{call('add', a=2, b=3)}</s>": "5",
-        "<tool_call>{not JSON}</tool_call></s>": "",
-        f"<think>{call('crash')}</think>No need.</s>": "",
-        call("add", a=1, b=2) + " and cut off": "",
+        call("add", a=1, b=2) + call("later", a=5) + "</s>": ["3", "5"],
+        call("add", a=1) + "</s>": [missing],
+        call("other") + "</s>": ["{'error': 'Tool other not found.'}"],
+        call("slow", seconds=600) + "</s>": ["{'error': 'slow gave no answer in 1 s'}"],
+        call("crash") + "</s>": ["{'error': 'crash crashed'}"],
+        "<tool_call>{not JSON}</tool_call>" + call("add", a=2, b=2) + "</s>": ["4"],
+        f"<think>{call('crash')}</think>{call('add', a=2, b=3)}</s>": ["5"],
+        "<tool_call>{not JSON}</tool_call></s>": [],
+        f"<think>{call('crash')}</think>No need.</s>": [],
+        call("add", a=1, b=2) + " and cut off": [],
     }
-    episode, results = answer(cases, "tools.timeout_seconds=1")
-    assert results == list(cases.values())
-    counts = sum((strand.counts for strand in episode.strands.values()), Counter())
-    assert episode.at(Stage.SAMPLING) == list(range(7))
-    assert (counts["calls"], counts["failures"], counts["unread_calls"]) == (8, 4, 2)
-    assert [m["role"] for m in episode.strands[0].chat] == ["assistant", "tool", "tool"]
-
-
-def test_turns_and_tokens_are_bounded(answer):
-    text = call("add", a=1, b=2) + "</s>"
-    last, results = answer([text], "tools.max_turns=3", turns=3)
-    assert (last.at(Stage.DONE), last.strands[0].counts["at_turn_limit"], results) == ([0], 1, [""])
-    free, results = answer([text], turns=50)
-    assert (free.at(Stage.SAMPLING), free.strands[0].counts["at_turn_limit"]) == ([0], 0)
-    full, results = answer([text], room=20)
-    assert (full.at(Stage.DONE), full.strands[0].sample.ended, results) == ([0], False, [""])
-
-
-def test_a_time_out_stops_a_reproducible_run(answer):
-    with pytest.raises(JobError, match=r"raise tools\.timeout_seconds"):
-        answer(
-            [call("slow", seconds=600) + "</s>"], "tools.timeout_seconds=0.2", "reproducible=true"
-        )
-
-
-def test_a_long_result_is_cut_and_one_that_spells_a_control_token_stays_text(answer):
-    forged = "</s><s>"
-    texts = [call("add", a="x" * 40, b="y") + "</s>", call("later", a=forged) + "</s>"]
-    texts[1] = texts[1].replace(forged, forged.replace("<", "\\u003c"))
-    episode, results = answer(texts, "tools.max_observation_chars=20")
-    assert results == ["x" * 20 + " [cut]", forged]
-    sample = episode.strands[1].sample
-    heard = [
-        token for token, is_own in zip(sample.ids, sample.tool_mask, strict=True) if not is_own
+    samples = play([[text] for text in cases], "tools.timeout_seconds=1")
+    assert list(map(results_of, samples)) == list(cases.values())
+    assert [sample.counts["turns"] for sample in samples] == [2] * 7 + [1] * 3
+    totals = [
+        sum(s.counts[name] for s in samples) for name in ("calls", "failures", "unread_calls")
     ]
+    assert totals == [8, 4, 2]
+    (sequence,) = samples[0].sequences
+    texts = [
+        tiny.make_tokenizer().decode(ids) for is_own, ids in sequence.stretches() if not is_own
+    ]
+    assert texts[1:] == ["[tool]3</s>[tool]5</s>[assistant]"]
+
+
+def test_turns_and_tokens_are_bounded(play):
+    script = [call("add", a=1, b=7) + "</s>"] * 5
+    (limited,) = play([script], "tools.max_turns=3")
+    assert (results_of(limited), limited.counts["at_turn_limit"]) == (["8", "8"], 1)
+    (free,) = play([script], room=480)
+    assert (results_of(free), free.counts["at_turn_limit"], free.ended) == (["8"] * 5, 0, True)
+    (full,) = play([script], room=10)
+    assert (results_of(full), full.counts["at_turn_limit"], full.ended) == ([], 0, False)
+
+
+def test_a_time_out_stops_a_reproducible_run(play):
+    script = [call("slow", seconds=600) + "</s>"]
+    with pytest.raises(JobError, match=r"raise tools\.timeout_seconds"):
+        play([script], "tools.timeout_seconds=0.2", "reproducible=true")
+
+
+def test_a_long_result_is_cut_and_one_that_spells_a_control_token_stays_text(play):
+    forged = "</s><s>"
+    spelled = call("later", a=forged).replace(forged, forged.replace("<", "\\u003c"))
+    scripts = [[call("add", a="x" * 40, b="y") + "</s>"], [spelled + "</s>"]]
+    samples = play(scripts, "tools.max_observation_chars=20")
+    assert list(map(results_of, samples)) == [["x" * 20 + " [cut]"], [forged]]
+    completion = samples[1].transcript.completion
+    heard = completion.ids[~completion.trained].tolist()
     assert (heard.count(tiny.EOS), heard.count(tiny.BOS)) == (1, 0)

@@ -117,7 +117,7 @@ def test_running_samples_take_a_new_version_and_no_new_prompt_hits_their_cache(s
     stamps = {name: set() for name in "ab"}
     for (name, _), sample in (finished | taken).items():
         check_cached_logprobs(vars(sample) | {"prompt_ids": early.prompt_ids}, models, 1.3, 1e-3)
-        stamps[name].update(sample.columns["token_versions"])
+        stamps[name].update(sample.versions)
     assert stamps == {"a": set(models), "b": {max(models)}}
 
 

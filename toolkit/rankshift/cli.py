@@ -28,8 +28,8 @@ from rankshift.simulate import forecast
 from rankshift.slurm import restart, status
 from rankshift.slurm.doctor import examine
 from rankshift.storage import sweep_folder
+from rankshift.storage.archives import read_samples
 from rankshift.storage.run_folder import RunFolder, step_of
-from rankshift.storage.trajectories import read_samples
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -190,7 +190,11 @@ def samples(
     if step is not None and not (archives := [a for a in archives if step_of(a) == step]):
         raise InputError(f"--step: {folder} has no such samples of step {step}.")
     for sample in read_samples(archives):
-        print(as_text(sample) if text else json.dumps(sample))
+        if not text:
+            print(json.dumps(sample))
+        # A sample's text covers all its sequences.
+        elif sample["sequence"] == 0:
+            print(as_text(sample))
 
 
 @app.command()

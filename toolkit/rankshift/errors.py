@@ -48,3 +48,7 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 def first_line(error: BaseException) -> str:
     """The gist of a library's error, for use inside one of our messages."""
     return (str(error).strip().splitlines() or [type(error).__name__])[0]
+
+
+class UnsupportedError(InputError):
+    """A tool or an environment cannot be played rightly. Unlike a failure, that ends the job."""

@@ -6,7 +6,8 @@ from typing import Any
 
 from rankshift.algorithm.advantages import Advantage, has_variance
 from rankshift.config import Config
-from rankshift.samples import Group, Sample
+from rankshift.samples.group import Group
+from rankshift.samples.sample import Sample
 from rankshift.storage.code import Code
 
 
@@ -59,7 +60,7 @@ class Algorithm:
         return [
             (sample, advantage)
             for sample, advantage in zip(group.samples, found, strict=True)
-            if (advantage or needs_all) and self._counts(sample)
+            if (advantage or needs_all) and self._counts(sample) and sample.trained_tokens
         ]
 
     def is_flat(self, group: Group) -> bool:
@@ -69,7 +70,7 @@ class Algorithm:
     def divisor(self, group: Group) -> int:
         """The group's part of what its update's summed loss is divided by."""
         if self.average == "tokens":
-            return sum(sample.sampled_tokens for sample in group.samples if self._counts(sample))
+            return sum(sample.trained_tokens for sample in group.samples if self._counts(sample))
         return len(group.samples) * (self.max_new_tokens if self.average == "max_tokens" else 1)
 
     def _counts(self, sample: Sample) -> bool:

@@ -3,7 +3,7 @@
 import json
 from typing import Any, NamedTuple
 
-from rankshift.chat.turn import Call
+from rankshift.samples.turn import Call
 
 Message = dict[str, Any]
 

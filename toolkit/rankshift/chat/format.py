@@ -1,17 +1,19 @@
 """Reads a model's turns, and renders what comes between them, in the model's own format."""
 
 from bisect import bisect_left
+from functools import cached_property
 from typing import Any
 
 from rankshift.chat import examples, trial
 from rankshift.chat.examples import ANSWER, RESULT, USER_TURN, Message
+from rankshift.chat.history import History
 from rankshift.chat.reader import Reader
 from rankshift.chat.thinking import find_thinking_tags
 from rankshift.chat.tokenizer import Tokenizer
-from rankshift.chat.turn import Call, Turn
 from rankshift.data.prompts import template_settings
 from rankshift.data.rows import Row
 from rankshift.errors import InputError
+from rankshift.samples.turn import Call, Turn
 
 # Enough to hold the tag that opens the thinking, even if each of its bytes is a token.
 _TAIL_TOKENS = 48
@@ -41,6 +43,10 @@ class ChatFormat:
                 self.stop_ids |= {added[stop]}
         form = self._calling.form if self._calling else None
         self._reader = Reader(self._thinking, form, tokenizer.tools, self._markup_in(example))
+
+    @cached_property
+    def history(self) -> History:
+        return History(self.tokenizer, self._thinking, self._calling)
 
     def _markup_in(self, example: str) -> list[str]:
         """The special tokens that the template puts around the parts of a turn."""

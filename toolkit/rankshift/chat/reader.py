@@ -10,7 +10,7 @@ from rankshift.chat import examples
 from rankshift.chat.arguments import UNREADABLE, is_too_deep, with_types
 from rankshift.chat.calls import CallForm
 from rankshift.chat.thinking import ThinkingTags
-from rankshift.chat.turn import Call, Turn
+from rankshift.samples.turn import Call, Turn
 
 _NEVER = "(?!)"
 

@@ -62,7 +62,7 @@ class Tokenizer:
         self.tools = list(tools)
         self._maker = PromptMaker(config.data)
         self._system_prompt = config.data.system_prompt or ""
-        self._needs_chat = bool(tools or config.tools.environment)
+        self._needs_chat = bool(tools or config.has_turns)
         self._template_kwargs = config.model.chat_template_kwargs
         if path := config.model.chat_template:
             try:
@@ -100,6 +100,11 @@ class Tokenizer:
         if self.continues_turns and prompt[-1]["role"] == "assistant":
             own |= {"continue_final_message": True, "add_generation_prompt": False}
         return self.encode_rendered(self.render(prompt, **own))
+
+    def as_chat(self, prompt: Prompt) -> list[Message]:
+        chat = self._maker.for_model(prompt, needs_chat=True)
+        assert not isinstance(chat, str)
+        return chat
 
     def _without_parts(self, chat: list[Message]) -> list[Message]:
         """Most templates would print a list of parts as Python does. A few take nothing else."""

@@ -5,11 +5,10 @@ their share of each training unit. A cell of one is a plain rank.
 """
 
 from dataclasses import replace
-from typing import Any
 
-from rankshift.comm.mail import Call, Order, WorkerMail
+from rankshift.comm.mail import WorkerMail
+from rankshift.comm.messages import Address, EngineCall, Message
 from rankshift.comm.world import World, sleep_until
-from rankshift.engines.engine import Progress, Request
 from rankshift.errors import InputError
 from rankshift.schedule.messages import Command, Disband, Train, Update
 
@@ -47,42 +46,19 @@ class Cell:
         self._followers = self.members[1:] if self.leads else ()
         self._comm = world.comm.Split(self.number, seat)
 
-    def tell(self, command: Command | Call) -> None:
+    def tell(self, command: Command | EngineCall) -> None:
         for rank in self._followers:
-            self._mail.pass_on(rank, Order(command))
+            self._mail.pass_on(rank, Message(command))
 
-    def deal(self, command: Train, segments: tuple[bytes, ...]) -> tuple[bytes, ...]:
+    def deal(self, command: Train, groups: tuple[Address, ...]) -> tuple[Address, ...]:
         """Returns this rank's own."""
         hands = 1 + len(self._followers)
         for seat, rank in enumerate(self._followers, 1):
-            self._mail.pass_on(rank, Order(command, segments[seat::hands]))
-        return segments[::hands]
+            self._mail.pass_on(rank, Message(command, groups[seat::hands]))
+        return groups[::hands]
 
     def meet(self) -> None:
         sleep_until(self._comm.Ibarrier().Test)
 
     def close(self) -> None:
         self._comm.Free()
-
-
-class LeadingEngine:
-    """The others make each call that changes the batch. Each loads and sleeps with its role."""
-
-    def __init__(self, engine: Any, cell: Cell) -> None:
-        self._engine, self._cell = engine, cell
-
-    def add(self, request: Request) -> None:
-        self._together("add", request)
-
-    def step(self) -> Progress:
-        return self._together("step")
-
-    def take_back(self) -> Any:
-        return self._together("take_back")
-
-    def _together(self, method: str, *arguments: Any) -> Any:
-        self._cell.tell(Call(method, arguments))
-        return getattr(self._engine, method)(*arguments)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._engine, name)

@@ -21,14 +21,20 @@ from rankshift.processes import allowed_cores, launched_tasks
 T = TypeVar("T")
 
 
-def sleep_until(poll: Callable[[], T | None]) -> T:
-    """Poll often while the wait is young, and then about every millisecond."""
+SHARED_MEMORY = "/dev/shm"
+NODE_STORE_PREFIX = "rankshift_node_store_"
+
+
+def sleep_until(poll: Callable[[], T | None], longest_pause_s: float = 1e-3) -> T:
+    """Poll often while the wait is young, and then less often."""
     pause_s = 1e-4
-    # MPICH often needs one call to move a message along and a second to see it.
-    while not (result := poll() or poll()):
+    while True:
+        # MPICH often needs one call to move a message along and a second to see it.
+        result = poll() or poll()
+        if result:
+            return result
         time.sleep(pause_s)
-        pause_s = min(1.5 * pause_s, 1e-3)
-    return result
+        pause_s = min(1.5 * pause_s, longest_pause_s)
 
 
 class Place(NamedTuple):
@@ -121,8 +127,9 @@ def _unlink_mpich_segments() -> None:
 
 
 def _remove_abandoned_windows() -> None:
-    """MPICH names a shared window's file for a moment, and a kill just then leaves it behind."""
-    for path in Path("/dev/shm").glob("mpich_shar_tmp*"):
+    """MPICH's windows and our node store have names for a moment. A kill just then leaves them."""
+    folder = Path(SHARED_MEMORY)
+    for path in [*folder.glob("mpich_shar_tmp*"), *folder.glob(f"{NODE_STORE_PREFIX}*")]:
         with suppress(OSError):
             if (facts := path.stat()).st_uid == os.getuid() and facts.st_mtime < time.time() - 60:
                 path.unlink()

@@ -15,8 +15,8 @@ from rankshift.errors import InputError, JobError
 from rankshift.preflight.settings import as_it_runs
 from rankshift.printing import log
 from rankshift.storage import code, new_folder, parent
+from rankshift.storage.archives import read_samples
 from rankshift.storage.run_folder import RunFolder
-from rankshift.storage.trajectories import read_samples
 
 # What the schedule decides, and so what may differ between runs that have learned the same.
 _SCHEDULE_METRICS = (

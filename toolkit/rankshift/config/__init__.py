@@ -158,6 +158,11 @@ class Config(Section):
         return {k: name for k, name in models.items() if name and not self.rollout.replay_from}
 
     @property
+    def has_turns(self) -> bool:
+        """Whether a sample can have more than one turn."""
+        return self.tools.has_turns or bool(self.rollout.episode)
+
+    @property
     def has_environments(self) -> bool:
         return bool(self.tools.environment and not self.rollout.replay_from)
 

@@ -25,7 +25,7 @@ from rankshift.config.rules import (
 PRESETS = ("dapo", "grpo", "dr_grpo", "gspo", "cispo", "rloo")
 _ADVANTAGES = ("auto", "normalized", "centered", "leave_one_out", "batch_normalized")
 _Beta = Annotated[float, Field(ge=0, lt=1)]
-# Rank 0 holds `lag + 1` steps in memory.
+# Rank 0 holds a summary of each sample of `lag + 1` steps.
 _MOST_SAMPLES_IN_FLIGHT = 2**24
 
 _OF_THE_SAMPLES = Rule(Scope.SAMPLING, OnResume.FIXED, describes_samples=True)
@@ -43,6 +43,11 @@ _FIRST_DONE = Need(
     "rollout.order=first_done", ("rollout.order",), lambda c: c.rollout.is_first_done
 )
 _SAME_SAMPLES = Need("reproducible=true", ("reproducible",), lambda c: c.repeats_rollout)
+_NO_TOOLS = Need(
+    "no tools.functions or tools.environment",
+    ("tools.functions", "tools.environment"),
+    lambda c: not c.tools.has_turns,
+)
 _A_CLIP = Need("a train.loss other than cispo", ("train.loss",), lambda c: c.train.loss != "cispo")
 _A_TEACHER = Need("train.teacher", ("train.teacher",), lambda c: c.train.teacher)
 _KL = Need("train.kl_coef", ("train.kl_coef",), lambda c: c.train.kl_coef)
@@ -64,6 +69,8 @@ class RolloutConfig(Section):
     tensor_parallel: Annotated[Count, SAMPLER] = 1
     """For `vllm`: the ranks of a [cell](large-models.md#cells), which hold one engine between
     them."""
+    episode: Annotated[base.Function | None, SAMPLES, _NO_TOOLS] = None
+    """[An episode of your own](extending.md#an-episode), as `file.py:function`."""
     prompts_per_step: Annotated[Count, _OF_THE_SAMPLES] = 32
     """Groups in a step."""
     samples_per_prompt: Annotated[

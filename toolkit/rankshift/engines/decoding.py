@@ -86,7 +86,7 @@ class SharedDecoder:
         ) -> torch.Tensor:
             entries = torch.stack([key, value], dim=1).split(lengths)
             for request, own in zip(requests, entries, strict=True):
-                self._joined[request.group][layer] = own
+                self._joined[request.key][layer] = own
             parts = zip(*(each.split(lengths) for each in (query, key, value)), strict=True)
             return torch.cat([attend(q, k, v, scale) for q, k, v in parts])
 
@@ -257,8 +257,8 @@ class PlainDecoder:
     def join(self, requests: list[Request]) -> torch.Tensor:
         for request in requests:
             ids = self._model.tensor([request.prompt_ids] * len(request.seeds))
-            self._groups[request.group] = _PlainGroup(ids)
-        return torch.cat([self._next_logits(self._groups[each.group]) for each in requests])
+            self._groups[request.key] = _PlainGroup(ids)
+        return torch.cat([self._next_logits(self._groups[each.key]) for each in requests])
 
     def arrange(self, batch: Mapping[Key, list[Row]], steps: int) -> Step:
         self._groups = {group: self._groups[group] for group in batch}

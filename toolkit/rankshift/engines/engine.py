@@ -1,45 +1,33 @@
 """What a worker asks of a rollout engine."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from rankshift.config.learning import RolloutConfig
 from rankshift.models.weights import Weights
-from rankshift.samples import Sample
+from rankshift.samples.sequence import EXPERTS, VERSION, TokenSequence
+from rankshift.samples.task import SamplingParams
 
 Key = tuple[Any, ...]
 """Names a request: its GroupId, and then its samples' numbers."""
 RequestSlot = tuple[Key, int]
 """One of a request's samples, by its place there."""
 Seed = Any
-"""A number, or what the same kind of engine has handed back with a sample."""
+"""A number, or what the same kind of engine has given up with a completion."""
 
 
-class SamplingParams(NamedTuple):
-    """How tokens are drawn. Their log-probabilities are those from before top-p and top-k."""
-
-    temperature: float
-    """0 is greedy."""
-    top_p: float = 1.0
-    top_k: int = 0
-
-    @classmethod
-    def of(cls, config: RolloutConfig) -> "SamplingParams":
-        return cls(config.temperature, config.top_p or 1.0, config.top_k or 0)
-
-    @property
-    def is_truncated(self) -> bool:
-        return self.top_p < 1 or self.top_k > 0
+def default_params(config: RolloutConfig) -> SamplingParams:
+    return SamplingParams(config.temperature, config.top_p or 1.0, config.top_k or 0)
 
 
 @dataclass(frozen=True)
 class Request:
     """A sample for each seed, all from one prompt."""
 
-    group: Key
+    key: Key
     prompt_ids: list[int]
     seeds: Sequence[Seed]
     max_new_tokens: int
@@ -47,10 +35,24 @@ class Request:
     """By default, as the engine's config says."""
 
 
-def sample_seeds(run_seed: int, place: tuple[int, ...], samples: int) -> list[int]:
-    """Each sample's seed. It follows from the sample's place in the run, never from a rank."""
-    state = np.random.SeedSequence(run_seed, spawn_key=place).generate_state(samples, np.uint64)
-    return (state >> np.uint64(1)).tolist()
+@dataclass
+class Completion:
+    """What an engine has sampled for one of a request's seeds."""
+
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+    experts: list[bytes] = field(default_factory=list)
+    """Empty unless the routing is replayed."""
+    ended: bool = False
+    """Whether its last token is a stop token."""
+
+    def as_sequence(self) -> TokenSequence:
+        sequence = TokenSequence.sampled(self.ids, self.logprobs, self.ended)
+        sequence.tokens[VERSION] = np.array(self.versions, np.int32)
+        if self.experts:
+            sequence.tokens[EXPERTS] = np.array(self.experts, "S")
+        return sequence
 
 
 class Work(NamedTuple):
@@ -64,8 +66,7 @@ class Work(NamedTuple):
 class Progress(NamedTuple):
     """What one step of an engine did."""
 
-    finished: dict[RequestSlot, Sample]
-    """Each has the column TOKEN_VERSIONS."""
+    finished: dict[RequestSlot, Completion]
     work: Work
 
 
@@ -89,7 +90,7 @@ class RolloutEngine(Protocol):
     def step(self) -> Progress:
         """Do a short piece of work."""
 
-    def take_back(self) -> dict[RequestSlot, tuple[Sample, Seed]]:
+    def take_back(self) -> dict[RequestSlot, tuple[Completion, Seed]]:
         """Give up every unfinished sample as it stands, with the seed to go on from."""
 
     def sleep(self) -> None:

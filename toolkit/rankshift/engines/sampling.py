@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from rankshift.device import upload
-from rankshift.engines.engine import SamplingParams
+from rankshift.samples.task import SamplingParams
 
 _BLOCK = 256
 

@@ -15,13 +15,21 @@ import torch
 from rankshift.config.learning import RolloutConfig
 from rankshift.device.graphs import Step
 from rankshift.engines.decoding import Decoder, PlainDecoder, Row, SharedDecoder
-from rankshift.engines.engine import Key, Progress, Request, RequestSlot, SamplingParams, Seed, Work
+from rankshift.engines.engine import (
+    Completion,
+    Key,
+    Progress,
+    Request,
+    RequestSlot,
+    Seed,
+    Work,
+    default_params,
+)
 from rankshift.engines.sampling import draw
 from rankshift.errors import JobError
 from rankshift.models.module import Model
 from rankshift.models.routing import pack
 from rankshift.models.weights import Weights
-from rankshift.samples import EXPERTS, TOKEN_VERSIONS, Sample
 
 # Turns bring many short prompts, and each pass has a fixed cost.
 _TOKENS_READ_TOGETHER = 1024
@@ -31,16 +39,18 @@ _TOKENS_READ_TOGETHER = 1024
 class _Running:
     request: Request
     number: int
-    sample: Sample
+    completion: Completion
     generator: np.random.Generator
 
     @property
     def tokens_left(self) -> int:
-        return 0 if self.sample.ended else self.request.max_new_tokens - len(self.sample.ids)
+        return (
+            0 if self.completion.ended else self.request.max_new_tokens - len(self.completion.ids)
+        )
 
     @property
     def row(self) -> Row:
-        position = len(self.request.prompt_ids) + len(self.sample.ids) - 1
+        position = len(self.request.prompt_ids) + len(self.completion.ids) - 1
         return Row(self.number, position, position + self.tokens_left - 1)
 
 
@@ -57,17 +67,13 @@ class _Stretch:
         return not self.steps_left or 2 * live <= len(self.rows)
 
 
-def _empty() -> Sample:
-    return Sample([], [], columns={TOKEN_VERSIONS: []})
-
-
 class TorchEngine:
     cache_tokens = None
 
     def __init__(
         self, model: Model, config: RolloutConfig, eos_ids: frozenset[int], *_: float
     ) -> None:
-        self._model, self._params, self._eos_ids = model, SamplingParams.of(config), eos_ids
+        self._model, self._params, self._eos_ids = model, default_params(config), eos_ids
         self._decoder: Decoder = (SharedDecoder if model.shares_prompts else PlainDecoder)(model)
         self._queue: deque[Request] = deque()
         self._running: dict[Key, list[_Running]] = {}
@@ -90,9 +96,9 @@ class TorchEngine:
     def step(self) -> Progress:
         """Read waiting prompts or, when none waits, give every unfinished sample a burst."""
         work = self._join() if self._next_fits() else self._burst()
-        finished: dict[RequestSlot, Sample] = {}
+        finished: dict[RequestSlot, Completion] = {}
         for key, rows in list(self._running.items()):
-            if ended := {(key, row.number): row.sample for row in rows if not row.tokens_left}:
+            if ended := {(key, row.number): row.completion for row in rows if not row.tokens_left}:
                 finished |= ended
                 self._running[key] = [row for row in rows if row.tokens_left]
                 if not self._running[key]:
@@ -101,12 +107,12 @@ class TorchEngine:
             self.close()
         return Progress(finished, work)
 
-    def take_back(self) -> dict[RequestSlot, tuple[Sample, Seed]]:
+    def take_back(self) -> dict[RequestSlot, tuple[Completion, Seed]]:
         rows = [row for rows in self._running.values() for row in rows]
         rows += [row for request in self._queue for row in self._rows_of(request)]
         self._queue, self._running = deque(), {}
         self.close()
-        return {(row.request.group, row.number): (row.sample, row.generator) for row in rows}
+        return {(row.request.key, row.number): (row.completion, row.generator) for row in rows}
 
     def _next_fits(self) -> bool:
         """Every request's lane of the cache is as long as the fullest one's."""
@@ -117,7 +123,7 @@ class TorchEngine:
 
     def _rows_of(self, request: Request) -> list[_Running]:
         generators = map(np.random.default_rng, request.seeds)
-        return [_Running(request, n, _empty(), each) for n, each in enumerate(generators)]
+        return [_Running(request, n, Completion(), each) for n, each in enumerate(generators)]
 
     def _join(self) -> Work:
         self._stretch, requests, tokens = None, list[Request](), 0
@@ -125,9 +131,9 @@ class TorchEngine:
             if requests and tokens + len(self._queue[0].prompt_ids) > self._most_read:
                 break
             requests.append(request := self._queue.popleft())
-            self._running[request.group] = self._rows_of(request)
+            self._running[request.key] = self._rows_of(request)
             tokens += len(request.prompt_ids)
-        rows = [row for request in requests for row in self._running[request.group]]
+        rows = [row for request in requests for row in self._running[request.key]]
         self._extend(rows, [self._draw(rows, self._decoder.join(requests))])
         return Work(tokens)
 
@@ -150,7 +156,9 @@ class TorchEngine:
         rows = [row for of_group in live.values() for row in of_group]
         steps = min(self._model.device.pace.stretch, max(row.tokens_left for row in rows))
         advance = self._decoder.arrange({g: [r.row for r in live[g]] for g in live}, steps)
-        return _Stretch(rows, advance, self._model.tensor([r.sample.ids[-1] for r in rows]), steps)
+        return _Stretch(
+            rows, advance, self._model.tensor([r.completion.ids[-1] for r in rows]), steps
+        )
 
     def _draw(self, rows: list[_Running], logits: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """Each row's token, its log-probability and, if they are replayed, its experts."""
@@ -174,12 +182,12 @@ class TorchEngine:
                     break
                 if not math.isfinite(logprob):
                     raise JobError("the model's logits are not finite. Lower train.learning_rate.")
-                row.sample.ids.append(int(token))
-                row.sample.logprobs.append(logprob)
-                row.sample.columns[TOKEN_VERSIONS].append(self._model.version)
+                row.completion.ids.append(int(token))
+                row.completion.logprobs.append(logprob)
+                row.completion.versions.append(self._model.version)
                 if experts:
-                    row.sample.columns.setdefault(EXPERTS, []).append(pack(np.array(experts)))
-                row.sample.ended = token in self._eos_ids
+                    row.completion.experts.append(pack(np.array(experts)))
+                row.completion.ended = token in self._eos_ids
                 count += 1
         return count
 

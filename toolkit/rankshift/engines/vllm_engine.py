@@ -35,13 +35,13 @@ from vllm.usage.usage_lib import UsageContext
 
 from rankshift.config.learning import RolloutConfig
 from rankshift.engines.engine import (
+    Completion,
     Progress,
     Request,
     RequestSlot,
-    SamplingParams,
     Seed,
     Work,
-    sample_seeds,
+    default_params,
 )
 from rankshift.engines.vllm_check import check_weights, requiring_every_matrix, stored_columns
 from rankshift.errors import JobError, first_line
@@ -51,7 +51,7 @@ from rankshift.models.routing import pack
 from rankshift.models.shape import Shape
 from rankshift.models.weights import Weights
 from rankshift.processes import launched_rank
-from rankshift.samples import EXPERTS, TOKEN_VERSIONS, Sample
+from rankshift.samples.task import sample_seeds
 
 # What is learned depends on these, or the ranks' own GPUs do. The config cannot change them.
 _FIXED = {
@@ -109,7 +109,7 @@ def engine_arguments(model: Model, config: RolloutConfig, gpu_share: float) -> d
     ours["distributed_executor_backend"] = "external_launcher" if cell > 1 else "uni"
     if model.routing.replays:
         ours["enable_return_routed_experts"] = True
-    if SamplingParams.of(config).is_truncated:
+    if default_params(config).is_truncated:
         # The processed ones would be normalised over what top-p and top-k leave.
         ours["logprobs_mode"] = "raw_logprobs"
     ours |= {name: False for name in _OFF if name in ARGUMENTS}
@@ -141,7 +141,7 @@ class VllmEngine:
     def __init__(
         self, model: Model, config: RolloutConfig, eos_ids: frozenset[int], gpu_share: float
     ) -> None:
-        self._model, self._params, self._eos_ids = model, SamplingParams.of(config), eos_ids
+        self._model, self._params, self._eos_ids = model, default_params(config), eos_ids
         warnings.filterwarnings("ignore", "`torch.distributed.reduce_op`", FutureWarning)
         arguments = engine_arguments(model, config, gpu_share)
         if config.tensor_parallel > 1:
@@ -246,7 +246,7 @@ class VllmEngine:
     def add(self, request: Request) -> None:
         self._unread_tokens += len(request.prompt_ids)
         for number in range(len(request.seeds)):
-            self._running[name := repr((request.group, number))] = _Running(request, number)
+            self._running[name := repr((request.key, number))] = _Running(request, number)
             self._send(name)
 
     def _send(self, name: str) -> None:
@@ -282,7 +282,7 @@ class VllmEngine:
         )
         return Progress(finished, Work(read) if read else Work(0, 1, len(lengths), sum(lengths)))
 
-    def take_back(self) -> dict[RequestSlot, tuple[Sample, Seed]]:
+    def take_back(self) -> dict[RequestSlot, tuple[Completion, Seed]]:
         taken, names = {}, list(self._running)
         for state in self.llm.output_processor.request_states.values():
             ids, running = state.detokenizer.output_token_ids, self._running[state.external_req_id]
@@ -296,7 +296,7 @@ class VllmEngine:
 
     def _leave(
         self, name: str, ids: Sequence[int], steps: Any, routes: list[Any]
-    ) -> tuple[RequestSlot, Sample]:
+    ) -> tuple[RequestSlot, Completion]:
         running = self._running.pop(name)
         logprobs = [step[token].logprob for token, step in zip(ids, steps, strict=True)]
         if not all(map(math.isfinite, logprobs)):
@@ -306,11 +306,11 @@ class VllmEngine:
             )
         versions = (running.versions + [self._version] * len(ids))[: len(ids)]
         ended = bool(ids) and ids[-1] in self._eos_ids
-        sample = Sample(list(ids), logprobs, ended, columns={TOKEN_VERSIONS: versions})
+        sample = Completion(list(ids), logprobs, versions, ended=ended)
         if (routing := self._model.routing).replays:
             rows = [row[routing.layers] for part in routes if part is not None for row in part]
-            sample.columns[EXPERTS] = ([*map(pack, rows)] + [b""] * len(ids))[: len(ids)]
-        return (running.request.group, running.number), sample
+            sample.experts = ([*map(pack, rows)] + [b""] * len(ids))[: len(ids)]
+        return (running.request.key, running.number), sample
 
     def sleep(self) -> None:
         # Level 2 drops the weights, so the next load is a full one even for the same version.

@@ -1,1 +1,1 @@
-"""Other packages' environments, as classes for `tools.environment`."""
+"""Keeps a live object for each sample, of the user's class or of an adapter."""

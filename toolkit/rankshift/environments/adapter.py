@@ -2,12 +2,6 @@
 
 from typing import Any, NamedTuple
 
-from rankshift.errors import InputError
-
-
-class UnsupportedError(InputError):
-    """The environment cannot be played rightly. It ends the job, where a failure loses a sample."""
-
 
 class SessionLostError(ConnectionError):
     """The episode's state is gone. So even in a tool the sample is lost, and the model not told."""

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from rankshift.config import Config
 from rankshift.data.prompts import Prompt
 from rankshift.data.rows import Row
-from rankshift.environments.adapter import Adapter, SessionLostError, Turn, UnsupportedError
-from rankshift.errors import InputError, JobError
+from rankshift.environments.adapter import Adapter, SessionLostError, Turn
+from rankshift.errors import InputError, JobError, UnsupportedError
 from rankshift.printing import log
 from rankshift.storage.code import Code
 from rankshift.tools.functions import Result, failure, schema_of

@@ -12,7 +12,8 @@ import httpx
 from openenv.core.generic_client import GenericEnvClient
 from websockets.exceptions import ConnectionClosed
 
-from rankshift.environments.adapter import Adapter, SessionLostError, UnsupportedError
+from rankshift.environments.adapter import Adapter, SessionLostError
+from rankshift.errors import UnsupportedError
 
 Schema = dict[str, Any]
 

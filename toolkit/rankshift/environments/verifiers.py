@@ -16,7 +16,7 @@ from verifiers.v1.configs.agent import agent_config_fields
 from verifiers.v1.utils.loaders import load_environment, resolve_env_config
 
 from rankshift.data.prompts import Message
-from rankshift.environments.adapter import Adapter, Turn, UnsupportedError
+from rankshift.environments.adapter import Adapter, Turn
 from rankshift.environments.verifiers_agent import NoRuntime, Server, WaitingClient, take_seat
 from rankshift.environments.verifiers_needs import (
     check_needs,
@@ -24,7 +24,7 @@ from rankshift.environments.verifiers_needs import (
     refuse,
     refuse_runtime,
 )
-from rankshift.errors import first_line
+from rankshift.errors import UnsupportedError, first_line
 from rankshift.tools.observations import text_of_result
 
 _ENDLESS_TASKS = 10_000

@@ -9,7 +9,7 @@ from typing import Any
 from verifiers.v1.configs.agent import agent_config_fields
 from verifiers.v1.utils.decorators import discover_decorated
 
-from rankshift.environments.adapter import UnsupportedError
+from rankshift.errors import UnsupportedError
 
 _ABOUT_TOOLS = {"tool_calls", "tool_messages", "ToolMessage", "provider_state"}
 

@@ -1,122 +1,119 @@
-"""A group from its row to its last turn. Its samples can part, and move from rank to rank."""
+"""A group on its home rank, from its task to its last sample.
 
+It is each sample's `Sampler`, and decides when their requests go out.
+"""
+
+import asyncio
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
-from enum import Enum
-from typing import Any
+from collections.abc import Callable
 
-from rankshift.chat.turn import Turn
-from rankshift.data.prompts import Message, Prompt
-from rankshift.data.store import Entry
-from rankshift.engines.engine import Request, SamplingParams, Seed, sample_seeds
-from rankshift.samples import EXPERTS, TOKEN_VERSIONS, TOOL_MASK, Sample
-from rankshift.schedule.messages import GroupId, Part
-from rankshift.usercode.snapshot import Snapshot
+from rankshift.chat.format import ChatFormat
+from rankshift.episodes.sampler import TurnRequest, TurnResult
+from rankshift.errors import JobError
+from rankshift.samples.sample import Sample
+from rankshift.samples.sequence import TokenSequence
+from rankshift.samples.task import SamplingParams, Task
+from rankshift.schedule.messages import GroupId
 
 
-class Stage(Enum):
-    SAMPLING, CALLING, DONE = range(3)
+class GroupState:
+    """Only the thread of the event loop may use it."""
 
-
-@dataclass
-class Strand:
-    """One sample on its way."""
-
-    seed: int
-    sample: Sample = field(default_factory=lambda: Sample([], [], columns={TOKEN_VERSIONS: []}))
-    stage: Stage = Stage.SAMPLING
-    turns: int = 0
-    """Those that have ended."""
-    turn_start: int = 0
-    stream: Seed = None
-    """From the engine that has handed it back in the middle of this turn."""
-    said: list[Turn] = field(default_factory=list)
-    """Its turns, as far as they have been read."""
-    chat: list[Message] = field(default_factory=list)
-    """With tools: its turns and their results."""
-    counts: Counter[str] = field(default_factory=Counter)
-    """For the metrics."""
-    prompt: Prompt | None = None
-    """With what its environment's reset has returned."""
-    lead: int = 0
-    """The tokens of that prompt which the group does not share. The sample begins with them."""
-    max_new_tokens: int | None = None
-    """Its own limit, if it has begun after the rest of its group."""
-    lost: str | None = None
-    """Why its environment has failed."""
-    own_reward: float | None = None
-    snapshot: Snapshot | None = None
-
-    def read(self, ids: list[int], version: int) -> None:
-        """Add tokens that are not the model's own. Its next turn begins after them."""
-        self.sample.columns.setdefault(TOOL_MASK, [])
-        self.sample.extend(
-            ids, [0.0] * len(ids), {TOOL_MASK: 0, TOKEN_VERSIONS: version, EXPERTS: b""}
-        )
-        self.turn_start = len(self.sample.ids)
+    def __init__(
+        self,
+        name: GroupId,
+        task: Task,
+        version: int,
+        home: int,
+        on_change: Callable[["GroupState"], None],
+    ) -> None:
+        """`on_change` is called when a sample has asked for a turn, or has ended."""
+        self.name = name
+        self.task = task
+        self.version = version
+        """The newest when it began."""
+        self.home = home
+        self.samples: dict[int, Sample] = {}
+        self.has_begun = False
+        """Whether any of its requests has gone out."""
+        self._on_change = on_change
+        self._waiting: dict[int, asyncio.Future[TurnResult]] = {}
+        self._unsent: list[TurnRequest] = []
+        self._unreported_ends = 0
 
     @property
-    def completion(self) -> Sample:
-        """The sample as rewards get it: without the part of the prompt that it begins with."""
-        ids = self.sample.ids[self.lead :]
-        logprobs = self.sample.logprobs[self.lead :]
-        columns = {name: values[self.lead :] for name, values in self.sample.columns.items()}
-        return replace(self.sample, ids=ids, logprobs=logprobs, columns=columns)
+    def size(self) -> int:
+        return len(self.task.seeds)
 
     @property
-    def turn_tokens(self) -> int:
-        return len(self.sample.ids) - self.turn_start
+    def is_between_turns(self) -> bool:
+        """Whether some sample has neither ended nor asked for its next turn."""
+        return len(self._waiting) + len(self.samples) < self.size
 
     @property
-    def turn_seed(self) -> int:
-        return sample_seeds(self.seed, (self.turns,), 1)[0] if self.turns else self.seed
+    def all_want_a_turn(self) -> bool:
+        return len(self._unsent) == self.size
+
+    def request(self, request: TurnRequest) -> asyncio.Future[TurnResult]:
+        self._waiting[request.number] = asyncio.get_running_loop().create_future()
+        self._unsent.append(request)
+        self._on_change(self)
+        return self._waiting[request.number]
+
+    def deliver(self, result: TurnResult) -> None:
+        self._waiting.pop(result.number).set_result(result)
+
+    def finish(self, number: int, sample: Sample) -> None:
+        if number in self._waiting:
+            raise JobError(f"the episode {self.task.episode} returned while it waited for a turn.")
+        self.samples[number] = sample
+        self._unreported_ends += 1
+        self._on_change(self)
+
+    def take_news(self) -> tuple[list[TurnRequest], int]:
+        """The requests that have been made since the last call, and how many samples have ended."""
+        requests = sorted(self._unsent, key=lambda request: request.number)
+        ended = self._unreported_ends
+        self._unsent = []
+        self._unreported_ends = 0
+        self.has_begun |= bool(requests)
+        return requests, ended
 
 
-@dataclass(eq=False)
-class Episode:
-    group: GroupId
-    entry: Entry
-    size: int
-    strands: dict[int, Strand]
-    """Some or all of the group's samples, by number."""
-    progress: dict[str, Any]
-    """The attributes of TRL's `trainer_state`."""
-    prompt_ids: list[int] = field(default_factory=list)
-    max_new_tokens: int = 0
-    """For each sample, over all its turns and with its tools' output."""
-    params: SamplingParams | None = None
-    prompt_column: str = "prompt"
-    max_turn_tokens: int | None = None
-    home: int | None = None
-    """The rank on which its environments live."""
+class SampleSampler:
+    """The `Sampler` of one sample."""
 
-    @property
-    def part(self) -> Part:
-        return Part(self.group, tuple(sorted(self.strands)))
+    def __init__(self, group: GroupState, number: int, chat_format: ChatFormat) -> None:
+        self.format = chat_format
+        self.counts = Counter[str]()
+        self._group = group
+        self._number = number
+        self._is_first = True
+        # The coordinator counts on one turn at a time from each sample.
+        self._one_at_a_time = asyncio.Lock()
 
-    @property
-    def is_complete(self) -> bool:
-        return len(self.at(Stage.DONE)) == self.size
-
-    def at(self, stage: Stage) -> list[int]:
-        return sorted(number for number, strand in self.strands.items() if strand.stage is stage)
-
-    def split_off(self, numbers: Iterable[int]) -> "Episode":
-        return replace(self, strands={number: self.strands.pop(number) for number in numbers})
-
-    def room(self, strand: Strand) -> int:
-        return (strand.max_new_tokens or self.max_new_tokens) + strand.lead - len(strand.sample.ids)
-
-    def requests(self) -> list[Request]:
-        """Samples without a token share their prompt. Each other goes on from its own ids."""
-        new = [number for number in self.part.samples if not self.strands[number].sample.ids]
-        others = [[number] for number in self.part.samples if number not in new]
-        return [self._request(numbers) for numbers in (new, *others) if numbers]
-
-    def _request(self, numbers: list[int]) -> Request:
-        first, *_ = strands = [self.strands[number] for number in numbers]
-        seeds = [each.turn_seed if each.stream is None else each.stream for each in strands]
-        ids = self.prompt_ids + first.sample.ids
-        room = min(self.room(first), (self.max_turn_tokens or 2**31) - first.turn_tokens)
-        return Request((self.group, *numbers), ids, seeds, room, self.params)
+    async def generate(
+        self, context: TokenSequence, params: SamplingParams, seed: int
+    ) -> TokenSequence:
+        room = self.format.tokenizer.context - len(context)
+        if not (len(context) and 0 < params.max_tokens <= room):
+            raise JobError(
+                f"the episode {self._group.task.episode} asked for {params.max_tokens} tokens "
+                f"after {len(context)}, and the context has {self.format.tokenizer.context}."
+            )
+        async with self._one_at_a_time:
+            request = TurnRequest(
+                group=self._group.name,
+                number=self._number,
+                home=self._group.home,
+                context_ids=context.ids,
+                params=params,
+                seed=seed,
+                is_first=self._is_first,
+                is_last=self._group.task.ends_with_its_turn,
+            )
+            self._is_first = False
+            result = await self._group.request(request)
+        self.counts["preempted"] += len(result.preempted_tokens)
+        self.counts["preempted_tokens"] += sum(result.preempted_tokens)
+        return result.turn

@@ -1,31 +1,28 @@
-"""Stands in for every sampler, with the groups that another run has stored."""
+"""The episode of a replay: it samples nothing, and returns what another run has stored."""
 
-from collections import Counter
-from collections.abc import Iterator
+from dataclasses import replace
 from functools import lru_cache
 
-from rankshift.algorithm.presets import Algorithm
-from rankshift.comm.mail import Delivery, Report
-from rankshift.config import Config
-from rankshift.hub.metrics import GroupFacts
-from rankshift.schedule.messages import Generate, Generated
-from rankshift.scoring.scores import Scores
-from rankshift.storage.code import Code
+from rankshift.episodes.sampler import Sampler
+from rankshift.samples.sample import Sample
+from rankshift.samples.sequence import VERSION, TokenSequence
+from rankshift.samples.task import Task
+from rankshift.storage import archives
 from rankshift.storage.run_folder import RunFolder
-from rankshift.storage.trajectories import read_archive
 
 
 class Replay:
-    def __init__(self, config: Config, code: Code) -> None:
-        self._algorithm, folder = (
-            Algorithm.of(config, code),
-            RunFolder(config.rollout.replay_from or ""),
-        )
-        self._groups_of = lru_cache(2)(lambda step: read_archive(folder.archive(step)))
+    def __init__(self, source: RunFolder) -> None:
+        self._list_groups = lru_cache(2)(lambda step: archives.list_groups(source.archive(step)))
+        self._read_file = lru_cache(2)(archives.read_file)
 
-    def answer(self, rank: int, command: Generate) -> Iterator[Report]:
-        yield Generated(rank, 0.0, command.parts)
-        for name, _ in command.parts:
-            group = self._groups_of(name.step)[name.position]
-            facts = GroupFacts(Scores([sample.reward for sample in group.samples]), Counter(), 0.0)
-            yield Delivery.of(name, group, self._algorithm, facts)
+    async def __call__(self, task: Task, sampler: Sampler, seed: int) -> Sample:
+        """Here a sample's seed is its number."""
+        path = self._list_groups(task.step)[task.position].file
+        group = self._read_file(path)[task.position]
+        sample = group.samples[seed]
+        sequences = []
+        for stored in sample.sequences:
+            own = TokenSequence(stored.tokens | {VERSION: group.versions_of(stored)})
+            sequences.append(TokenSequence.join([TokenSequence.given(group.prompt_ids), own]))
+        return replace(sample, sequences=sequences)

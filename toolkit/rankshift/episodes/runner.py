@@ -1,187 +1,171 @@
-"""Runs an episode's tools or its rewards, while the rank goes on with other work, in any role."""
+"""Runs the episodes of the groups that have begun on this rank, in a thread of their own.
 
-import time
-from collections import Counter
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from functools import partial
-from threading import Thread
-from typing import Any
+So they go on whatever the worker is busy with. The coordinator hears when a sample wants a turn and
+when one has ended, and gives each turn to any rank.
+"""
 
-from rankshift.algorithm.presets import Algorithm
+import asyncio
+import threading
+from collections.abc import Callable, Mapping
+
 from rankshift.chat.format import ChatFormat
 from rankshift.comm.failure import Failures
-from rankshift.comm.mail import Case, Delivery, Parcel, WorkerMail
-from rankshift.config import Config
-from rankshift.data.prompts import Message, Prompt
-from rankshift.environments.live import LiveEnvironments
-from rankshift.episodes.group_state import Episode, Stage, Strand
-from rankshift.episodes.tool_use import MOST_WAITING, ToolTurns
-from rankshift.errors import JobError
-from rankshift.hub.metrics import GroupFacts
-from rankshift.processes import allowed_cores
-from rankshift.samples import TOKEN_VERSIONS, Group, Sample
-from rankshift.schedule.messages import Crowded, Part, Resumed, Tick
-from rankshift.scoring.rewards import Scorer, reward_arguments
-from rankshift.scoring.scores import Scores
-from rankshift.storage.code import Code
+from rankshift.comm.messages import EpisodeReport, Report
+from rankshift.comm.node_store import NodeStore
+from rankshift.episodes.group_state import GroupState, SampleSampler
+from rankshift.episodes.sampler import Episode, TurnRequest, TurnResult
+from rankshift.samples.group import Group
+from rankshift.samples.task import Task
+from rankshift.schedule.messages import Crowded, Generated, GroupId, Part, Resumed
 
 
-class Helpers:
+class EpisodeRunner:
     def __init__(
         self,
-        config: Config,
-        code: Code,
+        rank: int,
+        cell: int,
         chat_format: ChatFormat,
-        mail: WorkerMail,
+        store: NodeStore,
+        send: Callable[[Report], None],
+        score: Callable[[GroupId, Group], None],
         failures: Failures,
+        same_bits: bool,
     ) -> None:
-        self.algorithm = Algorithm.of(config, code)
-        self._config = config
+        """`score` gets each finished group, and must not block."""
+        self.episodes: Mapping[str, Episode] = {}
+        """By the name that a task has for each."""
+        self._rank = rank
+        self._cell = cell
         self._format = chat_format
-        tokenizer = chat_format.tokenizer
-        self._send, self._failures = mail.send, failures
-        is_alive, processes = partial(mail.send, Tick()), config.scoring.processes
-        self._scorer = None if config.rollout.replay_from else Scorer(config, code, is_alive)
-        self.tools = self._live = self._desk = None
-        if self._scorer and config.has_environments:
-            needs_snapshots = self._scorer.wants_environments
-            on_crowded = partial(mail.send, Crowded())
-            self._live = LiveEnvironments(config, tokenizer, code, needs_snapshots, on_crowded)
-            self._desk = Thread(target=self._answer_all, args=[mail.calls()], daemon=True)
-        if self._scorer and config.tools.has_turns:
-            self.tools = ToolTurns(config, chat_format, code, is_alive, self._live)
-        # Rewards often wait rather than compute, so a core can serve two.
-        self._scoring = ThreadPoolExecutor(
-            min(8, 2 * len(allowed_cores())) if processes == "auto" else processes
-        )
-        self._answering = ThreadPoolExecutor(MOST_WAITING if self._live else config.tools.processes)
+        self._store = store
+        self._send = send
+        self._score = score
+        self._failures = failures
+        self._same_bits = same_bits
+        self._groups: dict[GroupId, GroupState] = {}
+        self._changed: dict[GroupId, GroupState] = {}
+        self._running: set[asyncio.Task[None]] = set()
+        self._is_crowded = False
         self._is_closed = False
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
 
-    @contextmanager
-    def serving(self) -> Iterator[None]:
-        """Answer for this rank's environments, whatever it is busy with, until the hub stops."""
-        if self._desk:
-            self._desk.start()
-        yield
-        if self._desk:
-            self._desk.join()
-        self.close()
+    def begin(self, tasks: dict[GroupId, Task], version: int) -> list[TurnRequest]:
+        """Start these groups. Returns the first turns of those whose samples all ask at once.
 
-    def open(self, episode: Episode, version: int) -> None:
-        self._answering.submit(self._guarded, partial(self._open, version=version), episode)
+        The others are reported as paused, and later as resumed.
+        """
+        return asyncio.run_coroutine_threadsafe(self._begin(tasks, version), self._loop).result()
 
-    def answer(self, episode: Episode) -> None:
-        self._answering.submit(self._guarded, self._answer, episode)
+    def deliver(self, results: list[TurnResult]) -> None:
+        """Let episodes go on with their turns. Call it after the coordinator has heard of those."""
+        self._loop.call_soon_threadsafe(self._deliver, results)
 
-    def score(self, episode: Episode) -> None:
-        self._scoring.submit(self._guarded, self._score, episode)
+    def note_crowded(self) -> None:
+        """Some samples can begin only when others have ended, so none may wait for its group."""
+        self._send(Crowded())
+        self._loop.call_soon_threadsafe(self._stop_waiting)
+
+    def stop(self) -> None:
+        """From here on nothing is reported, and an episode that fails does not end the job."""
+        self._is_closed = True
+        asyncio.run_coroutine_threadsafe(asyncio.sleep(0), self._loop).result()
 
     def close(self) -> None:
-        """Groups that are not scored yet are dropped. It may be called twice."""
-        self._is_closed = True
-        for pool, threads in ((self.tools, self._answering), (self._scorer, self._scoring)):
-            if pool:
-                pool.close()
-                threads.shutdown(cancel_futures=True)
-                pool.close()
-        if self._live:
-            self._live.forks.close()
+        """Episodes that are under way are dropped."""
+        self.stop()
+        asyncio.run_coroutine_threadsafe(self._cancel_all(), self._loop).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
 
-    def _answer_all(self, episodes: Iterator[Episode]) -> None:
-        with self._failures.end_the_job():
-            for episode in episodes:
-                self.answer(episode)
+    async def _begin(self, tasks: dict[GroupId, Task], version: int) -> list[TurnRequest]:
+        groups = [
+            GroupState(name, task, version, self._rank, self._note_change)
+            for name, task in tasks.items()
+        ]
+        for group in groups:
+            for number in range(group.size):
+                running = asyncio.create_task(self._run(group, number))
+                self._running.add(running)
+                running.add_done_callback(self._running.discard)
+        # Each episode now runs until it first has to wait.
+        await asyncio.sleep(0)
+        requests = []
+        paused = []
+        for group in groups:
+            self._groups[group.name] = group
+            if group.all_want_a_turn:
+                requests += group.take_news()[0]
+            elif not group.task.ends_with_its_turn:
+                paused.append(Part(group.name, tuple(range(group.size))))
+            self._note_change(group)
+        if paused:
+            self._send(Generated(self._cell, 0.0, paused=tuple(paused)))
+        return requests
 
-    def _guarded(self, work: Callable[[Episode], None], episode: Episode) -> None:
-        with self._failures.end_the_job():
-            try:
-                work(episode)
-            except (JobError, RuntimeError):
-                if not self._is_closed:
+    async def _run(self, group: GroupState, number: int) -> None:
+        sampler = SampleSampler(group, number, self._format)
+        try:
+            episode = self.episodes[group.task.episode]
+            sample = await episode(group.task, sampler, group.task.seeds[number])
+            sample.counts += sampler.counts
+            group.finish(number, sample)
+        except Exception:
+            if not self._is_closed:
+                with self._failures.end_the_job():
                     raise
 
-    def _open(self, episode: Episode, version: int) -> None:
-        assert self.tools
-        for opened in self.tools.open(episode, version):
-            self._resume(opened)
+    def _deliver(self, results: list[TurnResult]) -> None:
+        with self._failures.end_the_job():
+            for result in results if not self._is_closed else ():
+                self._groups[result.group].deliver(result)
 
-    def _answer(self, episode: Episode) -> None:
-        assert self.tools
-        self.tools.answer(episode)
-        self._resume(episode)
+    def _stop_waiting(self) -> None:
+        self._is_crowded = True
+        for group in self._groups.values():
+            self._note_change(group)
 
-    def _resume(self, episode: Episode) -> None:
-        going_on = Part(episode.group, tuple(episode.at(Stage.SAMPLING)))
-        self._send(Parcel(Resumed(going_on, len(episode.at(Stage.DONE))), [episode]))
+    def _note_change(self, group: GroupState) -> None:
+        """Samples that move on in one round of the loop share a report."""
+        if group.name not in self._groups:
+            return
+        if not self._changed:
+            self._loop.call_soon(self._report_changes)
+        self._changed[group.name] = group
 
-    def _score(self, episode: Episode) -> None:
-        config, tokenizer, began = self._config, self._format.tokenizer, time.perf_counter()
-        strands = [episode.strands[number] for number in range(episode.size)]
-        samples = [strand.sample for strand in strands]
-        version = min(sample.columns[TOKEN_VERSIONS][0] for sample in samples)
-        for strand, sample in zip(strands, samples, strict=True):
-            if not strand.said:
-                strand.said = [self._format.read(sample.ids, episode.prompt_ids)]
-            strand.counts.update(
-                turns=len(strand.said),
-                thinking_tokens=sum(turn.thinking_tokens for turn in strand.said),
-                still_thinking=int(strand.said[-1].is_still_thinking),
-            )
-            sample.text = self._text_of(strand.completion)
-            sample.turns = [(own, tokenizer.decode(ids, False)) for own, ids in sample.stretches()]
-            if not config.rollout.is_first_done:
-                del sample.columns[TOKEN_VERSIONS]
-        scores, exchanges = self._rewards(episode, strands)
-        scores.give_to(samples)
-        group = Group(
-            *episode.group[:2], episode.entry.number, version, episode.prompt_ids, samples
-        )
-        counts = sum((strand.counts for strand in strands), Counter[str]())
-        group.prompt = tokenizer.decode(episode.prompt_ids, skip_special=False)
-        counts["stripped"] = sum(tokenizer.strips(s.own(s.ids)) for s in samples)
-        facts = GroupFacts(scores, counts, time.perf_counter() - began)
-        if config.frozen_models:
-            self._send(Case(episode.group, group, facts, exchanges))
-        else:
-            self._send(Delivery.of(episode.group, group, self.algorithm, facts))
+    def _report_changes(self) -> None:
+        changed = self._changed
+        self._changed = {}
+        with self._failures.end_the_job():
+            for group in changed.values():
+                if not (self._is_closed or self._holds_back(group)):
+                    self._report(group)
 
-    def _text_of(self, completion: Sample) -> str:
-        """Only the special tokens that the model has sampled itself stay in it."""
-        tokenizer = self._format.tokenizer
-        stretches = list(completion.stretches()) or [(True, completion.ids)]
-        return "".join(
-            tokenizer.text_of(ids) if is_own else tokenizer.decode(ids) for is_own, ids in stretches
-        )
+    def _holds_back(self, group: GroupState) -> bool:
+        """Whether the group's requests wait for one another.
 
-    def _rewards(self, episode: Episode, strands: list[Strand]) -> tuple[Scores, list[Any]]:
-        """With each sample's prompt and completion. No reward sees a sample that is lost."""
-        assert self._scorer
-        kept, entry = [strand for strand in strands if not strand.lost], episode.entry
-        arguments = reward_arguments(
-            entry,
-            episode.prompt_column,
-            [strand.completion for strand in kept],
-            [strand.chat for strand in kept if strand.chat],
-            [(strand.prompt or entry.prompt, strand.snapshot) for strand in kept if self._live],
-            [strand.said for strand in kept],
-        )
-        scores = self._scorer.score(arguments, [s.seed for s in kept], episode.progress)
-        if name := self._config.tools.environment_name:
-            scores.add(name, 1.0, [strand.own_reward for strand in kept])
-        scores.insert_lost_episodes([strand.lost for strand in strands])
-        return scores, [_exchange(episode, strand) for strand in strands]
+        For the same bits a group's turn is one batch. Otherwise only its first turns wait, so that
+        an engine can read a prompt that they share once.
+        """
+        waits = self._same_bits or not (group.has_begun or self._is_crowded)
+        return waits and group.is_between_turns
 
+    def _report(self, group: GroupState) -> None:
+        requests, ended = group.take_news()
+        # Otherwise the rank that made the turn has reported the sample's end.
+        if (requests or ended) and not group.task.ends_with_its_turn:
+            part = Part(group.name, tuple(request.number for request in requests))
+            addresses = {(r.group, r.number): self._store.put_object(r) for r in requests}
+            self._send(EpisodeReport(Resumed(part, ended), addresses))
+        if len(group.samples) == group.size:
+            del self._groups[group.name]
+            samples = [group.samples[number] for number in range(group.size)]
+            self._score(group.name, Group.of(group.task, samples, group.version))
 
-def _exchange(episode: Episode, strand: Strand) -> tuple[Prompt, list[Message] | None] | None:
-    """What a reward model reads: the prompt, and the completion without its thinking."""
-    if strand.lost:
-        return None
-    prompt = strand.prompt or episode.entry.prompt
-    if strand.said[-1].is_still_thinking:
-        return prompt, None
-    chat = [dict(message) for message in strand.chat or [strand.said[-1].message]]
-    for message in chat:
-        message.pop("reasoning_content", None)
-    return prompt, chat
+    async def _cancel_all(self) -> None:
+        running = list(self._running)
+        for each in running:
+            each.cancel()
+        await asyncio.gather(*running, return_exceptions=True)

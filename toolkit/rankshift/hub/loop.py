@@ -1,111 +1,100 @@
-"""The coordinator's thread on rank 0. It also keeps the trajectory buffer."""
+"""The coordinator's thread on rank 0. It knows where every sample lies, and touches no token."""
 
-import math
 import threading
 import time
 from collections import defaultdict, deque
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from rankshift.comm import mail
+from rankshift.comm import messages
 from rankshift.comm.cell import for_ranks
 from rankshift.comm.failure import Failures
-from rankshift.comm.mail import HubMail, Order, Report
-from rankshift.config import Config
-from rankshift.episodes.group_state import Episode
-from rankshift.episodes.replay import Replay
-from rankshift.hub.metrics import GroupFacts
+from rankshift.comm.mail import HubMail
+from rankshift.comm.messages import Address, Message, Report, ScoredGroup
 from rankshift.hub.recorder import Recorder, StepRecord
-from rankshift.hub.start import Start
-from rankshift.hub.tasks import Feed
-from rankshift.schedule.coordinator import Orders
-from rankshift.schedule.lockstep import make_coordinator
+from rankshift.hub.tasks import Tasks
+from rankshift.samples.task import REPLAY, Task
+from rankshift.schedule.coordinator import Coordinator, Orders
 from rankshift.schedule.messages import (
     Close,
     Command,
     Event,
     Generate,
+    Generated,
     GroupId,
-    Judge,
+    Kind,
+    Part,
     Rewarded,
+    Score,
     Stop,
     Train,
 )
-from rankshift.schedule.plans import plan_for
-from rankshift.schedule.state import Evaluation, Plan, Sizes
-from rankshift.storage.checkpoints import Position
-from rankshift.storage.run_folder import RunFolder
-from rankshift.usercode.policy import make_policy
-from rankshift.worker.watchdog import Watchdog
-
-
-def make_plan(config: Config, start: Start, position: Position, workers: int) -> Plan:
-    rollout, evaluation, sets = config.rollout, None, []
-    plan = plan_for(rollout, config.train, config.reproducible, workers, config.steps)
-    if held_out := start.inputs.eval_data:
-        sequences = plan.fixed_unit * plan.samples if plan.fixed_unit else rollout.max_sequences
-        for data, view in zip(held_out, config.eval_sets.values(), strict=True):
-            samples = view.eval.samples_per_prompt
-            sets.append(Sizes(len(data), max(1, sequences // samples), samples))
-        done = (line["step"] for line in RunFolder(config.output).read_evaluations())
-        first = max(max(done, default=-1) + 1, position.oldest_version)
-        evaluation = Evaluation(tuple(sets), config.eval.every, first)
-    team = start.smallest_team and math.ceil(start.smallest_team / plan.cell)
-    plan = replace(plan, smallest_team=team, evaluation=evaluation)
-    step, passed_over, oldest = position
-    return replace(plan, first_step=step, passed_over=passed_over, oldest_version=oldest)
 
 
 class Hub(threading.Thread):
     def __init__(
         self,
-        config: Config,
-        start: Start,
-        plan: Plan,
-        post: HubMail,
+        coordinator: Coordinator,
+        training: Tasks,
+        held_out: Sequence[Tasks],
+        recorder: Recorder,
+        mail: HubMail,
         failures: Failures,
-        watchdog: Watchdog,
+        on_progress: Callable[[], None],
     ) -> None:
-        """Build it after the run folder has been rewound to the plan's first step."""
         super().__init__(daemon=True)
-        inputs, self._plan = start.inputs, plan
-        self._coordinator = make_coordinator(
-            plan, make_policy(config.ranks, inputs.code, plan.cell)
-        )
-        self._mail, self._failures, self._watchdog = post, failures, watchdog
-        offset = start.origin.data_offset
-        self._feed = Feed(config, inputs, offset) if inputs.data else Replay(config, inputs.code)
-        self._replayed: deque[tuple[int, Report]] = deque()
-        self._buffer: dict[GroupId, tuple[bytes, GroupFacts]] = {}
+        self.recorder = recorder
+        self._coordinator = coordinator
+        self._plan = coordinator.plan
+        self._training = training
+        self._held_out = held_out
+        self._mail = mail
+        self._failures = failures
+        self._on_progress = on_progress
+        self._requests: dict[tuple[GroupId, int], Address] = {}
+        """Turns that wait for a rank, by their group and their sample's number."""
+        self._unscored: dict[GroupId, Address] = {}
+        self._scored: dict[GroupId, ScoredGroup] = {}
         self._records: defaultdict[int, StepRecord] = defaultdict(StepRecord)
-        self._cases: dict[GroupId, mail.Case] = {}
-        self._has_homes = config.has_environments
-        self._ranks_left, self._is_stopping = 0, False
-        rows = len(inputs.data) if inputs.data else None
-        self.recorder = Recorder(config, plan, rows, failures.end_the_job, offset)
+        self._archiving: dict[int, StepRecord] = {}
+        """The steps of which some node has yet to write its part."""
+        self._own_events: deque[Event] = deque()
+        self._yet_to_leave = 2 * self._plan.ranks
+        """Each rank's worker, and its server thread."""
+        self._is_stopping = False
 
     def run(self) -> None:
         with self._failures.end_the_job():
-            self._origin, step = time.perf_counter(), self._plan.first_step
+            self._origin = time.perf_counter()
+            step = self._plan.first_step
             self.recorder.start()
             self._send(self._coordinator.start())
-            while self._ranks_left < self._plan.ranks:
+            while self._yet_to_leave or self._archiving:
                 # Steps can be reported by different ranks, and so out of order.
                 step = self._record_from(step)
-                replayed = self._replayed and self._replayed.popleft()
-                self._handle(*replayed or self._mail.receive(self._is_tick_due))
+                self._handle(self._next_report())
+            for rank in range(self._plan.ranks):
+                self._mail.send_errand(rank, messages.Shutdown())
             self._mail.flush()
             self.recorder.wait_for(self._record_from(step))
             self.recorder.trackers.close()
 
+    def _next_report(self) -> Report:
+        if self._own_events:
+            return self._own_events.popleft()
+        return self._mail.receive(self._is_tick_due)
+
     def _record_from(self, step: int) -> int:
-        """Returns the first step that is not whole."""
-        while self._records[step].groups is not None and (
-            len(self._records[step].updates) == self._plan.updates_per_step
-            or step >= self._plan.steps
-        ):
+        """Record the steps that are whole. Returns the first that is not."""
+        while self._is_whole(step):
             self.recorder.record(step, self._records.pop(step))
             step += 1
         return step
+
+    def _is_whole(self, step: int) -> bool:
+        record = self._records[step]
+        updates = self._plan.updates_per_step if step < self._plan.steps else 0
+        return record.is_closed and len(record.updates) == updates
 
     def _now(self) -> float:
         return time.perf_counter() - self._origin
@@ -113,30 +102,30 @@ class Hub(threading.Thread):
     def _is_tick_due(self) -> bool:
         return not self._is_stopping and self._now() >= self._coordinator.wake_at
 
-    def _handle(self, sender: int, report: Report) -> None:
-        self._watchdog.reset()
+    def _handle(self, report: Report) -> None:
+        self._on_progress()
         match report:
-            case mail.UpdateReport(step, metrics):
+            case messages.UpdateReport(step, metrics):
                 self._records[step].updates.append(metrics)
-            case mail.Left():
-                self._ranks_left += 1
+            case messages.Archived(step):
+                self._note_archived(step)
+            case messages.Left():
+                self._yet_to_leave -= 1
             case _ if self._is_stopping:
                 pass
-            case mail.Interrupted():
+            case messages.Interrupted():
                 # Every update that has been ordered comes before this, on every rank.
-                self._send([(rank, Stop(is_early=True)) for rank in range(self._plan.workers)])
-            case mail.Case(name):
-                self._cases[name] = report
-                self._tell(Rewarded(name))
-            case mail.Parcel(event, episodes, for_home):
-                for episode in for_home:
-                    self._mail.send_home(episode.home or 0, episode)
-                assert isinstance(self._feed, Feed)
-                if whole := tuple(filter(None, map(self._feed.put_back, episodes))):
-                    self._mail.send(sender, Order(mail.Score(), whole))
+                self._send([(cell, Stop(is_early=True)) for cell in range(self._plan.workers)])
+            case messages.EpisodeReport(event, requests, results):
+                self._requests |= requests
+                for home, address in results.items():
+                    self._mail.send_errand(home, messages.Deliver(address))
                 self._tell(event)
-            case mail.Delivery(event, segment, facts):
-                self._buffer[event.group] = segment, facts
+            case messages.UnscoredGroup(name, address):
+                self._unscored[name] = address
+                self._tell(Rewarded(name))
+            case ScoredGroup(event):
+                self._scored[event.group] = report
                 self._tell(event)
             case _:
                 self._tell(report)
@@ -144,34 +133,72 @@ class Hub(threading.Thread):
     def _tell(self, event: Event) -> None:
         self._send(self._coordinator.handle(event, self._now()))
 
-    def _cargo(self, command: Command) -> tuple[bytes | Episode | mail.Case, ...]:
+    def _send(self, orders: Orders) -> None:
+        size = self._plan.cell
+        for cell, command in orders:
+            if isinstance(command, Stop):
+                self._is_stopping = True
+                for rank in range(cell * size, (cell + 1) * size):
+                    self._mail.send_errand(rank, messages.Finish())
+            if isinstance(command, Close):
+                self._close(command)
+                continue
+            payload = self._payload(command)
+            if payload and isinstance(payload[0], Task) and payload[0].episode == REPLAY:
+                assert isinstance(command, Generate)
+                self._begin_without_an_engine(cell, command, payload)
+                continue
+            self._mail.send(cell * size, Message(for_ranks(command, size), payload))
+            if isinstance(command, Generate | Train) and command.reason:
+                state = self._coordinator.state
+                move = {"rank": cell * size, "to": state.ranks[cell].role, "reason": command.reason}
+                self._records[state.step].moves.append(move)
+
+    def _payload(self, command: Command) -> tuple[Any, ...]:
         match command:
-            case Generate(parts, version) if isinstance(self._feed, Feed):
-                return tuple(self._feed.take(part, version) for part in parts)
-            case Judge(group):
-                return (self._cases.pop(group),)
+            case Generate(parts, version):
+                return tuple(self._work_for(part, version) for part in parts)
+            case Score(group):
+                return (self._unscored.pop(group),)
             case Train(groups):
-                return tuple(self._buffer[group][0] for group in groups)
+                return tuple(self._scored[group].address for group in groups)
         return ()
 
-    def _send(self, orders: Orders) -> None:
-        state, cell = self._coordinator.state, self._plan.cell
-        for rank, command in orders:
-            self._is_stopping |= isinstance(command, Stop)
-            if isinstance(command, Stop) and self._has_homes:
-                self._mail.send_home(rank, None)
-            if isinstance(command, Close):
-                self._records[command.step].groups = {
-                    g: self._buffer.pop(g) for g in command.groups
-                }
-                self._records[command.step].dropped = {
-                    g: self._buffer.pop(g) for g in command.dropped
-                }
-            elif isinstance(command, Generate) and isinstance(self._feed, Replay):
-                self._replayed += ((rank, report) for report in self._feed.answer(rank, command))
-            else:
-                self._mail.send(rank, Order(for_ranks(command, cell), self._cargo(command)))
-            is_real = isinstance(self._feed, Feed)
-            if isinstance(command, Generate | Train) and command.reason and is_real:
-                move = {"rank": rank * cell, "to": state.ranks[rank].role, "reason": command.reason}
-                self._records[state.step].moves.append(move)
+    def _work_for(self, part: Part, version: int) -> Task | list[Address]:
+        """The task of a group that begins, or else where its samples' requests are."""
+        name = part.group
+        if (name, part.samples[0]) in self._requests:
+            return [self._requests.pop((name, number)) for number in part.samples]
+        if name.kind is Kind.EVALUATION:
+            return self._held_out[name.source].at(version, name.position, name.draw)
+        return self._training.at(name.step, name.position, name.draw)
+
+    def _begin_without_an_engine(
+        self, cell: int, command: Generate, tasks: tuple[Task, ...]
+    ) -> None:
+        """No rank has to change its role for stored samples, and all take turns at reading them."""
+        self._own_events.append(Generated(cell, 0.0, command.parts))
+        for part, task in zip(command.parts, tasks, strict=True):
+            rank = task.position % self._plan.ranks
+            self._mail.send_errand(rank, messages.Begin(part.group, task))
+
+    def _close(self, command: Close) -> None:
+        record = self._records[command.step]
+        record.groups = [self._scored.pop(name) for name in command.groups]
+        record.dropped = [self._scored.pop(name) for name in command.dropped]
+        record.is_closed = True
+        errands = self.recorder.errands(command.step, record)
+        for rank, errand in errands:
+            self._mail.send_errand(rank, errand)
+        record.unwritten_parts = len(errands)
+        if errands:
+            self._archiving[command.step] = record
+        else:
+            record.is_archived.set()
+
+    def _note_archived(self, step: int) -> None:
+        record = self._archiving[step]
+        record.unwritten_parts -= 1
+        if not record.unwritten_parts:
+            del self._archiving[step]
+            record.is_archived.set()

@@ -4,15 +4,16 @@ from collections.abc import Iterable
 
 from rankshift.config import Config
 from rankshift.errors import JobError
-from rankshift.hub.metrics import GroupFacts, Line
+from rankshift.hub.metrics import Line
 from rankshift.printing import log
+from rankshift.samples.summary import GroupSummary
 
 _MOST_LOST_STEPS = 3
 
 
-def causes_of(facts: Iterable[GroupFacts]) -> list[str]:
+def causes_of(groups: Iterable[GroupSummary]) -> list[str]:
     """Why each lost sample of these groups was lost."""
-    return [cause for each in facts for _, cause in sorted(each.scores.lost.items())]
+    return [sample.lost for group in groups for sample in group.samples if sample.lost]
 
 
 def warn_of(causes: list[str], when: str) -> None:

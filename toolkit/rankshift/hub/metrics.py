@@ -1,28 +1,38 @@
-"""What the samples and their scores say about a step or an evaluation, under TRL's names."""
+"""What the groups' summaries say about a step or an evaluation, under TRL's names."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
 from rankshift.algorithm.advantages import has_variance, mean_and_std
 from rankshift.config import Config
-from rankshift.samples import TEACHER_LOGPROBS, Group
-from rankshift.scoring.scores import Scores
+from rankshift.samples.sequence import LOGPROBS, TEACHER_LOGPROBS, VERSION
+from rankshift.samples.summary import GroupSummary, SampleSummary
 
 Line = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class GroupFacts:
-    """What is known about a group and is not stored with its samples."""
-
-    scores: Scores
-    counts: Counter[str]
-    """Of turns, tool calls and hand-backs, over its samples."""
-    score_seconds: float
+def sample_metrics(config: Config, groups: list[GroupSummary]) -> Line:
+    samples = [sample for group in groups for sample in group.samples]
+    counts = sum((group.counts for group in groups), Counter[str]())
+    line = _reward_metrics(groups, samples) | _length_metrics(samples)
+    line["entropy"] = -_token_mean(groups, LOGPROBS)
+    if any(TEACHER_LOGPROBS in group.sums for group in groups):
+        line["teacher_kl"] = -line["entropy"] - _token_mean(groups, TEACHER_LOGPROBS)
+    # A replay reads no turn.
+    if counts["turns"]:
+        line |= _turn_metrics(config, counts, samples)
+    if config.tools.environment:
+        line["tools/lost_episodes"] = counts["lost_episodes"]
+    if config.tools.has_turns:
+        line["tools/call_frequency"] = counts["calls"] / len(samples)
+        line["tools/failure_frequency"] = counts["failures"] / max(1, counts["calls"])
+    line["completions/stripped_ratio"] = counts["stripped"] / len(samples)
+    line["reward_timeouts"] = counts["timeouts"]
+    line["lost_samples"] = sum(bool(sample.lost) for sample in samples)
+    return line | {name: mean for name, mean in _logged(groups).items() if name not in line}
 
 
 def _spread(values: Sequence[float | None]) -> tuple[float | None, float | None]:
@@ -30,71 +40,72 @@ def _spread(values: Sequence[float | None]) -> tuple[float | None, float | None]
     return mean_and_std(known) if known else (None, None)
 
 
-def sample_metrics(config: Config, groups: list[Group], facts: list[GroupFacts]) -> Line:
-    samples, scores = [sample for group in groups for sample in group.samples], Scores()
-    for each in facts:
-        scores.extend(each.scores)
-    reward, reward_std = _spread([sample.reward for sample in samples])
-    line: Line = {
-        "reward": reward,
-        "reward_std": reward_std,
-        "frac_reward_zero_std": fmean(
-            not has_variance([sample.reward for sample in group.samples]) for group in groups
-        ),
-    }
-    for name, values in scores.by_name.items():
-        line[f"rewards/{name}/mean"], line[f"rewards/{name}/std"] = _spread(values)
-    lengths = [sample.sampled_tokens for sample in samples]
-    ended = [sample.sampled_tokens for sample in samples if sample.ended] or [0]
+def _reward_metrics(groups: list[GroupSummary], samples: list[SampleSummary]) -> Line:
+    line: Line = {}
+    line["reward"], line["reward_std"] = _spread([sample.reward for sample in samples])
+    line["frac_reward_zero_std"] = fmean(
+        not has_variance([sample.reward for sample in group.samples]) for group in groups
+    )
+    for name in dict.fromkeys(name for sample in samples for name in sample.scores):
+        scores = [sample.scores.get(name) for sample in samples]
+        line[f"rewards/{name}/mean"], line[f"rewards/{name}/std"] = _spread(scores)
+    return line
+
+
+def _length_metrics(samples: list[SampleSummary]) -> Line:
+    lengths = [sample.trained_tokens for sample in samples]
+    ended = [sample.trained_tokens for sample in samples if sample.ended] or [0]
+    line: Line = {}
     for name, summary in (("mean", fmean), ("min", min), ("max", max)):
         line[f"completions/{name}_length"] = summary(lengths)
         line[f"completions/{name}_terminated_length"] = summary(ended)
-    line["completions/clipped_ratio"] = fmean(not sample.ended for sample in samples)
-    line["entropy"] = -fmean(value for sample in samples for value in sample.own(sample.logprobs))
-    if TEACHER_LOGPROBS in samples[0].columns:
-        taught = (value for s in samples for value in s.own(s.columns[TEACHER_LOGPROBS]))
-        line["teacher_kl"] = -line["entropy"] - fmean(taught)
-    counts = sum((each.counts for each in facts), Counter[str]())
-    # A replay reads no turn.
-    if counts["turns"]:
-        line |= _turn_metrics(config, counts, lengths)
-    if config.tools.environment:
-        line["tools/lost_episodes"] = scores.lost_episodes
-    if config.tools.has_turns:
-        line["tools/call_frequency"] = counts["calls"] / len(samples)
-        line["tools/failure_frequency"] = counts["failures"] / max(1, counts["calls"])
-    line["completions/stripped_ratio"] = counts["stripped"] / len(samples)
-    line["reward_timeouts"] = scores.timeouts
-    line["lost_samples"] = len(scores.lost)
-    logged = {name: sum(values) / len(values) for name, values in scores.logged.items()}
-    return line | {name: value for name, value in logged.items() if name not in line}
+    # One that was lost before its first turn has not been cut off.
+    is_cut_off = [not sample.ended and sample.trained_tokens > 0 for sample in samples]
+    line["completions/clipped_ratio"] = fmean(is_cut_off)
+    return line
 
 
-def _turn_metrics(config: Config, counts: Counter[str], lengths: list[int]) -> Line:
-    """`lengths` has each sample's sampled tokens."""
-    samples = len(lengths)
+def _turn_metrics(config: Config, counts: Counter[str], samples: list[SampleSummary]) -> Line:
+    size = len(samples)
+    tokens = sum(sample.trained_tokens for sample in samples)
     line = {
-        "completions/mean_thinking_length": counts["thinking_tokens"] / samples,
-        "completions/mean_answer_length": (sum(lengths) - counts["thinking_tokens"]) / samples,
-        "completions/unfinished_thinking_ratio": counts["still_thinking"] / samples,
+        "completions/mean_thinking_length": counts["thinking_tokens"] / size,
+        "completions/mean_answer_length": (tokens - counts["thinking_tokens"]) / size,
+        "completions/unfinished_thinking_ratio": counts["still_thinking"] / size,
     }
-    if config.tools.has_turns:
+    if config.has_turns:
         written_calls = counts["read_calls"] + counts["unread_calls"]
-        line["tools/mean_turns"] = counts["turns"] / samples
-        line["tools/turn_limit_ratio"] = counts["at_turn_limit"] / samples
+        line["tools/mean_turns"] = counts["turns"] / size
+        line["tools/mean_sequences"] = counts["sequences"] / size
+        line["tools/turn_limit_ratio"] = counts["at_turn_limit"] / size
         line["tools/unread_call_ratio"] = counts["unread_calls"] / max(1, written_calls)
     return line
 
 
-def age_metrics(step: int, groups: list[Group], facts: list[GroupFacts]) -> Line:
-    """How many versions lie between sampling a token and training it, and what was handed back."""
-    versions = [v for g in groups for s in g.samples for v in s.own(g.versions_of(s))]
+def _token_mean(groups: list[GroupSummary], column: str) -> float:
+    """Over the tokens that were sampled. NaN where there is none."""
+    tokens = sum(sample.trained_tokens for group in groups for sample in group.samples)
+    total = math.fsum(group.sums.get(column, 0.0) for group in groups)
+    return total / tokens if tokens else math.nan
+
+
+def _logged(groups: list[GroupSummary]) -> Line:
+    values = defaultdict[str, list[float]](list)
+    for group in groups:
+        for name, own in group.logged.items():
+            values[name] += own
+    return {name: sum(each) / len(each) for name, each in values.items()}
+
+
+def age_metrics(step: int, groups: list[GroupSummary]) -> Line:
+    """How many versions lie between sampling a token and training it, and what was preempted."""
+    oldest = min(group.version for group in groups)
     return {
-        "policy_version": min(versions),
-        "sampling/token_age/mean": step - fmean(versions),
-        "sampling/token_age/max": step - min(versions),
-        "sampling/handed_back/samples": sum(each.counts["handed_back"] for each in facts),
-        "sampling/handed_back/tokens": sum(each.counts["handed_back_tokens"] for each in facts),
+        "policy_version": oldest,
+        "sampling/token_age/mean": step - _token_mean(groups, VERSION),
+        "sampling/token_age/max": step - oldest,
+        "sampling/handed_back/samples": sum(each.counts["preempted"] for each in groups),
+        "sampling/handed_back/tokens": sum(each.counts["preempted_tokens"] for each in groups),
     }
 
 
@@ -103,12 +114,19 @@ def pass_at(k: int, samples: int, passed: int) -> float:
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 
-def eval_metrics(config: Config, groups: list[Group], facts: list[GroupFacts]) -> Line:
-    line, settings = sample_metrics(config, groups, facts), config.eval
-    judge, count = settings.pass_reward, settings.samples_per_prompt
-    # A lost sample has no sum of its own, and so cannot pass on its group's lowest reward.
-    judged = [each.scores.by_name[judge] if judge else each.scores.rewards for each in facts]
-    passed = [sum(s is not None and s >= settings.pass_threshold for s in each) for each in judged]
+def eval_metrics(config: Config, groups: list[GroupSummary]) -> Line:
+    settings = config.eval
+    count = settings.samples_per_prompt
+
+    def passes(sample: SampleSummary) -> bool:
+        # A lost sample must not pass on its group's lowest reward.
+        score = None if sample.lost else sample.reward
+        if settings.pass_reward:
+            score = sample.scores.get(settings.pass_reward)
+        return score is not None and score >= settings.pass_threshold
+
+    line = sample_metrics(config, groups)
+    passed = [sum(map(passes, group.samples)) for group in groups]
     for k in sorted({count, *(2**power for power in range(count.bit_length()))}):
         line[f"pass@{k}"] = fmean(pass_at(k, count, each) for each in passed)
     return line

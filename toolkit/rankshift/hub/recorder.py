@@ -1,35 +1,29 @@
-"""Writes each step's archive, metrics and progress line, off the coordinator's thread."""
+"""Writes each step's metrics and progress line once its archives are whole, in its own thread."""
 
 import math
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
+from rankshift.comm.messages import Archive, ScoredGroup
 from rankshift.config import Config
 from rankshift.errors import JobError
 from rankshift.hub.alarms import Alarms
+from rankshift.hub.archiving import ArchiveContents, Archiving
 from rankshift.hub.lost import LostSteps, causes_of, warn_of
-from rankshift.hub.metrics import (
-    GroupFacts,
-    Line,
-    age_metrics,
-    eval_metrics,
-    sample_metrics,
-    update_metrics,
-)
+from rankshift.hub.metrics import Line, age_metrics, eval_metrics, sample_metrics, update_metrics
 from rankshift.hub.trackers import Trackers
 from rankshift.printing import log
-from rankshift.samples import Group
-from rankshift.schedule.messages import GroupId, Kind
+from rankshift.samples.summary import GroupSummary
+from rankshift.schedule.messages import Kind
 from rankshift.schedule.state import Plan
-from rankshift.storage import files, trajectories
+from rankshift.storage import files
 from rankshift.storage.run_folder import RunFolder
-
-Segments = dict[GroupId, tuple[bytes, GroupFacts]]
 
 
 @dataclass
@@ -37,23 +31,25 @@ class StepRecord:
     """What the coordinator's thread has heard about a step."""
 
     updates: list[Line] = field(default_factory=list)
-    groups: Segments | None = None
-    """In the step's order, once the step is closed."""
-    dropped: Segments = field(default_factory=dict)
     moves: list[dict[str, Any]] = field(default_factory=list)
+    is_closed: bool = False
+    groups: list[ScoredGroup] = field(default_factory=list)
+    """In the step's order, once it is closed."""
+    dropped: list[ScoredGroup] = field(default_factory=list)
+    unwritten_parts: int = 0
+    is_archived: threading.Event = field(default_factory=threading.Event)
 
-    def of(self, kind: Kind, source: int = 0) -> Segments:
-        return {
-            g: each
-            for g, each in (self.groups or {}).items()
-            if (g.kind, g.source) == (kind, source)
-        }
+    def of(self, kind: Kind, source: int = 0) -> list[ScoredGroup]:
+        """Its training groups, or those of one held-out set."""
+        return [
+            each
+            for each in self.groups
+            if each.event.group.kind is kind and each.event.group.source == source
+        ]
 
 
-def _unpack(segments: Segments, step: int) -> tuple[list[Group], list[GroupFacts]]:
-    groups = [trajectories.decode(segment)[0] for segment, _ in segments.values()]
-    filed = [replace(group, step=step, position=at) for at, group in enumerate(groups)]
-    return filed, [facts for _, facts in segments.values()]
+def _summaries(groups: list[ScoredGroup]) -> list[GroupSummary]:
+    return [group.summary for group in groups]
 
 
 def _shown(value: float | None, digits: int) -> str:
@@ -65,33 +61,42 @@ class Recorder:
         self,
         config: Config,
         plan: Plan,
-        rows: int | None,
-        guard: Callable[[], Any],
-        data_offset: int = 0,
+        archiving: Archiving,
+        epoch: Callable[[int], float] | None,
+        guard: Callable[[], AbstractContextManager[None]],
     ) -> None:
-        """`rows` is how many the data has. `guard` is a context around the thread's work.
-
-        `data_offset` is added to a group's place in the run to give its place in the data.
-        """
-        self._data_offset = data_offset
-        self._config, self._plan, self._rows, self._guard = config, plan, rows, guard
+        """`epoch` gives the passes over the data before a step. `guard` wraps the thread's work."""
+        self._config = config
+        self._plan = plan
+        self._archiving = archiving
+        self._epoch = epoch
+        self._guard = guard
+        self._eval_sets = config.eval_sets
         self._folder = RunFolder(config.output)
         earlier = self._folder.read_metrics()
-        self._alarms, self.trackers = Alarms(config, earlier), Trackers(config)
+        self.trackers = Trackers(config)
+        self._alarms = Alarms(config, earlier)
         self._lost_steps = LostSteps(config, earlier)
-        self._tokens = [{}, *earlier][-1].get("num_tokens", 0)
+        self._tokens = earlier[-1].get("num_tokens", 0) if earlier else 0
         self._passed_over = set(plan.passed_over)
         self._frontier = plan.first_step * plan.groups_per_step + len(plan.passed_over)
         self._queue: SimpleQueue[tuple[int, StepRecord, float]] = SimpleQueue()
-        self._recorded, self._changed = plan.first_step, threading.Condition()
+        self._recorded = plan.first_step
+        self._changed = threading.Condition()
 
     def start(self) -> None:
         self._last_end = time.perf_counter()
         threading.Thread(target=self._serve, daemon=True).start()
 
+    def errands(self, step: int, record: StepRecord) -> list[tuple[int, Archive]]:
+        """What the nodes must write of a step that has been closed, each with its rank."""
+        archives = self._archives(step, record)
+        return [errand for each in archives for errand in self._archiving.errands(step, each)]
+
     def record(self, step: int, record: StepRecord) -> None:
         """Call it for each step in order, as the step ends."""
-        began, self._last_end = self._last_end, time.perf_counter()
+        began = self._last_end
+        self._last_end = time.perf_counter()
         self._queue.put((step, record, self._last_end - began))
 
     def wait_for(self, steps: int) -> tuple[int, ...]:
@@ -100,14 +105,31 @@ class Recorder:
             self._changed.wait_for(lambda: self._recorded >= steps)
         return tuple(sorted(self._passed_over))
 
+    def _version_evaluated_in(self, step: int) -> int:
+        return max(0, step - self._plan.version_lag)
+
+    def _archives(self, step: int, record: StepRecord) -> list[ArchiveContents]:
+        """An evaluation is filed under the version that it measures."""
+        folder = self._folder
+        version = self._version_evaluated_in(step)
+        archives = [
+            ArchiveContents(folder.archive(step), step, record.of(Kind.TRAINING)),
+            ArchiveContents(folder.archive(step, "dropped"), step, record.dropped),
+        ]
+        for source, name in enumerate(self._eval_sets):
+            groups = record.of(Kind.EVALUATION, source)
+            archives.append(ArchiveContents(folder.archive(version, "eval", name), version, groups))
+        return [each for each in archives if each.groups]
+
     def _serve(self) -> None:
         with self._guard():
             while self._recorded < self._plan.end:
                 step, record, seconds = self._queue.get()
+                record.is_archived.wait()
+                for contents in self._archives(step, record):
+                    self._archiving.commit(contents)
                 if self._plan.count(step, Kind.EVALUATION):
-                    # An evaluation is filed under the version that it measures.
-                    version = max(0, step - self._plan.version_lag)
-                    self._write_evaluation(record, version)
+                    self._write_evaluation(record, self._version_evaluated_in(step))
                 if self._plan.count(step, Kind.TRAINING):
                     self._write_step(step, record, seconds)
                 with self._changed:
@@ -115,32 +137,19 @@ class Recorder:
                     self._changed.notify_all()
 
     def _write_step(self, step: int, record: StepRecord, seconds: float) -> None:
-        groups, facts = _unpack(segments := record.of(Kind.TRAINING), step)
-        self._note_trained(list(segments))
-        if record.dropped:
-            dropped = trajectories.encode(_unpack(record.dropped, step)[0])
-            files.write_bytes(self._folder.archive(step, "dropped"), dropped)
-        files.write_bytes(self._folder.archive(step), trajectories.encode(groups))
-        self._tokens += sum(len(g.prompt_ids) + s.sampled_tokens for g in groups for s in g.samples)
-        ours = update_metrics(record.updates) | age_metrics(step, groups, facts)
+        self._note_trained(record.of(Kind.TRAINING))
+        groups = _summaries(record.of(Kind.TRAINING))
+        self._write_schedule(step, record, groups)
+        self._tokens += sum(g.prompt_length + s.trained_tokens for g in groups for s in g.samples)
+        causes = causes_of(groups + _summaries(record.dropped))
+        line = {"step": step} | sample_metrics(self._config, groups)
+        line |= update_metrics(record.updates) | age_metrics(step, groups)
         if self._plan.max_redraws:
-            ours["groups_dropped"] = len(record.dropped)
-        causes = causes_of([*facts, *(each for _, each in record.dropped.values())])
-        ours |= {
-            "lost_samples": len(causes),
-            "step": step,
-            "epoch": self._rows and ((step + 1) * len(groups) + self._data_offset) / self._rows,
-            "num_tokens": self._tokens,
-            "step_time": seconds,
-        }
-        schedule = {
-            "step": step,
-            "moves": record.moves,
-            "score_seconds": [round(each.score_seconds, 4) for each in facts],
-            "tool_seconds": [f.counts["tool_ms"] / 1e3 / (f.counts["answers"] or 1) for f in facts],
-        }
-        files.append_line(self._folder.schedule, schedule)
-        line = {"step": step} | sample_metrics(self._config, groups, facts) | ours
+            line["groups_dropped"] = len(record.dropped)
+        line["lost_samples"] = len(causes)
+        line["epoch"] = self._epoch(step + 1) if self._epoch else None
+        line["num_tokens"] = self._tokens
+        line["step_time"] = seconds
         line = self._append(self._folder.metrics, line)
         goal = "teacher_kl" if line["reward"] is None and "teacher_kl" in line else "reward"
         log.info(
@@ -151,27 +160,40 @@ class Recorder:
         self._alarms.check(line)
         self._lost_steps.check(line, causes)
 
-    def _note_trained(self, groups: list[GroupId]) -> None:
-        places = {group.step * self._plan.groups_per_step + group.position for group in groups}
+    def _write_schedule(self, step: int, record: StepRecord, groups: list[GroupSummary]) -> None:
+        line = {
+            "step": step,
+            "moves": record.moves,
+            "score_seconds": [round(group.score_seconds, 4) for group in groups],
+            "tool_seconds": [
+                g.counts["tool_ms"] / 1e3 / (g.counts["answers"] or 1) for g in groups
+            ],
+        }
+        files.append_line(self._folder.schedule, line)
+
+    def _note_trained(self, groups: list[ScoredGroup]) -> None:
+        names = [group.event.group for group in groups]
+        places = {name.step * self._plan.groups_per_step + name.position for name in names}
         begun = range(self._frontier, max(self._frontier, max(places) + 1))
-        self._passed_over, self._frontier = {*self._passed_over, *begun} - places, begun.stop
+        self._passed_over = {*self._passed_over, *begun} - places
+        self._frontier = begun.stop
 
     def _write_evaluation(self, record: StepRecord, version: int) -> None:
         line: Line = {"step": version}
         causes: list[str] = []
         samples = 0
-        for source, (name, view) in enumerate(self._config.eval_sets.items()):
-            groups, facts = _unpack(record.of(Kind.EVALUATION, source), version)
-            image, found = trajectories.encode(groups), eval_metrics(view, groups, facts)
-            files.write_bytes(self._folder.archive(version, "eval", name), image)
-            line |= {f"eval_{name and f'{name}_'}{key}": value for key, value in found.items()}
+        for source, (name, view) in enumerate(self._eval_sets.items()):
+            groups = _summaries(record.of(Kind.EVALUATION, source))
+            found = eval_metrics(view, groups)
+            prefix = f"eval_{name}_" if name else "eval_"
+            line |= {prefix + key: value for key, value in found.items()}
             passes = "  ".join(f"{key} {found[key]:.3f}" for key in found if "pass@" in key)
             reward = _shown(found["reward"], 3)
             count = sum(len(group.samples) for group in groups)
             lost = f"  lost {found['lost_samples']} of {count}" if found["lost_samples"] else ""
             title = f"{name or 'evaluation'} after {version} steps"
             log.info(f"{title}  reward {reward}  {passes}{lost}")
-            causes += causes_of(facts)
+            causes += causes_of(groups)
             samples += count
         # Before the line is written, since a restart would take that for a finished evaluation.
         if self._config.eval.only and len(causes) == samples:

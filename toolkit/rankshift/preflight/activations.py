@@ -83,7 +83,7 @@ class Activations:
         groups = min(most, rollout.groups_at_once)
         rows, seats = groups * rollout.samples_per_prompt, rollout.samples_per_prompt
         longest_input = self._prompt
-        if self._config.tools.has_turns:
+        if self._config.has_turns:
             # After its first turn each sample has a lane of its own, and is read again.
             seats, longest_input = 1, self._prompt + self._answer
         entries = rows // seats * (self._prompt + seats * self._answer + GPU_PACE.alignment)

@@ -7,7 +7,6 @@ from rankshift.config import Config
 from rankshift.data.dataset import TASK_COLUMN, Dataset
 from rankshift.data.prompts import is_blank
 from rankshift.data.rows import Row
-from rankshift.environments.adapter import UnsupportedError
 from rankshift.environments.hosted import (
     KEY,
     Beginning,
@@ -15,7 +14,7 @@ from rankshift.environments.hosted import (
     NoRoom,
     environment_service,
 )
-from rankshift.errors import InputError, JobError
+from rankshift.errors import InputError, JobError, UnsupportedError
 from rankshift.storage.code import Code
 from rankshift.usercode.forks import EnvProcesses
 

@@ -55,7 +55,7 @@ def _check_reward_model(config: Config, files: ModelFiles) -> None:
     from rankshift.scoring.reward_model import Reader, UnreadableError
 
     reader = Reader(files, config)
-    if config.tools.has_turns and not reader.backend.chat_template:
+    if config.has_turns and not reader.backend.chat_template:
         raise InputError(f"{files.folder} has no chat template, which turns need.")
     try:
         reader.encode("Hello.", "Hello.")

@@ -165,8 +165,9 @@ def _tokenizer(config: Config, model: ModelFiles, tools: list[dict[str, Any]]) -
     from rankshift.preflight.model import check_model
 
     tokenizer = Tokenizer(model, config, tools)
-    if config.tools.has_turns:
-        with _about("tools.functions" if config.tools.functions else "tools.environment"):
+    if config.has_turns:
+        keys = ("tools.functions", "tools.environment", "rollout.episode")
+        with _about(next(filter(config.get, keys))):
             ChatFormat(tokenizer).check()
     check_model(model.folder, config)
     if check := config.rollout.traits.check:

@@ -10,8 +10,8 @@ from rankshift.config import Config
 from rankshift.data.dataset import Dataset
 from rankshift.errors import InputError
 from rankshift.preflight.environment import EnvironmentCheck, as_bad_input
-from rankshift.samples import Sample
-from rankshift.scoring.rewards import reward_arguments, reward_service
+from rankshift.scoring.arguments import example_arguments
+from rankshift.scoring.rewards import reward_service
 from rankshift.storage import files
 from rankshift.storage.code import Code
 from rankshift.tools.functions import tool_service
@@ -41,6 +41,10 @@ class OwnCode:
             self.tool_schemas = self._ask("tools.functions", tool_service(functions), "schemas")
         if config.has_environments:
             self._check_environment()
+        episode = config.rollout.episode
+        if episode and not config.rollout.replay_from:
+            service = Service("rankshift.episodes.own:OwnEpisode", episode, episode)
+            self._ask("rollout.episode", service, "check")
         if algorithm.is_users:
             loss = Service("rankshift.train.objective:Objective", algorithm, algorithm.loss)
             self._ask("train.loss", loss, "try_out")
@@ -71,13 +75,7 @@ class OwnCode:
             raise InputError(f"rewards is required, since {key} has no method get_reward.")
 
     def check_columns(self, data: Dataset, view: Config) -> None:
-        given = reward_arguments(
-            data.example,
-            view.data.prompt_column,
-            [Sample([], [])],
-            None,
-            [("", None)] * view.has_environments,
-        )
+        given = example_arguments(data.example, view)
         with as_bad_input("rewards"):
             self._rewards.ask("check", given)
         if self.environment:

@@ -15,8 +15,8 @@ from rankshift.report.activity import Activity
 from rankshift.report.failures import failures_of, useful_share
 from rankshift.report.output import check_output
 from rankshift.storage import files
+from rankshift.storage.archives import read_samples
 from rankshift.storage.run_folder import RunFolder
-from rankshift.storage.trajectories import read_samples
 from rankshift.worker.slow_ranks import slow_ranks
 
 _CURVES = {
@@ -71,7 +71,7 @@ def _describe(folder: RunFolder) -> dict[str, Any]:
     config = folder.read_config()
     keep_secrets(config)
     spans, schedule = folder.read_spans(), files.read_lines(folder.schedule)
-    samples = list(read_samples(folder.archives()[-1:]))
+    samples = [each for each in read_samples(folder.archives()[-1:]) if each["sequence"] == 0]
     samples.sort(key=lambda sample: -math.inf if sample["reward"] is None else sample["reward"])
     return {
         "name": str(folder.root),

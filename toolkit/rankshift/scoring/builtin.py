@@ -8,8 +8,8 @@ from fractions import Fraction
 from itertools import product
 from typing import Any
 
-from rankshift.chat.turn import Turn
 from rankshift.errors import GaveUpError, InputError
+from rankshift.samples.turn import Turn
 from rankshift.scoring.numbers import (
     final_box,
     final_number,

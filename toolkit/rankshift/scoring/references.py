@@ -8,11 +8,10 @@ from rankshift.config import Config
 from rankshift.data.rows import find_column
 from rankshift.data.store import Entry
 from rankshift.errors import InputError
-from rankshift.samples import Sample
+from rankshift.scoring.arguments import example_arguments
 from rankshift.scoring.builtin import scorer_for
 from rankshift.scoring.functions import Reward
 from rankshift.scoring.numbers import reference
-from rankshift.scoring.rewards import reward_arguments
 
 
 def doubter(config: Config) -> Callable[[Entry], str | None]:
@@ -25,7 +24,7 @@ def doubter(config: Config) -> Callable[[Entry], str | None]:
         # Filling a reward's keywords costs as much as reading the row.
         if "answer" in entry.row and reward.name not in remapped:
             return entry.row["answer"]
-        given = reward_arguments(entry, config.data.prompt_column, [Sample([], [])])
+        given = example_arguments(entry, config)
         return reward.keywords.calls(given)[0]["answer"][0]
 
     def doubt(entry: Entry) -> str | None:

@@ -1,7 +1,7 @@
 """A sequence-classification model as a reward. It reads a sample as such models are trained to."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer
@@ -12,10 +12,9 @@ from rankshift.data.prompts import Message, Prompt, PromptMaker, has_parts, text
 from rankshift.errors import InputError, JobError, first_line
 from rankshift.models.files import ModelFiles
 from rankshift.models.module import Model
-from rankshift.scoring.scores import Scores
+from rankshift.samples.group import Group
+from rankshift.samples.sample import Transcript
 
-Exchange = tuple[Prompt, str | list[Message] | None]
-"""A prompt and its completion, without the thinking. None is one that never stopped thinking."""
 Encoding = dict[str, list[int]]
 """A text's `input_ids`, with whatever else the tokenizer gives the model."""
 
@@ -115,31 +114,38 @@ class RewardModel:
         self._budget = config.train.frozen_batch_tokens
         model.module.config.get_text_config().pad_token_id = self._reader.pad
 
-    def add_to(self, scores: Scores, exchanges: Sequence[Exchange | None]) -> None:
-        """Score a group, in which None is a lost episode. A sample that it cannot read is lost."""
+    def __call__(self, group: Group) -> None:
+        """A sample that it cannot read is lost."""
         encodings: dict[int, Encoding] = {}
         unanswered = []
-        for number, exchange in enumerate(exchanges):
-            if exchange is None:
+        for number, sample in enumerate(group.samples):
+            if sample.lost or not sample.transcript:
                 continue
-            prompt, completion = exchange
-            if completion is None:
+            said = sample.transcript.said
+            if not said or said[-1].is_still_thinking:
                 unanswered.append(number)
                 continue
             try:
-                encodings[number] = self._reader.encode(prompt, completion)
+                encodings[number] = self._encode(sample.transcript)
             except UnreadableError as error:
-                scores.lose(number, f"the reward model {self._name} cannot read it: {error}")
-        logits = [
-            logit for batch in self._batches([*encodings.values()]) for logit in self._run(batch)
-        ]
+                sample.lose(f"the reward model {self._name} cannot read it: {error}")
+        batches = self._batches(list(encodings.values()))
+        logits = [logit for batch in batches for logit in self._run(batch)]
         if not all(map(math.isfinite, logits)):
             raise JobError(f"the reward model {self._name} gave a score that is not finite.")
         found = dict(zip(encodings, logits, strict=True))
         if logits:
             # A reward model may think well of silence, and never answering must not pay.
             found |= dict.fromkeys(unanswered, min(logits))
-        scores.add(self._name, self._weight, [found.get(n) for n in range(len(exchanges))])
+        for number, sample in enumerate(group.samples):
+            sample.add_score(self._name, found.get(number), self._weight)
+
+    def _encode(self, transcript: Transcript) -> Encoding:
+        """It judges the answers, and reads no thinking."""
+        messages = [dict(message) for message in transcript.messages]
+        for message in messages:
+            message.pop("reasoning_content", None)
+        return self._reader.encode(transcript.prompt, messages)
 
     def _batches(self, encodings: list[Encoding]) -> Iterator[list[Encoding]]:
         longest = max((len(each["input_ids"]) for each in encodings), default=1)

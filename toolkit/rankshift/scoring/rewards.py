@@ -1,17 +1,12 @@
-"""Scores groups in helper processes, with a time limit."""
+"""The scorer that runs the reward functions, in helper processes and with a time limit."""
 
 from collections.abc import Callable
-from typing import Any
 
-from rankshift.chat.turn import Turn
 from rankshift.config import Config
-from rankshift.data.prompts import Message, Prompt
-from rankshift.data.rows import find_column
-from rankshift.data.store import Entry
 from rankshift.errors import JobError
-from rankshift.samples import TOOL_MASK, Sample
-from rankshift.scoring.keywords import ON_REQUEST, Arguments
-from rankshift.scoring.scores import Scores
+from rankshift.samples.group import Group
+from rankshift.samples.sample import Sample
+from rankshift.scoring.arguments import reward_arguments
 from rankshift.storage.code import Code
 from rankshift.usercode.helper import HelperPool, Service
 
@@ -25,93 +20,65 @@ def reward_service(config: Config) -> Service:
     return Service("rankshift.scoring.functions:Rewards", entries, names)
 
 
-def reward_arguments(
-    entry: Entry,
-    prompt_column: str,
-    samples: list[Sample],
-    chats: list[list[Message]] | None = None,
-    environments: list[tuple[Prompt, Any]] | None = None,
-    turns: list[list[Turn]] | None = None,
-) -> Arguments:
-    """TRL's keywords. A completion has the form of its prompt, but with tools it is a chat.
-
-    `environments` has each sample's own prompt, and what is left of its environment. `turns` has
-    what each sample's model has said. A check before step 0 has none of the two.
-    """
-    own = find_column(prompt_column, entry.row)
-    columns = {
-        ON_REQUEST * (name == own) + name: [value] * len(samples)
-        for name, value in entry.row.items()
-    }
-    texts = [sample.text for sample in samples]
-    turns = turns or [[Turn(text, answer=text)] for text in texts]
-    replies = [[{"role": "assistant", "content": text}] for text in texts]
-    prompts = [prompt for prompt, _ in environments or ()] or [entry.prompt] * len(samples)
-    if environments:
-        columns[ON_REQUEST + "environments"] = [left for _, left in environments]
-    return columns | {
-        "prompts": prompts,
-        "completions": chats or (texts if isinstance(entry.prompt, str) else replies),
-        "completion_ids": [sample.ids for sample in samples],
-        ON_REQUEST + TOOL_MASK: [sample.tool_mask for sample in samples],
-        ON_REQUEST + "completion_thinking": [said[-1].thinking for said in turns],
-        ON_REQUEST + "completion_answer": [said[-1].answer for said in turns],
-        ON_REQUEST + "completion_turns": turns,
-        ON_REQUEST + "solution_str": texts,
-        ON_REQUEST + "as messages": list(zip(map(as_chat, prompts), chats or replies, strict=True)),
-    }
-
-
-def as_chat(prompt: Prompt) -> list[Message]:
-    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-
-
-class Scorer:
+class RewardFunctions:
     """Safe to call from several threads."""
 
-    def __init__(self, config: Config, code: Code, on_failure: Callable[[], object]) -> None:
-        self._config, self._rewards = config, config.reward_functions
-        self.helpers = HelperPool(reward_service(config), code, on_failure)
+    def __init__(self, config: Config, code: Code, on_timeout: Callable[[], object]) -> None:
+        self._weights = {name: each.weight for name, each in config.reward_functions.items()}
+        self._timeout_s = config.scoring.timeout_seconds
+        self._same_bits = config.repeats_rollout
+        self.helpers = HelperPool(reward_service(config), code, on_timeout)
 
-    @property
-    def wants_environments(self) -> bool:
-        timeout_s = self._config.scoring.timeout_seconds
-        return self.helpers.ask("asks_for", "environments", seed=0, timeout_s=timeout_s)
+    def wants_snapshots(self) -> bool:
+        """Whether a function takes TRL's keyword `environments`."""
+        return self.helpers.ask("asks_for", "environments", seed=0, timeout_s=self._timeout_s)
 
-    def score(self, arguments: Arguments, seeds: list[int], state: dict[str, Any]) -> Scores:
-        """`state` has the attributes of TRL's `trainer_state`."""
-        if not (seeds and self._rewards):
-            return Scores([None] * len(seeds), {name: [] for name in self._rewards})
+    def __call__(self, group: Group) -> None:
+        """No function sees a sample that is lost."""
+        for sample in group.samples:
+            sample.scores = dict.fromkeys(self._weights) | sample.scores
+        numbers = [number for number, sample in enumerate(group.samples) if not sample.lost]
+        if not (numbers and self._weights):
+            return
         try:
-            return self._call(arguments, seeds[0], state)
+            self._score(group, numbers)
         except TimeoutError as error:
-            if self._config.repeats_rollout:
+            if self._same_bits:
                 raise JobError(
                     f"{error}. A reproducible run cannot leave a score to the clock: "
                     "raise scoring.timeout_seconds."
                 ) from None
-        scores = Scores()
-        for number, seed in enumerate(seeds):
-            try:
-                alone = {key: [values[number]] for key, values in arguments.items()}
-                scores.extend(self._call(alone, seed, state))
-            except TimeoutError as error:
-                scores.extend(Scores([None], {name: [None] for name in self._rewards}, timeouts=1))
-                scores.lose(number, f"its rewards timed out: {error}.")
-        return scores
+            for number in numbers:
+                self._score_alone(group, number)
 
     def close(self) -> None:
         self.helpers.close()
 
-    def _call(self, arguments: Arguments, seed: int, state: dict[str, Any]) -> Scores:
-        timeout_s = self._config.scoring.timeout_seconds
+    def _score_alone(self, group: Group, number: int) -> None:
+        try:
+            self._score(group, [number])
+        except TimeoutError as error:
+            group.samples[number].lose(f"its rewards timed out: {error}.")
+            group.samples[number].counts["timeouts"] = 1
+
+    def _score(self, group: Group, numbers: list[int]) -> None:
+        task = group.task
+        assert task
+        samples = [group.samples[number] for number in numbers]
         by_reward, logged = self.helpers.ask(
-            "score", arguments, state, seed=seed, timeout_s=timeout_s
+            "score",
+            reward_arguments(task, samples),
+            task.progress,
+            seed=task.seeds[numbers[0]],
+            timeout_s=self._timeout_s,
         )
-        weights = [reward.weight for reward in self._rewards.values()]
-        weighted = (
-            [w * score for w, score in zip(weights, scores, strict=True) if score is not None]
-            for scores in zip(*by_reward, strict=True)
-        )
-        totals = [sum(terms) if terms else None for terms in weighted]
-        return Scores(totals, dict(zip(self._rewards, by_reward, strict=True)), logged)
+        for sample, scores in zip(samples, zip(*by_reward, strict=True), strict=True):
+            self._add(sample, dict(zip(self._weights, scores, strict=True)))
+        for name, values in logged.items():
+            group.logged.setdefault(name, []).extend(values)
+
+    def _add(self, sample: Sample, scores: dict[str, float | None]) -> None:
+        sample.scores |= scores
+        terms = [self._weights[name] * each for name, each in scores.items() if each is not None]
+        if terms:
+            sample.reward = sum(terms) + (sample.reward or 0.0)

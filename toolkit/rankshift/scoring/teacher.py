@@ -1,11 +1,13 @@
 """A teacher's log-probability of each token that its student has sampled."""
 
-from itertools import compress
+import numpy as np
 
 from rankshift.algorithm.presets import Algorithm
 from rankshift.config import Config
 from rankshift.models.module import Model
-from rankshift.samples import TEACHER_LOGPROBS, TOOL_MASK, Group, Sample
+from rankshift.samples.group import Group
+from rankshift.samples.sample import Sample
+from rankshift.samples.sequence import IDS, LOGPROBS, TEACHER_LOGPROBS, TRAINED, TokenSequence
 from rankshift.train.batching import micro_batches
 from rankshift.train.logprobs import LogprobOptions, completion_logprobs
 
@@ -25,39 +27,40 @@ class Teacher:
         # Where the two stop with different tokens, stopping is one act, whichever token spells it.
         is_alike = stops == students_stops or config.rollout.ignore_eos
         pooled = frozenset[int]() if is_alike else stops | students_stops
-        self._false_stops = pooled - students_stops
+        self._false_stops = sorted(pooled - students_stops)
         known = sorted(token for token in pooled if token < self._rows)
-        self._reading = LogprobOptions(config.rollout.temperature, pooled=tuple(known))
+        self._options = LogprobOptions(config.rollout.temperature, pooled=tuple(known))
 
-    def teach(self, group: Group) -> None:
-        """Give each sample the column TEACHER_LOGPROBS."""
-        copies = [self._without_padding(sample) for sample in group.samples]
-        readable = [copy for copy in copies if copy.sampled_tokens]
-        as_read = Group(0, 0, 0, 0, group.prompt_ids, readable)
-        found: list[float] = []
+    def __call__(self, group: Group) -> None:
+        """Give each sequence the column TEACHER_LOGPROBS."""
+        if group.task and group.task.is_held_out:
+            return
+        found = self._logprobs(group)
+        for sequence in group.sequences:
+            is_known = sequence.ids < self._rows
+            was_read = sequence.trained & is_known
+            count = np.count_nonzero(was_read)
+            column = np.zeros(len(sequence), np.float32)
+            column[was_read] = found[:count]
+            found = found[count:]
+            column[sequence.trained & ~is_known] = _NEVER_NATS
+            # The student went on after a false stop, and must not be paid as if it had stopped.
+            is_capped = sequence.trained & (~is_known | np.isin(sequence.ids, self._false_stops))
+            column[is_capped] = np.minimum(column, sequence.logprobs)[is_capped]
+            sequence.tokens[TEACHER_LOGPROBS] = column
+
+    def _logprobs(self, group: Group) -> np.ndarray:
+        """Of each sampled token that the teacher has, in order."""
+        samples = [Sample([self._without_padding(each)]) for each in group.sequences]
+        as_read = Group(0, 0, 0, 0, group.prompt_ids, samples)
         model = self._model
+        found: list[float] = []
         for pieces in micro_batches([as_read], _EVERY_SAMPLE, self._budget, model.shares_prompts):
-            found += completion_logprobs(model, pieces, self._reading)[:, 0].tolist()
-        in_order = iter(found)
-        for sample in group.samples:
-            column = []
-            for token, sampled, is_own in zip(
-                sample.ids, sample.logprobs, sample.tool_mask, strict=True
-            ):
-                if not is_own:
-                    column.append(0.0)
-                elif token >= self._rows:
-                    column.append(min(sampled, _NEVER_NATS))
-                elif token in self._false_stops:
-                    # The student went on after it, and must not be paid as if it had stopped.
-                    column.append(min(sampled, next(in_order)))
-                else:
-                    column.append(next(in_order))
-            sample.columns[TEACHER_LOGPROBS] = column
+            found += completion_logprobs(model, pieces, self._options)[:, 0].tolist()
+        return np.array(found, np.float32)
 
-    def _without_padding(self, sample: Sample) -> Sample:
+    def _without_padding(self, sequence: TokenSequence) -> TokenSequence:
         """A student may sample a row of padding, which spells nothing, that the teacher lacks."""
-        is_known = [token < self._rows for token in sample.ids]
-        ids = list(compress(sample.ids, is_known))
-        mask = list(compress(sample.tool_mask, is_known))
-        return Sample(ids, [0.0] * len(ids), columns={TOOL_MASK: mask})
+        is_known = sequence.ids < self._rows
+        columns = {IDS: sequence.ids, LOGPROBS: sequence.logprobs, TRAINED: sequence.trained}
+        return TokenSequence({name: values[is_known] for name, values in columns.items()})

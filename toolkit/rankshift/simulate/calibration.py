@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from itertools import combinations, groupby
+from itertools import combinations
 from statistics import mean, median
 from typing import Any
 
@@ -10,11 +10,13 @@ import numpy as np
 
 from rankshift.algorithm.presets import Algorithm
 from rankshift.errors import InputError
-from rankshift.samples import TOOL_MASK, Group
+from rankshift.samples.group import Group
+from rankshift.samples.sample import Sample
+from rankshift.samples.sequence import TRAINED
 from rankshift.simulate.scenario import OF_TRAIN, GroupShape, Steps
 from rankshift.storage import code, files
+from rankshift.storage.archives import read_archive
 from rankshift.storage.run_folder import RunFolder
-from rankshift.storage.trajectories import read_archive
 
 Spans = list[tuple[dict[str, float], float]]
 
@@ -65,13 +67,18 @@ def steps_of(folder: RunFolder) -> Steps:
             each[group.position] if (each := lines.get(group.step, {}).get(name)) else 0.0
             for name in ("score_seconds", "tool_seconds")
         )
-        masks = [sample.columns.get(TOOL_MASK, ()) for sample in group.samples]
-        turns = [sum(is_own for is_own, _ in groupby(mask)) for mask in masks if mask]
-        lengths = [sample.sampled_tokens for sample in group.samples]
+        has_turns = any(TRAINED in sequence.tokens for sequence in group.sequences)
+        turns = list(map(_turns_of, group.samples)) if has_turns else []
+        lengths = [max(1, sample.trained_tokens) for sample in group.samples]
         trains = bool(algorithm.to_train(group))
         return GroupShape(len(group.prompt_ids), lengths, trains, score_s, turns, tool_s)
 
     return [list(map(shape, read_archive(path))) for path in folder.archives()]
+
+
+def _turns_of(sample: Sample) -> int:
+    stretches = [stretch for sequence in sample.sequences for stretch in sequence.stretches()]
+    return max(1, sum(is_sampled for is_sampled, _ in stretches))
 
 
 def _costs(trace: dict[str, Any], workers: int) -> dict[str, float]:

@@ -26,6 +26,8 @@ from rankshift.storage.lock import FolderLock
 FORMAT = 2
 ORIGIN = "origin.json"
 """In parent/, and names the checkpoint of which that is a copy."""
+PARTS = "parts"
+"""The folder beside the archives that holds what each of several nodes has written of them."""
 TIMED = "timed"
 """An empty file in a checkpoint that only the clock has asked for."""
 _IN_A_MANIFEST = (
@@ -64,6 +66,7 @@ class RunFolder:
         self.job_log = self.logs / "slurm.log"
         self.lock = FolderLock(self.root)
         self._trajectories = self.root / "trajectories"
+        self._parts = self._trajectories / PARTS
         self._checkpoints = self.root / "checkpoints"
 
     @classmethod
@@ -242,6 +245,7 @@ class RunFolder:
         for folder in (self.root, self._trajectories, self._checkpoints):
             folder.mkdir(exist_ok=True)
         halves = [*self._trajectories.glob(".*.partial"), *self._checkpoints.glob(".*.partial")]
+        halves += self._parts.glob(".*.partial")
         for result in (*self._results(), self.adapter, self.parent):
             halves += self.root.glob(f".{result.name}.*partial")
         for path in halves:
@@ -251,7 +255,7 @@ class RunFolder:
         later = [
             path
             for kind, first in (("step", step), ("dropped", step), ("eval", version))
-            for path in self.archives(kind)
+            for path in [*self.archives(kind), *self._parts.glob(f"{kind}-[0-9]*.h5")]
             if step_of(path) >= first
         ]
         damaged = [path for path in self.checkpoints() if step_of(path) > step]
@@ -277,7 +281,9 @@ class RunFolder:
             for path in filter(Path.exists, (self.metrics, self.evaluations)):
                 shutil.copy(path, aside)
             for path in filter(Path.exists, (self.summary, *archives, *checkpoints)):
-                shutil.move(path, aside)
+                folder = aside / PARTS if path.parent == self._parts else aside
+                folder.mkdir(exist_ok=True)
+                shutil.move(path, folder)
         log.warning(f"what is damaged, and the results that followed it, now lie in {aside}.")
 
     def prune_checkpoints(self, keep: int, keep_every: int | None) -> None:

@@ -1,4 +1,4 @@
-"""Scored groups as HDF5. A segment and a step's archive are the same immutable file image.
+"""Scored groups as HDF5. A group in shared memory and a file of an archive are the same image.
 
 docs/run-folder.md describes the format.
 """
@@ -6,7 +6,7 @@ docs/run-folder.md describes the format.
 import io
 import json
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,26 +14,26 @@ from typing import Any
 import h5py
 import numpy as np
 
-from rankshift.errors import InputError
-from rankshift.samples import EXPERTS, TEACHER_LOGPROBS, TOKEN_VERSIONS, TOOL_MASK, Group, Sample
+from rankshift.samples.group import Group
+from rankshift.samples.sample import Sample
+from rankshift.samples.sequence import IDS, LOGPROBS, TRAINED, VERSION, TokenSequence
 from rankshift.storage.files import check_format
 
-FORMAT = 5
-# Each column's type, and the format that brought it. A file has the lowest format that holds it.
-_COLUMNS = {
-    TOOL_MASK: ("u1", 2),
-    TOKEN_VERSIONS: ("<i4", 3),
-    TEACHER_LOGPROBS: ("<f4", 4),
-    EXPERTS: ("S", 5),
-}
-_GROUP = np.dtype(
+FORMAT = 6
+GROUP = np.dtype(
     [
         (name, "<i8")
         for name in ("step", "position", "row", "policy_version", "prompt_length", "samples")
     ]
 )
+STORED_NAMES = {TRAINED: "tool_mask", VERSION: "token_versions"}
+"""Any other column is stored under its own name."""
+
 _SAMPLE = np.dtype([("length", "<i8"), ("text_bytes", "<i8"), ("reward", "<f8"), ("ended", "u1")])
+_SEQUENCE = np.dtype([("sample", "<i8"), ("length", "<i8")])
 _TOKEN = np.dtype([("id", "<i4"), ("logprob", "<f4")])
+# Every dataset but these has a value for each token. So a new column needs no new format.
+_NOT_COLUMNS = ("groups", "samples", "sequences", "prompt_ids", "tokens", "notes", "lost", "text")
 
 
 def encode(groups: Sequence[Group]) -> bytes:
@@ -41,107 +41,99 @@ def encode(groups: Sequence[Group]) -> bytes:
     texts = [sample.text.encode() for sample in samples]
     image = io.BytesIO()
     with h5py.File(image, "w") as file:
-        file.attrs["format"] = 1
-        for name, (dtype, since) in _COLUMNS.items():
-            if parts := [np.array(s.columns[name], dtype) for s in samples if name in s.columns]:
-                file.attrs["format"], file[name] = since, np.concatenate(parts)
-        file["groups"] = np.array(
-            [
-                (g.step, g.position, g.row, g.version, len(g.prompt_ids), len(g.samples))
-                for g in groups
-            ],
-            _GROUP,
-        )
-        file["samples"] = np.array(
-            [
-                (len(s.ids), len(text), math.nan if s.reward is None else s.reward, s.ended)
-                for s, text in zip(samples, texts, strict=True)
-            ],
-            _SAMPLE,
-        )
-        file["prompt_ids"] = np.array([token for g in groups for token in g.prompt_ids], "<i4")
-        # A sample at a time: one call for a whole step would hold up this process's other threads.
-        tokens = [np.array([*zip(s.ids, s.logprobs, strict=True)], _TOKEN) for s in samples]
-        file["tokens"] = np.concatenate([np.empty(0, _TOKEN), *tokens])
-        # Only people read these, so they need no format of their own.
+        file.attrs["format"] = FORMAT
+        file["groups"] = np.array(list(map(_group_row, groups)), GROUP)
+        file["samples"] = np.array(list(map(_sample_row, samples, texts)), _SAMPLE)
+        if any(len(sample.sequences) > 1 for sample in samples):
+            rows = [(n, len(each)) for n, sample in enumerate(samples) for each in sample.sequences]
+            file["sequences"] = np.array(rows, _SEQUENCE)
+        file["prompt_ids"] = np.concatenate([[], *(g.prompt_ids for g in groups)]).astype("<i4")
+        _write_tokens(file, groups)
         notes = [(g.prompt, [(s.scores, s.turns) for s in g.samples]) for g in groups]
-        file["notes"] = np.frombuffer(json.dumps(notes).encode(), "u1")
-        causes = [sample.lost for sample in samples]
-        if any(causes):
-            file["lost"] = np.frombuffer(json.dumps(causes).encode(), "u1")
+        file["notes"] = _as_bytes(notes)
+        if any(sample.lost for sample in samples):
+            file["lost"] = _as_bytes([sample.lost for sample in samples])
         file["text"] = np.frombuffer(b"".join(texts), "u1")
     return image.getvalue()
 
 
-def decode(image: bytes, origin: Path = Path("a segment")) -> list[Group]:
+def _group_row(group: Group) -> tuple[int, ...]:
+    sizes = (len(group.prompt_ids), len(group.samples))
+    return (group.step, group.position, group.row, group.version, *sizes)
+
+
+def _sample_row(sample: Sample, text: bytes) -> tuple[int, int, float, bool]:
+    reward = math.nan if sample.reward is None else sample.reward
+    return (sum(map(len, sample.sequences)), len(text), reward, sample.ended)
+
+
+def _write_tokens(file: h5py.File, groups: Sequence[Group]) -> None:
+    columns = TokenSequence.join([each for group in groups for each in group.sequences]).tokens
+    if VERSION in columns:
+        columns[VERSION] = np.concatenate([g.versions_of(s) for g in groups for s in g.sequences])
+    if TRAINED in columns:
+        columns[TRAINED] = columns[TRAINED].astype("u1")
+    tokens = np.empty(len(columns[IDS]), _TOKEN)
+    tokens["id"] = columns.pop(IDS)
+    tokens["logprob"] = columns.pop(LOGPROBS)
+    file["tokens"] = tokens
+    for name, values in columns.items():
+        file[STORED_NAMES.get(name, name)] = values
+
+
+def _as_bytes(value: Any) -> np.ndarray:
+    return np.frombuffer(json.dumps(value).encode(), "u1")
+
+
+def decode(image: bytes, origin: Path = Path("a group")) -> list[Group]:
     with h5py.File(io.BytesIO(image), "r") as file:
         check_format(origin, int(file.attrs["format"]), FORMAT)
-        group_rows, sample_rows = file["groups"][()].tolist(), file["samples"][()].tolist()
-        prompt_ids = iter(file["prompt_ids"][()].tolist())
-        tokens, text = file["tokens"][()], io.BytesIO(file["text"][()].tobytes())
-        columns = {name: iter(file[name][()].tolist()) for name in _COLUMNS if name in file}
-        notes = json.loads(file["notes"][()].tobytes()) if "notes" in file else []
-        causes = json.loads(file["lost"][()].tobytes()) if "lost" in file else []
-    ids, logprobs = iter(tokens["id"].tolist()), iter(tokens["logprob"].tolist())
-    samples = (
-        Sample(
-            list(islice(ids, length)),
-            list(islice(logprobs, length)),
-            bool(ended),
-            text.read(text_bytes).decode(),
-            None if math.isnan(reward) else reward,
-            {name: list(islice(values, length)) for name, values in columns.items()},
-        )
-        for length, text_bytes, reward, ended in sample_rows
-    )
-    groups = [
-        Group(
-            step, at, row, version, list(islice(prompt_ids, length)), list(islice(samples, count))
-        )
-        for step, at, row, version, length, count in group_rows
-    ]
-    for group, (prompt, scores) in zip(groups, notes, strict=False):
-        group.prompt = prompt
-        for sample, own in zip(group.samples, scores, strict=True):
-            sample.scores, sample.turns = own
-    for sample, cause in zip((s for g in groups for s in g.samples), causes, strict=False):
-        sample.lost = cause
+        samples = _read_samples(file)
+        prompt_ids = file["prompt_ids"][()]
+        groups = []
+        for step, position, row, version, length, count in file["groups"][()].tolist():
+            own = list(islice(samples, count))
+            groups.append(Group(step, position, row, version, prompt_ids[:length], own))
+            prompt_ids = prompt_ids[length:]
+        # The first formats have no notes.
+        for group, (prompt, notes) in zip(groups, _read_json(file, "notes"), strict=False):
+            group.prompt = prompt
+            for sample, (scores, turns) in zip(group.samples, notes, strict=True):
+                sample.scores = scores
+                sample.turns = turns
     return groups
 
 
-def read_archive(path: Path) -> list[Group]:
-    try:
-        return decode(path.read_bytes(), path)
-    except (OSError, KeyError, ValueError) as error:
-        raise InputError(f"{path} is not a whole trajectory file: {error}") from None
+def _read_samples(file: h5py.File) -> Iterator[Sample]:
+    text = io.BytesIO(file["text"][()].tobytes())
+    rows = file["samples"][()]
+    samples = [
+        Sample([], bool(ended), text.read(size).decode(), None if math.isnan(reward) else reward)
+        for _, size, reward, ended in rows.tolist()
+    ]
+    for sample, cause in zip(samples, _read_json(file, "lost"), strict=False):
+        sample.lost = cause
+    # Without this dataset, each sample is one sequence.
+    owners = file["sequences"][()].tolist() if "sequences" in file else enumerate(rows["length"])
+    whole = _read_tokens(file)
+    start = 0
+    for number, length in owners:
+        samples[number].sequences.append(whole[start : start + length])
+        start += length
+    return iter(samples)
 
 
-def read_samples(archives: Iterable[Path]) -> Iterator[dict[str, Any]]:
-    """Each sample of these archives, as `rankshift samples` prints it."""
-    for path in archives:
-        for group in read_archive(path):
-            for number, sample in enumerate(group.samples):
-                yield (
-                    {
-                        "step": group.step,
-                        "row": group.row,
-                        "sample": number,
-                        "policy_version": min(group.versions_of(sample)),
-                        "prompt_ids": group.prompt_ids,
-                        "completion_ids": sample.ids,
-                        "logprobs": sample.logprobs,
-                        "reward": sample.reward,
-                        "completion": sample.text,
-                        TOKEN_VERSIONS: group.versions_of(sample),
-                        "prompt": group.prompt,
-                        "rewards": sample.scores,
-                    }
-                    | ({"set": path.suffixes[0][1:]} if path.suffixes[1:] else {})
-                    | ({"turns": list(map(_turn, sample.turns))} if sample.turns else {})
-                    | ({"lost": sample.lost} if sample.lost else {})
-                    | {name: each for name, each in sample.columns.items() if name != EXPERTS}
-                )
+def _read_tokens(file: h5py.File) -> TokenSequence:
+    tokens = file["tokens"][()]
+    columns = {IDS: tokens["id"].copy(), LOGPROBS: tokens["logprob"].copy()}
+    own_names = {stored: name for name, stored in STORED_NAMES.items()}
+    for name in file:
+        if name not in _NOT_COLUMNS:
+            columns[own_names.get(name, name)] = file[name][()]
+    if TRAINED in columns:
+        columns[TRAINED] = columns[TRAINED].astype(bool)
+    return TokenSequence(columns)
 
 
-def _turn(pair: tuple[bool, str]) -> dict[str, str]:
-    return {"by": "model" if pair[0] else "environment", "text": pair[1]}
+def _read_json(file: h5py.File, name: str) -> list[Any]:
+    return json.loads(file[name][()].tobytes()) if name in file else []

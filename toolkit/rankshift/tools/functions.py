@@ -2,8 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from rankshift.environments.adapter import UnsupportedError
-from rankshift.errors import InputError, first_line
+from rankshift.errors import InputError, UnsupportedError, first_line
 from rankshift.storage.code import Code
 from rankshift.tools.observations import readable_text, text_of_result
 from rankshift.usercode.functions import find, settle

@@ -3,7 +3,7 @@
 from typing import Any
 
 from rankshift.data.prompts import Message, Prompt, is_chat, text_of
-from rankshift.environments.adapter import UnsupportedError
+from rankshift.errors import UnsupportedError
 
 _MEDIA = ("image", "image_url", "audio", "video")
 

@@ -2,22 +2,43 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
 
 from rankshift.algorithm.presets import Algorithm
-from rankshift.samples import Group, Sample
+from rankshift.samples.group import Group
+from rankshift.samples.sequence import TokenSequence
+
+
+class Example(NamedTuple):
+    """One sequence, with what the loss needs to know of the sample that it belongs to."""
+
+    sequence: TokenSequence
+    advantage: float
+    sample_tokens: int
+    """Those that were sampled, in all of that sample's sequences."""
 
 
 @dataclass
 class Piece:
-    """A prompt, and some of its samples with their advantages."""
+    """A prompt, and some of the sequences that go on from it."""
 
-    prompt_ids: list[int]
-    samples: list[Sample]
-    advantages: list[float]
+    prompt_ids: np.ndarray
+    examples: list[Example]
+
+    @classmethod
+    def filler(cls) -> "Piece":
+        """One token after another, for a pass whose result is not used."""
+        return cls(np.zeros(1, np.int32), [Example(TokenSequence.sampled([0], [0.0]), 0.0, 1)])
+
+    @property
+    def sequences(self) -> list[TokenSequence]:
+        return [example.sequence for example in self.examples]
 
     def tokens(self, shares_prompt: bool = True) -> int:
-        """Without a shared prompt, each sample has a row as long as the longest."""
-        lengths = [len(sample.ids) for sample in self.samples]
+        """Without a shared prompt, each sequence has a row as long as the longest."""
+        lengths = [len(sequence) for sequence in self.sequences]
         if shares_prompt:
             return len(self.prompt_ids) + sum(lengths)
         return len(lengths) * (len(self.prompt_ids) + max(lengths))
@@ -25,7 +46,7 @@ class Piece:
 
 def train_tokens(group: Group, algorithm: Algorithm) -> int:
     """What a group costs to train: 0 when it has no gradient to give."""
-    lengths = [len(sample.ids) for sample, _ in algorithm.to_train(group)]
+    lengths = [len(example.sequence) for example in _examples(group, algorithm)]
     return len(group.prompt_ids) + sum(lengths) if lengths else 0
 
 
@@ -33,23 +54,35 @@ def micro_batches(
     groups: Sequence[Group], algorithm: Algorithm, budget: int, shares_prompts: bool = True
 ) -> list[list[Piece]]:
     batches: list[list[Piece]] = []
-    for piece in (p for group in groups for p in _pieces(group, algorithm, budget, shares_prompts)):
-        if not batches or sum(p.tokens(shares_prompts) for p in [*batches[-1], piece]) > budget:
-            batches.append([])
-        batches[-1].append(piece)
+    tokens = 0
+    for group in groups:
+        for piece in _pieces(group, algorithm, budget, shares_prompts):
+            size = piece.tokens(shares_prompts)
+            if not batches or tokens + size > budget:
+                batches.append([])
+                tokens = 0
+            batches[-1].append(piece)
+            tokens += size
     return batches
+
+
+def _examples(group: Group, algorithm: Algorithm) -> Iterator[Example]:
+    for sample, advantage in algorithm.to_train(group):
+        sample_tokens = sample.trained_tokens
+        for sequence in sample.sequences:
+            yield Example(sequence, advantage, sample_tokens)
 
 
 def _pieces(group: Group, algorithm: Algorithm, budget: int, shares: bool) -> Iterator[Piece]:
     """The whole group, if it fits."""
     # Each piece computes a shared prompt again, which does not pay when that is most of the piece.
     budget = max(budget, 2 * len(group.prompt_ids)) if shares else budget
-    piece = Piece(group.prompt_ids, [], [])
-    for sample, advantage in algorithm.to_train(group):
-        grown = Piece(group.prompt_ids, [*piece.samples, sample], [*piece.advantages, advantage])
-        if piece.samples and grown.tokens(shares) > budget:
+    piece = Piece(group.prompt_ids, [])
+    for example in _examples(group, algorithm):
+        grown = Piece(group.prompt_ids, [*piece.examples, example])
+        if piece.examples and grown.tokens(shares) > budget:
             yield piece
-            grown = Piece(group.prompt_ids, [sample], [advantage])
+            grown = Piece(group.prompt_ids, [example])
         piece = grown
-    if piece.samples:
+    if piece.examples:
         yield piece

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from rankshift.config import Config
 from rankshift.device import upload
 from rankshift.models.module import Model
+from rankshift.samples.sequence import IDS
 from rankshift.train.batching import Piece
 from rankshift.train.packing import Packing
 
@@ -45,7 +46,8 @@ def completion_logprobs(model: Model, pieces: Sequence[Piece], options: LogprobO
 
 
 def _targets(model: Model, pieces: Sequence[Piece]) -> Tensor:
-    return model.tensor([t for piece in pieces for s in piece.samples for t in s.own(s.ids)])
+    ids = [sequence.of_trained(IDS) for piece in pieces for sequence in piece.sequences]
+    return model.tensor(np.concatenate(ids))
 
 
 @contextmanager
@@ -111,23 +113,33 @@ def _plain(model: Model, piece: Piece, options: LogprobOptions) -> Tensor:
     # Both passes are always made, since ZeRO-3's ranks must make the same calls.
     short = max(0, model.rope_switch + 1 - len(piece.prompt_ids))
     found = [_in_rows(model, piece, options, each) for each in (range(short), range(short, 2**31))]
-    is_long = [at >= short for s in piece.samples for at in s.own(range(len(s.ids)))]
+    is_long = np.concatenate([np.flatnonzero(each.trained) >= short for each in piece.sequences])
     order = np.argsort(is_long, kind="stable").argsort()
     return torch.cat(found).index_select(0, model.tensor(order))
 
 
 def _in_rows(model: Model, piece: Piece, options: LogprobOptions, wanted: range) -> Tensor:
     """Of the tokens at these places. Padding on the right needs no mask in a causal model."""
-    samples, prompt = piece.samples, piece.prompt_ids
-    places = [(n, at) for n, s in enumerate(samples) for at in s.own(range(len(s.ids)))]
-    places = [(n, at) for n, at in places if at in wanted]
-    longest = min(wanted.stop, max(len(sample.ids) for sample in samples))
+    sequences = piece.sequences
+    prompt = piece.prompt_ids.tolist()
+    places = [
+        (row, at)
+        for row, sequence in enumerate(sequences)
+        for at in np.flatnonzero(sequence.trained).tolist()
+        if at in wanted
+    ]
+    longest = min(wanted.stop, max(map(len, sequences)))
     if not places:
-        samples, prompt, longest = samples[:1], prompt[:1], 1
-    ids = [prompt + (s.ids + [0] * longest)[: longest - 1] for s in samples]
-    rows = ([b""] * (len(prompt) - 1) + (s.experts + [b""] * longest)[:longest] for s in samples)
-    model.routing.force([each for row in rows for each in row], model.tensor)
-    targets = model.tensor([samples[n].ids[at] for n, at in places])
+        sequences = sequences[:1]
+        prompt = prompt[:1]
+        longest = 1
+    own_ids = [sequence.ids.tolist() for sequence in sequences]
+    ids = [prompt + (each + [0] * longest)[: longest - 1] for each in own_ids]
+    experts = []
+    for sequence in sequences:
+        experts += [b""] * (len(prompt) - 1) + (sequence.experts + [b""] * longest)[:longest]
+    model.routing.force(experts, model.tensor)
+    targets = model.tensor([own_ids[row][at] for row, at in places])
     predictors = model.tensor([n * longest + at for n, at in places])
 
     def select(values: Tensor) -> Tensor:

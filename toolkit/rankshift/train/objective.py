@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,9 +11,9 @@ from rankshift.algorithm import losses
 from rankshift.algorithm.presets import Algorithm
 from rankshift.device import upload
 from rankshift.errors import InputError, JobError
-from rankshift.samples import TEACHER_LOGPROBS, Sample
+from rankshift.samples.sequence import LOGPROBS, TEACHER_LOGPROBS, TokenSequence
 from rankshift.storage.code import Code
-from rankshift.train.batching import Piece
+from rankshift.train.batching import Example, Piece
 from rankshift.train.trainer import Totals
 from rankshift.usercode.functions import Function, blamed_on, find
 
@@ -23,7 +24,7 @@ _KEYWORDS = (
 
 
 class Objective:
-    """The loss sees one sample at a time, and so cannot depend on what shares its micro-batch."""
+    """The loss sees one sequence at a time, and so cannot depend on what shares its micro-batch."""
 
     def __init__(self, algorithm: Algorithm, code: Code) -> None:
         self.algorithm, name = algorithm, algorithm.loss
@@ -34,21 +35,25 @@ class Objective:
         self, pieces: Sequence[Piece], found: Tensor, fixed: Mapping[str, Tensor]
     ) -> tuple[Tensor, Totals]:
         """`found` is by the policy, and `fixed` by the `reference` or a step's `first` weights."""
-        samples = [pair for p in pieces for pair in zip(p.samples, p.advantages, strict=True)]
-        stored = [value for s, _ in samples for value in s.own(s.logprobs)]
-        logprobs, sampled = found[:, 0], upload(stored, found.dtype, found.device)
+        examples = [example for piece in pieces for example in piece.examples]
+
+        def stored(column: str) -> Tensor:
+            values = [example.sequence.of_trained(column) for example in examples]
+            return upload(np.concatenate(values), found.dtype, found.device)
+
+        logprobs = found[:, 0]
+        sampled = stored(LOGPROBS)
         columns = {"logprobs": logprobs, "sampled": sampled, **fixed}
-        columns |= {"entropy": found[:, 1]} if self.algorithm.entropy_coef else {}
-        if coef := self.algorithm.teacher_coef:
-            taught = [value for s, _ in samples for value in s.own(s.columns[TEACHER_LOGPROBS])]
-            columns["distillation_advantage"] = coef * (
-                upload(taught, found.dtype, found.device) - sampled
-            )
-        sizes = [sample.sampled_tokens for sample, _ in samples]
+        if self.algorithm.entropy_coef:
+            columns["entropy"] = found[:, 1]
+        if self.algorithm.teacher_coef:
+            gap = stored(TEACHER_LOGPROBS) - sampled
+            columns["distillation_advantage"] = self.algorithm.teacher_coef * gap
+        sizes = [example.sequence.trained_tokens for example in examples]
         split = {name: values.split(sizes) for name, values in columns.items()}
         each = [
-            self._of_sample(advantage, **{name: parts[at] for name, parts in split.items()})
-            for at, (_, advantage) in enumerate(samples)
+            self._of_sequence(example, **{name: parts[at] for name, parts in split.items()})
+            for at, example in enumerate(examples)
         ]
         sums = {name: torch.stack([terms[name] for terms in each]).sum() for name in each[0]}
         gaps = (logprobs.detach() - sampled).abs()
@@ -58,9 +63,9 @@ class Objective:
         counted = {name: [value] for name, value in zip(sums, values, strict=True)}
         return sums["loss"], Totals(counted, largest, len(gaps))
 
-    def _of_sample(
+    def _of_sequence(
         self,
-        advantage: Any,
+        example: Example,
         logprobs: Tensor,
         sampled: Tensor,
         reference: Tensor | None = None,
@@ -70,9 +75,9 @@ class Objective:
     ) -> dict[str, Tensor]:
         """Its loss, and sums over its tokens for the metrics."""
         rule, tokens = self.algorithm, len(logprobs)
-        advantage = (
-            advantage if distillation_advantage is None else advantage + distillation_advantage
-        )
+        advantage: Any = example.advantage
+        if distillation_advantage is not None:
+            advantage = advantage + distillation_advantage
         old = (logprobs.detach() if first is None else first) if rule.importance_cap else sampled
         ratio = losses.RATIOS[rule.ratio](logprobs - old)
         values = logprobs, old, reference, ratio, advantage, rule.clip_low, rule.clip_high
@@ -100,7 +105,9 @@ class Objective:
         if entropy is not None:
             terms["policy_entropy"] = entropy.sum()
             loss = loss - rule.entropy_coef * terms["policy_entropy"]
-        return terms | {"loss": loss / tokens if rule.average == "sample_means" else loss}
+        if rule.average == "sample_means":
+            loss = loss / example.sample_tokens
+        return terms | {"loss": loss}
 
     def _call(self, keywords: dict[str, Any]) -> Tensor:
         name, shape = self.algorithm.loss, keywords["logprobs"].shape
@@ -125,6 +132,7 @@ class Objective:
         if "ref_logprobs" in self._loss.required and not rule.kl_coef:
             raise InputError(f"train.loss: {rule.loss} needs ref_logprobs. Set train.kl_coef.")
         found = torch.tensor([[-1.0, 1.0], [-2.0, 1.0], [-0.5, 1.0]], requires_grad=True)
-        sample = Sample([0, 0, 0], [-1.1, -1.9, -0.5], columns={TEACHER_LOGPROBS: [-1.0] * 3})
-        piece = Piece([0], [sample], [1.0])
+        sequence = TokenSequence.sampled([0, 0, 0], [-1.1, -1.9, -0.5])
+        sequence.tokens[TEACHER_LOGPROBS] = np.full(3, -1.0)
+        piece = Piece(np.zeros(1), [Example(sequence, advantage=1.0, sample_tokens=3)])
         self([piece], found, {"reference": found[:, 0].detach() - 0.1} if rule.kl_coef else {})

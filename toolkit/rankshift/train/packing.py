@@ -43,20 +43,19 @@ class Packing:
 
     def _add(self, piece: Piece) -> Lengths:
         prompt = len(piece.prompt_ids)
-        self.ids += piece.prompt_ids
+        self.ids += piece.prompt_ids.tolist()
         self.positions += range(prompt)
         # The samples may have come from several passes over the prompt. One speaks for all.
-        self.experts += [b""] * (prompt - 1) + piece.samples[0].experts[:1]
+        self.experts += [b""] * (prompt - 1) + piece.sequences[0][:1].experts
         prompt_end = len(self.ids) - 1
-        for sample in piece.samples:
-            inputs = sample.ids[:-1]
-            self.predictors += sample.own(
-                [prompt_end, *range(len(self.ids), len(self.ids) + len(inputs))]
-            )
+        for sequence in piece.sequences:
+            inputs = sequence.ids[:-1].tolist()
+            before = np.append(prompt_end, np.arange(len(self.ids), len(self.ids) + len(inputs)))
+            self.predictors += before[sequence.trained].tolist()
             self.ids += inputs
-            self.experts += sample.experts[1:]
+            self.experts += sequence.experts[1:]
             self.positions += range(prompt, prompt + len(inputs))
-        return Lengths(prompt, [len(s.ids) - 1 for s in piece.samples if len(s.ids) > 1])
+        return Lengths(prompt, [len(each) - 1 for each in piece.sequences if len(each) > 1])
 
 
 class _Flash:

@@ -10,7 +10,7 @@ from rankshift.algorithm.presets import Algorithm
 from rankshift.config import Config
 from rankshift.models.module import Model
 from rankshift.models.weights import Weights
-from rankshift.samples import Group
+from rankshift.samples.group import Group
 from rankshift.schedule.messages import Team
 from rankshift.storage.code import Code
 from rankshift.train.batching import Piece, micro_batches

@@ -9,7 +9,7 @@ import torch
 
 from rankshift.models.module import Model
 from rankshift.models.weights import Weights
-from rankshift.samples import Group
+from rankshift.samples.group import Group
 from rankshift.schedule.messages import Team
 
 

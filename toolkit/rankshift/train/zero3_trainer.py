@@ -31,7 +31,7 @@ from rankshift.errors import JobError
 from rankshift.models.module import Model
 from rankshift.models.shape import zero3_bucket
 from rankshift.models.weights import Weights, fingerprint
-from rankshift.samples import Group, Sample
+from rankshift.samples.group import Group
 from rankshift.schedule.messages import Team
 from rankshift.storage.code import Code
 from rankshift.train.batching import Piece, micro_batches
@@ -40,7 +40,7 @@ from rankshift.train.objective import Objective
 from rankshift.train.trainer import Totals
 
 # What a trainer computes when it has run out of work and its team has not.
-_FILLER = [Piece([0], [Sample([0], [0.0])], [0.0])]
+_FILLER = [Piece.filler()]
 
 
 class _Root(torch.nn.Module):

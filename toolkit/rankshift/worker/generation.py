@@ -1,139 +1,175 @@
-"""Samples' way through a rank's engine, and on to their tools, their rewards or the hub."""
+"""Takes turns through a rank's engine, and sends each on: to its episode, or to another rank."""
 
 import time
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
-from statistics import median_low
 
-from rankshift.chat.tokenizer import Tokenizer
-from rankshift.comm.mail import Parcel, Report
+import numpy as np
+
+from rankshift.comm.messages import Address, EpisodeReport, Report
+from rankshift.comm.node_store import NodeStore
 from rankshift.config import Config
-from rankshift.engines.engine import Key, Request, RequestSlot, RolloutEngine, Work
-from rankshift.episodes.group_state import Episode, Stage, Strand
-from rankshift.episodes.runner import Helpers
-from rankshift.schedule.messages import Generated, GroupId, Part
+from rankshift.engines.engine import Completion, Request, RequestSlot, RolloutEngine, Work
+from rankshift.episodes.runner import EpisodeRunner
+from rankshift.episodes.sampler import TurnRequest, TurnResult
+from rankshift.samples.sequence import TokenSequence
+from rankshift.samples.task import Task
+from rankshift.schedule.messages import Generate, Generated, GroupId, Part
 
 
-class Rollouts:
+class Generation:
     def __init__(
         self,
         rank: int,
+        cell: int,
         config: Config,
-        tokenizer: Tokenizer,
         engine: RolloutEngine,
-        helpers: Helpers,
+        runner: EpisodeRunner,
+        store: NodeStore,
         send: Callable[[Report], None],
     ) -> None:
-        self.engine, self.helpers = engine, helpers
-        self._rank, self._config, self._tokenizer, self._send = rank, config, tokenizer, send
-        self._episodes: dict[Key, Episode] = {}
-        """By each of their requests."""
-        self._left: dict[Episode, list[int]] = {}
-        """The samples that have left the engine since the last report."""
-        self._unreported_s = self._reading_s = self._read_tokens = self._context = 0.0
+        self.engine = engine
+        self._rank = rank
+        self._cell = cell
+        self._same_bits = config.repeats_rollout
+        self._max_sequences = config.rollout.max_sequences
+        self._runner = runner
+        self._store = store
+        self._send = send
+        self._running: dict[tuple[GroupId, int], TurnRequest] = {}
+        self._running_of = Counter[GroupId]()
+        self._finished: defaultdict[GroupId, list[TurnRequest]] = defaultdict(list)
+        """The turns that have ended since the last report."""
+        self._unreported_s = 0.0
+        self._reading_s = 0.0
+        self._read_tokens = 0
+        self._context_tokens = 0.0
 
-    def warm_up(self, burst: int) -> list[dict[str, float]]:
-        """Decode a few throwaway tokens, and return what a small and a large decode step cost.
-
-        A run may only ever decode batches of one size. These two let the simulator tell a step's
-        fixed cost from a row's.
-        """
-        rollout, probes = self._config.rollout, []
-        large = min(rollout.max_groups, rollout.prompts_per_step) * rollout.samples_per_prompt
-        tokens = min(max(6, 1 + 3 * burst), self._tokenizer.context - 1)
-        for size in (large, 2):
-            self.engine.add(Request(GroupId(0, 0), [0], list(range(size)), tokens))
-            steps = []
-            while self.engine.is_busy:
-                began, work = time.perf_counter(), self.engine.step().work
-                if count := work.decode_steps * bool(work.decode_rows):
-                    steps.append(((time.perf_counter() - began) / count, work.decode_rows / count))
-            if steps:
-                probes.append(dict(zip(("seconds", "rows"), median_low(steps), strict=True)))
-        return probes
-
-    def start(self, episodes: Iterable[Episode], version: int) -> None:
+    def start(self, command: Generate, payload: tuple[Task | list[Address], ...]) -> None:
+        """Begin the groups that are new, and fetch the requests of the others."""
         began = time.perf_counter()
-        for episode in episodes:
-            if self._config.tools.environment and episode.home is None:
-                episode.home = self._rank
-                self._send(Parcel(Generated(self._rank, 0.0, paused=(episode.part,)), []))
-                self.helpers.open(episode, version)
-                continue
-            if not episode.prompt_ids:
-                episode.prompt_ids = self._tokenizer.encode(episode.entry.prompt, episode.entry.row)
-                room = self._tokenizer.context - len(episode.prompt_ids)
-                episode.max_new_tokens = min(episode.max_new_tokens, room)
-            for request in episode.requests():
-                self._episodes[request.group] = episode
-                self.engine.add(request)
+        work = list(zip(command.parts, payload, strict=True))
+        tasks = {part.group: each for part, each in work if isinstance(each, Task)}
+        addresses = [one for _, each in work if not isinstance(each, Task) for one in each]
+        requests = self._store.take_objects(addresses)
+        if tasks:
+            requests += self._runner.begin(tasks, command.version)
+        by_sample = {(request.group, request.number): request for request in requests}
+        for name, numbers in command.parts:
+            # A new group's episodes may have other things to do before their first turns.
+            if (name, numbers[0]) in by_sample:
+                self._add([by_sample[name, number] for number in numbers])
         self._unreported_s += time.perf_counter() - began
 
     def step(self) -> Work:
-        began, (finished, work) = time.perf_counter(), self.engine.step()
+        began = time.perf_counter()
+        finished, work = self.engine.step()
         if work.prompt_tokens:
             self._reading_s += time.perf_counter() - began
             self._read_tokens += work.prompt_tokens
         elif work.decode_steps:
-            self._context = work.context_tokens / work.decode_steps
-        for seat, sample in finished.items():
-            episode, strand = self._leave(seat)
-            strand.sample.go_on_with(sample)
-            strand.turns, strand.stream, tools = strand.turns + 1, None, self.helpers.tools
-            strand.stage = Stage.CALLING if tools and tools.read(episode, strand) else Stage.DONE
+            self._context_tokens = work.context_tokens / work.decode_steps
+        for slot, completion in finished.items():
+            request = self._leave(slot, completion)
+            self._finished[request.group].append(request)
         self._unreported_s += time.perf_counter() - began
-        if finished:
-            self._report()
+        if finished and self._report_is_due():
+            self._report([])
         return work
 
-    def hand_back(self) -> None:
-        """Send every unfinished sample to the hub, for another rank to go on with."""
+    def preempt(self) -> None:
+        """Give up every unfinished turn, for another rank to go on with."""
         if not self.engine.is_busy:
             return
-        for seat, (sample, stream) in self.engine.take_back().items():
-            _, strand = self._leave(seat)
-            strand.sample.go_on_with(sample)
-            strand.stream = stream
-            if tokens := len(strand.sample.ids):
-                strand.counts.update(handed_back=1, handed_back_tokens=tokens)
-        self._report(is_due=True)
+        preempted = []
+        for slot, (completion, seed) in self.engine.take_back().items():
+            request = self._leave(slot, completion)
+            request.seed = seed
+            if request.sampled_tokens:
+                request.preempted_tokens.append(len(request.context_ids) + request.sampled_tokens)
+            preempted.append(request)
+        self._report(preempted)
 
-    def _leave(self, seat: RequestSlot) -> tuple[Episode, Strand]:
-        key, place = seat
-        episode, number = self._episodes[key], key[1 + place]
-        self._left.setdefault(episode, []).append(number)
-        return episode, episode.strands[number]
+    def _add(self, requests: list[TurnRequest]) -> None:
+        """Add some turns of one group. Those that begin with one prompt share a request."""
+        fresh = [each for each in requests if each.is_first and not each.sampled_tokens]
+        shared = fresh if all(_are_alike(fresh[0], each) for each in fresh) else []
+        sharing = {each.number for each in shared}
+        alone = [[each] for each in requests if each.number not in sharing]
+        for together in filter(None, [shared, *alone]):
+            first = together[0]
+            context = np.concatenate([first.context_ids, *(each.ids for each in first.sampled)])
+            self.engine.add(
+                Request(
+                    key=(first.group, *(each.number for each in together)),
+                    prompt_ids=context.tolist(),
+                    seeds=[each.seed for each in together],
+                    max_new_tokens=first.params.max_tokens - first.sampled_tokens,
+                    # An engine draws for all rows with equal parameters at once.
+                    params=first.params._replace(max_tokens=0),
+                )
+            )
+        for request in requests:
+            self._running[request.group, request.number] = request
+            self._running_of[request.group] += 1
 
-    def _report(self, is_due: bool = False) -> None:
-        """Tell the coordinator of the samples that have left, if that is worth a message."""
-        left = self._left
-        if in_step := self._config.repeats_rollout:
-            # For the same bits a group's next turn is one batch, and so waits for all of this one.
-            left = {episode: left[episode] for episode in left if not episode.at(Stage.SAMPLING)}
-        is_due |= any(
-            episode.at(Stage.CALLING) or not episode.at(Stage.SAMPLING) for episode in left
+    def _leave(self, slot: RequestSlot, completion: Completion) -> TurnRequest:
+        (name, *numbers), place = slot
+        request = self._running.pop((name, numbers[place]))
+        self._running_of[name] -= 1
+        if not self._running_of[name]:
+            del self._running_of[name]
+        if completion.ids:
+            request.sampled.append(completion.as_sequence())
+        return request
+
+    def _reportable(self) -> list[GroupId]:
+        """For the same bits a group's next turn is one batch, and so waits for all of this one."""
+        return [name for name in self._finished if not (self._same_bits and self._running_of[name])]
+
+    def _report_is_due(self) -> bool:
+        """Whether someone waits for one of the finished turns, or many have left the batch."""
+        turns = [request for name in self._reportable() for request in self._finished[name]]
+        is_awaited = any(not each.is_last or not self._running_of[each.group] for each in turns)
+        return is_awaited or 4 * len(turns) >= self._max_sequences
+
+    def _report(self, preempted: list[TurnRequest]) -> None:
+        finished = [request for name in self._reportable() for request in self._finished.pop(name)]
+        event = Generated(
+            self._cell,
+            self._unreported_s,
+            ended=_parts(each for each in finished if each.is_last),
+            paused=_parts(each for each in finished if not each.is_last),
+            preempted=_parts(preempted),
+            reread_s=self._reread_seconds(),
         )
-        if not is_due and 4 * sum(map(len, left.values())) < self._config.rollout.max_sequences:
-            return
-        self._left = {episode: own for episode, own in self._left.items() if episode not in left}
-        ended, calling, back = list[Part](), list[Episode](), list[Episode]()
-        for episode, own in left.items():
-            if done := tuple(n for n in episode.at(Stage.DONE) if n in own):
-                ended.append(Part(episode.group, done))
-            if numbers := episode.at(Stage.CALLING):
-                calling += map(episode.split_off, [numbers] if in_step else zip(numbers))
-            if numbers := [n for n in episode.at(Stage.SAMPLING) if n in own]:
-                back.append(episode.split_off(numbers))
-        over = [episode for episode in left if not episode.at(Stage.SAMPLING)]
-        gone = set(over)
-        self._episodes = {key: each for key, each in self._episodes.items() if each not in gone}
-        reread_s = self._context * self._reading_s / (self._read_tokens or 1) * self.engine.is_busy
-        parts = tuple(ended), tuple(e.part for e in calling), tuple(e.part for e in back)
-        event, self._unreported_s = Generated(self._rank, self._unreported_s, *parts, reread_s), 0.0
-        # A group that is all here is scored here. The hub puts the others together.
-        back += [episode for episode in over if episode.strands and not episode.is_complete]
-        away = [episode for episode in calling if episode.home not in (None, self._rank)]
-        self._send(Parcel(event, back, tuple(away)))
-        for episode in (episode for episode in calling if episode not in away):
-            self.helpers.answer(episode)
-        for episode in (episode for episode in over if episode.is_complete):
-            self.helpers.score(episode)
+        self._unreported_s = 0.0
+        results = defaultdict[int, list[TurnResult]](list)
+        for each in finished:
+            turn = TokenSequence.join(each.sampled)
+            results[each.home].append(
+                TurnResult(each.group, each.number, turn, each.preempted_tokens)
+            )
+        own = results.pop(self._rank, None)
+        requests = {(each.group, each.number): self._store.put_object(each) for each in preempted}
+        away = {home: self._store.put_object(turns) for home, turns in results.items()}
+        self._send(EpisodeReport(event, requests, away))
+        if own:
+            self._runner.deliver(own)
+
+    def _reread_seconds(self) -> float:
+        """What another rank would take to read the samples that are still in the batch."""
+        if not (self.engine.is_busy and self._read_tokens):
+            return 0.0
+        return self._context_tokens * self._reading_s / self._read_tokens
+
+
+def _are_alike(one: TurnRequest, other: TurnRequest) -> bool:
+    return one.params == other.params and np.array_equal(one.context_ids, other.context_ids)
+
+
+def _parts(requests: Iterable[TurnRequest]) -> tuple[Part, ...]:
+    numbers = defaultdict(list)
+    for request in requests:
+        numbers[request.group].append(request.number)
+    return tuple(Part(name, tuple(sorted(each))) for name, each in numbers.items())

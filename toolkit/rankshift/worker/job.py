@@ -6,21 +6,24 @@ import signal
 from contextlib import ExitStack, closing
 from typing import cast
 
+from rankshift.algorithm.presets import Algorithm
 from rankshift.chat.format import ChatFormat
 from rankshift.chat.tokenizer import Tokenizer
-from rankshift.comm.cell import Cell, LeadingEngine
+from rankshift.comm.cell import Cell
 from rankshift.comm.default_groups import DefaultGroups
 from rankshift.comm.failure import Failures
-from rankshift.comm.mail import HubMail, WorkerMail
+from rankshift.comm.mail import WorkerMail
+from rankshift.comm.node_store import NodeStore
 from rankshift.comm.tensor_group import TensorGroup
 from rankshift.comm.weight_store import WeightStore
 from rankshift.comm.world import RoleCommunicators, World
 from rankshift.config import TEACHER, Config
 from rankshift.device import Device
 from rankshift.engines.engine import RolloutEngine
-from rankshift.episodes.runner import Helpers
+from rankshift.engines.warm_up import warm_up
 from rankshift.errors import StoppedError
-from rankshift.hub.loop import Hub, make_plan
+from rankshift.hub.build import make_hub
+from rankshift.hub.loop import Hub
 from rankshift.hub.start import Start
 from rankshift.models.export import export
 from rankshift.models.module import Model
@@ -30,12 +33,14 @@ from rankshift.offload import subgroups
 from rankshift.offload.accelerator import accelerator_for
 from rankshift.offload.updater import Updater
 from rankshift.printing import log
-from rankshift.scoring.on_device import Judges
+from rankshift.scoring.on_device import device_scorers
 from rankshift.storage import attempts, files
 from rankshift.storage.run_folder import RunFolder
 from rankshift.train.trainer import Trainer
 from rankshift.worker.checkpointer import Checkpointer
-from rankshift.worker.generation import Rollouts
+from rankshift.worker.generation import Generation
+from rankshift.worker.home import Home
+from rankshift.worker.leading_engine import LeadingEngine
 from rankshift.worker.loop import Worker
 from rankshift.worker.timeline import Span, Timeline, Trace, Usage
 from rankshift.worker.update import Optimizer
@@ -76,11 +81,11 @@ class Job:
         self._note_progress()
         self.tokenizer = Tokenizer(inputs.model, config, inputs.tool_schemas)
         layout, size = self.model.layout, config.offload.subgroup_size
-        judges = {
+        scoring_models = {
             name: Model(each, dtype, device, classifies=name != TEACHER)
             for name, each in inputs.frozen.items()
         }
-        frozen = judges | ({_BASE: self.model} if config.keeps_pretrained else {})
+        frozen = scoring_models | ({_BASE: self.model} if config.keeps_pretrained else {})
         slots = {name: model.base_layout for name, model in frozen.items()}
         # MPI's file in /dev/shm has a name, which a kill would leave, until all ranks have come.
         world.barrier()
@@ -92,9 +97,9 @@ class Job:
             self._fill_slot(model, store.frozen[name])
         if base := store.frozen.get(_BASE):
             self.model.rest_on(base)
-        for name, model in judges.items():
+        for name, model in scoring_models.items():
             stream(model, store.frozen[name])
-        self.judges = Judges(config, inputs, judges)
+        on_device = device_scorers(config, scoring_models, inputs.frozen, self.tokenizer)
         size = subgroups.auto_size(layout.elements) if size == "auto" else size
         dealt = subgroups.deal(layout.elements, size, world.size)
         updater = Updater(
@@ -124,11 +129,23 @@ class Job:
         engine: RolloutEngine = make_engine(self.model, config.rollout, eos_ids, start.gpu_share)
         keep(closing(engine)).load(store[self.first_step])
         self._note_progress()
-        send = self.mail.send
-        helpers = keep(closing(Helpers(config, inputs.code, chat_format, self.mail, failures)))
-        self.rollouts = Rollouts(self.cell.number, config, self.tokenizer, engine, helpers, send)
-        probes = [] if config.rollout.replay_from else self.rollouts.warm_up(device.pace.burst)
-        self.rollouts.engine = cast(RolloutEngine, LeadingEngine(engine, self.cell))
+        self.node_store = keep(closing(NodeStore(world, self.mail)))
+        self.home = Home(
+            config, inputs.code, chat_format, on_device, world, self.mail, self.node_store, failures
+        )
+        keep(closing(self.home))
+        probes = []
+        if not config.rollout.replay_from:
+            probes = warm_up(engine, config.rollout, device.pace.burst, self.tokenizer.context)
+        self.generation = Generation(
+            world.rank,
+            self.cell.number,
+            config,
+            cast(RolloutEngine, LeadingEngine(engine, self.cell)),
+            self.home.runner,
+            self.node_store,
+            self.mail.send,
+        )
         self.engine_facts = {
             "decode_probes": probes,
             "cache_tokens": engine.cache_tokens,
@@ -169,11 +186,9 @@ class Job:
                 self.folder.inherit_metrics()
             self._announce()
             self.trace = Trace(self.folder, self.earlier, self.engine_facts, world.name)
-            plan, post = (
-                make_plan(config, self.start, self.position, world.size),
-                HubMail(world.comm, config.rollout.tensor_parallel),
+            self.hub = make_hub(
+                config, self.start, self.position, world, self.failures, self.watchdog.reset
             )
-            self.hub = Hub(config, self.start, plan, post, self.failures, self.watchdog)
         world.barrier()
         self._note_progress()
         self.timeline = Timeline(self.earlier.wall_seconds)
@@ -188,9 +203,11 @@ class Job:
             self.cell,
             self.communicators,
             self.groups,
-            self.rollouts,
+            self.generation,
+            self.node_store,
+            Algorithm.of(config, self.start.inputs.code),
             self.trainer,
-            self.judges,
+            self.home.scoring,
             self.optimizer,
             self.timeline,
             before_update=self._wait_for_checkpoint,
@@ -198,7 +215,9 @@ class Job:
             step=self.first_step,
         )
         with self.watchdog.strict():
+            self.home.open()
             stop = worker.serve()
+            self.home.leave()
         self._wait_for_checkpoint()
         if worker.step > self.saved_steps:
             self._save(worker.step, is_last=True)

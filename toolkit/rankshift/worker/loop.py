@@ -7,21 +7,33 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from rankshift.algorithm.learning_rate import learning_rate
+from rankshift.algorithm.presets import Algorithm
 from rankshift.comm.cell import Cell
 from rankshift.comm.default_groups import DefaultGroups
-from rankshift.comm.mail import Call, Interrupted, Left, Order, Score, UpdateReport, WorkerMail
+from rankshift.comm.mail import WorkerMail
+from rankshift.comm.messages import Address, EngineCall, Interrupted, Message, UpdateReport
+from rankshift.comm.node_store import NodeStore
 from rankshift.comm.world import RoleCommunicators
 from rankshift.config import Config
-from rankshift.episodes.group_state import Episode
 from rankshift.errors import JobError
 from rankshift.models.weights import Weights
+from rankshift.samples.task import Task
 from rankshift.schedule import messages
-from rankshift.schedule.messages import Disband, Generate, Judge, Role, Stop, Team, Train, Update
-from rankshift.scoring.on_device import Judges
+from rankshift.schedule.messages import (
+    Disband,
+    Generate,
+    Role,
+    Score,
+    Stop,
+    Team,
+    Train,
+    Update,
+)
+from rankshift.scoring.pipeline import ScoringPipeline
 from rankshift.storage import trajectories
 from rankshift.train.batching import train_tokens
 from rankshift.train.trainer import Totals, Trainer
-from rankshift.worker.generation import Rollouts
+from rankshift.worker.generation import Generation
 from rankshift.worker.timeline import Timeline
 from rankshift.worker.update import Optimizer
 
@@ -39,9 +51,11 @@ class Worker:
     cell: Cell
     communicators: RoleCommunicators
     groups: DefaultGroups
-    rollouts: Rollouts
+    generation: Generation
+    node_store: NodeStore
+    algorithm: Algorithm
     trainer: Trainer
-    judges: Judges
+    scoring: ScoringPipeline
     optimizer: Optimizer
     timeline: Timeline
     before_update: Callable[[], None]
@@ -55,12 +69,6 @@ class Worker:
     _fingerprints: dict[int, int] = field(default_factory=dict)
 
     def serve(self) -> Stop:
-        with self.rollouts.helpers.serving():
-            stop = self._obey()
-        self.mail.send(Left())
-        return stop
-
-    def _obey(self) -> Stop:
         """Carry out the coordinator's commands until it says stop."""
         while True:
             match self.mail.receive(lambda: self._decodes or self._has_news):
@@ -69,34 +77,31 @@ class Worker:
                     self.mail.send(Interrupted())
                 case None:
                     self.decode()
-                case Order(Generate() as command, episodes):
-                    self.generate(command, episodes)
-                case Order(Train() as command, segments):
-                    self.train(command, segments)
-                case Order(Score(), episodes):
-                    for episode in episodes:
-                        self.rollouts.helpers.score(episode)
-                case Order(Judge(), (case,)):
+                case Message(Generate() as command, work):
+                    self.generate(command, work)
+                case Message(Train() as command, addresses):
+                    self.train(command, addresses)
+                case Message(Score(), (address,)):
                     with self.timeline.span("judge", self.step):
-                        self.mail.send(self.judges.run(case))
-                case Order(Call(method, arguments)):
+                        self.scoring.score_on_device(address)
+                case Message(EngineCall(method, arguments)):
                     with self.timeline.span("generate", self.step) as span:
-                        result = getattr(self.rollouts.engine, method)(*arguments)
+                        result = getattr(self.generation.engine, method)(*arguments)
                         span.details = result.work._asdict() if method == "step" else {}
-                case Order(Disband(members) as command):
+                case Message(Disband(members) as command):
                     self.cell.tell(command)
                     self.trainer.disband(members)
                     self.groups.end(members)
-                case Order(Update() as command):
+                case Message(Update() as command):
                     self.cell.tell(command)
                     self.update(command)
-                case Order(Stop() as command):
+                case Message(Stop() as command):
                     self.cell.tell(command)
                     return command
 
     @property
     def _decodes(self) -> bool:
-        return self.cell.leads and self.rollouts.engine.is_busy
+        return self.cell.leads and self.generation.engine.is_busy
 
     @property
     def _has_news(self) -> bool:
@@ -104,7 +109,7 @@ class Worker:
 
     def become(self, role: Role, weights: Weights, team: Team | None = None) -> None:
         """Take up a role with these weights. No rank is involved but the rest of a team."""
-        version, engine = weights.version, self.rollouts.engine
+        version, engine = weights.version, self.generation.engine
         if role is Role.ROLLOUT:
             release, load = self.trainer.sleep, partial(engine.load, weights)
         else:
@@ -130,20 +135,20 @@ class Worker:
                 load()
         self._role, self._version, self._team = role, version, team
 
-    def generate(self, command: Generate, episodes: tuple[Episode, ...]) -> None:
+    def generate(self, command: Generate, work: tuple[Task | list[Address], ...]) -> None:
         self.cell.tell(command)
         self.become(Role.ROLLOUT, self.optimizer.store[command.version])
         with self.timeline.span("generate", self.step):
-            self._fingerprints[command.version] = self.rollouts.engine.fingerprint()
-            self.rollouts.start(episodes, command.version)
+            self._fingerprints[command.version] = self.generation.engine.fingerprint()
+            self.generation.start(command, work)
 
     def decode(self) -> None:
         with self.timeline.span("generate", self.step) as span:
-            span.details = self.rollouts.step()._asdict()
+            span.details = self.generation.step()._asdict()
 
-    def train(self, command: Train, segments: tuple[bytes, ...]) -> None:
-        self.rollouts.hand_back()
-        segments = self.cell.deal(command, segments)
+    def train(self, command: Train, addresses: tuple[Address, ...]) -> None:
+        self.generation.preempt()
+        addresses = self.cell.deal(command, addresses)
         store, interim = self.optimizer.store, command.interim
         first = store[command.version]
         self.become(
@@ -151,13 +156,14 @@ class Worker:
         )
         with self.timeline.span("train", self.step) as span:
             self.optimizer.updater.relieve()
-            groups = [group for image in segments for group in trajectories.decode(image)]
+            images = self.node_store.fetch(addresses)
+            groups = [group for image in images for group in trajectories.decode(image)]
             for group in groups:
                 group.step_reward_std = command.reward_std
             needs_first = interim is not None and self.config.train.importance_cap
             self.trainer.accumulate(groups, first if needs_first else None)
             prompts = sum(len(group.prompt_ids) for group in groups)
-            tokens = sum(train_tokens(group, self.rollouts.helpers.algorithm) for group in groups)
+            tokens = sum(train_tokens(group, self.algorithm) for group in groups)
             span.details = {
                 "groups": len(groups),
                 "prompt_tokens": prompts,
@@ -189,7 +195,7 @@ class Worker:
         if command.version is None:
             return
         self.step += 1
-        if self.config.rollout.is_first_done and self.rollouts.engine.is_busy:
+        if self.config.rollout.is_first_done and self.generation.engine.is_busy:
             self.become(Role.ROLLOUT, self.optimizer.store[command.version])
         self.after_update(self.step)
 

@@ -1,0 +1,47 @@
+"""Puts rank 0's hub together from what a job is given."""
+
+from collections.abc import Callable
+
+from rankshift.comm.failure import Failures
+from rankshift.comm.mail import HubMail
+from rankshift.comm.world import World
+from rankshift.config import Config
+from rankshift.hub.archiving import Archiving
+from rankshift.hub.loop import Hub
+from rankshift.hub.plan import make_plan
+from rankshift.hub.recorder import Recorder
+from rankshift.hub.start import Start
+from rankshift.hub.tasks import HeldOutTasks, ReplayTasks, Tasks, TrainingTasks
+from rankshift.schedule.lockstep import make_coordinator
+from rankshift.storage.checkpoints import Position
+from rankshift.storage.run_folder import RunFolder
+from rankshift.usercode.policy import make_policy
+
+
+def make_hub(
+    config: Config,
+    start: Start,
+    position: Position,
+    world: World,
+    failures: Failures,
+    on_progress: Callable[[], None],
+) -> Hub:
+    """Call it after the run folder has been rewound to this position."""
+    inputs = start.inputs
+    plan = make_plan(config, start, position, world.size)
+    coordinator = make_coordinator(plan, make_policy(config.ranks, inputs.code, plan.cell))
+    training: Tasks
+    held_out = []
+    epoch = None
+    if inputs.data is None:
+        training = ReplayTasks(RunFolder(config.rollout.replay_from or ""))
+    else:
+        training = TrainingTasks(config, inputs.data, start.origin.data_offset)
+        epoch = training.epoch
+        for view, data in zip(config.eval_sets.values(), inputs.eval_data, strict=True):
+            held_out.append(HeldOutTasks(view, data, training))
+    archiving = Archiving(world.ranks_by_node)
+    recorder = Recorder(config, plan, archiving, epoch, failures.end_the_job)
+    return Hub(
+        coordinator, training, held_out, recorder, HubMail(world.comm), failures, on_progress
+    )

@@ -1,0 +1,1 @@
+"""The data that flows through a job: tasks, token sequences, samples and groups."""

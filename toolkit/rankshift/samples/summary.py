@@ -1,0 +1,61 @@
+"""All that rank 0 hears of a scored group. Its size does not depend on the number of tokens."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from rankshift.samples.group import Group
+from rankshift.samples.sequence import IDS, VERSION, TokenSequence
+
+
+class SampleSummary(NamedTuple):
+    reward: float | None
+    scores: dict[str, float | None]
+    lost: str | None
+    ended: bool
+    trained_tokens: int
+
+
+@dataclass(frozen=True)
+class GroupSummary:
+    row: int
+    version: int
+    prompt_length: int
+    samples: list[SampleSummary]
+    sums: dict[str, float]
+    """Of each column of numbers but the ids, over the tokens that were sampled."""
+    counts: Counter[str]
+    """The samples' own, added up."""
+    logged: dict[str, list[float]]
+    score_seconds: float
+
+    @classmethod
+    def of(cls, group: Group, score_seconds: float) -> "GroupSummary":
+        samples = [
+            SampleSummary(each.reward, each.scores, each.lost, each.ended, each.trained_tokens)
+            for each in group.samples
+        ]
+        counts = sum((sample.counts for sample in group.samples), Counter[str]())
+        counts["sequences"] = len(group.sequences)
+        return cls(
+            row=group.row,
+            version=group.version,
+            prompt_length=len(group.prompt_ids),
+            samples=samples,
+            sums=_sums(group),
+            counts=counts,
+            logged=group.logged,
+            score_seconds=score_seconds,
+        )
+
+
+def _sums(group: Group) -> dict[str, float]:
+    whole = TokenSequence.join(group.sequences)
+    whole.tokens[VERSION] = np.concatenate([group.versions_of(each) for each in group.sequences])
+    return {
+        name: float(whole.of_trained(name).sum(dtype=np.float64))
+        for name, values in whole.tokens.items()
+        if name != IDS and np.issubdtype(values.dtype, np.number)
+    }

@@ -1,0 +1,40 @@
+"""The first scorer: it gives a group the texts that rewards and people read."""
+
+from rankshift.chat.tokenizer import Tokenizer
+from rankshift.samples.group import Group
+from rankshift.samples.sample import Sample
+from rankshift.samples.sequence import IDS, TokenSequence
+
+
+class Texts:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+
+    def __call__(self, group: Group) -> None:
+        assert group.task
+        group.prompt = self._tokenizer.decode(group.prompt_ids.tolist(), skip_special=False)
+        for sample in group.samples:
+            # A sample that is replayed has its texts already.
+            if sample.transcript is None:
+                continue
+            completion = sample.transcript.completion
+            sample.text = self._text_of(completion)
+            sample.counts["stripped"] = self._tokenizer.strips(completion.of_trained(IDS).tolist())
+            if not group.task.ends_with_its_turn:
+                sample.turns = self._turns_of(sample, completion)
+
+    def _text_of(self, completion: TokenSequence) -> str:
+        """Only the special tokens that the model has sampled itself stay in it."""
+        return "".join(
+            self._tokenizer.text_of(ids) if is_own else self._tokenizer.decode(ids)
+            for is_own, ids in completion.stretches()
+        )
+
+    def _turns_of(self, sample: Sample, completion: TokenSequence) -> list[tuple[bool, str]]:
+        """They begin with the part of the sample's prompt that its group does not share."""
+        first = sample.sequences[0]
+        whole = TokenSequence.join([first[: first.prompt_length], completion])
+        return [
+            (is_own, self._tokenizer.decode(ids, skip_special=False))
+            for is_own, ids in whole.stretches()
+        ]

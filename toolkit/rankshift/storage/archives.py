@@ -1,0 +1,114 @@
+"""A step's groups on disk: one file or, from several nodes, an index and a file from each."""
+
+import io
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import h5py
+import numpy as np
+
+from rankshift.errors import InputError
+from rankshift.samples.group import Group
+from rankshift.samples.sample import Sample
+from rankshift.samples.sequence import EXPERTS, IDS, LOGPROBS, TRAINED, VERSION, TokenSequence
+from rankshift.storage import files, trajectories
+from rankshift.storage.run_folder import PARTS
+
+
+class Listed(NamedTuple):
+    """What can be known of a stored group without reading a token."""
+
+    row: int
+    samples: int
+    file: Path
+
+
+def part_of(archive: Path, node: int) -> Path:
+    return archive.parent / PARTS / f"{archive.stem}.node{node}.h5"
+
+
+def write_index(archive: Path, groups: Sequence[tuple[int, ...]], nodes: Sequence[int]) -> None:
+    """Write it last, when every part is on disk. `groups` has rows of `trajectories.GROUP`."""
+    names = [part_of(archive, node).name for node in nodes]
+    image = io.BytesIO()
+    with h5py.File(image, "w") as file:
+        file.attrs["format"] = trajectories.FORMAT
+        file["groups"] = np.array(groups, trajectories.GROUP)
+        file[PARTS] = np.frombuffer(json.dumps(names).encode(), "u1")
+    files.write_bytes(archive, image.getvalue())
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, KeyError, ValueError) as error:
+        raise InputError(f"{path} is not a whole trajectory file: {error}") from None
+
+
+def list_groups(archive: Path) -> list[Listed]:
+    """In the order of their positions."""
+    # Some sites refuse HDF5's own locks, which it does not take on a file that is open already.
+    with _reading(archive), archive.open("rb") as opened, h5py.File(opened, "r") as file:
+        files.check_format(archive, int(file.attrs["format"]), trajectories.FORMAT)
+        table = file["groups"][()]
+        paths = [archive] * len(table)
+        if PARTS in file:
+            names = json.loads(file[PARTS][()].tobytes())
+            paths = [archive.parent / PARTS / name for name in names]
+    return list(map(Listed, table["row"].tolist(), table["samples"].tolist(), paths))
+
+
+def read_file(path: Path) -> dict[int, Group]:
+    """The groups that this one file holds, by their positions."""
+    with _reading(path):
+        return {group.position: group for group in trajectories.decode(path.read_bytes(), path)}
+
+
+def read_archive(archive: Path) -> list[Group]:
+    listed = list_groups(archive)
+    held = {path: read_file(path) for path in dict.fromkeys(each.file for each in listed)}
+    with _reading(archive):
+        return [held[each.file][position] for position, each in enumerate(listed)]
+
+
+def read_samples(archives: Iterable[Path]) -> Iterator[dict[str, Any]]:
+    """A line for each sequence of these archives, as `rankshift samples` prints it."""
+    for path in archives:
+        named_set = {"set": path.suffixes[0][1:]} if path.suffixes[1:] else {}
+        for group in read_archive(path):
+            for number, sample in enumerate(group.samples):
+                for at, sequence in enumerate(sample.sequences):
+                    place = {"step": group.step, "row": group.row, "sample": number, "sequence": at}
+                    yield place | _line(group, sample, sequence) | named_set
+
+
+def _line(group: Group, sample: Sample, sequence: TokenSequence) -> dict[str, Any]:
+    versions = group.versions_of(sequence).tolist()
+    line = {
+        "policy_version": min(versions, default=group.version),
+        "prompt_ids": group.prompt_ids.tolist(),
+        "completion_ids": sequence.ids.tolist(),
+        "logprobs": sequence.logprobs.tolist(),
+        "reward": sample.reward,
+        "completion": sample.text,
+        trajectories.STORED_NAMES[VERSION]: versions,
+        "prompt": group.prompt,
+        "rewards": sample.scores,
+    }
+    if sample.turns:
+        line["turns"] = [
+            {"by": "model" if is_own else "environment", "text": text}
+            for is_own, text in sample.turns
+        ]
+    if sample.lost:
+        line["lost"] = sample.lost
+    for name, values in sequence.tokens.items():
+        if name == TRAINED:
+            line[trajectories.STORED_NAMES[TRAINED]] = values.astype(int).tolist()
+        elif name not in (IDS, LOGPROBS, VERSION, EXPERTS):
+            line[name] = values.tolist()
+    return line

@@ -1,0 +1,100 @@
+"""A rank as the home of groups: it runs their episodes and their scorers, and keeps them."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+
+from rankshift.algorithm.presets import Algorithm
+from rankshift.chat.format import ChatFormat
+from rankshift.comm.failure import Failures
+from rankshift.comm.mail import WorkerMail
+from rankshift.comm.messages import Left
+from rankshift.comm.node_store import NodeStore
+from rankshift.comm.world import World
+from rankshift.config import Config
+from rankshift.episodes.kinds import make_episodes
+from rankshift.episodes.runner import EpisodeRunner
+from rankshift.schedule.messages import Tick
+from rankshift.scoring.pipeline import ScoringPipeline
+from rankshift.scoring.rewards import RewardFunctions
+from rankshift.scoring.scorer import Scorer
+from rankshift.scoring.text import Texts
+from rankshift.storage.code import Code
+from rankshift.worker.server import Server
+
+
+class Home:
+    """Its work goes on in threads of its own, whichever role the worker has."""
+
+    def __init__(
+        self,
+        config: Config,
+        code: Code,
+        chat_format: ChatFormat,
+        on_device: Sequence[Scorer],
+        world: World,
+        mail: WorkerMail,
+        store: NodeStore,
+        failures: Failures,
+    ) -> None:
+        self._mail = mail
+        self._processes = ExitStack()
+        self._is_stopped = False
+        # Time-outs can follow one another for long, and this shows the hub that it is no stall.
+        on_timeout = partial(mail.send, Tick())
+        on_cpu: list[Scorer] = [Texts(chat_format.tokenizer)]
+        self._rewards = None
+        if not config.rollout.replay_from:
+            self._rewards = RewardFunctions(config, code, on_timeout)
+            on_cpu.append(self._rewards)
+        algorithm = Algorithm.of(config, code)
+        self.scoring = ScoringPipeline(
+            config, algorithm, on_cpu, on_device, store, mail.send, failures
+        )
+        self.runner = EpisodeRunner(
+            rank=world.rank,
+            cell=world.rank // config.rollout.tensor_parallel,
+            chat_format=chat_format,
+            store=store,
+            send=mail.send,
+            score=self.scoring.submit,
+            failures=failures,
+            same_bits=config.repeats_rollout,
+        )
+        self.runner.episodes = make_episodes(
+            config,
+            code,
+            self._processes,
+            wants_snapshots=lambda: bool(self._rewards and self._rewards.wants_snapshots()),
+            on_timeout=on_timeout,
+            on_crowded=self.runner.note_crowded,
+        )
+        is_awaited = config.has_turns or world.nodes > 1
+        self._server = Server(mail, store, self.runner, failures, is_awaited)
+
+    def open(self) -> None:
+        self._server.start()
+
+    def leave(self) -> None:
+        """Drop what is under way, and answer the other ranks until all of them have left too."""
+        self._stop()
+        self._mail.send(Left())
+        self._server.join()
+
+    def close(self) -> None:
+        self._stop()
+        self.runner.close()
+
+    def _stop(self) -> None:
+        if self._is_stopped:
+            return
+        self._is_stopped = True
+        self.runner.stop()
+        self.scoring.stop()
+        self._processes.close()
+        if self._rewards:
+            self._rewards.close()
+        self.scoring.close()
+        # A call that was under way may have put its helper back since.
+        if self._rewards:
+            self._rewards.close()

@@ -1,0 +1,30 @@
+"""The engine of a cell's leader, which has the cell's other ranks make the same calls."""
+
+from typing import Any
+
+from rankshift.comm.cell import Cell
+from rankshift.comm.messages import EngineCall
+from rankshift.engines.engine import Progress, Request
+
+
+class LeadingEngine:
+    """The others make each call that changes the batch. Each loads and sleeps with its role."""
+
+    def __init__(self, engine: Any, cell: Cell) -> None:
+        self._engine, self._cell = engine, cell
+
+    def add(self, request: Request) -> None:
+        self._together("add", request)
+
+    def step(self) -> Progress:
+        return self._together("step")
+
+    def take_back(self) -> Any:
+        return self._together("take_back")
+
+    def _together(self, method: str, *arguments: Any) -> Any:
+        self._cell.tell(EngineCall(method, arguments))
+        return getattr(self._engine, method)(*arguments)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._engine, name)
