@@ -45,9 +45,28 @@ def distributions(model, sample, temperature=1.0):
     return torch.log_softmax(logits / temperature, dim=-1)
 
 
+def episodes(lines):
+    """Each sample as its first line, with those of its other sequences under "later"."""
+    samples = []
+    for line in lines:
+        if line.get("sequence"):
+            samples[-1]["later"].append(line)
+        else:
+            samples.append(line | {"later": []})
+    return samples
+
+
+def sequences(sample):
+    return [sample, *sample.get("later", ())]
+
+
 def logprobs(model, sample, temperature=1.0):
-    every, completion = distributions(model, sample, temperature), sample["completion_ids"]
-    return own(sample, every[range(len(completion)), completion])
+    found = []
+    for each in sequences(sample):
+        completion = each["completion_ids"]
+        every = distributions(model, each, temperature)
+        found.append(own(each, every[range(len(completion)), completion]))
+    return torch.cat(found)
 
 
 def advantages(name, group):
@@ -96,8 +115,11 @@ def backward(model, groups, temperature=1.0, config=None, start=None, first=None
                 and sample["completion_ids"][-1] not in model.generation_config.eos_token_id
             ):
                 continue
+            # One that was lost before its first turn counts in the baseline alone.
+            if not sample["completion_ids"]:
+                continue
             now = logprobs(model, sample, temperature)
-            sampled = own(sample, torch.tensor(sample["logprobs"]))
+            sampled = torch.cat([own(s, torch.tensor(s["logprobs"])) for s in sequences(sample)])
             if teacher:
                 gap = logprobs(teacher, sample, temperature).detach() - sampled
                 advantage = advantage + train.teacher_coef * gap
@@ -148,7 +170,7 @@ def replay(config, samples, rates=None):
         eps=train.eps,
     )
     steps, versions, size = [], [copy.deepcopy(model)], config.rollout.samples_per_prompt
-    for _, of_step in groupby(samples, key=lambda sample: sample["step"]):
+    for _, of_step in groupby(episodes(samples), key=lambda sample: sample["step"]):
         if config.rollout.order == "first_done" and jobs.checkpoint(config, len(steps)).exists():
             # AdamW magnifies rounding in a tiny gradient, now and then by a lot, and here timing
             # picks the samples. So each step is checked, and the next starts from the run's result.
@@ -188,6 +210,9 @@ def check_run(config, steps, versions, tolerance=2e-5, sampler_tolerance=1e-4):
     assert distance(jobs.saved(config, config.steps, "master"), trained) < 50 * tolerance
     for sample in jobs.samples(config):
         stamps, oldest = sample["token_versions"], sample["policy_version"]
+        if not stamps:
+            assert "lost" in sample
+            continue
         if config.rollout.order == "fixed":
             assert set(stamps) == {oldest} == {max(0, sample["step"] - config.rollout.lag)}
         assert stamps == sorted(stamps)

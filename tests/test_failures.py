@@ -92,7 +92,7 @@ def slow(make):
     return lambda *arguments: time.sleep(4) or make(*arguments)
 
 job.Model, job.WeightStore = slow(job.Model), slow(job.WeightStore)
-job.Rollouts = slow(job.Rollouts)
+job.Home = slow(job.Home)
 rankshift.run(sys.argv[1])
 """
 

@@ -1,6 +1,7 @@
 """Real jobs in which a model drafts a call as it thinks, in three formats and on both engines."""
 
 import re
+from functools import cache
 from itertools import groupby
 from statistics import fmean
 
@@ -49,18 +50,23 @@ def runs(make_config, tmp_path_factory):
     }
     game = f"tools.environment={tiny.TOOLS.with_name('moves.py')}:Sevens"
     settings = (game, f"eval.path={data}", "reproducible=true", "rewards=[]")
-    runs["game"] = make_config(*common, *settings, f"model.name={models['harmony']}")
+    runs["game"] = make_config(*common, *settings, f"model.name={models['JSON']}")
     runs["resumed game"] = rankshift.load_config(runs["game"], [f"output={folder}/resumed"])
     stopped = rankshift.load_config(runs["resumed game"], ["steps=1"])
     jobs.run_together(2, [stopped, *runs.values()], timeout=500)
     return runs
 
 
+tokenizer_of = cache(AutoTokenizer.from_pretrained)
+
+
 def stretches(config, sample):
     """The tokens of the model's turns, and the texts between them."""
-    tokenizer = AutoTokenizer.from_pretrained(config.model.name)
+    tokenizer = tokenizer_of(config.model.name)
     pairs = zip(sample["completion_ids"], sample["tool_mask"], strict=True)
     parts = [[token for token, _ in part] for _, part in groupby(pairs, lambda pair: pair[1])]
+    if not sample["tool_mask"][0]:
+        del parts[0]
     turns = [[tokenizer.decode(token) for token in part] for part in parts[::2]]
     return turns, [tokenizer.decode(part) for part in parts[1::2]]
 
@@ -114,19 +120,17 @@ def test_the_gradient_is_that_of_a_plain_pass_over_the_stored_samples(runs, case
 def test_a_game_gets_each_move_without_the_thinking_and_plays_to_its_end(runs):
     config = runs["game"]
     tokenizer = AutoTokenizer.from_pretrained(config.model.name)
-    ends = tokenizer.convert_tokens_to_ids(["<|end|>", "<|return|>"])
-    samples = jobs.samples(config) + jobs.samples(config, "eval")
+    samples = reference.episodes(jobs.samples(config) + jobs.samples(config, "eval"))
     for sample in samples:
-        turns, replies = stretches(config, sample)
+        # Qwen 3's template drops earlier thinking, so each move has a sequence of its own.
+        lines = reference.sequences(sample)
+        turns = [stretches(config, line)[0][-1] for line in lines]
         assert len(turns) == 5
-        # Without tools no call ends a turn, and the script then begins again within it.
-        bare = [turn for turn in turns if len(turn) == 5 and turn[-2].endswith("7")]
-        assert sample["reward"] == len(bare)
-        assert set(replies) == {"<|start|>user<|message|>Again.<|end|><|end|><|start|>assistant"}
+        assert sample["reward"] == sum(turn[-2] == " 7" for turn in turns)
+        context = lines[-1]["prompt_ids"] + lines[-1]["completion_ids"][: -len(turns[-1])]
+        assert tokenizer.decode(context).count("Again.<|im_end|><|im_end|>") == 4
+        assert "Perhaps" not in tokenizer.decode(context)
         # What the game spells is text: only the template's own ends are tokens.
-        pairs = zip(sample["completion_ids"], sample["tool_mask"], strict=True)
-        heard = [token for token, is_own in pairs if not is_own]
-        assert heard.count(ends[0]) == 4
-        assert ends[1] not in sample["prompt_ids"]
+        assert context.count(tokenizer.convert_tokens_to_ids("<|im_end|>")) == 9
     assert any(sample["reward"] for sample in samples)
     assert jobs.learned(runs["resumed game"]) == jobs.learned(config)

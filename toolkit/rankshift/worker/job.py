@@ -3,8 +3,8 @@
 import gc
 import pkgutil
 import signal
-from contextlib import ExitStack, closing
-from typing import cast
+from contextlib import ExitStack
+from typing import Protocol, TypeVar, cast
 
 from rankshift.algorithm.presets import Algorithm
 from rankshift.chat.format import ChatFormat
@@ -50,6 +50,13 @@ from rankshift.worker.watchdog import Watchdog
 _BASE = "model.name"
 
 
+class _Closable(Protocol):
+    def close(self) -> None: ...
+
+
+T = TypeVar("T", bound=_Closable)
+
+
 class Job:
     """Builds a rank's parts, lets its worker serve, and writes the results."""
 
@@ -62,83 +69,132 @@ class Job:
         start: Start,
         resources: ExitStack,
     ) -> None:
-        self.config, self.world, self.failures = config, world, failures
-        self.start, inputs = start, start.inputs
-        self.folder, self.mail = RunFolder(config.output), WorkerMail(world.comm)
-        keep = resources.enter_context
-        stall_s = config.ranks.stall_seconds
-        self.watchdog = keep(closing(Watchdog(world, failures, config.ranks)))
-        device.configure(start.threads or world.cores_per_rank, config.repeats_rollout)
-        # The watchdog's message is clearer than the group's own time-out, so it must come first.
-        tensors = keep(closing(TensorGroup(world, device, timeout_s=2 * stall_s + 60)))
-        self.communicators = keep(closing(RoleCommunicators(world)))
-        self.cell = keep(closing(Cell(world, config.rollout.tensor_parallel, self.mail)))
-        self.groups = keep(closing(DefaultGroups(tensors, self.cell.members)))
+        """Whatever it opens goes into `resources`, which closes it in the reverse order."""
+        self.config = config
+        self.world = world
+        self.failures = failures
+        self.start = start
+        self.folder = RunFolder(config.output)
+        self.hub: Hub | None = None
+        self._device = device
+        self._resources = resources
+        self._connect()
+        self._load_models()
+        self._restore_optimizer()
+        self._build_rollout()
+        self._build_trainer()
+        # A collection that walks all of torch and transformers would hold up every rank.
+        gc.freeze()
+        resources.callback(gc.unfreeze)
 
-        dtype = device.dtype(config.model.dtype)
+    def _keep(self, part: T) -> T:
+        self._resources.callback(part.close)
+        return part
+
+    def _connect(self) -> None:
+        config = self.config
+        world = self.world
+        self.mail = WorkerMail(world.comm)
+        self.watchdog = self._keep(Watchdog(world, self.failures, config.ranks))
+        self._device.configure(self.start.threads or world.cores_per_rank, config.repeats_rollout)
+        # The watchdog's message is clearer than the group's own time-out, so it must come first.
+        timeout_s = 2 * config.ranks.stall_seconds + 60
+        self._tensors = self._keep(TensorGroup(world, self._device, timeout_s=timeout_s))
+        self.communicators = self._keep(RoleCommunicators(world))
+        self.cell = self._keep(Cell(world, config.rollout.tensor_parallel, self.mail))
+        self.groups = self._keep(DefaultGroups(self._tensors, self.cell.members))
+
+    def _load_models(self) -> None:
+        """Build the model that is trained, and put the frozen ones into the weight store."""
+        config = self.config
+        inputs = self.start.inputs
+        dtype = self._device.dtype(config.model.dtype)
         is_all_torch = not any(engine.extra for engine in config.engines.values())
-        self.model = Model(inputs.model, dtype, device, is_all_torch, config)
+        self.model = Model(inputs.model, dtype, self._device, is_all_torch, config)
         self._note_progress()
         self.tokenizer = Tokenizer(inputs.model, config, inputs.tool_schemas)
-        layout, size = self.model.layout, config.offload.subgroup_size
         scoring_models = {
-            name: Model(each, dtype, device, classifies=name != TEACHER)
+            name: Model(each, dtype, self._device, classifies=name != TEACHER)
             for name, each in inputs.frozen.items()
         }
-        frozen = scoring_models | ({_BASE: self.model} if config.keeps_pretrained else {})
+        frozen = dict(scoring_models)
+        if config.keeps_pretrained:
+            frozen[_BASE] = self.model
         slots = {name: model.base_layout for name, model in frozen.items()}
         # MPI's file in /dev/shm has a name, which a kill would leave, until all ranks have come.
-        world.barrier()
+        self.world.barrier()
+        versions = config.versions_kept
         store = WeightStore(
-            world.node, layout, dtype, config.versions_kept, slots, config.has_interim_weights
+            self.world.node, self.model.layout, dtype, versions, slots, config.has_interim_weights
         )
-        keep(closing(store))
+        self._store = self._keep(store)
         for name, model in frozen.items():
             self._fill_slot(model, store.frozen[name])
-        if base := store.frozen.get(_BASE):
-            self.model.rest_on(base)
+        if config.keeps_pretrained:
+            self.model.rest_on(store.frozen[_BASE])
         for name, model in scoring_models.items():
             stream(model, store.frozen[name])
-        on_device = device_scorers(config, scoring_models, inputs.frozen, self.tokenizer)
-        size = subgroups.auto_size(layout.elements) if size == "auto" else size
-        dealt = subgroups.deal(layout.elements, size, world.size)
+        self._device_scorers = device_scorers(config, scoring_models, inputs.frozen, self.tokenizer)
+
+    def _restore_optimizer(self) -> None:
+        """Take this rank's share of the optimizer, from a checkpoint or else from the model."""
+        config = self.config
+        world = self.world
+        store = self._store
+        elements = self.model.layout.elements
+        size = config.offload.subgroup_size
+        if size == "auto":
+            size = subgroups.auto_size(elements)
         updater = Updater(
-            accelerator_for(device.torch),
+            accelerator_for(self._device.torch),
             size,
-            start.gpu_fraction,
+            self.start.gpu_fraction,
             config.offload.residents,
             same_bits=bool(config.reproducible),
             together=world.barrier,
-            most_resident_bytes=start.resident_bytes,
+            most_resident_bytes=self.start.resident_bytes,
         )
         updater.reserve()
-        keep(closing(updater.memory)).pin(store.memory)
-        self.optimizer = Optimizer(config, world, device, tensors, store, dealt, updater)
-
-        self.checkpointer = keep(closing(Checkpointer(config, world, self.optimizer, failures)))
-        self.position, self.earlier = self.checkpointer.restore(self.model, start.origin)
+        self._keep(updater.memory).pin(store.memory)
+        dealt = subgroups.deal(elements, size, world.size)
+        self.optimizer = Optimizer(
+            config, world, self._device, self._tensors, store, dealt, updater
+        )
+        self.checkpointer = self._keep(Checkpointer(config, world, self.optimizer, self.failures))
+        self.position, self.earlier = self.checkpointer.restore(self.model, self.start.origin)
         self.first_step = self.position.step
-        self._note_progress()
         self.saved_steps = self.first_step
+        self._note_progress()
         self.model.view(store[self.first_step])
         # A parameter's hooks keep it alive, and a program may go on to another run.
-        resources.callback(self.model.view, store[self.first_step])
+        self._resources.callback(self.model.view, store[self.first_step])
+
+    def _build_rollout(self) -> None:
+        config = self.config
+        rollout = config.rollout
         chat_format = ChatFormat(self.tokenizer)
-        eos_ids = frozenset() if config.rollout.ignore_eos else chat_format.stop_ids
-        make_engine = pkgutil.resolve_name(config.rollout.traits.adapter)
-        engine: RolloutEngine = make_engine(self.model, config.rollout, eos_ids, start.gpu_share)
-        keep(closing(engine)).load(store[self.first_step])
+        stop_ids = frozenset() if rollout.ignore_eos else chat_format.stop_ids
+        make_engine = pkgutil.resolve_name(rollout.traits.adapter)
+        engine: RolloutEngine = make_engine(self.model, rollout, stop_ids, self.start.gpu_share)
+        self._keep(engine).load(self._store[self.first_step])
         self._note_progress()
-        self.node_store = keep(closing(NodeStore(world, self.mail)))
+        self.node_store = self._keep(NodeStore(self.world, self.mail))
         self.home = Home(
-            config, inputs.code, chat_format, on_device, world, self.mail, self.node_store, failures
+            config,
+            self.start.inputs.code,
+            chat_format,
+            self._device_scorers,
+            self.world,
+            self.mail,
+            self.node_store,
+            self.failures,
         )
-        keep(closing(self.home))
+        self._keep(self.home)
         probes = []
-        if not config.rollout.replay_from:
-            probes = warm_up(engine, config.rollout, device.pace.burst, self.tokenizer.context)
+        if not rollout.replay_from:
+            probes = warm_up(engine, rollout, self._device.pace.burst, self.tokenizer.context)
         self.generation = Generation(
-            world.rank,
+            self.world.rank,
             self.cell.number,
             config,
             cast(RolloutEngine, LeadingEngine(engine, self.cell)),
@@ -149,21 +205,23 @@ class Job:
         self.engine_facts = {
             "decode_probes": probes,
             "cache_tokens": engine.cache_tokens,
-            "parameters": layout.elements,
-            "weight_bytes": dtype.itemsize,
+            "parameters": self.model.layout.elements,
+            "weight_bytes": self._store.memory.itemsize,
         }
-        reference = self.model.reference(base) if base and config.train.kl_coef else None
-        self.trainer: Trainer = pkgutil.resolve_name(config.train.traits.adapter)(
-            self.model, config, inputs.code, reference, self.groups.use
+
+    def _build_trainer(self) -> None:
+        config = self.config
+        reference = None
+        if config.train.kl_coef:
+            reference = self.model.reference(self._store.frozen[_BASE])
+        make_trainer = pkgutil.resolve_name(config.train.traits.adapter)
+        self.trainer: Trainer = make_trainer(
+            self.model, config, self.start.inputs.code, reference, self.groups.use
         )
         # These go before the engine, which needs its memory back to shut down.
-        resources.callback(self.groups.end_teams)
-        resources.callback(self.trainer.sleep)
-        resources.callback(updater.swap_out)
-        self.hub: Hub | None = None
-        # A collection that walks all of torch and transformers would hold up every rank.
-        gc.freeze()
-        resources.callback(gc.unfreeze)
+        self._resources.callback(self.groups.end_teams)
+        self._resources.callback(self.trainer.sleep)
+        self._resources.callback(self.optimizer.updater.swap_out)
 
     def _note_progress(self) -> None:
         """Loading, compiling and saving are each slow at size. None counts against the next."""
@@ -171,16 +229,18 @@ class Job:
 
     def _fill_slot(self, model: Model, slot: Weights) -> None:
         """A node's ranks each write a part of the weights that the model came with."""
-        node, elements = self.world.node, slot.layout.elements
-        part = slice(*(elements * at // node.size for at in (node.rank, node.rank + 1)))
+        node = self.world.node
+        elements = slot.layout.elements
+        part = slice(elements * node.rank // node.size, elements * (node.rank + 1) // node.size)
         model.read_pretrained(part, slot.flat[part], base=True)
         self.world.barrier()
         self._note_progress()
 
     def run(self, signals: set[signal.Signals]) -> StoppedError | None:
         """`signals` fills as they arrive. Returns the stop, if one has ended the job early."""
-        config, world = self.config, self.world
-        if not world.rank:
+        config = self.config
+        world = self.world
+        if world.rank == 0:
             self.folder.rewind(self.first_step)
             if self.start.origin.checkpoint and not self.folder.checkpoints():
                 self.folder.inherit_metrics()
@@ -236,14 +296,17 @@ class Job:
         return None
 
     def _announce(self) -> None:
-        config, world = self.config, self.world
+        config = self.config
+        world = self.world
         verb = "evaluating" if config.eval.only else "training"
+        nodes = "1 node" if world.nodes == 1 else f"{world.nodes} nodes"
+        resuming = f", resuming after {self.first_step} steps" if self.first_step else ""
         log.info(
             f"{verb} {config.model.name} on {world.size} x {self.model.device.name}, "
-            f"{world.nodes} node{'s' * (world.nodes > 1)}, policy {config.ranks.policy}"
-            + (f", resuming after {self.first_step} steps" if self.first_step else "")
+            f"{nodes}, policy {config.ranks.policy}{resuming}"
         )
-        if reason := self.model.why_plain:
+        reason = self.model.why_plain
+        if reason:
             log.info(f"the model takes the plain path, with a prompt for each sample: {reason}")
 
     def _save_if_due(self, steps: int) -> None:
@@ -269,8 +332,9 @@ class Job:
                 self.checkpointer.wait()
 
     def _write_trace(self) -> Usage | None:
-        """On rank 0, also returns the totals so far."""
-        if not (spans := self.world.gather(self.timeline.hand_over())):
+        """Add every rank's spans to the trace. Rank 0 gets the totals so far, and others None."""
+        spans = self.world.gather(self.timeline.hand_over())
+        if not spans:
             return None
         self.trace.extend(spans)
         return self.trace.usage
@@ -278,10 +342,12 @@ class Job:
     def _export(self, usage: Usage) -> None:
         config = self.config
         self.model.view(self.optimizer.store[config.steps])
-        places = self.folder.model, self.folder.adapter
+        folder = self.folder
         weights_sha256 = None
         if not config.eval.only:
-            weights_sha256 = export(config, self.model, self.tokenizer.backend, *places)
+            weights_sha256 = export(
+                config, self.model, self.tokenizer.backend, folder.model, folder.adapter
+            )
         per_step = config.rollout.prompts_per_step * config.rollout.samples_per_prompt
         summary = {
             "steps": config.steps,

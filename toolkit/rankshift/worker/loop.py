@@ -109,11 +109,14 @@ class Worker:
 
     def become(self, role: Role, weights: Weights, team: Team | None = None) -> None:
         """Take up a role with these weights. No rank is involved but the rest of a team."""
-        version, engine = weights.version, self.generation.engine
+        version = weights.version
+        engine = self.generation.engine
         if role is Role.ROLLOUT:
-            release, load = self.trainer.sleep, partial(engine.load, weights)
+            release = self.trainer.sleep
+            load = partial(engine.load, weights)
         else:
-            release, load = engine.sleep, partial(self.trainer.load, weights, team)
+            release = engine.sleep
+            load = partial(self.trainer.load, weights, team)
         if self._role and (role, team) != (self._role, self._team):
             with self.timeline.span("switch", self.step) as span:
                 with self.timeline.part(span, "swap_out"):
@@ -133,14 +136,17 @@ class Worker:
                 if self._role is None and role is Role.TRAINING:
                     release()
                 load()
-        self._role, self._version, self._team = role, version, team
+        self._role = role
+        self._version = version
+        self._team = team
 
     def generate(self, command: Generate, work: tuple[Task | list[Address], ...]) -> None:
         self.cell.tell(command)
         self.become(Role.ROLLOUT, self.optimizer.store[command.version])
         with self.timeline.span("generate", self.step):
             self._fingerprints[command.version] = self.generation.engine.fingerprint()
-            self.generation.start(command, work)
+            if self.cell.leads:
+                self.generation.start(command, work)
 
     def decode(self) -> None:
         with self.timeline.span("generate", self.step) as span:
@@ -149,11 +155,11 @@ class Worker:
     def train(self, command: Train, addresses: tuple[Address, ...]) -> None:
         self.generation.preempt()
         addresses = self.cell.deal(command, addresses)
-        store, interim = self.optimizer.store, command.interim
+        store = self.optimizer.store
+        interim = command.interim
         first = store[command.version]
-        self.become(
-            Role.TRAINING, first if interim is None else store.interim(interim), command.team
-        )
+        weights = first if interim is None else store.interim(interim)
+        self.become(Role.TRAINING, weights, command.team)
         with self.timeline.span("train", self.step) as span:
             self.optimizer.updater.relieve()
             images = self.node_store.fetch(addresses)
@@ -209,32 +215,38 @@ class Worker:
             )
 
     def _gather_totals(self, trainers: tuple[int, ...]) -> Totals | None:
-        """The step's totals on its first trainer, and None elsewhere."""
-        own, comm = self.trainer.finish_step(), self.communicators.of(trainers)
+        """Returns the step's totals on its first trainer, and None elsewhere."""
+        own = self.trainer.finish_step()
+        comm = self.communicators.of(trainers)
         parts = comm.gather(own) if comm else None
         return Totals.merge(parts) if parts else None
 
     def _check_gap(self, totals: Totals, command: Update) -> None:
         """Where a step was sampled by the version that trained on it, the two must agree."""
-        rollout, train, step = self.config.rollout, self.config.train, command.step
-        is_later = command.number % (train.updates_per_step * train.epochs)
+        rollout = self.config.rollout
+        train = self.config.train
+        step = command.step
+        is_later = command.number % (train.updates_per_step * train.epochs) > 0
         if rollout.replay_from or (rollout.lag and step) or is_later or not totals.tokens:
             return
-        has_own = bool(rollout.traits.extra)
-        limit = _GAP_LIMITS_NATS[self.optimizer.store.memory.itemsize]
-        if (gap := totals.total("gap") / totals.tokens) > limit:
+        gap = totals.total("gap") / totals.tokens
+        if gap > _GAP_LIMITS_NATS[self.optimizer.store.memory.itemsize]:
+            advice = " Check rollout.engine_args, or use rollout.engine=torch."
             raise JobError(
                 f"in step {step}, {rollout.engine} and the trainer had the same version, and their "
                 f"log-probabilities differ by {gap:.2f} on average. They do not compute the same "
-                "model." + " Check rollout.engine_args, or use rollout.engine=torch." * has_own
+                f"model.{advice if rollout.traits.extra else ''}"
             )
 
     def _check_engines_agree(self, samplers: tuple[int, ...]) -> None:
         """Engines that sampled from one version must have held the same weights."""
-        own, self._fingerprints = self._fingerprints, {}
+        own = self._fingerprints
+        self._fingerprints = {}
         comm = self.communicators.of(samplers)
+        if comm is None:
+            return
         first: dict[int, tuple[int, int]] = {}
-        for rank, fingerprints in (comm and comm.gather((self.rank, own))) or ():
+        for rank, fingerprints in comm.gather((self.rank, own)) or ():
             for version, fingerprint in fingerprints.items():
                 other, expected = first.setdefault(version, (rank, fingerprint))
                 if fingerprint != expected:
