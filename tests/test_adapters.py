@@ -11,6 +11,7 @@ import sys
 import time
 import urllib.request
 from contextlib import closing, contextmanager
+from itertools import groupby
 from pathlib import Path
 
 import pytest
@@ -139,11 +140,20 @@ def episodes(config, kind="step"):
     """Each sample, with its whole prompt, the texts that the model wrote and those it was shown."""
     tokenizer = tiny.make_tokenizer()
     for sample in jobs.samples(config, kind):
-        turns = sample.get("turns", [{"by": "model", "text": sample["completion"]}])
-        texts = [turn["text"] for turn in turns]
-        prompt = sample["prompt"] + (texts.pop(0) if turns[0]["by"] == "environment" else "")
-        said = [tokenizer.decode(tokenizer.encode(t), skip_special_tokens=True) for t in texts[::2]]
-        yield sample, prompt, said, texts[1::2]
+        prompt = sample["prompt"]
+        said = []
+        shown = []
+        pairs = zip(sample["tool_mask"], sample["completion_ids"], strict=True)
+        for is_own, part in groupby(pairs, lambda pair: pair[0]):
+            ids = [token for _, token in part]
+            if is_own:
+                spoken = ids[:-1] if ids[-1] in tiny.EOS_IDS else ids
+                said.append(tokenizer.decode(spoken, skip_special_tokens=True))
+            elif said:
+                shown.append(tokenizer.decode(ids))
+            else:
+                prompt += tokenizer.decode(ids)
+        yield sample, prompt, said, shown
 
 
 @pytest.mark.parametrize("sessions", [64, 1])

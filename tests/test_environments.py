@@ -115,7 +115,9 @@ def test_plain_text_answers_follow_each_samples_own_start(runs, order):
         own = [[p[1] for p in part] for is_own, part in groupby(pairs, lambda p: p[0]) if is_own]
         said = []
         for ids in own:
-            said.append(str(heard := heard + len(tokenizer.decode(ids, skip_special_tokens=True))))
+            spoken = ids[:-1] if ids[-1] in tiny.EOS_IDS else ids
+            heard += len(tokenizer.decode(spoken, skip_special_tokens=True))
+            said.append(str(heard))
         assert re.findall(r"\[user\](\d+)</s>", whole) == said[:-1]
         assert sample["reward"] == heard / 100 or sample["row"] == 5  # which has one token
     assert len(starts) > 20

@@ -7,6 +7,7 @@ what the model was shown go to PLAYS.json.out.
 
 import asyncio
 import json
+import os
 import sys
 from itertools import islice
 from pathlib import Path
@@ -68,4 +69,6 @@ async def main(path):
 
 
 if __name__ == "__main__":
+    # The harness is a program with packages of its own.
+    os.environ.pop("PYTHONPATH", None)
     asyncio.run(main(Path(sys.argv[1])))

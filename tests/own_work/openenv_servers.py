@@ -5,6 +5,7 @@ It pings each second and waits one more, where uvicorn's defaults are 20 s each.
 
 import importlib
 import random
+import re
 import socket
 import sys
 from pathlib import Path
@@ -22,7 +23,7 @@ def echo():
     """The environment that `openenv init` writes."""
     template = Path(init.__file__).parents[1] / "templates/openenv_env"
     for name in ("models.py", "server/__ENV_NAME___environment.py"):
-        text = (template / name).read_text().replace("__ENV_CLASS_NAME__", "Echo")
+        text = re.sub("__ENV_(CLASS|TITLE)_NAME__", "Echo", (template / name).read_text())
         Path(name.replace("server/__ENV_NAME__", "echo")).write_text(text)
     sys.path.insert(0, ".")
     module = importlib.import_module("echo_environment")
