@@ -25,16 +25,17 @@ MOST_PRINTED_BYTES = 2**16
 
 
 class _Leave(KeyboardInterrupt):
-    """Neither `except Exception` nor an event loop holds it up."""
+    """Ends a fork. Neither `except Exception` nor an event loop holds it up."""
 
 
 class Forking:
     """A service whose every copy has a process of its own."""
 
     def close(self) -> None:
-        """The copy's last call, however it ends."""
+        """Clean up. It is a copy's last call, however that copy ends."""
 
     def fork(self, pipe: Connection) -> int:
+        """Start a copy that answers calls on this pipe, and return its process id."""
         # A collection would write to every object, and so copy the memory that the forks share.
         gc.freeze()
         try:
@@ -71,6 +72,8 @@ class Forking:
 
 @contextmanager
 def _capped_output() -> Iterator[None]:
+    """Send what this process prints to its stderr, and drop all past MOST_PRINTED_BYTES."""
+
     def relay() -> None:
         room = MOST_PRINTED_BYTES
         for data in iter(lambda: os.read(source, 2**16), b""):
@@ -97,6 +100,8 @@ def _capped_output() -> Iterator[None]:
 
 
 class EnvProcess(Line):
+    """One fork, as its rank sees it."""
+
     def __init__(self, pipe: Connection, label: str, pid: int) -> None:
         super().__init__(pipe, label)
         self.pid = pid
@@ -104,16 +109,23 @@ class EnvProcess(Line):
         self._hang_up.register(pipe, select.POLLRDHUP)
 
     def signal(self, number: signal.Signals) -> None:
-        """SIGKILL also reaches what it has started."""
+        """Send the process a signal. SIGKILL also reaches the processes that it has started."""
         with suppress(ProcessLookupError):
-            (os.killpg if number == signal.SIGKILL else os.kill)(self.pid, number)
+            if number == signal.SIGKILL:
+                os.killpg(self.pid, number)
+            else:
+                os.kill(self.pid, number)
 
     def wait(self, until: float) -> None:
+        """Wait for the process to close its pipe, at most until this monotonic time."""
         self._hang_up.poll(max(0, 1e3 * (until - time.monotonic())))
 
 
 class EnvProcesses:
-    """Safe to call from several threads. A fork's pipe closes when nothing refers to it."""
+    """Starts and ends the forks of one helper. Safe to call from several threads.
+
+    A fork's pipe closes when nothing refers to it.
+    """
 
     def __init__(self, service: Service, code: Code) -> None:
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -134,7 +146,7 @@ class EnvProcesses:
         return fork
 
     def end(self, *forks: EnvProcess) -> None:
-        """Each gets a few seconds to close."""
+        """End these forks. Each gets a few seconds to close before it is killed."""
         with self._lock:
             ending = self._live.intersection(forks)
             self._live -= ending
@@ -149,11 +161,11 @@ class EnvProcesses:
                     self.parent.ask("reap", fork.pid)
 
     def stop(self) -> None:
-        """Calls that are under way fail."""
+        """End all forks, and start no more. Calls that are under way fail."""
         with self._lock:
             self.is_closed = True
         self.end(*self._live.copy())
 
     def close(self) -> None:
-        """Call it when no thread is left that could be ending a fork."""
+        """End the helper. Call it when no thread is left that could be ending a fork."""
         self.parent.close()

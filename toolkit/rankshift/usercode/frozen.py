@@ -27,6 +27,8 @@ class _Loader(importlib.machinery.SourceFileLoader):
 
 
 class Importer:
+    """A finder for `sys.meta_path` that serves the frozen modules in the place of their files."""
+
     def __init__(self, code: Code) -> None:
         self.code = code
         self._paths = {source.module: path for path, source in code.items()}
@@ -39,11 +41,12 @@ class Importer:
         return importlib.util.spec_from_file_location(name, path, loader=loader)
 
     def imported(self) -> Code:
-        """Every module loaded so far that is neither Python's, nor installed, nor rankshift's."""
+        """Return every loaded module that is neither Python's, nor installed, nor rankshift's."""
         elsewhere = (Path(importlib.__file__).parents[1], Path(__file__).parents[1])
         found = {}
         for name, module in list(sys.modules.items()):
-            path = Path(text := str(getattr(module, "__dict__", {}).get("__file__")))
+            text = str(getattr(module, "__dict__", {}).get("__file__"))
+            path = Path(text)
             is_installed = bool({"site-packages", "dist-packages"} & set(path.parts))
             is_own = not is_installed and not any(map(path.is_relative_to, elsewhere))
             if text in self.code:

@@ -26,7 +26,8 @@ class Function:
     """A function, and the keywords that it takes."""
 
     def __init__(self, call: Callable[..., Any], module: ModuleType | None = None) -> None:
-        self.call, self._module = call, module
+        self.call = call
+        self._module = module
         self.source: str | None = getattr(module, "__file__", None)
         parameters = inspect.signature(call).parameters.values()
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
@@ -35,20 +36,25 @@ class Function:
         self.takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
 
     def accepted(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Return those of these keywords that the function takes."""
         return {k: v for k, v in arguments.items() if self.takes_any or k in self.named}
 
     @functools.cached_property
     def asked_for(self) -> list[str]:
         """Its parameters, and the names in quotes that it could look up in its `**kwargs`."""
         quoted = []
-        for code in (self._module, self.call) if self.takes_any else ():
+        searched = (self._module, self.call) if self.takes_any else ()
+        for code in searched:
             with suppress(OSError, TypeError):
                 quoted += re.findall(r"""["'](\w+)["']""", inspect.getsource(code))  # type: ignore[arg-type]
         return list(dict.fromkeys(self.named + quoted))
 
 
 def find(name: str, code: Code, key: str) -> Function:
-    """`name` is `file.py:function` or `module:function`, and `key` the setting that holds it."""
+    """Import the function that a setting names.
+
+    `name` is `file.py:function` or `module:function`, and `key` the setting that holds it.
+    """
     source, _, attribute = name.rpartition(":")
     if not source:
         raise InputError(f"{key}: write {name} as file.py:function or module:function.")
@@ -78,7 +84,8 @@ def _why_not_found(module: ModuleType, name: str) -> str:
 
 def _import(source: str, code: Code) -> ModuleType:
     with _importing:
-        sys.meta_path.insert(0, importer := Importer(code))
+        importer = Importer(code)
+        sys.meta_path.insert(0, importer)
         try:
             is_file = source.endswith(".py")
             return _import_file(source, importer) if is_file else importlib.import_module(source)
@@ -99,13 +106,14 @@ def _import_file(source: str, importer: Importer) -> ModuleType:
     assert spec and spec.loader
     # As when Python runs the file, it can import the files beside it.
     sys.path.append(str(path.parent))
-    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[name] = module
     spec.loader.exec_module(module)
     return module
 
 
 def _package_for(folder: Path) -> str:
-    """A file with relative imports needs its folder to be a package."""
+    """Make a folder a package, as a file with relative imports needs, and return its name."""
     name = "_own_" + re.sub(r"\W", "_", folder.name)
     while True:
         package = vars(sys.modules.setdefault(name, ModuleType(name)))
@@ -123,7 +131,7 @@ def _loop() -> Any:
 
 
 def settle(results: list[Any]) -> list[Any]:
-    """Wait for those that are awaitable, all at once."""
+    """Return these results with a value for each awaitable. It waits for all of those at once."""
     waiting = [at for at, result in enumerate(results) if inspect.isawaitable(result)]
     if not waiting:
         return results

@@ -32,7 +32,7 @@ _SETTINGS = {
 
 @contextmanager
 def _signals_held() -> Iterator[None]:
-    """A child inherits this, and so is safe until it has its handlers."""
+    """Block the rank's signals. A child inherits that, and so is safe until it has its handlers."""
     earlier = signal.pthread_sigmask(signal.SIG_BLOCK, _FOR_THE_RANK)
     try:
         yield
@@ -46,7 +46,7 @@ class Service(NamedTuple):
     kind: str
     settings: Any
     label: str
-    """What it runs, for messages."""
+    """The name by which messages call what it runs."""
 
 
 class DiedError(JobError):
@@ -57,12 +57,13 @@ class Line:
     """The rank's end of a pipe to a process that serves calls."""
 
     def __init__(self, pipe: Connection, label: str) -> None:
-        self._pipe, self._label = pipe, label
+        self._pipe = pipe
+        self._label = label
 
     def ask(
         self, method: str, *arguments: Any, seed: int = 0, timeout_s: float = _IMPORT_SECONDS
     ) -> Any:
-        """After any error, it must be closed."""
+        """Call a method in the process, and return its result. After any error, close the line."""
         return self._ask((method, arguments, seed), timeout_s)
 
     def _ask(self, question: Any, timeout_s: float) -> Any:
@@ -124,18 +125,20 @@ class Helper(Line):
 
 
 class HelperPool:
-    """Safe to call from several threads. It keeps as many helpers as have been needed at once."""
+    """Keeps as many helpers as have been needed at once. Safe to call from several threads."""
 
     def __init__(self, service: Service, code: Code, on_failure: Callable[[], object]) -> None:
         """Time-outs can follow one another for long. `on_failure` shows that this is no stall."""
-        self._service, self._code, self._on_failure = service, code, on_failure
+        self._service = service
+        self._code = code
+        self._on_failure = on_failure
         self._busy: set[Helper] = set()
         self.is_closed = False
         self._idle: LifoQueue[Helper] = LifoQueue()
         self._idle.put(Helper(service, code))
 
     def ask(self, method: str, *arguments: Any, seed: int, timeout_s: float) -> Any:
-        """A helper that runs out of time is killed."""
+        """Call a method in a helper that is idle or new. One that runs out of time is killed."""
         self._check_open()
         try:
             helper = self._idle.get_nowait()
@@ -159,7 +162,7 @@ class HelperPool:
             raise JobError("the job is ending.")
 
     def close(self) -> None:
-        """Calls that are under way fail."""
+        """End all helpers. Calls that are under way fail."""
         self.is_closed = True
         for helper in list(self._busy):
             helper.kill()
@@ -168,7 +171,7 @@ class HelperPool:
 
 
 def answer_calls(pipe: Connection, service: Callable[[], Any]) -> None:
-    """Until the pipe closes, or a call fails."""
+    """Build the service, and answer calls to it until the pipe closes or a call fails."""
     try:
         served = service()
         handed: list[Connection] = []
@@ -193,7 +196,8 @@ def answer_calls(pipe: Connection, service: Callable[[], Any]) -> None:
 def _serve(pipe: Connection) -> None:
     def build() -> Any:
         kind, settings, code = pipe.recv()
-        sys.meta_path.insert(0, importer := Importer(code))
+        importer = Importer(code)
+        sys.meta_path.insert(0, importer)
         service = pkgutil.resolve_name(kind)(settings, code)
         pipe.send((importer.imported(), list(sys.modules)))
         return service

@@ -17,6 +17,7 @@ _LONGEST_DELAY_S = 5.0
 
 
 def make_policy(config: RanksConfig, code: Code, cell: int = 1) -> Policy:
+    """Build the policy. The config counts ranks, and a policy counts cells of `cell` ranks."""
     match config:
         case RanksConfig(policy="static", trainers=int(trainers)):
             return Static(trainers // cell)
@@ -28,8 +29,11 @@ def make_policy(config: RanksConfig, code: Code, cell: int = 1) -> Policy:
 
 
 class OwnPolicy(Policy):
+    """Wraps a user's policy, and checks each of its answers."""
+
     def __init__(self, name: str, code: Code) -> None:
-        self._name, kind = name, find(name, code, "ranks.policy").call
+        self._name = name
+        kind = find(name, code, "ranks.policy").call
         if not (isinstance(kind, type) and issubclass(kind, Policy)):
             raise InputError(f"ranks.policy: {name} is not a subclass of rankshift.Policy.")
         with blamed_on(f"the policy {name}"):
@@ -42,14 +46,17 @@ class OwnPolicy(Policy):
         return self._ask("first_role", (index, plan), "a Role", Role)
 
     def recruit(self, role: Role, state: State) -> Recruit | None:
-        def checked(answer: Recruit) -> Recruit:
-            rank, latest = answer.rank, state.now + _LONGEST_DELAY_S
-            if not state.can_take(own := state.ranks[rank.index], role):
+        def checked(answer: Recruit | None) -> Recruit | None:
+            if answer is None:
+                return None
+            rank = state.ranks[answer.rank.index]
+            if not state.can_take(rank, role):
                 raise ValueError
-            return Recruit(own, str(answer.reason or self), min(answer.not_before, latest))
+            latest = state.now + _LONGEST_DELAY_S
+            return Recruit(rank, str(answer.reason or self), min(answer.not_before, latest))
 
         wanted = "None or the Recruit of a rank that state.can_take"
-        return self._ask("recruit", (role, state), wanted, lambda a: a if a is None else checked(a))
+        return self._ask("recruit", (role, state), wanted, checked)
 
     def keeps(self, rank: Rank, state: State) -> bool:
         return self._ask("keeps", (rank, state), "true or false", bool)
@@ -58,15 +65,19 @@ class OwnPolicy(Policy):
         return self._ask("samplers", (state,), "a number", lambda n: min(max(1, n), 1e6))
 
     def team_size(self, state: State) -> tuple[int, str]:
-        def checked(answer: tuple[int, str]) -> tuple[int, str]:
-            return sizes[sizes.index(answer[0])], str(answer[1] or self)
-
         sizes = range(state.plan.smallest_team or 1, state.plan.workers + 1)
+
+        def checked(answer: tuple[int, str]) -> tuple[int, str]:
+            # This raises for a size that is not allowed, and makes an int of one such as 2.0.
+            size = sizes[sizes.index(answer[0])]
+            return size, str(answer[1] or self)
+
         return self._ask("team_size", (state,), f"({sizes[0]} to {sizes[-1]}, a reason)", checked)
 
     def _ask(
         self, method: str, given: tuple[Any, ...], wanted: str, read: Callable[..., Any]
     ) -> Any:
+        """Call a method of the user's, and return its answer as `read` has checked it."""
         with blamed_on(f"the policy {self}"):
             answer = getattr(self._own, method)(*given)
         try:

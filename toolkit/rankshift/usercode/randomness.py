@@ -8,7 +8,7 @@ from typing import Any
 
 
 def seed_global_generators(seed: int) -> None:
-    """Seed those of `random`, NumPy and torch. A library that is not imported stays so."""
+    """Seed the generators of `random`, NumPy and torch, without importing the last two."""
     random.seed(seed)
     numpy = sys.modules.get("numpy")
     if numpy:
@@ -19,7 +19,7 @@ def seed_global_generators(seed: int) -> None:
 
 
 def global_states() -> list[bytes]:
-    """The states of the global generators, to tell later whether something has used them."""
+    """Return the global generators' states, to tell later whether something has used them."""
     states: list[Any] = [random.getstate()]
     numpy = sys.modules.get("numpy")
     if numpy:
@@ -31,7 +31,7 @@ def global_states() -> list[bytes]:
 
 
 def own_generators() -> list[Any]:
-    """Find all but the global ones. In a fork this sees only the objects made since the fork."""
+    """Find all generators but the global ones. In a fork it sees only those made since then."""
     kinds: list[type] = [random.Random]
     shared = [random.seed.__self__]  # type: ignore[attr-defined]
     numpy_random = sys.modules.get("numpy.random")
@@ -53,7 +53,7 @@ def own_generators() -> list[Any]:
 
 
 def mix_in(seed: int, generators: list[Any]) -> None:
-    """Seed each anew from `seed` and a draw of its own, so that two which differed still do."""
+    """Seed each generator from `seed` and its own draw, so that two which differed still do."""
     for generator in {id(each): each for each in generators}.values():
         if isinstance(generator, random.Random):
             generator.seed(_mixed(seed, generator.random()))

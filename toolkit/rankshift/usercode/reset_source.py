@@ -7,7 +7,7 @@ from contextlib import suppress
 
 
 class ResetSource:
-    """Covers `reset` and the methods that it uses. It only gives cause for a trial."""
+    """What `reset` and the methods that it uses change. That only gives cause for a trial."""
 
     def __init__(self, kind: type) -> None:
         self.advanced: set[str] = set()
@@ -20,7 +20,10 @@ class ResetSource:
 
     @property
     def fresh_attributes(self) -> list[str]:
-        """Those that it sets and does not advance. They can hold a task that its text hides."""
+        """The attributes that `reset` sets and does not advance.
+
+        They can hold a task that its text hides.
+        """
         names = sorted(self.assigned - self.advanced)
         return [name.removeprefix("self.") for name in names if name.startswith("self.")]
 

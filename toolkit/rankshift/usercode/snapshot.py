@@ -15,9 +15,12 @@ class Snapshot(NamedTuple):
 
     @classmethod
     def of(cls, own: Any, path: str) -> "Snapshot":
+        """Copy those of an environment's attributes that can be pickled."""
         state: Any = object.__getstate__(own)
+        # An object with slots has them in a second dict.
+        parts = state if isinstance(state, tuple) else [state]
         attributes = {}
-        for part in state if isinstance(state, tuple) else [state]:
+        for part in parts:
             for name, value in (part or {}).items():
                 # A connection or a lock cannot leave its process, and each says so in its own way.
                 with suppress(Exception):
@@ -28,6 +31,7 @@ class Snapshot(NamedTuple):
         return cls(path, kind, attributes)
 
     def restore(self, code: Code) -> Any:
+        """Build an object of the environment's class with these attributes, without `__init__`."""
         find(self.path, code, "tools.environment")
         kind = pickle.loads(self.kind) if self.kind else object
         # The object itself has been closed already.
