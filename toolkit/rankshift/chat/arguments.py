@@ -36,7 +36,10 @@ class TaggedArguments:
         opening = re.compile(r"\s*+" + self.opening)
         arguments: dict[str, Any] = {}
         position = 0
-        while found := opening.match(text, position):
+        while True:
+            found = opening.match(text, position)
+            if not found:
+                break
             end = text.index(self.closing, found.end())
             value = text[found.end() : end].removeprefix(self.padding).removesuffix(self.padding)
             if re.search(self.opening, value):
@@ -49,7 +52,7 @@ class TaggedArguments:
 
 
 def read_gemma(text: str) -> Any:
-    """Gemma 4 writes JSON with bare keys, and with a token of its own for a quotation mark."""
+    """Read Gemma 4's JSON, which has bare keys, and a token of its own for a quotation mark."""
     pieces = text.split(_GEMMA_QUOTE)
     if len(pieces) % 2 == 0:
         raise ValueError("a string has no end")
@@ -59,10 +62,11 @@ def read_gemma(text: str) -> Any:
 
 
 def read_python_calls(text: str) -> Iterator[dict[str, Any] | None]:
-    """Calls with keywords, one on each line or in a list. Nothing is evaluated."""
+    """Read calls with keywords, one on each line or in a list. Nothing is evaluated."""
     for statement in ast.parse(text.strip()).body:
         node = statement.value if isinstance(statement, ast.Expr) else statement
-        for each in node.elts if isinstance(node, ast.List) else [node]:
+        calls = node.elts if isinstance(node, ast.List) else [node]
+        for each in calls:
             try:
                 yield _python_call(each)
             except UNREADABLE:
@@ -84,13 +88,13 @@ class _JsonWords(ast.NodeTransformer):
 
 
 def _literal(node: ast.expr) -> Any:
-    """A value in Python's spelling or in JSON's. It must be one that JSON can hold."""
+    """Read a value in Python's spelling or in JSON's. It must be one that JSON can hold."""
     value = ast.literal_eval(_JsonWords().visit(node))
     return json.loads(json.dumps(value))
 
 
 def is_too_deep(value: Any, levels: int = _MOST_LEVELS) -> bool:
-    """Whether lists and mappings are nested in it to more than so many levels."""
+    """Whether lists and mappings are nested in a value to more than so many levels."""
     if not isinstance(value, list | dict):
         return False
     children = value.values() if isinstance(value, dict) else value
@@ -108,7 +112,10 @@ def with_types(arguments: dict[str, Any], tool: dict[str, Any]) -> dict[str, Any
 
 
 def _types_in(schema: Any) -> set[str]:
-    """transformers writes `str | None` with `nullable`, and pydantic with `anyOf`."""
+    """Return the types that a JSON schema allows.
+
+    transformers writes `str | None` with `nullable`, and pydantic with `anyOf`.
+    """
     if not isinstance(schema, dict):
         return set()
     given = schema.get("type", [])

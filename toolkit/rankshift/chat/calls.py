@@ -17,6 +17,8 @@ CallReader = Callable[[regex.Match[str], str, regex.Match[str]], Iterable[Any]]
 
 
 class CallForm(NamedTuple):
+    """How one family of models marks a call, and how to read what stands between the marks."""
+
     opening: str
     """A pattern. It matches the first tag alone too, so that a call that goes wrong is counted."""
     closing: str
@@ -28,14 +30,17 @@ class CallForm(NamedTuple):
 
 
 def _named(read_arguments: Callable[[str], Any]) -> CallReader:
-    """For a form with the tool's name in its opening, and the arguments as its body."""
-    return lambda opening, body, closing: [
-        {
+    """Make the reader of a form with the tool's name in its opening, and arguments as its body."""
+
+    def read(opening: regex.Match[str], body: str, closing: regex.Match[str]) -> list[Any]:
+        call = {
             "name": opening["name"],
             "arguments": read_arguments(body),
             "id": opening.groupdict().get("id"),
         }
-    ]
+        return [call]
+
+    return read
 
 
 def _json_calls(opening: regex.Match[str], body: str, closing: regex.Match[str]) -> list[Any]:

@@ -17,7 +17,7 @@ class ControlTokens:
 
     @cached_property
     def special(self) -> frozenset[str]:
-        """Those that the tokenizer leaves out of a text when it is asked to."""
+        """The tokens that the tokenizer leaves out of a text when it is asked to."""
         added = self._backend.added_tokens_decoder.values()
         return frozenset(token.content for token in added if token.special)
 
@@ -49,7 +49,10 @@ class ControlTokens:
         return self._first_character.sub(lambda found: found[0] + _BREAK, text)
 
     def encode(self, text: str, add_special: bool = False, after: str = "") -> list[int]:
-        """`after` is the control token that the text follows, if it does not begin a sequence."""
+        """Tokenize a text, with ordinary tokens for the parts that `escape` has marked.
+
+        `after` is the control token that the text follows, if it does not begin a sequence.
+        """
         first, *others = text.split(_BREAK)
         ids = self._after(after, [first]) if after else self._ids([first], add_special)[0]
         if others:
@@ -57,9 +60,15 @@ class ControlTokens:
         return ids
 
     def _after(self, token: str, texts: list[str]) -> list[int]:
-        """SentencePiece would put a space before a text that it takes for the first."""
-        skipped, *encoded = self._ids([token, *(token + text for text in texts)])
-        return [each for ids in encoded for each in ids[len(skipped) :]]
+        """Tokenize each text as if it followed this token, and join their ids.
+
+        SentencePiece would put a space before a text that it takes for the first.
+        """
+        (skipped,) = self._ids([token])
+        joined = []
+        for ids in self._ids([token + text for text in texts]):
+            joined += ids[len(skipped) :]
+        return joined
 
     def _ids(self, texts: list[str], add_special: bool = False) -> list[list[int]]:
         return [

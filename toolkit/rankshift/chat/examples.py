@@ -47,7 +47,7 @@ CALL = call("made_up_tool", {"count": 3, "digits": "42", "items": [1, 2], "text"
 
 
 def call_id(number: int) -> str:
-    """Mistral's templates want nine letters or digits."""
+    """Make up an id for a call. Mistral's templates want nine letters or digits."""
     return f"call{number % 10**5:05d}"
 
 
@@ -58,6 +58,7 @@ class CallStyle(NamedTuple):
     arguments_as_json: bool = False
 
     def turn(self, calls: list[Call]) -> Message:
+        """Return an assistant's message that makes these calls, in this style."""
         given = []
         for number, each in enumerate(calls):
             function = dict(each["function"])

@@ -20,7 +20,7 @@ _TAIL_TOKENS = 48
 
 
 class ChatFormat:
-    """Safe to call from several threads."""
+    """The format that a model's chat template shows. Safe to call from several threads."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         """With tools, it refuses a template whose calls cannot be read back."""
@@ -49,14 +49,17 @@ class ChatFormat:
         return History(self.tokenizer, self._thinking, self._calling)
 
     def _markup_in(self, example: str) -> list[str]:
-        """The special tokens that the template puts around the parts of a turn."""
-        tags = {tag for each in self._thinking for tag in (each.opening, each.closing)}
+        """Return the special tokens that the template puts around the parts of a turn."""
+        thinking_tags = set()
+        for tags in self._thinking:
+            thinking_tags |= {tags.opening, tags.closing}
         after_answer = example.partition(ANSWER)[2]
-        return [
-            token
-            for token in sorted(self.tokenizer.control_tokens.special)
-            if token in (after_answer if token in tags else example)
-        ]
+        markup = []
+        for token in sorted(self.tokenizer.control_tokens.special):
+            searched = after_answer if token in thinking_tags else example
+            if token in searched:
+                markup.append(token)
+        return markup
 
     def check(self) -> None:
         """Refuse a template that cannot answer a turn, or would hide the answer from the model."""
@@ -92,7 +95,7 @@ class ChatFormat:
         return turn
 
     def _open_thinking(self, context: list[int]) -> str:
-        """The end of the context, from the tag on, if the model goes on inside its thinking."""
+        """Return the context's end, from the tag on, if the model goes on inside its thinking."""
         may_be_begun = self.tokenizer.continues_turns
         tail = context if may_be_begun else context[-_TAIL_TOKENS:]
         text = self.tokenizer.decode(tail, skip_special=False)
@@ -107,7 +110,7 @@ class ChatFormat:
         return ""
 
     def _tokens_before(self, ids: list[int], characters: int) -> int:
-        """How many of the ids come before the last so many characters of their text."""
+        """Count the ids that come before the last so many characters of their text."""
 
         def is_in_those(start: int) -> bool:
             return len(self.tokenizer.decode(ids[start:], skip_special=False)) <= characters
@@ -117,7 +120,7 @@ class ChatFormat:
     def reply_ids(
         self, turn: Turn, stop_id: int | None, replies: list[Message], row: Row | None = None
     ) -> list[int]:
-        """The ids between a turn and the model's next. `stop_id` is None if the turn was cut.
+        """Return the ids between a turn and the model's next. `stop_id` is None if it was cut.
 
         `replies` has a result for each of the turn's calls, or else the user's message. The ids are
         cut from a made-up chat, so that no real turn is rendered or encoded again.
@@ -142,7 +145,7 @@ class ChatFormat:
         return self.tokenizer.encode_rendered(text, after=stop if stop in self._stops else "")
 
     def _made_up(self, calls: list[Call], replies: list[Message]) -> tuple[Message, list[Message]]:
-        """A turn that stands in for the model's, and the replies as the template needs them."""
+        """Return a stand-in for the model's turn, and the replies as the template needs them."""
         escape = self.tokenizer.control_tokens.escape
         replies = [reply | {"content": escape(reply["content"])} for reply in replies]
         if not (calls and self._calling):
@@ -160,6 +163,7 @@ class ChatFormat:
         return self._calling.style.turn(stand_ins), replies
 
     def _after_answer(self, turns: list[Message], settings: dict[str, Any], for_reply: bool) -> str:
+        """Render a made-up chat, and return what follows the model's answer in it."""
         text = self.tokenizer.render([USER_TURN, *turns], for_reply, **settings)
         _, mark, after = text.rpartition(ANSWER)
         if not mark:

@@ -52,12 +52,18 @@ class Reader:
         )
 
     def read(self, text: str) -> Turn:
-        """Never raises. A turn without any markup is its own answer, with its white space."""
+        """Split a turn's text into its parts. It never raises.
+
+        A turn without any markup is its own answer, with its white space.
+        """
         turn = Turn(text, thinking_tags=self._tags)
         thoughts: list[str] = []
         answer: list[str] = []
         position = 0
-        while (tag := self._next_tag.search(text, position)) and tag.end() > position:
+        while True:
+            tag = self._next_tag.search(text, position)
+            if not tag or tag.end() <= position:
+                break
             answer.append(text[position : tag.start()])
             position = tag.end()
             if tag["call"] is not None:
@@ -80,7 +86,10 @@ class Reader:
         return turn
 
     def _read_thinking(self, turn: Turn, opening: regex.Match[str], thoughts: list[str]) -> int:
-        """Returns where the text goes on. No tag but the closing one means anything in there."""
+        """Read the thinking that this tag opens, and return where the text goes on.
+
+        No tag but the closing one means anything in there.
+        """
         closing = self._closing_of[opening[0]]
         end = turn.text.find(closing, opening.end())
         turn.is_still_thinking = end < 0
@@ -93,7 +102,10 @@ class Reader:
         return turn.thinking_end
 
     def _read_calls(self, turn: Turn, opening: regex.Match[str], answer: list[str]) -> int:
-        """Returns where the text goes on. A call that cannot be read is left as text."""
+        """Read the calls that this tag opens, and return where the text goes on.
+
+        A call that cannot be read is left as text.
+        """
         closing = self._call_end.search(turn.text, opening.end())
         if closing and closing["closed"] is not None:
             found = self._calls_between(opening, closing)
@@ -117,6 +129,7 @@ class Reader:
             return []
 
     def _as_call(self, found: Any) -> Call | None:
+        """Return what a form has read as a call, or None if it is not well formed."""
         if not isinstance(found, dict) or not isinstance(found.get("name"), str):
             return None
         arguments = found.get("arguments", found.get("parameters")) or {}

@@ -16,7 +16,7 @@ from rankshift.chat.calls import CallForm
 
 
 def published_call_forms(backend: Any, tools: list[dict[str, Any]]) -> Iterator[CallForm]:
-    """The tokenizer's own form, and then the one that TRL keeps for its chat template."""
+    """Yield the tokenizer's own form, and then the one that TRL keeps for its chat template."""
     for template in _response_templates(backend):
         field = template.get("fields", {}).get("tool_calls", {})
         if _pattern(field, "open"):
@@ -44,7 +44,10 @@ def _pattern(field: dict[str, Any], side: str) -> str:
 
 
 def _call_form(field: dict[str, Any], tools: list[Any]) -> CallForm:
-    """The parser gets one call at a time, since a bad call would cost it the good ones too."""
+    """Make a form from a response template's field for calls.
+
+    The parser gets one call at a time, since a bad call would cost it the good ones too.
+    """
     template = {"start_anchor_pattern": r"\A", "fields": {"tool_calls": field}}
 
     def read(opening: regex.Match[str], body: str, closing: regex.Match[str]) -> list[Any]:

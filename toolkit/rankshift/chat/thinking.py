@@ -42,7 +42,7 @@ _KNOWN = (
 
 
 def find_thinking_tags(template: str, example: str) -> list[ThinkingTags]:
-    """The tags of a chat template, given its source and how it renders a turn that thinks."""
+    """Find a chat template's tags, given its source and how it renders a turn that thinks."""
     for tags in _KNOWN:
         if tags.opening in template or tags.opening in example:
             return [tags, THINK]

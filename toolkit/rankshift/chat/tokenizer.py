@@ -32,7 +32,10 @@ _SEAM_TOKENS = 8
 
 
 def _most_tokens(text: str) -> int:
-    """No token is shorter than a byte, but a tokenizer may first expand a character."""
+    """Return the most tokens that a text can have.
+
+    No token is shorter than a byte, but a tokenizer may first expand a character.
+    """
     if text.isascii():
         return len(text)
     try:
@@ -42,6 +45,8 @@ def _most_tokens(text: str) -> int:
 
 
 class Tokenizer:
+    """A model's tokenizer and chat template, with the run's settings for them."""
+
     def __init__(
         self, files: ModelFiles, config: Config, tools: Sequence[dict[str, Any]] = ()
     ) -> None:
@@ -64,7 +69,8 @@ class Tokenizer:
         self._system_prompt = config.data.system_prompt or ""
         self._needs_chat = bool(tools or config.has_turns)
         self._template_kwargs = config.model.chat_template_kwargs
-        if path := config.model.chat_template:
+        path = config.model.chat_template
+        if path:
             try:
                 self.backend.chat_template = Path(path).read_text("utf-8-sig")
             except (OSError, UnicodeError) as error:
@@ -79,7 +85,9 @@ class Tokenizer:
         self._embeddings = getattr(shape, "vocab_size", None) or 2**31
         self._knows_all = max(self.backend.get_vocab().values()) < self._embeddings
         listed = getattr(generation or shape, "eos_token_id", None)
-        ends = [*(listed if isinstance(listed, list) else [listed]), self.backend.eos_token_id]
+        if not isinstance(listed, list):
+            listed = [listed]
+        ends = [*listed, self.backend.eos_token_id]
         self.eos_ids = frozenset(token for token in ends if token is not None)
         self.continues_turns = config.data.continue_final_message
         self.keeps_special = config.rollout.keep_special_tokens
@@ -88,6 +96,7 @@ class Tokenizer:
         self._stripped = set() if self.keeps_special else special - {*usual, *self.eos_ids}
 
     def encode(self, prompt: Prompt, row: Row | None = None) -> list[int]:
+        """Return the ids that the model reads for a prompt, with the row's template settings."""
         own = template_settings(row or {})
         prompt = self._maker.for_model(prompt, needs_chat=self._needs_chat)
         if isinstance(prompt, str):
@@ -107,7 +116,10 @@ class Tokenizer:
         return chat
 
     def _without_parts(self, chat: list[Message]) -> list[Message]:
-        """Most templates would print a list of parts as Python does. A few take nothing else."""
+        """Turn each content that is a list of parts into text, if the template takes text.
+
+        Most templates would print such a list as Python does. A few take nothing else.
+        """
         with suppress(InputError):
             if QUESTION in self.render([USER_TURN]):
                 return [m | {"content": text_of(m)} if has_parts(m) else m for m in chat]
@@ -132,9 +144,13 @@ class Tokenizer:
         return [{"role": "system", "content": listing}, *chat]
 
     def encode_rendered(self, text: str, add_special: bool = False, after: str = "") -> list[int]:
-        """A template writes its own special tokens. `after` is one that comes before the text."""
+        """Tokenize a text that is ready for the model.
+
+        A template writes its own special tokens. `after` is one that comes before the text.
+        """
         ids = self.control_tokens.encode(text, add_special, after)
-        if (last := max(ids, default=0)) >= self._embeddings:
+        last = max(ids, default=0)
+        if last >= self._embeddings:
             raise InputError(
                 f"the token {self.decode([last], False)!r} has the id {last}, and the model has "
                 f"only {self._embeddings} embeddings. Save it after resize_token_embeddings."
@@ -147,16 +163,17 @@ class Tokenizer:
         )
 
     def text_of(self, ids: list[int]) -> str:
-        """A completion as rewards get it."""
+        """Return a completion's text as rewards get it."""
         if self.keeps_special and ids[-1] in self.eos_ids:
             ids = ids[:-1]
         return self.decode(ids, skip_special=not self.keeps_special)
 
     def strips(self, ids: list[int]) -> bool:
-        """Whether that leaves out a special token that could mean something."""
+        """Whether `text_of` leaves out a special token of these that could mean something."""
         return not self._stripped.isdisjoint(ids)
 
     def render(self, messages: list[Message], for_reply: bool = True, **own: Any) -> str:
+        """Apply the chat template. With `for_reply` the text ends where the model's turn begins."""
         if not self.backend.chat_template:
             raise InputError(
                 "this prompt is a chat, and the model has no chat template. Use an "
@@ -175,14 +192,18 @@ class Tokenizer:
         most = None if row and template_settings(row) else self._upper_bound(prompt)
         if most is not None and most <= self._longest:
             return
-        if not 0 < (length := len(self.encode(prompt, row))) <= self._longest:
+        length = len(self.encode(prompt, row))
+        if not 0 < length <= self._longest:
             whose = "the model" if self._longest == self.context - 1 else "data.max_prompt_tokens"
             raise UnfitError(
                 f"the prompt has {length} tokens, and {whose} takes 1 to {self._longest}."
             )
 
     def _upper_bound(self, prompt: Prompt) -> int | None:
-        """From the texts' lengths, and one tokenised sample of each sequence of roles."""
+        """Return the most tokens that a prompt can have, or None if only tokenising can tell.
+
+        That follows from the texts' lengths, and one tokenised sample of each sequence of roles.
+        """
         roles: tuple[str, ...] = ()
         if not self._knows_all or (isinstance(prompt, str) and prompt.isspace()):
             return None
@@ -203,8 +224,7 @@ class Tokenizer:
 
 
 def _is_plain(message: Message) -> bool:
-    """Whether it is a role and a text, and nothing else."""
-    others = len(message) > 2 and sum(value is not None for value in message.values()) > 2
-    return (
-        isinstance(message.get("content"), str) and isinstance(message["role"], str) and not others
-    )
+    """Whether a message is a role and a text, and nothing else."""
+    if not (isinstance(message.get("content"), str) and isinstance(message["role"], str)):
+        return False
+    return len(message) == 2 or len([each for each in message.values() if each is not None]) == 2

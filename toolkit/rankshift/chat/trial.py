@@ -27,7 +27,10 @@ class Calling(NamedTuple):
 
 
 def rendered(tokenizer: Tokenizer, *turns: Message) -> str:
-    """What follows a user's question in a chat with these turns. Empty if that is refused."""
+    """Render these turns after a user's question, and return what follows the question.
+
+    The result is empty if the template refuses that chat.
+    """
     tools = [examples.TOOL] if tokenizer.tools else None
     try:
         text = tokenizer.render([USER_TURN, *turns], for_reply=False, tools=tools)
@@ -37,7 +40,10 @@ def rendered(tokenizer: Tokenizer, *turns: Message) -> str:
 
 
 def before_stop(text: str, stops: Collection[str], turn_end: str) -> str:
-    """A base model has none of its template's stops, so the tag that ends a turn counts too."""
+    """Cut a text off at its first stop.
+
+    A base model has none of its template's stops, so the tag that ends a turn counts too.
+    """
     for tags in (stops, [turn_end]):
         ends = [text.index(tag) for tag in tags if tag and tag in text]
         if ends:
@@ -46,7 +52,7 @@ def before_stop(text: str, stops: Collection[str], turn_end: str) -> str:
 
 
 def find_turn_end(tokenizer: Tokenizer) -> str:
-    """The tag that ends the user's turns and the model's alike, if there is one."""
+    """Find the tag that ends the user's turns and the model's alike, if there is one."""
     text = rendered(tokenizer, examples.PLAIN_TURN, USER_TURN)
     after_question = re.match(TAG, text)
     if after_question and ANSWER + after_question[0] in text:
@@ -55,7 +61,7 @@ def find_turn_end(tokenizer: Tokenizer) -> str:
 
 
 def find_tags_between_turns(tokenizer: Tokenizer, thinking: Sequence[ThinkingTags]) -> set[str]:
-    """Those from the end of a user's message to the start of the model's."""
+    """Find the tags from the end of a user's message to the start of the model's."""
     between = rendered(tokenizer, examples.PLAIN_TURN).partition(ANSWER)[0]
     return set(re.findall(TAG, between)) - {tags.opening for tags in thinking}
 
@@ -63,7 +69,10 @@ def find_tags_between_turns(tokenizer: Tokenizer, thinking: Sequence[ThinkingTag
 def find_calling(
     tokenizer: Tokenizer, thinking: Sequence[ThinkingTags], stops: Collection[str]
 ) -> Calling:
-    """Refuses a template whose calls no form reads back. `stops` end the model's turn."""
+    """Find the form that reads the template's calls back, or refuse the template.
+
+    `stops` are the tokens that end the model's turn.
+    """
     for style in examples.CALL_STYLES:
         one = rendered(tokenizer, style.turn([CALL]))
         if ANSWER in one:
@@ -93,7 +102,10 @@ def find_calling(
 
 
 def _form_without_an_example(tokenizer: Tokenizer) -> CallForm:
-    """Some templates leave calls to the model's text, and only say in the prompt how they look."""
+    """Find the form of a template that writes no call itself.
+
+    Such templates leave calls to the model's text, and only say in the prompt how they look.
+    """
     if not tokenizer.shows_tools:
         raise InputError(f"the chat template does not show the model its tools. {REMEDY}")
     if "<tool_call>" in tokenizer.render([USER_TURN]):
