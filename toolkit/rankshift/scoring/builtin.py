@@ -1,4 +1,4 @@
-"""The rewards that a config can name without a file. They judge the answer, not the thinking."""
+"""The rewards that a config can name without a file. They score the answer, not the thinking."""
 
 import importlib
 import re
@@ -21,12 +21,14 @@ from rankshift.scoring.numbers import (
 
 
 def _number_in(text: str) -> Fraction | None:
-    """The final number. math-verify reads it where it is LaTeX in a box."""
+    """Return a text's final number. math-verify reads it where it is LaTeX in a box."""
     from math_verify import LatexExtractionConfig, parse
 
     box = final_box(text)
+    if not box:
+        return final_number(text)
     # A plain number takes milliseconds, so running out of time changes no score.
-    for found in parse(box, [LatexExtractionConfig()], "no_fallback") if box else ():
+    for found in parse(box, [LatexExtractionConfig()], "no_fallback"):
         if getattr(found, "is_FiniteSet", False):
             return None
         # Python prints no whole number of many thousand digits, and infinity is no fraction.
@@ -37,7 +39,7 @@ def _number_in(text: str) -> Fraction | None:
 
 
 def gsm8k(completion_answer: list[str], answer: list[Any]) -> list[float | None]:
-    """1 when the final number has the value of the `answer` column's, and otherwise 0."""
+    """Score 1 when the final number has the value of the `answer` column's, and otherwise 0."""
     return [
         None if value is None else float(_number_in(text) == value)
         for text, value in zip(completion_answer, map(reference, answer), strict=True)
@@ -45,7 +47,7 @@ def gsm8k(completion_answer: list[str], answer: list[Any]) -> list[float | None]
 
 
 def _matches(pattern: str, turn: Turn) -> list[re.Match[str]]:
-    """In the whole turn if the pattern names a thinking tag, and otherwise in its answer."""
+    """Find a pattern in the turn's answer or, if it names a thinking tag, in the whole turn."""
     spelled = pattern.replace("\\", "")
     # Without its first characters a tag is also found in `</?think>`.
     if any(tag.lstrip("<[/") in spelled for tag in turn.thinking_tags):
@@ -63,19 +65,25 @@ def exact_match(
     pattern: str | None = None,
     ignore_case: bool = False,
 ) -> list[float | None]:
-    """1 when the completion, or the last match of `pattern` in it, is the answer or one of them."""
+    """Score 1 when the completion, or the last match of `pattern` in it, is a right answer."""
 
     def tidy(text: Any) -> str:
-        return written(text).strip().casefold() if ignore_case else written(text).strip()
+        stripped = written(text).strip()
+        return stripped.casefold() if ignore_case else stripped
 
     def accepted(right: Any) -> list[str]:
-        return [tidy(each) for each in (right if isinstance(right, list) else [right])]
+        choices = right if isinstance(right, list) else [right]
+        return [tidy(each) for each in choices]
 
     def given(turn: Turn) -> str | None:
         if pattern is None:
             return None if turn.is_still_thinking else tidy(turn.answer)
         found = _matches(pattern, turn)
-        return tidy(found[-1][min(1, found[-1].re.groups)] or "") if found else None
+        if not found:
+            return None
+        last = found[-1]
+        text = last[1] if last.re.groups else last[0]
+        return tidy(text or "")
 
     return [
         None if right in (None, "") else float(given(turns[-1]) in accepted(right))
@@ -84,8 +92,8 @@ def exact_match(
 
 
 def has_format(completion_turns: list[list[Turn]], pattern: str) -> list[float]:
-    """1 when `pattern` is found in the answer, or in the whole turn if it names a thinking tag."""
-    return [float(bool(_matches(pattern, turns[-1]))) for turns in completion_turns]
+    """Score 1 when `pattern` is in the answer, or in the whole turn if it names a thinking tag."""
+    return [1.0 if _matches(pattern, turns[-1]) else 0.0 for turns in completion_turns]
 
 
 def length(
@@ -94,7 +102,7 @@ def length(
     free: int = 0,
     tool_mask: list[list[int]] | None = None,
 ) -> list[float]:
-    """0 up to `free` sampled tokens, and from there down to -1 at `limit`."""
+    """Score 0 up to `free` sampled tokens, and from there down to -1 at `limit`."""
     counts = list(map(sum, tool_mask)) if tool_mask else list(map(len, completion_ids))
     return [-min(1, max(0, count - free) / (limit - free)) for count in counts]
 
@@ -102,7 +110,7 @@ def length(
 def math_equal(
     completion_answer: list[str], answer: list[Any], seconds: int = 5, latex_only: bool = False
 ) -> list[float | None]:
-    """1 when math-verify finds the completion's result equivalent to the answer."""
+    """Score 1 when math-verify finds the completion's result equivalent to the answer."""
     from math_verify import LatexExtractionConfig, parse, verify
     from math_verify.errors import TimeoutException
 
@@ -122,7 +130,8 @@ def math_equal(
         if not re.search(r"(?<!\\)\$.*\$|\\boxed|\\[(\[]", right, re.DOTALL):
             right = f"${right}$"
         try:
-            if not (gold := attempt(parse, right, parsing_timeout=seconds)):
+            gold = attempt(parse, right, parsing_timeout=seconds)
+            if not gold:
                 return None
             pairs = product(gold, attempt(parse, completion, **reading) or [])
             return float(any(attempt(verify, *pair, timeout_seconds=seconds) for pair in pairs))
@@ -142,7 +151,7 @@ def overlong(
     buffer: int,
     tool_mask: list[list[int]] | None = None,
 ) -> list[float]:
-    """DAPO's: from 0 down to -1 over the last `buffer` sampled tokens before `limit`."""
+    """Score as DAPO does: from 0 down to -1 over the last `buffer` sampled tokens to `limit`."""
     return length(completion_ids, limit, max(0, limit - buffer), tool_mask)
 
 
@@ -171,6 +180,7 @@ _SOURCES: dict[str, Callable[[str, str], Any]] = {
 
 
 def scorer_for(data_source: Any) -> Callable[[str, str], Any]:
+    """Return the function that scores an answer to a row of this source, or refuse the source."""
     for pattern, scorer in _SOURCES.items():
         if re.fullmatch(pattern, str(data_source)):
             return scorer
@@ -182,7 +192,7 @@ def scorer_for(data_source: Any) -> Callable[[str, str], Any]:
 def by_data_source(
     completion_turns: list[list[Turn]], data_source: list[Any], ground_truth: list[Any]
 ) -> list[Any]:
-    """Where verl's own scorer for the row's source looks for the answer, and with its scores."""
+    """Look for the answer where verl's scorer for the row's source does, and give its scores."""
     scores = []
     for turns, source, right in zip(completion_turns, data_source, ground_truth, strict=True):
         said = "" if turns[-1].is_still_thinking else "\n".join(turn.answer for turn in turns)
@@ -208,7 +218,8 @@ def prepare(name: str, args: dict[str, Any]) -> None:
     except (re.error, TypeError) as error:
         raise InputError(f"rewards: the pattern of {name} is not valid: {error}.") from None
     for key in args.keys() & {"free", "limit", "seconds", "buffer"}:
-        if type(args[key]) is not int or args[key] < (key != "free"):
+        least = 0 if key == "free" else 1
+        if type(args[key]) is not int or args[key] < least:
             raise InputError(f"rewards: {key} of {name} is {args[key]!r}. Give a count.")
     if not isinstance(args.get("latex_only", False), bool):
         raise InputError(f"rewards: latex_only of {name} must be true or false.")

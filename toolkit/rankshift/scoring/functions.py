@@ -7,6 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain, islice
 from types import SimpleNamespace
 from typing import Any
 
@@ -24,23 +25,27 @@ _TRL_OBJECTS = ("trainer_state", "log_metric", "log_extra")
 
 
 class Reward:
+    """One entry of `rewards` that is a function."""
+
     def __init__(self, name: str, entry: dict[str, Any], code: Code) -> None:
         """`entry` has the fields of a RewardConfig."""
-        self.name, self.path, self._args = name, entry["function"], entry["args"]
+        self.name = name
+        self.path = entry["function"]
+        self._args = entry["args"]
         self._wants_messages = entry["messages"]
-        self.function = function = _find(self.path, code)
+        self.function = _find(self.path, code)
         self.keywords = Keywords(
-            self.path, function, entry["columns"], {*self._args, *_TRL_OBJECTS}
+            self.path, self.function, entry["columns"], {*self._args, *_TRL_OBJECTS}
         )
-        for key in () if function.takes_any else [*self._args, *entry["columns"]]:
-            if key not in function.named:
-                hint = did_you_mean(key, function.named)
+        for key in [*self._args, *entry["columns"]]:
+            if not self.function.takes_any and key not in self.function.named:
+                hint = did_you_mean(key, self.function.named)
                 raise InputError(f"rewards: {self.path} takes no argument {key}.{hint}")
         if self.path in BUILT_IN:
             builtin.prepare(self.path, self._args)
 
     def start(self, given: Arguments, state: dict[str, Any], logged: Logged) -> list[Any]:
-        """The results of its calls, of which those of an async function are yet to be awaited."""
+        """Make the calls and return their results. An async function's are yet to be awaited."""
         objects = {
             "trainer_state": SimpleNamespace(**state),
             "log_metric": lambda name, value: logged[str(name)].append(float(value)),
@@ -48,7 +53,9 @@ class Reward:
         }
         asked = {key: value for key, value in objects.items() if key in self.function.asked_for}
         if self._wants_messages:
-            prompts, completions = map(list, zip(*given[ON_REQUEST + "as messages"], strict=True))
+            chats = given[ON_REQUEST + "as messages"]
+            prompts = [prompt for prompt, _ in chats]
+            completions = [completion for _, completion in chats]
             given = given | {"prompts": prompts, "completions": completions}
         calls = self.keywords.calls(given)
         with self._blamed():
@@ -56,6 +63,7 @@ class Reward:
         return [self._await(each) if inspect.isawaitable(each) else each for each in results]
 
     def finish(self, results: list[Any], count: int, logged: Logged) -> Scores:
+        """Turn the calls' results into a score for each of `count` samples."""
         scores = results if self.keywords.is_per_sample else _plain(results[0])
         if not isinstance(scores, list | tuple) or len(scores) != count:
             raise JobError(
@@ -65,10 +73,14 @@ class Reward:
         return [self._checked(_plain(score), logged) for score in scores]
 
     def _checked(self, score: Any, logged: Logged) -> float | None:
+        """Return a score as a float or None. The other numbers of a dict go to `logged`."""
         if isinstance(score, dict) and "score" in score:
             for key, value in score.items():
-                if key != "score" and isinstance(value := _plain(value), numbers.Real):
-                    logged[f"rewards/{self.name}/{key}"].append(float(value))
+                if key == "score":
+                    continue
+                number = _plain(value)
+                if isinstance(number, numbers.Real):
+                    logged[f"rewards/{self.name}/{key}"].append(float(number))
             score = _plain(score["score"])
         if score is None or (isinstance(score, numbers.Real) and math.isnan(score)):
             return None
@@ -84,6 +96,7 @@ class Reward:
 
     @contextmanager
     def _blamed(self) -> Iterator[None]:
+        """Blame a failure on this reward, with a hint if it seems to have wanted messages."""
         try:
             with blamed_on(f"the reward {self.path}"):
                 yield
@@ -99,7 +112,7 @@ class Reward:
 
 
 class Rewards:
-    """What a helper serves."""
+    """All of a run's reward functions, as a helper process serves them."""
 
     def __init__(self, entries: dict[str, dict[str, Any]], code: Code) -> None:
         self._rewards = [Reward(name, entry, code) for name, entry in entries.items()]
@@ -112,28 +125,33 @@ class Rewards:
         return {reward.path: reward.function.source for reward in self._rewards}
 
     def check(self, given: Arguments) -> None:
+        """Refuse a reward whose keywords cannot be filled from these arguments."""
         for reward in self._rewards:
             reward.keywords.calls(given)
 
     def score(
         self, given: Arguments, state: dict[str, Any]
     ) -> tuple[list[Scores], dict[str, list[float]]]:
-        """Each reward's scores, and the other numbers that they logged or returned."""
+        """Return each reward's scores, and the other numbers that they logged or returned."""
         count = len(given["completions"])
-        if any(snapshots := given.get(key := ON_REQUEST + "environments", ())):
+        key = ON_REQUEST + "environments"
+        snapshots = given.get(key, ())
+        if any(snapshots):
             given[key] = [snapshot.restore(self._code) for snapshot in snapshots]
         pairs = [(reward, Logged(list)) for reward in self._rewards]
         started = [reward.start(given, state, log) for reward, log in pairs]
-        results = iter(settle([result for calls in started for result in calls]))
-        scores = [
-            reward.finish([next(results) for _ in calls], count, log)
-            for (reward, log), calls in zip(pairs, started, strict=True)
-        ]
-        return scores, {name: values for _, log in pairs for name, values in log.items()}
+        results = iter(settle(list(chain.from_iterable(started))))
+        scores = []
+        for (reward, log), calls in zip(pairs, started, strict=True):
+            scores.append(reward.finish(list(islice(results, len(calls))), count, log))
+        logged: dict[str, list[float]] = {}
+        for _, log in pairs:
+            logged.update(log)
+        return scores, logged
 
 
 def _plain(value: Any) -> Any:
-    """NumPy's and torch's values as Python's."""
+    """Turn a value of NumPy's or torch's into Python's own."""
     return value.tolist() if hasattr(value, "tolist") else value
 
 

@@ -8,7 +8,7 @@ from rankshift.errors import InputError
 from rankshift.usercode.functions import Function
 
 Arguments = dict[str, list[Any]]
-"""By keyword, an entry for each sample."""
+"""For each keyword, a list with an entry for each sample."""
 
 # Marks what a function gets only if it asks for it, so that its `**kwargs` hold only columns.
 ON_REQUEST = "on request: "
@@ -30,23 +30,29 @@ class Keywords:
         self, path: str, function: Function, columns: dict[str, str], fixed: set[str]
     ) -> None:
         """`columns` is the user's own choice for some keywords. Those in `fixed` need no column."""
-        self._path, self._function, self._columns, self._fixed = path, function, columns, fixed
+        self._path = path
+        self._function = function
+        self._columns = columns
+        self._fixed = fixed
         # One that takes all in `**kwargs` shows its form by the names that it looks up there.
         forms = {*_TRL_KEYWORDS, "solution_str", "solution_strs"}
         names = set(function.named if forms & set(function.named) else function.asked_for)
         self.is_per_sample = names & forms == {"solution_str"}
 
     def calls(self, given: Arguments) -> list[dict[str, Any]]:
-        """The keywords of one call for the group or, in verl's form, of one for each sample."""
-        function, found = self._function, {}
+        """Return the keywords of one call for the group or, in verl's form, of one a sample."""
+        function = self._function
+        found = {}
         if self.is_per_sample:
             parts = [name for name in _PARTS if name in function.asked_for]
             wanted = [*_VERL_KEYWORDS.values(), *function.required, *parts]
         else:
             wanted = function.asked_for
             found = {key: values for key, values in given.items() if not key.startswith(ON_REQUEST)}
-        for key in [*self._columns, *(key for key in wanted if key not in found)]:
-            if values := self._look_up(key, given):
+        missing = [key for key in wanted if key not in found]
+        for key in [*self._columns, *missing]:
+            values = self._look_up(key, given)
+            if values:
                 found[key] = values
             elif key in self._columns or (key in function.required and key not in self._fixed):
                 known = [name for name in given if not name.startswith(ON_REQUEST)]
@@ -57,14 +63,19 @@ class Keywords:
         found = function.accepted(found)
         if not self.is_per_sample:
             return [found]
-        samples = range(len(given["completions"]))
-        return [deepcopy({key: values[n] for key, values in found.items()}) for n in samples]
+        calls = []
+        for number in range(len(given["completions"])):
+            calls.append(deepcopy({key: values[number] for key, values in found.items()}))
+        return calls
 
     def _look_up(self, key: str, given: Arguments) -> list[Any] | None:
+        """Return a keyword's value for each sample, or None if nothing can fill it."""
         if key in self._columns:
             return _column(self._columns[key], given)
-        singular, count = _VERL_KEYWORDS.get(key, key), len(given["completions"])
-        if found := _column(key, given) or _column(singular, given):
+        singular = _VERL_KEYWORDS.get(key, key)
+        count = len(given["completions"])
+        found = _column(key, given) or _column(singular, given)
+        if found:
             return found
         if not (self.is_per_sample or key in _VERL_KEYWORDS or key in self._function.required):
             return None
@@ -76,11 +87,12 @@ class Keywords:
 
 
 def _column(path: str, given: Arguments) -> list[Any] | None:
-    """A column in any letter case, or a field of one, as in `reward_model.ground_truth`."""
-    if name := find_column(path, given) or find_column(ON_REQUEST + path, given):
+    """Find a column in any letter case, or a field of one, as in `reward_model.ground_truth`."""
+    name = find_column(path, given) or find_column(ON_REQUEST + path, given)
+    if name:
         return given[name]
     outer, _, field = path.rpartition(".")
     cells = _column(outer, given) if outer else None
     if cells and all(cell is None or (isinstance(cell, dict) and field in cell) for cell in cells):
-        return [cell and cell[field] for cell in cells]
+        return [None if cell is None else cell[field] for cell in cells]
     return None

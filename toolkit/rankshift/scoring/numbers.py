@@ -30,22 +30,22 @@ _JOINED_AFTER = re.compile(rf"{_OPERATOR}\d|\^| *(\\pi|\\sqrt|\u03c0|\u221a)")
 
 
 def written(value: Any) -> str:
-    """As a person writes it. Python prints 0.00001 as 1e-05."""
+    """Spell a value as a person writes it. Python would print 0.00001 as 1e-05."""
     return f"{Decimal(str(value)):f}" if isinstance(value, float) else str(value)
 
 
 def without_latex_spaces(text: str) -> str:
-    """Without the marks by which LaTeX sets a number's thousands apart."""
+    """Remove the marks by which LaTeX sets a number's thousands apart."""
     return _LATEX_GROUPING.sub("", text)
 
 
 def ungrouped(answer: str) -> str:
-    """A reference without the spaces, of any kind, that set its thousands apart."""
+    """Remove the spaces, of any kind, that set a reference answer's thousands apart."""
     return _GROUPING.sub("", without_latex_spaces(answer))
 
 
 def final_box(text: str) -> str | None:
-    """The last `\\boxed{...}`, if it is short and no `####` follows it."""
+    """Return the last `\\boxed{...}`, if it is short and no `####` follows it."""
     text = without_latex_spaces(_HEADING.sub("", text))
     start = max((marker.start() for marker in _MARKER.finditer(text)), default=0)
     box = _BOX.match(text, start)
@@ -53,25 +53,33 @@ def final_box(text: str) -> str | None:
 
 
 def final_number(text: str) -> Fraction | None:
-    """The first number after the last `####` or `\\boxed{`, or else the last number of all."""
+    """Return the first number after the last `####` or `\\boxed{`, or else the last of all."""
     return _value(_find(text))
 
 
 def reference(answer: Any) -> Fraction | None:
-    """None also where it reads two ways, as `1,5` and `1.234,5` do."""
+    """Return a reference answer's number.
+
+    Returns None if it has none, or if that reads two ways, as `1,5` and `1.234,5` do.
+    """
     text = written(answer)
     # Every row is read before step 0, and most end in a bare whole number.
     earlier, _, last = text.rpartition("\n")
-    if (plain := _PLAIN.fullmatch(last)) and (plain[1] or not earlier):
+    plain = _PLAIN.fullmatch(last)
+    if plain and (plain[1] or not earlier):
         return Fraction(int(plain[2]))
-    if not (found := _find(text)):
+    found = _find(text)
+    if not found:
         return None
-    before, after = found.string[: found.start()], found.string[found.end() :]
-    return None if re.search(r"\d[.,]$", before) or re.match(r"[.,]\d", after) else _value(found)
+    before = found.string[: found.start()]
+    after = found.string[found.end() :]
+    if re.search(r"\d[.,]$", before) or re.match(r"[.,]\d", after):
+        return None
+    return _value(found)
 
 
 def _find(text: str) -> re.Match[str] | None:
-    """A part of a heading, or of a larger expression, is no answer."""
+    """Find a text's final number. A part of a heading, or of a larger expression, is no answer."""
     text = _HEADING.sub("", without_latex_spaces(text).replace("{,}", ","))
     text = re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", text)
     *before, after = _MARKER.split(text)
@@ -79,8 +87,9 @@ def _find(text: str) -> re.Match[str] | None:
     marked = re.match(r"\D*\d([^{}\n]|\{[^{}\n]*\})*", after) if before else None
     candidates = _NUMBER.finditer(marked[0]) if marked else list(_NUMBER.finditer(text))[-1:]
     for found in candidates:
-        lead, rest = found.string[: found.start()][-16:], found.string[found.end() :]
-        if not (_JOINED_BEFORE.search(lead) or _JOINED_AFTER.match(rest)):
+        just_before = found.string[: found.start()][-16:]
+        rest = found.string[found.end() :]
+        if not (_JOINED_BEFORE.search(just_before) or _JOINED_AFTER.match(rest)):
             return found
     return None
 

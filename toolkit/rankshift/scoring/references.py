@@ -15,9 +15,14 @@ from rankshift.scoring.numbers import reference
 
 
 def doubter(config: Config) -> Callable[[Entry], str | None]:
-    named = config.reward_functions.items()
-    rewards = [Reward(name, r.model_dump(), {}) for name, r in named if r.function == "gsm8k"]
-    remapped = {name for name, r in named if r.columns}
+    """Return a function that says why a built-in reward cannot score a row, or else gives None."""
+    rewards = []
+    remapped = set()
+    for name, settings in config.reward_functions.items():
+        if settings.function == "gsm8k":
+            rewards.append(Reward(name, settings.model_dump(), {}))
+        if settings.columns:
+            remapped.add(name)
     goes_by_source = "by_data_source" in config.named_rewards
 
     def answer_of(entry: Entry, reward: Reward) -> Any:
@@ -29,7 +34,8 @@ def doubter(config: Config) -> Callable[[Entry], str | None]:
 
     def doubt(entry: Entry) -> str | None:
         if goes_by_source:
-            if not (column := find_column("data_source", entry.row)):
+            column = find_column("data_source", entry.row)
+            if not column:
                 raise InputError("rewards is required, since the row has no data_source to go by.")
             scorer_for(entry.row[column])
         for reward in rewards:

@@ -53,6 +53,7 @@ class Reader:
         self._context = min(context, self.backend.model_max_length) if context < 1024 else context
 
     def encode(self, prompt: Prompt, completion: str | list[Message]) -> Encoding:
+        """Tokenize a sample. Raises UnreadableError if the model cannot read it whole."""
         has_template = bool(self.backend.chat_template)
         prompt = self._maker.for_model(prompt, needs_chat=has_template or self._reads_pairs)
         if isinstance(completion, str):
@@ -74,6 +75,7 @@ class Reader:
         return encoding
 
     def _whole_chat(self, prompt: list[Message], completion: list[Message]) -> list[Message]:
+        """Join a prompt and its completion, with a turn that the prompt has begun in one piece."""
         chat = [m | {"content": text_of(m)} if has_parts(m) else m for m in prompt]
         if not (self._continues and chat[-1]["role"] == "assistant"):
             return chat + completion
@@ -90,7 +92,10 @@ class Reader:
         return {"input_ids": ids, "attention_mask": [1] * len(ids)}
 
     def _of_text(self, text: str) -> Encoding:
-        """TRL's RewardTrainer ends a decoder's text with an EOS. An encoder has its separator."""
+        """Tokenize a plain text.
+
+        TRL's RewardTrainer ends a decoder's text with an EOS. An encoder has its separator.
+        """
         end = "" if self._is_encoder else self.backend.eos_token or ""
         return self._tokenize(text + end)
 
@@ -106,6 +111,8 @@ def _joined(messages: list[Message]) -> str:
 
 
 class RewardModel:
+    """The scorer that runs one reward model over a group."""
+
     def __init__(self, name: str, model: Model, files: ModelFiles, config: Config) -> None:
         self._name = name
         self._model = model
@@ -115,7 +122,7 @@ class RewardModel:
         model.module.config.get_text_config().pad_token_id = self._reader.pad
 
     def __call__(self, group: Group) -> None:
-        """A sample that it cannot read is lost."""
+        """Add the model's score to each sample. One that the model cannot read is lost."""
         encodings: dict[int, Encoding] = {}
         unanswered = []
         for number, sample in enumerate(group.samples):
@@ -129,8 +136,9 @@ class RewardModel:
                 encodings[number] = self._encode(sample.transcript)
             except UnreadableError as error:
                 sample.lose(f"the reward model {self._name} cannot read it: {error}")
-        batches = self._batches(list(encodings.values()))
-        logits = [logit for batch in batches for logit in self._run(batch)]
+        logits: list[float] = []
+        for batch in self._batches(list(encodings.values())):
+            logits += self._run(batch)
         if not all(map(math.isfinite, logits)):
             raise JobError(f"the reward model {self._name} gave a score that is not finite.")
         found = dict(zip(encodings, logits, strict=True))
@@ -141,7 +149,7 @@ class RewardModel:
             sample.add_score(self._name, found.get(number), self._weight)
 
     def _encode(self, transcript: Transcript) -> Encoding:
-        """It judges the answers, and reads no thinking."""
+        """Tokenize a sample without its thinking, since the model scores only the answers."""
         messages = [dict(message) for message in transcript.messages]
         for message in messages:
             message.pop("reasoning_content", None)
