@@ -14,6 +14,7 @@ from rankshift.schedule.messages import Command, Disband, Train, Update
 
 
 def check_places(world: World, size: int) -> None:
+    """Refuse a job in which a cell of this size would span nodes."""
     for first in range(0, world.size, size):
         if len({place.node for place in world.places[first : first + size]}) > 1:
             raise InputError(
@@ -23,14 +24,18 @@ def check_places(world: World, size: int) -> None:
 
 
 def for_ranks(command: Command, size: int) -> Command:
-    """A command with its cells spelled out as ranks."""
+    """Return a command with its cells spelled out as ranks."""
 
     def ranks(cells: tuple[int, ...]) -> tuple[int, ...]:
-        return tuple(cell * size + seat for cell in cells for seat in range(size))
+        found: list[int] = []
+        for cell in cells:
+            found += range(cell * size, (cell + 1) * size)
+        return tuple(found)
 
     match command:
         case Update(trainers=trainers, samplers=samplers):
-            return replace(command, trainers=ranks(trainers), samplers=ranks(samplers)[::size])
+            leaders = tuple(cell * size for cell in samplers)
+            return replace(command, trainers=ranks(trainers), samplers=leaders)
         case Train(team=team) if team:
             return replace(command, team=team._replace(members=ranks(team.members)))
         case Disband(members):
@@ -39,25 +44,30 @@ def for_ranks(command: Command, size: int) -> Command:
 
 
 class Cell:
+    """This rank's cell. Its first rank leads it."""
+
     def __init__(self, world: World, size: int, mail: WorkerMail) -> None:
-        self.number, seat = divmod(world.rank, size)
+        self.number, index = divmod(world.rank, size)
         self.members = tuple(range(self.number * size, (self.number + 1) * size))
-        self.leads, self._mail = not seat, mail
+        self.leads = index == 0
+        self._mail = mail
         self._followers = self.members[1:] if self.leads else ()
-        self._comm = world.comm.Split(self.number, seat)
+        self._comm = world.comm.Split(self.number, index)
 
     def tell(self, command: Command | EngineCall) -> None:
+        """Pass a command on to the cell's other ranks, if this one leads it."""
         for rank in self._followers:
             self._mail.pass_on(rank, Message(command))
 
     def deal(self, command: Train, groups: tuple[Address, ...]) -> tuple[Address, ...]:
-        """Returns this rank's own."""
-        hands = 1 + len(self._followers)
-        for seat, rank in enumerate(self._followers, 1):
-            self._mail.pass_on(rank, Message(command, groups[seat::hands]))
-        return groups[::hands]
+        """Send each follower its share of these groups, and return this rank's own."""
+        shares = 1 + len(self._followers)
+        for index, rank in enumerate(self._followers, 1):
+            self._mail.pass_on(rank, Message(command, groups[index::shares]))
+        return groups[::shares]
 
     def meet(self) -> None:
+        """Wait until all of the cell's ranks have called this."""
         sleep_until(self._comm.Ibarrier().Test)
 
     def close(self) -> None:

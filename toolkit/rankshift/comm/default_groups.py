@@ -16,16 +16,21 @@ from rankshift.schedule.messages import Team
 
 class DefaultGroups:
     def __init__(self, tensors: TensorGroup, cell: tuple[int, ...]) -> None:
-        self._tensors, self._is_the_callers = tensors, dist.is_initialized()
+        self._tensors = tensors
+        self._is_the_callers = dist.is_initialized()
         self._teams: dict[tuple[int, ...], Any] = {}
         self._of_engine: list[Any] = []
-        """While a team has the default group: the one before it."""
+        """While a team has the default group, this holds the one that came before it."""
         if len(cell) > 1:
             self._make(f"cell {cell[0]}", cell)
 
     def use(self, team: Team | None) -> None:
-        """None gives the default group back. Members wait for each other only the first time."""
-        self._of_engine = self._of_engine or [dist.group.WORLD]
+        """Make a team's group the default one or, for None, bring back the one before it.
+
+        The members wait for each other only the first time.
+        """
+        if not self._of_engine:
+            self._of_engine = [dist.group.WORLD]
         if team is None:
             c10d._update_default_pg(self._of_engine.pop())
         elif team.members in self._teams:
@@ -33,12 +38,17 @@ class DefaultGroups:
         else:
             c10d._update_default_pg(None)
             # A group is named by this count, on which its members must agree.
-            earlier, c10d._world.group_count = c10d._world.group_count, 1000 + team.number
+            earlier_count = c10d._world.group_count
+            c10d._world.group_count = 1000 + team.number
             self._make(f"team {team.number}", team.members)
-            self._teams[team.members], c10d._world.group_count = dist.group.WORLD, earlier
+            self._teams[team.members] = dist.group.WORLD
+            c10d._world.group_count = earlier_count
 
     def end(self, members: tuple[int, ...]) -> None:
-        """With NCCL it returns only when all members have called it. It must not be in use."""
+        """Destroy a team's group, which must not be in use.
+
+        With NCCL this returns only when all members have called it.
+        """
         dist.destroy_process_group(self._teams.pop(members))
 
     def end_teams(self) -> None:

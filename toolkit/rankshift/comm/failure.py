@@ -25,19 +25,31 @@ _AFTER_A_DEATH = re.compile(r"by peer|remote process exited|Broken pipe|^Keyboar
 
 
 def _has_ended(pid: int | None) -> bool:
+    """Whether this process is gone, or is a zombie. False if its id is not known."""
+    if not pid:
+        return False
     try:
-        return bool(pid) and Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2][1] in "ZX"
+        stat = Path(f"/proc/{pid}/stat").read_text()
     except OSError:
         return True
+    # The state follows the command's name, which is in brackets and may hold some itself.
+    state = stat.rpartition(")")[2][1]
+    return state in "ZX"
 
 
 class Failures:
     def __init__(self, record: Path | None, world: World) -> None:
-        self._record, self._world, self._name = record, world, world.name(world.rank)
+        """`record` is the file in which the first rank to fail writes its cause."""
+        self._record = record
+        self._world = world
+        self._name = world.name(world.rank)
 
     @contextmanager
     def end_the_job(self) -> Iterator[None]:
-        """Wraps every thread's work. Without it, the others would wait for this rank for ever."""
+        """End the whole job if the block raises.
+
+        It wraps every thread's work. Without it, the others would wait for this rank for ever.
+        """
         try:
             yield
         except (InputError, JobError) as error:
@@ -48,7 +60,10 @@ class Failures:
             self.abort(f"{self._name} failed:\n{traceback.format_exc()}")
 
     def _look_for_the_dead(self) -> None:
-        """srun names one on another node, and ends this rank meanwhile."""
+        """Watch for a while for a rank on this host that was killed, and blame that one.
+
+        srun names one on another node, and ends this rank meanwhile.
+        """
         for _ in range(int(_GRACE_S / 0.05)):
             for rank in range(self._world.size):
                 if _has_ended(self._world.pid_of(rank)):
@@ -57,7 +72,10 @@ class Failures:
                 time.sleep(0.05)
 
     def abort(self, cause: str, frozen: int | None = None) -> NoReturn:
-        """A `frozen` rank would not hear a launcher's signal to end."""
+        """Print the cause if it is the job's first, and end all ranks.
+
+        A `frozen` rank is killed, since it would not hear a launcher's signal to end.
+        """
         cause = fit_to_show(cause)
         if self._is_first(cause):
             sys.stderr.write(cause)
@@ -66,7 +84,8 @@ class Failures:
             time.sleep(0.2)
         else:
             time.sleep(_GRACE_S)
-        if frozen is not None and (pid := self._world.pid_of(frozen)):
+        pid = None if frozen is None else self._world.pid_of(frozen)
+        if pid:
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
@@ -76,6 +95,7 @@ class Failures:
         MPI.COMM_WORLD.Abort(JobError.exit_status)
 
     def _is_first(self, cause: str) -> bool:
+        """Record the cause unless some rank has recorded one. Returns whether none had."""
         if self._record is None:
             return True
         try:

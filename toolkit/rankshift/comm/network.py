@@ -1,4 +1,4 @@
-"""Which network NCCL uses between nodes. It says so only in its log."""
+"""Finds out which network NCCL uses between nodes. NCCL says so only in its log."""
 
 import os
 import re
@@ -16,7 +16,7 @@ _VERBOSE = ("INFO", "ABORT", "TRACE")
 
 class Network(NamedTuple):
     name: str = ""
-    """As NCCL calls it, with libfabric's provider if it has one. Empty where it is not known."""
+    """NCCL's name for it, with libfabric's provider if it has one. Empty where it is not known."""
     has_mpichs_libfabric: bool = False
 
     @classmethod

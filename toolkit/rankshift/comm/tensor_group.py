@@ -22,14 +22,15 @@ Arrivals = Iterator[tuple[Subgroup, torch.Tensor]]
 
 
 def _fast_name(host: str) -> str:
-    """Some sites reach a node's fast interface under its name with a suffix."""
+    """Return the name of a host's fast interface. At some sites that has a suffix."""
     name, dot, domain = host.partition(".")
     return name + os.environ.get("RANKSHIFT_HOST_SUFFIX", "") + dot + domain
 
 
 def own_address(here: str, hosts: Iterable[str]) -> str:
-    """The address at which the other hosts reach this one."""
-    if not (other := next((host for host in hosts if host != here), None)):
+    """Return the address at which the other hosts reach this one."""
+    other = next((host for host in hosts if host != here), None)
+    if not other:
         return "127.0.0.1"
     address = socket.gethostbyname(_fast_name(here))
     if not ipaddress.ip_address(address).is_loopback:
@@ -41,7 +42,10 @@ def own_address(here: str, hosts: Iterable[str]) -> str:
 
 
 def _warn_of_sockets(world: World, own: network.Network) -> None:
-    """All ranks call it, and rank 0 speaks. It is no error: some clusters have nothing faster."""
+    """Warn on rank 0 if NCCL uses sockets between nodes. All ranks must call it.
+
+    That is no error, since some clusters have nothing faster.
+    """
     networks = world.gather(own)
     slow = [rank for rank, each in enumerate(networks) if each.is_sockets]
     if slow:
@@ -55,29 +59,31 @@ def _warn_of_sockets(world: World, own: network.Network) -> None:
 
 class TensorGroup:
     def __init__(self, world: World, device: Device, timeout_s: float) -> None:
-        self._device, self._rank, self._size = device, world.rank, world.size
+        self._device = device
+        self._rank = world.rank
+        self._size = world.size
         self.moved_bytes = 0
-        """Sent and received, so far."""
-        self._timeout = timeout = timedelta(seconds=timeout_s)
+        """The bytes that this rank has sent and received so far."""
+        self._timeout = timedelta(seconds=timeout_s)
         if world.hosts == 1:
             # For the groups that vLLM and DeepSpeed make.
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         hosts = [place.host for place in world.places]
-        self._address = address = own_address(hosts[world.rank], hosts)
-        # The system picks the port, so jobs on one host cannot collide.
-        listener = (
-            socket.create_server((address, 0), backlog=world.size) if not world.rank else None
-        )
-        host, port = world.broadcast(listener and listener.getsockname())
+        self._address = own_address(hosts[world.rank], hosts)
+        listener = None
+        if world.rank == 0:
+            # The system picks the port, so jobs on one host cannot collide.
+            listener = socket.create_server((self._address, 0), backlog=world.size)
+        host, port = world.broadcast(listener.getsockname() if listener else None)
         self._store = dist.TCPStore(
             host,
             port,
             is_master=listener is not None,
-            timeout=timeout,
+            timeout=self._timeout,
             master_listen_fd=listener.detach() if listener else None,
         )
         self.network = network.Network()
-        """What NCCL uses between nodes."""
+        """The network that NCCL uses between nodes."""
         if device.backend == "nccl" and world.nodes > 1:
             self.network = network.observe(self._connect)
             _warn_of_sockets(world, self.network)
@@ -105,7 +111,8 @@ class TensorGroup:
                 yield subgroup, tensor
 
         for subgroup in subgroups:
-            tensor, options = self.on_wire(share(subgroup)), dist.ReduceOptions()
+            tensor = self.on_wire(share(subgroup))
+            options = dist.ReduceOptions()
             options.rootRank = subgroup.owner
             moving.append((subgroup, tensor, self._group.reduce([tensor], options)))
             self.moved_bytes += tensor.nbytes * min(2, self._size - 1)
@@ -113,27 +120,36 @@ class TensorGroup:
         yield from land(leave=0)
 
     def on_wire(self, values: torch.Tensor) -> torch.Tensor:
+        """Return these values on the device from which the group sends."""
         return values.to(self._device.wire)
 
     def swap(
         self, values: torch.Tensor, to: Mapping[int, int], sources: Mapping[int, int]
     ) -> torch.Tensor:
-        """All ranks call it. `values` and the result are cut by these counts, in rank order."""
-        counts = [[each.get(rank, 0) for rank in range(self._size)] for each in (sources, to)]
+        """Exchange values all-to-all. All ranks must call it.
+
+        `values` is cut by the counts in `to`, and the result by those in `sources`, in rank order.
+        """
+        incoming = [sources.get(rank, 0) for rank in range(self._size)]
+        outgoing = [to.get(rank, 0) for rank in range(self._size)]
         values = self.on_wire(values)
         received = values.new_empty(sum(sources.values()))
-        self._group.alltoall_base(received, values, *counts, dist.AllToAllOptions()).wait()
-        self.moved_bytes += values.itemsize * sum(sum(each) - each[self._rank] for each in counts)
+        options = dist.AllToAllOptions()
+        self._group.alltoall_base(received, values, incoming, outgoing, options).wait()
+        for counts in (incoming, outgoing):
+            self.moved_bytes += values.itemsize * (sum(counts) - counts[self._rank])
         return received
 
     def sum(self, values: list[float]) -> list[float]:
+        """Add these values up over all ranks, each in its place."""
         tensor = torch.tensor(values, dtype=torch.float64, device=self._device.wire)
         self._group.allreduce([tensor]).wait()
         return tensor.tolist()
 
     def among(self, members: Sequence[int]) -> Any:
-        """A further bare group, which its members make and shut down together."""
-        store, rank = dist.PrefixStore(str(members), self._store), members.index(self._rank)
+        """Make a further bare group. Its members must make it and shut it down together."""
+        store = dist.PrefixStore(str(members), self._store)
+        rank = members.index(self._rank)
         return self._device.process_group(store, rank, len(members), self._address, self._timeout)
 
     def barrier(self) -> None:

@@ -23,10 +23,12 @@ class WeightStore:
         frozen: dict[str, Layout],
         has_interim: bool = False,
     ) -> None:
-        """It has `slots` for versions, and one for each `frozen` model, which never changes."""
-        self.layout, self.slots = layout, slots
-        versions = (slots + has_interim) * layout.elements
-        sizes = [versions, *(each.elements for each in frozen.values())]
+        """Allocate `slots` for versions, and one for each `frozen` model, which never changes."""
+        self.layout = layout
+        self.slots = slots
+        changing_slots = slots + 1 if has_interim else slots
+        sizes = [changing_slots * layout.elements]
+        sizes += [each.elements for each in frozen.values()]
         size = sum(sizes) * dtype.itemsize
         own_part = size + mmap.PAGESIZE if node.rank == 0 else 0
         self._window = MPI.Win.Allocate_shared(own_part, comm=node)
@@ -35,16 +37,17 @@ class WeightStore:
         self.memory = raw[start : start + size].view(dtype)
         own, *others = self.memory.split(sizes)
         self._versions = own.view(-1, layout.elements)
-        pairs = zip(frozen.items(), others, strict=True)
-        self.frozen = {name: Weights(PRETRAINED, flat, each) for (name, each), flat in pairs}
+        self.frozen: dict[str, Weights] = {}
+        for name, flat in zip(frozen, others, strict=True):
+            self.frozen[name] = Weights(PRETRAINED, flat, frozen[name])
 
     def __getitem__(self, version: int) -> Weights:
         return Weights(version, self._versions[version % self.slots], self.layout)
 
     def interim(self, update: int) -> Weights:
-        """What an update inside a step leaves. Its number is none that a version has."""
+        """Return the weights that an update inside a step leaves. No version has their number."""
         return Weights(PRETRAINED - 1 - update, self._versions[self.slots], self.layout)
 
     def close(self) -> None:
-        """No tensor that views the store may be read after this."""
+        """Free the memory. No tensor that views the store may be read after this."""
         self._window.Free()

@@ -38,6 +38,8 @@ def sleep_until(poll: Callable[[], T | None], longest_pause_s: float = 1e-3) -> 
 
 
 class Place(NamedTuple):
+    """Where a rank runs."""
+
     host: str
     node: str
     cores: frozenset[int]
@@ -46,8 +48,11 @@ class Place(NamedTuple):
 
 
 class World:
+    """All ranks of the job, with their places and their MPI communicators."""
+
     def __init__(self) -> None:
-        tasks, size = launched_tasks(), MPI.COMM_WORLD.size
+        tasks = launched_tasks()
+        size = MPI.COMM_WORLD.size
         if tasks and tasks != size:
             raise InputError(
                 f"the launcher started {tasks} tasks, and MPI sees {size}. They use different "
@@ -57,19 +62,26 @@ class World:
         if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
             raise InputError("this MPI library lacks MPI_THREAD_MULTIPLE, which rankshift needs.")
         self.comm = MPI.COMM_WORLD.Dup()
-        self.rank, self.size = self.comm.rank, size
+        self.rank = self.comm.rank
+        self.size = size
         host = socket.gethostname()
-        # Slurm nodes can share a host, as a test cluster's do.
-        process = os.getpid(), f"{host} {os.readlink('/proc/self/ns/pid')}"
-        here = Place(host, os.environ.get("SLURMD_NODENAME", host), allowed_cores(), *process)
+        here = Place(
+            host=host,
+            # Slurm nodes can share a host, as a test cluster's do.
+            node=os.environ.get("SLURMD_NODENAME", host),
+            cores=allowed_cores(),
+            pid=os.getpid(),
+            pid_space=f"{host} {os.readlink('/proc/self/ns/pid')}",
+        )
         self.places = self.allgather(here)
         nodes = [place.node for place in self.places]
         self.node = MPI.Intracomm(self.comm.Split(nodes.index(here.node), self.rank))
-        self.nodes, self.hosts = len(set(nodes)), len({place.host for place in self.places})
-        self.ranks_by_node = [
-            [rank for rank, node in enumerate(nodes) if node == each]
-            for each in dict.fromkeys(nodes)
-        ]
+        self.nodes = len(set(nodes))
+        self.hosts = len({place.host for place in self.places})
+        ranks_of: dict[str, list[int]] = {}
+        for rank, node in enumerate(nodes):
+            ranks_of.setdefault(node, []).append(rank)
+        self.ranks_by_node = list(ranks_of.values())
         self.barrier()
         _unlink_mpich_segments()
         _remove_abandoned_windows()
@@ -78,21 +90,25 @@ class World:
     def cores_per_rank(self) -> int:
         """This rank's share of the cores that it is allowed."""
         here = self.places[self.rank]
-        sharing = sum(p.host == here.host and bool(p.cores & here.cores) for p in self.places)
+        sharing = [
+            each for each in self.places if each.host == here.host and each.cores & here.cores
+        ]
         granted = int(os.environ.get("SLURM_CPUS_PER_TASK", len(here.cores)))
-        return max(1, min(granted, len(here.cores) // sharing))
+        return max(1, min(granted, len(here.cores) // len(sharing)))
 
     def name(self, rank: int) -> str:
-        """slurm/restart.py reads the node from it."""
-        return f"rank {rank}" + f" on {self.places[rank].node}" * (self.nodes > 1)
+        """Name a rank for a message. slurm/restart.py reads the node from that name."""
+        if self.nodes > 1:
+            return f"rank {rank} on {self.places[rank].node}"
+        return f"rank {rank}"
 
     def pid_of(self, rank: int) -> int | None:
-        """Where this rank can see the other's process."""
+        """Return a rank's process id, or None if this rank cannot see that process."""
         other = self.places[rank]
         return other.pid if other.pid_space == self.places[self.rank].pid_space else None
 
     def aside(self) -> "World":
-        """The same ranks, for another thread. Its `comm` must be freed."""
+        """Return a copy for another thread, with a `comm` of its own that the caller must free."""
         twin = copy.copy(self)
         twin.comm = self.comm.Dup()
         return twin
@@ -105,7 +121,7 @@ class World:
         return self.comm.allgather(value)
 
     def gather(self, value: T) -> list[T]:
-        """Everyone's value on rank 0, and nothing elsewhere."""
+        """Return all ranks' values on rank 0, and an empty list elsewhere."""
         self.barrier()
         return self.comm.gather(value) or []
 
@@ -119,19 +135,27 @@ class World:
 
 
 def _unlink_mpich_segments() -> None:
-    """MPICH 5.0 leaves these behind when it is killed, and a later job with the name then fails."""
+    """Remove the names of the shared memory that MPICH has mapped into this process.
+
+    MPICH 5.0 leaves them behind when it is killed, and a later job with the name then fails.
+    """
     for mapping in Path("/proc/self/maps").read_text().splitlines():
-        if (path := mapping.split()[-1]).startswith("/dev/shm/mpich_shm_"):
+        path = mapping.split()[-1]
+        if path.startswith("/dev/shm/mpich_shm_"):
             with suppress(FileNotFoundError):
                 os.unlink(path)
 
 
 def _remove_abandoned_windows() -> None:
-    """MPICH's windows and our node store have names for a moment. A kill just then leaves them."""
+    """Remove the shared memory that this user's killed jobs have left behind.
+
+    MPICH's windows and our node store have names for a moment. A kill just then leaves them.
+    """
     folder = Path(SHARED_MEMORY)
     for path in [*folder.glob("mpich_shar_tmp*"), *folder.glob(f"{NODE_STORE_PREFIX}*")]:
         with suppress(OSError):
-            if (facts := path.stat()).st_uid == os.getuid() and facts.st_mtime < time.time() - 60:
+            facts = path.stat()
+            if facts.st_uid == os.getuid() and facts.st_mtime < time.time() - 60:
                 path.unlink()
 
 
@@ -143,11 +167,12 @@ class RoleCommunicators:
     """
 
     def __init__(self, world: World, capacity: int = 64) -> None:
-        self._world, self._capacity = world, capacity
+        self._world = world
+        self._capacity = capacity
         self._cache: OrderedDict[tuple[int, ...], MPI.Intracomm | None] = OrderedDict()
 
     def of(self, members: tuple[int, ...]) -> MPI.Intracomm | None:
-        """The members' communicator, or None on other ranks. Only members wait for one another."""
+        """Return the members' communicator, or None on other ranks. Only members wait for it."""
         if members not in self._cache:
             self._cache[members] = self._create(members) if self._world.rank in members else None
             self._trim(self._capacity)
@@ -167,5 +192,6 @@ class RoleCommunicators:
 
     def _trim(self, size: int) -> None:
         while len(self._cache) > size:
-            if comm := self._cache.popitem(last=False)[1]:
+            _, comm = self._cache.popitem(last=False)
+            if comm:
                 comm.Free()
