@@ -10,7 +10,10 @@ from rankshift.printing import log
 _QUIET_STEPS = 50
 _GAP = "sampling/sampling_logp_difference/mean"
 # The gap of the last few steps is held against that of the first ones that were off-policy.
-_FIRST_STEPS, _LAST_STEPS, _GROWTH, _HARMLESS_NATS = 10, 3, 3, 0.05
+_FIRST_STEPS = 10
+_LAST_STEPS = 3
+_GROWTH = 3
+_HARMLESS_NATS = 0.05
 # A metric, the share above which it is warned of, and the warning.
 _SHARES = {
     "completions/unfinished_thinking_ratio": (
@@ -28,17 +31,21 @@ _SHARES = {
 
 class Alarms:
     def __init__(self, config: Config, earlier: list[Line]) -> None:
-        self._is_on, self._expects_ends = config.tracking.warn, not config.rollout.ignore_eos
-        self._steps, self._lag = config.steps, config.rollout.lag
+        """`earlier` has the metrics from before a resume."""
+        self._is_on = config.tracking.warn
+        self._expects_ends = not config.rollout.ignore_eos
+        self._steps = config.steps
+        self._lag = config.rollout.lag
         self._gaps = [line[_GAP] for line in earlier[self._lag :] if line[_GAP] is not None]
         self._updates = config.train.updates_per_step * config.train.epochs
         self._quiet_until: dict[str, float] = {}
 
     def check(self, line: Line) -> None:
-        step, cut, flat = (
-            line[key] for key in ("step", "completions/clipped_ratio", "frac_reward_zero_std")
-        )
-        # As the progress line counts.
+        """Warn of whatever looks wrong in a step's metrics."""
+        step = line["step"]
+        cut = line["completions/clipped_ratio"]
+        flat = line["frac_reward_zero_std"]
+        # The progress line counts steps from 1.
         when = f"in step {step + 1}/{self._steps}"
         if line["grad_norm"] is None:
             log.warning(
@@ -72,23 +79,29 @@ class Alarms:
             advice.append("Raise rollout.max_new_tokens, if the task needs longer answers.")
         if flat == 1 and "teacher_kl" not in line and not line.get("lost_samples"):
             advice.append("The rewards tell no sample from another, so there is nothing to learn.")
-        if sum(self._is_time_for(sentence, step) for sentence in advice):
+        # Each sentence is asked about, since that starts its own quiet time.
+        due = [sentence for sentence in advice if self._is_time_for(sentence, step)]
+        if due:
             log.warning(
                 f"{when}, {cut:.0%} of the samples were cut off, and {flat:.0%} of the groups "
                 f"have no variance. {' '.join(advice)}"
             )
 
     def _is_time_for(self, warning: str, step: int, quiet_steps: float = _QUIET_STEPS) -> bool:
-        if is_time := step >= self._quiet_until.get(warning, 0):
-            self._quiet_until[warning] = step + quiet_steps
-        return is_time
+        """Whether this warning may be given now. If so, it then stays quiet for so many steps."""
+        if step < self._quiet_until.get(warning, 0):
+            return False
+        self._quiet_until[warning] = step + quiet_steps
+        return True
 
     def _check_gap(self, line: Line, when: str) -> None:
+        """Warn if the sampler's and the trainer's log-probabilities have drifted apart."""
         if line["step"] >= self._lag and line[_GAP] is not None:
             self._gaps.append(line[_GAP])
         if len(self._gaps) < _FIRST_STEPS + _LAST_STEPS:
             return
-        first, last = median(self._gaps[:_FIRST_STEPS]), median(self._gaps[-_LAST_STEPS:])
+        first = median(self._gaps[:_FIRST_STEPS])
+        last = median(self._gaps[-_LAST_STEPS:])
         if last > max(_GROWTH * first, _HARMLESS_NATS) and self._is_time_for(_GAP, line["step"]):
             log.warning(
                 f"{when}, the gap between sampler and trainer has grown from {first:.3f} to "

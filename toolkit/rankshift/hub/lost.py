@@ -12,11 +12,15 @@ _MOST_LOST_STEPS = 3
 
 
 def causes_of(groups: Iterable[GroupSummary]) -> list[str]:
-    """Why each lost sample of these groups was lost."""
-    return [sample.lost for group in groups for sample in group.samples if sample.lost]
+    """Return why each lost sample of these groups was lost."""
+    causes = []
+    for group in groups:
+        causes += [sample.lost for sample in group.samples if sample.lost]
+    return causes
 
 
 def warn_of(causes: list[str], when: str) -> None:
+    """Warn of how many samples were lost, and give the first cause."""
     if causes:
         count = "1 sample was" if len(causes) == 1 else f"{len(causes)} samples were"
         log.warning("%s, %s lost. The first, because %s", when, count, causes[0])

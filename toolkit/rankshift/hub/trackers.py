@@ -18,12 +18,16 @@ _FINISH_S = 60
 
 
 def _scalars(line: dict[str, Any]) -> dict[str, float]:
-    """Named as transformers' Trainer names them, so that TRL's dashboards fit."""
-    return {
-        f"eval/{name[5:]}" if name.startswith("eval_") else f"train/{name}": value
-        for name, value in line.items()
-        if name != "step" and value is not None
-    }
+    """Name a line's metrics as transformers' Trainer does, so that TRL's dashboards fit."""
+    scalars = {}
+    for name, value in line.items():
+        if name == "step" or value is None:
+            continue
+        if name.startswith("eval_"):
+            scalars[f"eval/{name.removeprefix('eval_')}"] = value
+        else:
+            scalars[f"train/{name}"] = value
+    return scalars
 
 
 class _TensorBoard:
@@ -81,6 +85,8 @@ class _WeightsAndBiases:
 
 
 class Trackers:
+    """The trackers that `tracking.report_to` names. One that fails is given up."""
+
     def __init__(self, config: Config) -> None:
         self._trackers: dict[str, _TensorBoard | _WeightsAndBiases] = {}
         for name in dict.fromkeys(config.tracking.report_to):
