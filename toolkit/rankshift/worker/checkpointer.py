@@ -30,30 +30,47 @@ from rankshift.worker.update import Optimizer
 # However slow the file system, the clock's checkpoints cost at most this share of the run.
 _MOST_WAITING = 0.02
 Vouch = Callable[[int, list[list[Span]]], tuple[tuple[int, ...], Usage]]
-"""On rank 0: puts so many steps' records on disk, and returns `passed_over` and the totals."""
+"""Runs on rank 0. It puts so many steps' records on disk, and returns `passed_over` and totals."""
 
 
 class Checkpointer:
     def __init__(
         self, config: Config, world: World, optimizer: Optimizer, failures: Failures
     ) -> None:
-        self._config, self._world, self._optimizer = config, world.aside(), optimizer
-        self._folder, self._oldest, self._failures = RunFolder(config.output), 0, failures
+        self._config = config
+        self._world = world.aside()
+        self._optimizer = optimizer
+        self._folder = RunFolder(config.output)
+        self._oldest = 0
+        self._failures = failures
         self._writer: Thread | None = None
-        self._saved_at, self._waited_s, self._has_warned = time.monotonic(), 0.0, False
+        self._saved_at = time.monotonic()
+        self._waited_s = 0.0
+        self._has_warned = False
 
     def is_due(self, step: int) -> bool:
-        """All ranks ask, while none is writing. Rank 0's clock decides."""
-        minutes, since_s = self._config.checkpoint.every_minutes, time.monotonic() - self._saved_at
-        is_time = minutes and since_s >= max(60 * minutes, self._waited_s / _MOST_WAITING)
-        return self._is_regular(step) or bool(minutes and self._world.broadcast(is_time))
+        """Whether to save after so many steps.
+
+        All ranks must ask, while none is writing. Rank 0's clock decides.
+        """
+        if self._is_regular(step):
+            return True
+        minutes = self._config.checkpoint.every_minutes
+        if not minutes:
+            return False
+        since_s = time.monotonic() - self._saved_at
+        is_time = since_s >= max(60 * minutes, self._waited_s / _MOST_WAITING)
+        return self._world.broadcast(is_time)
 
     def _is_regular(self, step: int) -> bool:
+        """Whether the number of steps asks for a checkpoint, whatever the clock says."""
         settings = self._config.checkpoint
-        is_kept = settings.keep_every and step % settings.keep_every == 0
-        return is_kept or step % settings.every == 0 or step == self._config.steps
+        if settings.keep_every and step % settings.keep_every == 0:
+            return True
+        return step % settings.every == 0 or step == self._config.steps
 
     def begin(self, step: int, spans: list[Span], vouch: Vouch, is_last: bool = False) -> None:
+        """Start to write a checkpoint in a thread. Call `wait` before the next update."""
         self._optimizer.updater.write_back()
         is_timed = not (is_last or self._is_regular(step))
         self._writer = Thread(target=self._save, args=[step, spans, vouch, is_timed], daemon=True)
@@ -64,30 +81,32 @@ class Checkpointer:
         return bool(self._writer)
 
     def wait(self) -> None:
+        """Wait until this rank has done its part of the checkpoint that is being written."""
         if self._writer:
             began = time.monotonic()
             self._writer.join()
-            self._writer, self._waited_s = None, time.monotonic() - began
+            self._waited_s = time.monotonic() - began
+            self._writer = None
 
     def close(self) -> None:
         self._world.comm.Free()
 
     def _save(self, step: int, spans: list[Span], vouch: Vouch, is_timed: bool) -> None:
+        """Write this rank's shard. Rank 0 then commits the checkpoint, and prunes older ones."""
         with self._failures.end_the_job():
-            path, optimizer, began = (
-                self._folder.checkpoint(step),
-                self._optimizer,
-                time.monotonic(),
-            )
-            tensors = {
-                f"{kind}/{subgroup.index}": tensor
-                for subgroup in optimizer.owned
-                for kind, tensor in self._tensors(subgroup, step).items()
-            }
+            path = self._folder.checkpoint(step)
+            optimizer = self._optimizer
+            began = time.monotonic()
+            tensors = {}
+            for subgroup in optimizer.owned:
+                for kind, tensor in self._tensors(subgroup, step).items():
+                    tensors[f"{kind}/{subgroup.index}"] = tensor
             shard = checkpoints.write_shard(path, self._world.rank, tensors)
-            if not (parts := self._world.gather((shard, spans))):
+            parts = self._world.gather((shard, spans))
+            if not parts:
                 return
             passed_over, usage = vouch(step, [spans for _, spans in parts])
+            seconds = time.monotonic() - began
             facts = {
                 "step": step,
                 "passed_over": passed_over,
@@ -96,7 +115,7 @@ class Checkpointer:
                 "applied": optimizer.applied,
                 "subgroup_size": optimizer.subgroups[0].size,
                 "parameters": optimizer.store.layout.describe(),
-                "save_seconds": (seconds := time.monotonic() - began),
+                "save_seconds": seconds,
             }
             checkpoints.commit(path, [shard for shard, _ in parts], facts, is_timed)
             settings = self._config.checkpoint
@@ -105,7 +124,10 @@ class Checkpointer:
             self._check_fits_the_warning(seconds)
 
     def _check_fits_the_warning(self, seconds: float) -> None:
-        """The warning may come while one checkpoint is being written, and asks for another."""
+        """Warn once if two checkpoints do not fit between Slurm's warning and the time limit.
+
+        That warning may come while one checkpoint is being written, and asks for another.
+        """
         delay_s = self._config.slurm.warning_delay
         if "SLURM_JOB_ID" in os.environ and 2 * seconds > delay_s and not self._has_warned:
             self._has_warned = True
@@ -116,11 +138,16 @@ class Checkpointer:
 
     def restore(self, model: Model, origin: Origin) -> tuple[Position, Usage]:
         """Start from the newest whole checkpoint, from another run's, or else from the model."""
-        optimizer, rollout = self._optimizer, self._config.rollout
-        own = self._world.broadcast(self._folder.checkpoints() if not self._world.rank else None)
-        parents = [RunFolder(self._folder.parent).checkpoint(origin.step)]
-        position, usage = Position(), Usage()
-        if checkpoint := self._read_newest(own or (parents if origin.checkpoint else [])):
+        optimizer = self._optimizer
+        rollout = self._config.rollout
+        own = self._world.broadcast(self._folder.checkpoints() if self._world.rank == 0 else None)
+        paths = own
+        if not own and origin.checkpoint:
+            paths = [RunFolder(self._folder.parent).checkpoint(origin.step)]
+        position = Position()
+        usage = Usage()
+        checkpoint = self._read_newest(paths)
+        if checkpoint:
             facts = checkpoint.facts
             optimizer.applied = facts.get("applied", checkpoint.step - facts.get("skipped", 0))
             is_alike = (
@@ -130,14 +157,16 @@ class Checkpointer:
             )
             passed_over = tuple(facts["passed_over"] if is_alike else ())
             position = Position(checkpoint.step, passed_over, self._oldest)
-            usage = Usage(**facts["usage"]) if own else usage
+            if own:
+                usage = Usage(**facts["usage"])
         weights = optimizer.store[position.step]
         for subgroup in optimizer.owned:
             if checkpoint:
                 weights.flat[subgroup.span] = optimizer.states[subgroup.index].master
             else:
                 model.read_pretrained(subgroup.span, weights.flat[subgroup.span])
-                if state := optimizer.states.get(subgroup.index):
+                state = optimizer.states.get(subgroup.index)
+                if state:
                     state.master.copy_(weights.flat[subgroup.span])
         for version in (*self._older_versions(position.step), position.step):
             optimizer.publish(optimizer.store[version])
@@ -145,13 +174,17 @@ class Checkpointer:
         return position, usage
 
     def _read_newest(self, paths: list[Path]) -> Checkpoint | None:
+        """Read the newest of these that is whole on every rank. Returns None if given none."""
         for path in reversed(paths):
-            checkpoint, damage = None, None
+            checkpoint = None
+            own_damage = None
             try:
-                self._read(checkpoint := Checkpoint(path))
+                checkpoint = Checkpoint(path)
+                self._read(checkpoint)
             except checkpoints.DamagedCheckpointError as error:
-                damage = str(error)
-            if not (damage := next(filter(None, self._world.allgather(damage)), None)):
+                own_damage = str(error)
+            damage = next(filter(None, self._world.allgather(own_damage)), None)
+            if not damage:
                 return checkpoint
             if path == paths[0]:
                 raise JobError(
@@ -169,11 +202,13 @@ class Checkpointer:
                 checkpoint.read(kind, subgroup.span.start, tensor)
 
     def _older_versions(self, step: int) -> range:
-        """The versions before `step` that later steps still sample from."""
+        """Return the versions before `step` that later steps still sample from."""
         return range(max(self._oldest, step - self._config.rollout.version_lag), step)
 
     def _tensors(self, subgroup: Subgroup, step: int) -> dict[str, torch.Tensor]:
-        """A subgroup's part of the state, where it lives."""
-        state, store = self._optimizer.states[subgroup.index], self._optimizer.store
-        older = {f"version-{v}": store[v].flat[subgroup.span] for v in self._older_versions(step)}
-        return {name: getattr(state, name) for name in ("master", *MOMENTS)} | older
+        """Return a subgroup's part of the state by name. They are the live tensors, not copies."""
+        state = self._optimizer.states[subgroup.index]
+        tensors = {name: getattr(state, name) for name in ("master", *MOMENTS)}
+        for version in self._older_versions(step):
+            tensors[f"version-{version}"] = self._optimizer.store[version].flat[subgroup.span]
+        return tensors

@@ -9,27 +9,49 @@ _WORK = {
     "generate": ("prompt_tokens", "decode_steps", "decode_rows", "context_tokens"),
     "train": ("groups", "prompt_tokens", "completion_tokens"),
 }
+_FAR_SLOWER = 2.0
 # Less work than this says little.
-_FAR_SLOWER, _LEAST_S, _LEAST_SPANS = 2.0, 2.0, 4
+_LEAST_S = 2.0
+_LEAST_SPANS = 4
 
 
 def slow_ranks(events: list[dict[str, Any]]) -> dict[int, str]:
-    """A sentence for each, from a trace's events."""
+    """Return a sentence about each rank that a trace's events show to be slow."""
     found = {}
     for name, keys in _WORK.items():
-        own = (event for event in events if event["name"] == name)
-        rows = [(e["tid"], e["dur"] / 1e6, *(e["args"].get(k, 0) for k in keys)) for e in own]
-        if not (rows := [row for row in rows if any(row[2:])]):
+        rows = _rows(events, name, keys)
+        if not rows:
             continue
-        ranks, seconds, work = (table := np.array(rows))[:, 0], table[:, 1], table[:, 2:]
-        expected = work @ np.linalg.lstsq(work, seconds)[0]
-        paces = {
-            int(rank): seconds[its].sum() / expected[its].sum()
-            for rank in np.unique(ranks)
-            if (its := ranks == rank).sum() >= _LEAST_SPANS and expected[its].sum() > 0
-        }
+        table = np.array(rows)
+        ranks = table[:, 0]
+        seconds = table[:, 1]
+        paces = _paces(ranks, seconds, work=table[:, 2:])
         for rank, pace in paces.items():
-            factor = pace / median([paces[other] for other in paces if other != rank] or [pace])
+            others = [paces[other] for other in paces if other != rank]
+            factor = pace / median(others or [pace])
             if factor >= _FAR_SLOWER and seconds[ranks == rank].sum() >= _LEAST_S:
                 found[rank] = f"takes {factor:.1f} times as long as the others to {name}"
     return found
+
+
+def _rows(events: list[dict[str, Any]], name: str, keys: tuple[str, ...]) -> list[list[float]]:
+    """Return the rank, the seconds and the amounts of work of each such span that did any."""
+    rows = []
+    for event in events:
+        if event["name"] != name:
+            continue
+        work = [event["args"].get(key, 0) for key in keys]
+        if any(work):
+            rows.append([event["tid"], event["dur"] / 1e6, *work])
+    return rows
+
+
+def _paces(ranks: np.ndarray, seconds: np.ndarray, work: np.ndarray) -> dict[int, float]:
+    """Return each rank's time, divided by what a fit to all spans expects for its work."""
+    expected = work @ np.linalg.lstsq(work, seconds)[0]
+    paces = {}
+    for rank in np.unique(ranks):
+        is_own = ranks == rank
+        if np.count_nonzero(is_own) >= _LEAST_SPANS and expected[is_own].sum() > 0:
+            paces[int(rank)] = seconds[is_own].sum() / expected[is_own].sum()
+    return paces

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 from rankshift.printing import log
@@ -41,16 +42,19 @@ class Usage:
     resizes: int = 0
 
     def plus(self, spans_by_rank: list[list[Span]]) -> "Usage":
-        """These totals with later spans added. Their clock carries on from `wall_seconds`."""
-        spans = [span for spans in spans_by_rank for span in spans]
+        """Return these totals with later spans added, whose clock goes on from `wall_seconds`."""
+        spans = list(chain.from_iterable(spans_by_rank))
         end_s = max((s.end_s for s in spans if s.name == "update"), default=self.wall_seconds)
         # A job that was stopped has begun work that the next one will do again.
         spans = [span for span in spans if span.start_s < end_s]
+        resizes = [
+            span for span in spans if span.name == "switch" and "regroup" not in span.details
+        ]
         return Usage(
             end_s,
             self.rank_seconds + (end_s - self.wall_seconds) * len(spans_by_rank),
             self.busy_seconds + sum(span.seconds for span in spans if span.name in _BUSY),
-            self.resizes + sum(s.name == "switch" and "regroup" not in s.details for s in spans),
+            self.resizes + len(resizes),
         )
 
 
@@ -62,8 +66,9 @@ class Timeline:
         self.spans: list[Span] = []
 
     def hand_over(self) -> list[Span]:
-        """The spans that have ended since the last call."""
-        spans, self.spans = self.spans, []
+        """Return the spans that have ended since the last call."""
+        spans = self.spans
+        self.spans = []
         return spans
 
     def now(self) -> float:
@@ -71,12 +76,14 @@ class Timeline:
 
     @contextmanager
     def part(self, span: Span, name: str) -> Iterator[None]:
+        """Time the block, and note that in the span's details."""
         began = self.now()
         yield
         span.details[f"{name}_seconds"] = self.now() - began
 
     @contextmanager
     def span(self, name: str, step: int) -> Iterator[Span]:
+        """Record the block as a span."""
         span = Span(name, step, self.now())
         yield span
         span.seconds = self.now() - span.start_s
@@ -95,21 +102,28 @@ class Trace:
     def __init__(
         self, folder: RunFolder, usage: Usage, facts: dict[str, Any], name: Callable[[int], str]
     ) -> None:
-        """It keeps what earlier jobs did before this one's clock started."""
-        self._folder, self.usage, self._facts = folder, usage, facts
-        self._name, self._known_slow = name, set[int]()
+        """Begin with what earlier jobs did before this one's clock started."""
+        self.usage = usage
+        self._folder = folder
+        self._facts = facts
+        self._name = name
+        self._known_slow: set[int] = set()
         earlier = folder.read_spans() if usage.wall_seconds else []
         self._events = [json.dumps(e) for e in earlier if e["ts"] < int(usage.wall_seconds * 1e6)]
 
     def extend(self, spans_by_rank: list[list[Span]]) -> None:
+        """Add these spans, warn of slow ranks, and write the file anew."""
         self.usage = self.usage.plus(spans_by_rank)
-        new = [_event(rank, span) for rank, spans in enumerate(spans_by_rank) for span in spans]
+        new = []
+        for rank, spans in enumerate(spans_by_rank):
+            new += [_event(rank, span) for span in spans]
         self._events += map(json.dumps, new)
         for rank, finding in slow_ranks(new).items():
             if rank not in self._known_slow:
                 self._known_slow.add(rank)
                 log.warning(f"{self._name(rank)} {finding}.")
-        events, facts = ", ".join(self._events), json.dumps(self._facts)
+        events = ", ".join(self._events)
+        facts = json.dumps(self._facts)
         text = f'{{"traceEvents": [{events}], "otherData": {facts}}}\n'
         files.write_bytes(self._folder.trace, text.encode())
 

@@ -21,7 +21,8 @@ from rankshift.comm.world import World, sleep_until
 from rankshift.config.job import RanksConfig
 from rankshift.processes import die_if_orphaned
 
-_BEAT_S, _FRAMES = 2.0, 12
+_BEAT_S = 2.0
+_FRAMES = 12
 # A rank whose innermost frame is in one of these is waiting for another.
 _WAITING = ("comm/world.py", "comm/tensor_group.py", "comm/mail.py", "/distributed")
 
@@ -33,26 +34,36 @@ class Beat(NamedTuple):
 
 class Watchdog:
     def __init__(self, world: World, failures: Failures, config: RanksConfig) -> None:
-        self._world, self._failures, self._config = world.aside(), failures, config
-        last, self._main = world.size - 1, threading.get_ident()
-        self._watcher = 0 if world.rank else last
-        self._watched = {0} if 0 < world.rank == last else set[int]()
-        self._watched |= set() if world.rank else set(range(1, world.size))
+        self._world = world.aside()
+        self._failures = failures
+        self._config = config
+        self._main = threading.get_ident()
+        last = world.size - 1
+        self._watcher = last if world.rank == 0 else 0
+        self._watched: set[int] = set()
+        if world.rank == 0:
+            self._watched = set(range(1, world.size))
+        elif world.rank == last:
+            self._watched = {0}
         self._beat_s = min(_BEAT_S, config.stall_seconds / 4, config.silence_seconds / 4)
         self._beats: dict[int, Beat] = {}
-        self._silent_beats, self._idle_s = Counter[int](), 0.0
+        self._silent_beats = Counter[int]()
+        self._idle_s = 0.0
         self._most_silent_s = config.stall_seconds
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)
         self._thread.start()
 
     def reset(self) -> None:
-        """Work has been done. It counts on rank 0."""
+        """Note that work has been done. Only rank 0 acts on the time since then."""
         self._idle_s = 0.0
 
     @contextmanager
     def strict(self) -> Iterator[None]:
-        """Outside this, loading and compiling may keep a process's threads from running."""
+        """Hold the ranks to `ranks.silence_seconds` within the block.
+
+        Outside it, loading and compiling may keep a process's threads from running.
+        """
         self._silent_beats = Counter()
         self._most_silent_s = min(self._config.silence_seconds, self._config.stall_seconds)
         yield
@@ -64,35 +75,44 @@ class Watchdog:
         self._world.comm.Free()
 
     def _watch(self) -> None:
-        comm, sent = self._world.comm, MPI.REQUEST_NULL
+        comm = self._world.comm
+        sent = MPI.REQUEST_NULL
         with self._failures.end_the_job():
             while not self._closed.wait(self._beat_s):
                 die_if_orphaned()
-                self._beats[comm.rank] = beat = self._own_beat()
+                beat = self._own_beat()
+                self._beats[comm.rank] = beat
                 if comm.size > 1 and sent.Test():
                     sent = comm.isend(beat, self._watcher)
                 self._silent_beats.update(dict.fromkeys(self._watched, 1))
                 self._listen()
-                self._judge()
+                self._check_for_a_stall()
             last = [sent, comm.isend(None, self._watcher)] if comm.size > 1 else []
             sleep_until(lambda: self._listen() and MPI.Request.Testall(last))
 
     def _own_beat(self) -> Beat:
         frames = traceback.extract_stack(sys._current_frames()[self._main], _FRAMES)
-        return Beat("".join(frames.format()), any(n in frames[-1].filename for n in _WAITING))
+        is_waiting = any(name in frames[-1].filename for name in _WAITING)
+        return Beat("".join(frames.format()), is_waiting)
 
     def _listen(self) -> bool:
-        """Returns whether all that it watches have closed."""
-        comm, status = self._world.comm, MPI.Status()
-        while message := comm.improbe(status=status) or comm.improbe(status=status):
+        """Take in the beats that have come. Returns whether all watched ranks have closed."""
+        comm = self._world.comm
+        status = MPI.Status()
+        while True:
+            # MPICH often needs one call to move a message along and a second to see it.
+            message = comm.improbe(status=status) or comm.improbe(status=status)
+            if not message:
+                return not self._watched
             self._silent_beats.pop(status.source, None)
-            if beat := message.recv():
+            beat = message.recv()
+            if beat:
                 self._beats[status.source] = beat
             else:
                 self._watched.remove(status.source)
-        return not self._watched
 
-    def _judge(self) -> None:
+    def _check_for_a_stall(self) -> None:
+        """Count one more beat, and end the job if a rank is silent or no work gets done."""
         self._idle_s += self._beat_s
         # srun sends TERM once a rank has died. Others may then hang on it, and are not to blame.
         if signal.SIGTERM in signals.received:
@@ -107,7 +127,7 @@ class Watchdog:
                     f"node is lost. Its last stack:\n{self._stack_of(rank)}",
                     frozen=rank,
                 )
-        if not self._world.rank and self._idle_s >= self._config.stall_seconds:
+        if self._world.rank == 0 and self._idle_s >= self._config.stall_seconds:
             stuck = min(sorted(self._beats), key=lambda rank: self._beats[rank].is_waiting)
             self._failures.abort(
                 f"the job stalled: {self._world.name(stuck)} is stuck, and no rank has finished "
