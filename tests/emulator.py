@@ -160,9 +160,12 @@ def behind(module, device):
 def in_a_job():
     """A rank's update gets an emulated GPU, and its weights become a copy, as on a real one."""
 
-    def mirror(self, host, reuse):
+    def device_copy(self, host, reuse):
         return host.clone() if reuse is None else reuse.copy_(host)
 
     device = Emulator(link=2e7, delay=random_delays(0), capacity=2**30)
-    with behind("runtime.job", device), mock.patch("rankshift.device.Device.mirror", mirror):
+    with (
+        behind("runtime.job", device),
+        mock.patch("rankshift.device.Device.device_copy", device_copy),
+    ):
         yield

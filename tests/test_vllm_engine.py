@@ -230,7 +230,7 @@ def test_logits_that_are_not_finite_end_the_job(served, version, monkeypatch):
 
 def test_a_stale_tied_head_is_caught_even_after_a_tiny_update(served, version, monkeypatch):
     served[0].load(version(1e-6)[0])
-    monkeypatch.setattr("rankshift.engines.vllm_engine._repack_heads", lambda _: None)
+    monkeypatch.setattr("rankshift.engines.vllm_cpu.repack_heads", lambda _: None)
     with pytest.raises(JobError, match="computes the output head with other weights"):
         served[0].load(version(1e-6)[0])
 

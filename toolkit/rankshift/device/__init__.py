@@ -177,7 +177,7 @@ class Device:
             return torch.bfloat16 if self.is_gpu else torch.float32
         return getattr(torch, name)
 
-    def mirror(self, host: torch.Tensor, reuse: torch.Tensor | None) -> torch.Tensor:
+    def device_copy(self, host: torch.Tensor, reuse: torch.Tensor | None) -> torch.Tensor:
         """`host` as the device reads it: a copy on a GPU, and the same memory on a CPU."""
         return reuse.copy_(host) if self.is_gpu and reuse is not None else host.to(self.torch)
 

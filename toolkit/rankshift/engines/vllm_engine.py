@@ -8,7 +8,6 @@ import dataclasses
 import math
 import os
 import re
-import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -29,11 +28,11 @@ from transformers.core_model_loading import revert_weight_conversion
 from vllm import EngineArgs, LLMEngine, envs
 from vllm import SamplingParams as VllmParams
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
-from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.sampling_params import RequestOutputKind
 from vllm.usage.usage_lib import UsageContext
 
 from rankshift.config.learning import RolloutConfig
+from rankshift.engines import vllm_cpu
 from rankshift.engines.engine import (
     Completion,
     Progress,
@@ -170,7 +169,7 @@ class VllmEngine:
                 "rollout.engine=torch."
             ) from None
         if not model.device.is_gpu:
-            _mend_the_cpus_runner(self.llm.model_executor.driver_worker.worker.model_runner)
+            vllm_cpu.patch_runner(self.llm.model_executor.driver_worker.worker.model_runner)
         self._cooled_by = config.temperature if self._params.is_truncated else 1.0
         if self._cooled_by != 1:
             self.llm.apply_model(partial(_divide_logits, by=self._cooled_by))
@@ -205,13 +204,13 @@ class VllmEngine:
         """Give vLLM a version, and check that it computes with it."""
         (served,) = self.llm.apply_model(lambda served: served)
         if not self._model.device.is_gpu:
-            _forget_expert_kernels(served)
+            vllm_cpu.forget_expert_kernels(served)
         columns: dict[str, torch.Tensor] = {}
         tensors = self._as_in_a_checkpoint(weights, columns)
         with requiring_every_matrix(served, weights.version):
             self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": tensors})
         if not self._model.device.is_gpu:
-            _repack_heads(served)
+            vllm_cpu.repack_heads(served)
         self._fingerprint = check_weights(served, columns, weights)
 
     def _note_versions(self) -> list[str]:
@@ -341,44 +340,3 @@ def _divide_logits(served: Any, by: float) -> None:
     """Raw log-probabilities ignore the sampler's temperature, so the model applies it."""
     plain = served.compute_logits
     served.compute_logits = lambda *args, **kwargs: plain(*args, **kwargs).float() / by
-
-
-def _mend_the_cpus_runner(runner: Any) -> None:
-    """Up to 0.32 at least, it is a GPU's runner with a few changes. 0.36 has one of its own."""
-    if not hasattr(runner, "_bookkeeping_sync"):
-        return
-    rejection_sampler = sys.modules["vllm.v1.sample.rejection_sampler"]
-    vars(rejection_sampler)["expand_batch_to_tokens"] = _for_each_draft
-    bookkeeping = runner._bookkeeping_sync
-
-    def without_generators(*args: Any, **kwargs: Any) -> Any:
-        """It winds a generator back after a part of a prompt, which a CPU's does not allow."""
-        generators = runner.input_batch.generators
-        runner.input_batch.generators = {}
-        result = bookkeeping(*args, **kwargs)
-        runner.input_batch.generators = generators
-        return result
-
-    runner._bookkeeping_sync = without_generators
-
-
-def _for_each_draft(
-    values: torch.Tensor, ends: torch.Tensor, _: int, replace_from: int = 0, replace_to: int = 0
-) -> torch.Tensor:
-    """The CPU's own kernel fills an int64 copy, and leaves a draft's temperature unset."""
-    counts = ends.diff(prepend=ends.new_zeros(1))
-    return values.where(values != replace_from, replace_to).repeat_interleave(counts)
-
-
-def _forget_expert_kernels(served: torch.nn.Module) -> None:
-    """On a CPU the experts' weights are packed only as their kernel is made."""
-    for method in (getattr(layer, "quant_method", None) for layer in served.modules()):
-        if hasattr(method, "moe_kernel"):
-            vars(method)["moe_kernel"] = None
-
-
-def _repack_heads(served: torch.nn.Module) -> None:
-    """On a CPU, a tied head multiplies by a packed copy, which `reload_weights` leaves stale."""
-    for layer in served.modules():
-        if isinstance(layer, VocabParallelEmbedding):
-            layer.quant_method.process_weights_after_loading(layer)

@@ -50,8 +50,8 @@ class Model:
         self.folder = files.folder
         lora = run if run and run.lora.rank else None
         self.module = load_module(files, classifies, dtype=dtype)
-        self.why_plain = "it is a classifier" if classifies else try_sharing(self.module)
-        self.shares_prompts = not self.why_plain
+        self.why_padded = "it is a classifier" if classifies else try_sharing(self.module)
+        self.shares_prompts = not self.why_padded
         if self.shares_prompts:
             device.tune(self.module)
         self.head_gives_logits = self.shares_prompts or (
@@ -110,7 +110,7 @@ class Model:
     def load(self, weights: Weights) -> None:
         """Compute with these weights, on the device."""
         if not self._loaded or weights.version != self._loaded.version:
-            previous, self._flat = self._flat, self.device.mirror(weights.flat, self._flat)
+            previous, self._flat = self._flat, self.device.device_copy(weights.flat, self._flat)
             if self._flat is not previous:
                 self._point_at(self._flat)
             if previous is None:

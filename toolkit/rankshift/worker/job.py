@@ -305,7 +305,7 @@ class Job:
             f"{verb} {config.model.name} on {world.size} x {self.model.device.name}, "
             f"{nodes}, policy {config.ranks.policy}{resuming}"
         )
-        reason = self.model.why_plain
+        reason = self.model.why_padded
         if reason:
             log.info(f"the model takes the plain path, with a prompt for each sample: {reason}")
 
