@@ -165,7 +165,7 @@ def in_a_job():
 
     device = Emulator(link=2e7, delay=random_delays(0), capacity=2**30)
     with (
-        behind("runtime.job", device),
+        behind("worker.job", device),
         mock.patch("rankshift.device.Device.device_copy", device_copy),
     ):
         yield
