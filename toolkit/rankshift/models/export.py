@@ -22,7 +22,7 @@ from rankshift.storage.run_folder import RunFolder
 _INDEX = "model.safetensors.index.json"
 # Where an adapter keeps a base that exists nowhere else.
 _BASE = "base"
-# Of an earlier export, these would be read as a part of the new one.
+# Left over from an earlier export, these files would be read as a part of the new one.
 _STALE = ("model*.safetensors", _INDEX, "adapter_*", "config.json", "generation_config.json", _BASE)
 
 
@@ -32,7 +32,7 @@ def export(config: Config, model: Model, tokenizer: Tokenizer, to: Path, beside:
     Merging changes the model, which is then of no further use.
     """
     try:
-        # One that an earlier job wrote must not stay behind the model.
+        # An adapter that an earlier job wrote must not be left older than the model.
         if model.adapter and (_is_merged(config) or beside.exists()):
             with whole_folder(beside, replacing=_STALE) as folder:
                 _write_adapter(config, model, tokenizer, folder, beside)
@@ -60,13 +60,13 @@ def have_trained_the_same(first: RunFolder, second: RunFolder) -> bool:
     tensors, and further rows and columns of an adapter.
     """
     has_adapters = first.adapter.exists() and second.adapter.exists()
-    before, after = (
-        read_tensors(run.adapter if has_adapters else run.model) for run in (first, second)
-    )
+    before = read_tensors(first.adapter if has_adapters else first.model)
+    after = read_tensors(second.adapter if has_adapters else second.model)
     for name, tensor in before.items():
         if name not in after:
             return False
-        same_part = after[name][tuple(map(slice, tensor.shape))]
+        corner = tuple(slice(size) for size in tensor.shape)
+        same_part = after[name][corner]
         if not torch.equal(tensor.float(), same_part.float()):
             return False
     return bool(before)
@@ -84,13 +84,13 @@ def _write_model(
         return
     if model.adapter:
         model.adapter.merge()
-    _write_plain(config, model, tokenizer, folder)
+    _write_full_model(config, model, tokenizer, folder)
 
 
 def _write_adapter(
     config: Config, model: Model, tokenizer: Tokenizer, folder: Path, final: Path
 ) -> None:
-    """`folder` will be renamed to `final`.
+    """Write the adapter to `folder`, which will be renamed to `final`.
 
     peft reads only one adapter over a base. So those that came in are joined with the new one,
     and where that cannot be done, the model that they make is written as its base.
@@ -106,11 +106,11 @@ def _write_adapter(
     else:
         model.adapter.save(folder, str(final.absolute() / _BASE), None)
         with model.adapter.taken_out():
-            _write_plain(config, model, tokenizer, folder / _BASE)
+            _write_full_model(config, model, tokenizer, folder / _BASE)
     tokenizer.save_pretrained(folder)
 
 
-def _write_plain(config: Config, model: Model, tokenizer: Tokenizer, folder: Path) -> None:
+def _write_full_model(config: Config, model: Model, tokenizer: Tokenizer, folder: Path) -> None:
     module = model.module
     # transformers loads generation settings that it then refuses to save. They stay as they came.
     settings = module.generation_config
@@ -127,7 +127,7 @@ def _write_plain(config: Config, model: Model, tokenizer: Tokenizer, folder: Pat
 
 
 def _keep_multimodal_config(source: Path, folder: Path, dtype: torch.dtype) -> None:
-    """Only the text part was loaded, and it has saved only its own part of the config."""
+    """Restore a multimodal config. Only the text part was loaded, and it saved only its own."""
     original = AutoConfig.from_pretrained(source)
     if original.get_text_config() is original:
         return
@@ -135,17 +135,22 @@ def _keep_multimodal_config(source: Path, folder: Path, dtype: torch.dtype) -> N
     settings = json.loads(text)
     # Under the dtype that came in, `from_pretrained` could round the training away.
     changed = _with_dtype(settings, str(dtype).removeprefix("torch."))
-    text = text if changed == settings else json.dumps(changed, indent=2)
+    if changed != settings:
+        text = json.dumps(changed, indent=2)
     (folder / "config.json").write_text(text)
 
 
 def _with_dtype(settings: Any, dtype: str) -> Any:
+    """Return a copy of the settings, with `dtype` wherever they name one."""
     if not isinstance(settings, dict):
         return settings
-    return {
-        key: dtype if key in ("dtype", "torch_dtype") and value else _with_dtype(value, dtype)
-        for key, value in settings.items()
-    }
+    changed: dict[str, Any] = {}
+    for key, value in settings.items():
+        if key in ("dtype", "torch_dtype") and value:
+            changed[key] = dtype
+        else:
+            changed[key] = _with_dtype(value, dtype)
+    return changed
 
 
 def _add_shard(folder: Path, tensors: dict[str, torch.Tensor]) -> None:
@@ -153,7 +158,8 @@ def _add_shard(folder: Path, tensors: dict[str, torch.Tensor]) -> None:
     if (folder / "model.safetensors").exists():
         (folder / "model.safetensors").rename(folder / "model-trained.safetensors")
     save_file(tensors, folder / "model-untrained.safetensors", {"format": "pt"})
-    places, size = {}, 0
+    places = {}
+    size = 0
     for shard in sorted(folder.glob("model*.safetensors")):
         for name, tensor in read_tensors(shard).items():
             places[name] = shard.name

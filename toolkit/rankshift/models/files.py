@@ -28,30 +28,34 @@ _ADAPTER = "adapter_config.json"
 class ModelFiles(NamedTuple):
     folder: Path
     adapters: tuple[Path, ...] = ()
-    """To be merged into it, in this order."""
+    """The adapters to merge into the model, in this order."""
 
     @property
     def tokenizer(self) -> Path:
-        return next(filter(_has_tokenizer, reversed(self.adapters)), self.folder)
+        """The folder of the last adapter that has a tokenizer, or else the model's."""
+        for adapter in reversed(self.adapters):
+            if _has_tokenizer(adapter):
+                return adapter
+        return self.folder
 
     @property
     def commit(self) -> str | None:
-        """On the hub, of what was asked for."""
-        return _commit_of((self.folder, *self.adapters)[-1])
+        """The hub's commit of the model or adapter that was asked for."""
+        return _commit_of(self.adapters[-1] if self.adapters else self.folder)
 
     @property
     def base_commit(self) -> str | None:
-        """On the hub, of the model under any adapters."""
+        """The hub's commit of the model under any adapters."""
         return _commit_of(self.folder)
 
     def sha256(self) -> dict[str, str]:
-        """Of the files that decide what the model computes."""
-        return {
-            "adapter/" * depth + path.name: files.sha256(path)
-            for depth, folder in enumerate([self.folder, *self.adapters])
-            for path in sorted(p for pattern in SMALL_FILES for p in folder.glob(pattern))
-            + _weight_files(folder)
-        }
+        """Hash each file that decides what the model computes."""
+        hashes = {}
+        for depth, folder in enumerate([self.folder, *self.adapters]):
+            small = sorted(path for pattern in SMALL_FILES for path in folder.glob(pattern))
+            for path in small + _weight_files(folder):
+                hashes["adapter/" * depth + path.name] = files.sha256(path)
+        return hashes
 
 
 def _commit_of(folder: Path) -> str | None:
@@ -59,7 +63,7 @@ def _commit_of(folder: Path) -> str | None:
 
 
 def read_tensors(path: Path) -> dict[str, Any]:
-    """Those of a file, or of a model's or an adapter's folder. They are mapped, and not copied."""
+    """Map the tensors of a file, or of a model's or an adapter's folder, without a copy."""
     import torch  # it takes seconds to import
 
     shards = [path]
@@ -78,7 +82,9 @@ def read_tensors(path: Path) -> dict[str, Any]:
 
 
 def are_the_same(hashes: dict[str, str], others: dict[str, str]) -> bool:
-    return all(name.endswith(LOGS) for name, _ in hashes.items() ^ others.items())
+    """Whether two results of `ModelFiles.sha256` differ in nothing but training logs."""
+    differences = hashes.items() ^ others.items()
+    return all(name.endswith(LOGS) for name, _ in differences)
 
 
 def locate(
@@ -87,17 +93,17 @@ def locate(
     revision: str | None = None,
     adapters: tuple[Path, ...] = (),
 ) -> ModelFiles:
-    """`name` is a folder, or has a snapshot in the hub's cache. An adapter leads on to its base."""
-    folder = Path(name).absolute() if os.path.isdir(name) or name[0] == "/" else None
-    if not (folder := folder or _fetch(name, with_weights, revision)).is_dir():
+    """Find a model by its folder or its name on the hub. An adapter leads on to its base."""
+    if os.path.isdir(name) or name[0] == "/":
+        folder = Path(name).absolute()
+    else:
+        folder = _fetch(name, with_weights, revision)
+    if not folder.is_dir():
         raise InputError(f"model.name: there is no folder {folder}.")
-    if lack := _what_is_missing(folder, with_weights):
-        raise InputError(f"model.name: {name} has no {lack}.")
-    for path in (path for path in _weight_files(folder) if path.suffix == ".safetensors"):
-        try:
-            safe_open(path, "numpy")
-        except SafetensorError as error:
-            raise InputError(f"model.name: {path} is damaged: {error}.") from None
+    missing = _what_is_missing(folder, with_weights)
+    if missing:
+        raise InputError(f"model.name: {name} has no {missing}.")
+    _refuse_damaged_weights(folder)
     if not _is_adapter(folder):
         return ModelFiles(folder, adapters)
     settings = files.read_json(folder / _ADAPTER)
@@ -105,6 +111,16 @@ def locate(
     if not base or folder in adapters:
         raise InputError(f"model.name: {folder / _ADAPTER} does not name a base model.")
     return locate(base, with_weights, settings.get("revision"), (folder, *adapters))
+
+
+def _refuse_damaged_weights(folder: Path) -> None:
+    for path in _weight_files(folder):
+        if path.suffix != ".safetensors":
+            continue
+        try:
+            safe_open(path, "numpy")
+        except SafetensorError as error:
+            raise InputError(f"model.name: {path} is damaged: {error}.") from None
 
 
 def _is_adapter(folder: Path) -> bool:
@@ -116,11 +132,16 @@ def _has_tokenizer(folder: Path) -> bool:
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    return next(filter(None, (sorted(folder.glob(pattern)) for pattern in _WEIGHTS)), [])
+    """List the folder's weights, in the first format that it has."""
+    for pattern in _WEIGHTS:
+        found = sorted(folder.glob(pattern))
+        if found:
+            return found
+    return []
 
 
 def _listed_shards(weights: list[Path]) -> list[Path]:
-    """What the index beside these files lists, which may be more, such as `mtp.safetensors`."""
+    """List the shards in these files' index, which may have more, such as `mtp.safetensors`."""
     if not weights:
         return []
     folder = weights[0].parent
@@ -128,49 +149,77 @@ def _listed_shards(weights: list[Path]) -> list[Path]:
     index = folder / f"{stem}{weights[0].suffix}.index.json"
     if not index.exists():
         return []
-    return [folder / name for name in sorted(set(files.read_json(index)["weight_map"].values()))]
+    names = set(files.read_json(index)["weight_map"].values())
+    return [folder / name for name in sorted(names)]
 
 
 def _what_is_missing(folder: Path, with_weights: bool) -> str | None:
     if not ((folder / _CONFIG).exists() or _is_adapter(folder)):
         return _CONFIG
-    if not (weights := _weight_files(folder)) and with_weights:
-        return "weights (model.safetensors)"
-    for shard in _listed_shards(weights) if with_weights else ():
-        if not shard.exists():
-            return shard.name
-    return None if _has_tokenizer(folder) or _is_adapter(folder) else "tokenizer (tokenizer.json)"
+    if with_weights:
+        weights = _weight_files(folder)
+        if not weights:
+            return "weights (model.safetensors)"
+        for shard in _listed_shards(weights):
+            if not shard.exists():
+                return shard.name
+    if not (_has_tokenizer(folder) or _is_adapter(folder)):
+        return "tokenizer (tokenizer.json)"
+    return None
 
 
 def _fetch(name: str, with_weights: bool, revision: str | None) -> Path:
+    """Return the model's folder in the hub's cache, after downloading what that lacks."""
     try:
-        for cached in (
-            try_to_load_from_cache(name, file, revision=revision) for file in (_CONFIG, _ADAPTER)
-        ):
+        for file in (_CONFIG, _ADAPTER):
+            cached = try_to_load_from_cache(name, file, revision=revision)
             if isinstance(cached, str) and not _what_is_missing(Path(cached).parent, with_weights):
                 return Path(cached).parent
-        # snapshot_download asks for the repository's tree, which not every mirror of the hub has.
-        names = [
-            f.rfilename
-            for f in model_info(name, revision=revision).siblings or ()
-            if "/" not in f.rfilename.removeprefix(_TEMPLATES) and not f.rfilename.endswith(LOGS)
-        ]
-        small = [file for pattern in SMALL_FILES for file in matching(names, pattern)]
-        weights = next(filter(None, (matching(names, pattern) for pattern in _WEIGHTS)), [])
-        download = partial(hf_hub_download, name, revision=revision)
-        with ThreadPoolExecutor(8) as threads:
-            paths = threads.map(download, small + weights if with_weights else small)
-            folder = min(Path(path).parent for path in paths)
-            shards = _listed_shards(_weight_files(folder)) if with_weights else []
-            list(threads.map(download, [shard.name for shard in shards if not shard.exists()]))
-        for licence in (file for pattern in LICENCES for file in matching(names, pattern)):
-            # Some mirrors list these, but lack them.
-            with suppress(OSError):
-                download(licence)
-        return folder
+        return _download(name, with_weights, revision)
     # The hub's client raises its own errors, its HTTP library's and the system's.
     except Exception as error:
         raise InputError(
             f"model.name: {name} is not a folder, and the Hugging Face hub did not provide it "
             f"({first_line(error)})"
         ) from None
+
+
+def _download(name: str, with_weights: bool, revision: str | None) -> Path:
+    # snapshot_download asks for the repository's tree, which not every mirror of the hub has.
+    names = []
+    for sibling in model_info(name, revision=revision).siblings or ():
+        is_in_a_subfolder = "/" in sibling.rfilename.removeprefix(_TEMPLATES)
+        if not is_in_a_subfolder and not sibling.rfilename.endswith(LOGS):
+            names.append(sibling.rfilename)
+    wanted = _matching_any(names, SMALL_FILES)
+    if with_weights:
+        wanted += _weights_among(names)
+    download = partial(hf_hub_download, name, revision=revision)
+    with ThreadPoolExecutor(8) as threads:
+        paths = threads.map(download, wanted)
+        folder = min(Path(path).parent for path in paths)
+        if with_weights:
+            shards = _listed_shards(_weight_files(folder))
+            missing = [shard.name for shard in shards if not shard.exists()]
+            list(threads.map(download, missing))
+    for licence in _matching_any(names, LICENCES):
+        # Some mirrors list these, but lack them.
+        with suppress(OSError):
+            download(licence)
+    return folder
+
+
+def _matching_any(names: list[str], patterns: tuple[str, ...]) -> list[str]:
+    found = []
+    for pattern in patterns:
+        found += matching(names, pattern)
+    return found
+
+
+def _weights_among(names: list[str]) -> list[str]:
+    """Pick the weights from a repository's files, in the first format that it has."""
+    for pattern in _WEIGHTS:
+        found = matching(names, pattern)
+        if found:
+            return found
+    return []

@@ -20,7 +20,9 @@ def load_module(files: ModelFiles, classifies: bool = False, **settings: Any) ->
     except Exception as error:
         where = " with ".join(map(str, [files.folder, *files.adapters]))
         raise InputError(f"model.name: cannot load {where}: {first_line(error)}") from None
-    if names := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
+    mismatched = [entry[0] for entry in report["mismatched_keys"]]
+    names = sorted([*report["missing_keys"], *mismatched])
+    if names:
         raise InputError(f"model.name: {files.folder} has no {names[0]} that fits its config.json.")
     if getattr(module, "is_quantized", False):
         raise InputError(f"model.name: {files.folder} is quantized, and so cannot be trained.")

@@ -1,4 +1,4 @@
-"""The adapter for peft, tested with version 0.22."""
+"""LoRA through peft, tested with version 0.22."""
 
 import warnings
 from collections.abc import Iterator
@@ -24,25 +24,14 @@ class Adapter:
     def __init__(self, module: Any, config: Config) -> None:
         import peft  # it takes a second to import
 
-        lora, head = config.lora, module.get_output_embeddings()
+        lora = config.lora
         assert lora.rank
-        linear = [
-            name for name, layer in module.named_modules() if is_linear(layer) and layer is not head
-        ]
-        for target in () if lora.targets == ["all-linear"] else lora.targets:
-            # peft passes over a target that matches nothing.
-            if not any(f".{name}".endswith(f".{target}") for name in linear):
-                raise InputError(
-                    f"lora.targets: {target} is not a linear layer inside the model. "
-                    f"Those are {', '.join(sorted({name.split('.')[-1] for name in linear}))}."
-                )
-        targets: Any = "all-linear" if lora.targets == ["all-linear"] else lora.targets
-        has_experts = bool(expert_blocks(module))
+        head = module.get_output_embeddings()
         settings = peft.LoraConfig(
             task_type="CAUSAL_LM",
             r=lora.rank,
             lora_alpha=lora.rank if lora.alpha == "auto" else lora.alpha,
-            target_modules=_beside_experts(linear, lora.targets) if has_experts else targets,
+            target_modules=_target_modules(module, lora.targets),
         )
         # Every rank must start from the same adapter, and it must follow from the run's seed.
         with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
@@ -54,7 +43,9 @@ class Adapter:
             except ValueError as error:
                 raise InputError(f"lora.targets: {first_line(error)}") from None
         module.eval()
-        self._layers = {n: each for n, each in module.named_modules() if hasattr(each, "lora_A")}
+        self._layers = {
+            name: layer for name, layer in module.named_modules() if hasattr(layer, "lora_A")
+        }
         for name, layer in self._layers.items():
             if layer.base_layer is head or not is_linear(layer.base_layer):
                 raise InputError(f"lora.targets: {name} is not a linear layer inside the model.")
@@ -64,19 +55,20 @@ class Adapter:
     def merged(
         self, name: str, base: torch.Tensor, adapter: dict[str, torch.Tensor], device: torch.device
     ) -> torch.Tensor:
-        """One of the model's own parameters, by its name without LoRA, with the adapter added."""
+        """Return the parameter `base` with the adapter added. `name` is its name without LoRA."""
         owner, _, kind = name.rpartition(".")
         if kind != "weight" or owner not in self._layers:
             return base
         layer = self._layers[owner]
-        a, b = (adapter[f"{owner}.lora_{part}.{_NAME}.weight"].to(device).float() for part in "AB")
+        a = adapter[f"{owner}.lora_A.{_NAME}.weight"].to(device).float()
+        b = adapter[f"{owner}.lora_B.{_NAME}.weight"].to(device).float()
         change = (b @ a).mul_(layer.scaling[_NAME])
         exact = base.to(device) + (change.t() if layer.fan_in_fan_out else change)
         del change
         return rounded(exact, base.dtype, name)
 
     def save(self, folder: Path, base: str, revision: str | None) -> None:
-        """Write it for peft, as an adapter of the model that `base` and `revision` name."""
+        """Write the adapter for peft, over the model that `base` and `revision` name."""
         settings = self._peft.peft_config[_NAME]
         settings.base_model_name_or_path = base
         settings.revision = revision
@@ -86,7 +78,7 @@ class Adapter:
 
     @contextmanager
     def taken_out(self) -> Iterator[None]:
-        """For a while, the module has its plain layers again."""
+        """Give the module its layers without LoRA back, for the length of the block."""
         module = self._peft.get_base_model()
         for name, layer in self._layers.items():
             module.set_submodule(name, layer.base_layer)
@@ -99,14 +91,31 @@ class Adapter:
         _merge(self._peft)
 
 
-def _beside_experts(linear: list[str], targets: list[str]) -> list[str]:
-    """peft takes these three names to mean the experts' and routers' own tensors, anywhere."""
-    ends = {name.rpartition(".")[2] for name in linear} if targets == ["all-linear"] else targets
-    feed_forward = ("gate_proj", "up_proj", "down_proj")
-    return sorted(end for end in ends if end in targets or end not in feed_forward)
+def _target_modules(module: Any, targets: list[str]) -> Any:
+    """Check `lora.targets`, and return them as peft must be given them."""
+    head = module.get_output_embeddings()
+    linear = [
+        name for name, layer in module.named_modules() if is_linear(layer) and layer is not head
+    ]
+    short_names = {name.rpartition(".")[2] for name in linear}
+    has_experts = bool(expert_blocks(module))
+    if targets == ["all-linear"]:
+        if not has_experts:
+            return "all-linear"
+        # peft takes these three names to mean the experts' and routers' own tensors, anywhere.
+        return sorted(short_names - {"gate_proj", "up_proj", "down_proj"})
+    for target in targets:
+        # peft passes over a target that matches nothing.
+        if not any(f".{name}".endswith(f".{target}") for name in linear):
+            raise InputError(
+                f"lora.targets: {target} is not a linear layer inside the model. "
+                f"Those are {', '.join(sorted(short_names))}."
+            )
+    return sorted(targets) if has_experts else targets
 
 
 def merged_with(module: Any, adapter: Path) -> Any:
+    """Return the module with the adapter in this folder merged into its weights."""
     import peft
 
     with warnings.catch_warnings():
@@ -116,9 +125,9 @@ def merged_with(module: Any, adapter: Path) -> Any:
 
 
 def _merge(adapted: Any) -> Any:
-    """peft would round each sum to the nearest bfloat16, and so lose most of a small change.
+    """Merge one layer at a time in float32, and put the result back where the weights lay.
 
-    So it merges one layer at a time in float32, and the result goes back to where the weights lay.
+    peft would round each sum to the nearest bfloat16, and so lose most of a small change.
     """
     from peft.tuners.tuners_utils import BaseTunerLayer
 
@@ -131,14 +140,15 @@ def _merge(adapted: Any) -> Any:
         layer.merge()
         for name, parameter in layer.get_base_layer().named_parameters():
             place = places[name]
-            parameter.data = place.copy_(rounded(parameter.data, place.dtype, f"{owner}.{name}"))
+            place.copy_(rounded(parameter.data, place.dtype, f"{owner}.{name}"))
+            parameter.data = place
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*already merged|Already following adapters")
         return adapted.merge_and_unload()
 
 
 def plain_name(name: str) -> str:
-    """What a parameter of the model was called before LoRA wrapped its layer."""
+    """Return what a parameter of the model was called before LoRA wrapped its layer."""
     return name.replace(".base_layer.", ".")
 
 

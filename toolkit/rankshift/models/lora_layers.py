@@ -50,7 +50,10 @@ def _with_change(
 
 
 class _Product(torch.autograd.Function):
-    """Autograd's own would save a view of the frozen weight, and so keep it gathered in ZeRO-3."""
+    """The product of the rows and a frozen weight, plus the change.
+
+    Autograd's own would save a view of that weight, and so keep it gathered in ZeRO-3.
+    """
 
     @staticmethod
     def forward(ctx: Any, rows: Any, change: Any, weight: Any, is_by_output: bool) -> Any:
@@ -61,7 +64,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, Any, None, None]:
         (weight,) = ctx.saved_tensors
-        of_rows = None
+        rows_gradient = None
         if ctx.needs_input_grad[0]:
-            of_rows = gradient @ (weight if ctx.is_by_output else weight.t())
-        return of_rows, gradient, None, None
+            rows_gradient = gradient @ (weight if ctx.is_by_output else weight.t())
+        return rows_gradient, gradient, None, None

@@ -44,8 +44,9 @@ class Model:
         run: Config | None = None,
         classifies: bool = False,
     ) -> None:
-        """`run` is the config of the run that trains it."""
-        self.device, self._serves_both_roles = device, serves_both_roles
+        """Load the model. `run` is the config of the run that trains it, if one does."""
+        self.device = device
+        self._serves_both_roles = serves_both_roles
         self.files = files
         self.folder = files.folder
         lora = run if run and run.lora.rank else None
@@ -54,15 +55,21 @@ class Model:
         self.shares_prompts = not self.why_padded
         if self.shares_prompts:
             device.tune(self.module)
-        self.head_gives_logits = self.shares_prompts or (
-            not classifies and head_gives_logits(self.folder)
-        )
+        if classifies:
+            self.head_gives_logits = False
+        else:
+            self.head_gives_logits = self.shares_prompts or head_gives_logits(self.folder)
         self.rope_switch = switch_length(self.module, run.rollout if run else None)
         self.module.routing = Routing(self.module, bool(run and run.train.replay_routing))
         self.adapter = Adapter(self.module, lora) if lora else None
         named: dict[str, torch.nn.Parameter] = dict(self.module.named_parameters())
-        self.parameters = {n: p for n, p in named.items() if p.requires_grad or not lora}
-        self._frozen = {plain_name(n): p for n, p in named.items() if n not in self.parameters}
+        self.parameters: dict[str, torch.nn.Parameter] = {}
+        self._frozen: dict[str, torch.nn.Parameter] = {}
+        for name, parameter in named.items():
+            if lora and not parameter.requires_grad:
+                self._frozen[plain_name(name)] = parameter
+            else:
+                self.parameters[name] = parameter
         self.layout = Layout(self.parameters.items())
         self.base_layout = Layout(self._frozen.items()) if lora else self.layout
         self._base: Weights | None = None
@@ -74,13 +81,15 @@ class Model:
 
     def read_pretrained(self, span: slice, out: torch.Tensor, base: bool = False) -> None:
         """Copy a slice of version 0, or of the base. Call it before any weights are given."""
-        for name, (place, _) in (self.base_layout if base else self.layout).places.items():
-            start, stop = max(span.start, place.start), min(span.stop, place.stop)
+        layout = self.base_layout if base else self.layout
+        parameters = self._frozen if base and self.adapter else self.parameters
+        for name, (place, _) in layout.places.items():
+            start = max(span.start, place.start)
+            stop = min(span.stop, place.stop)
             if start < stop:
-                parameter = self._frozen[name] if base and self.adapter else self.parameters[name]
-                out[start - span.start : stop - span.start] = parameter.detach().reshape(-1)[
-                    start - place.start : stop - place.start
-                ]
+                in_out = slice(start - span.start, stop - span.start)
+                in_parameter = slice(start - place.start, stop - place.start)
+                out[in_out] = parameters[name].detach().reshape(-1)[in_parameter]
 
     def rest_on(self, base: Weights) -> None:
         """Under LoRA, take the model's own weights from here, and drop this rank's copy."""
@@ -93,13 +102,13 @@ class Model:
                 self._frozen[name].data = view
 
     def reference(self, base: Weights) -> Weights:
-        """Weights in this model's layout, with which it computes what it did before the run."""
+        """Return the weights with which this model computes what it did before the run."""
         if not self.adapter:
             return base
         return Weights(base.version, base.flat.new_zeros(self.layout.elements), self.layout)
 
     def whole(self, weights: Weights) -> Iterator[tuple[str, torch.Tensor]]:
-        """The parameters of a plain model that computes this version, one at a time."""
+        """Yield this version's parameters one at a time, with any adapter merged in."""
         if not (self.adapter and self._base):
             yield from weights.layout.views(weights.flat)
             return
@@ -110,14 +119,16 @@ class Model:
     def load(self, weights: Weights) -> None:
         """Compute with these weights, on the device."""
         if not self._loaded or weights.version != self._loaded.version:
-            previous, self._flat = self._flat, self.device.device_copy(weights.flat, self._flat)
+            previous = self._flat
+            self._flat = self.device.device_copy(weights.flat, previous)
             if self._flat is not previous:
                 self._point_at(self._flat)
             if previous is None:
                 self._place_base(self.device.torch)
                 self.module.to(self.device.torch)
             is_copy = self._flat.data_ptr() != weights.flat.data_ptr()
-            self.device_weights, self._loaded = self._flat if is_copy else None, weights
+            self.device_weights = self._flat if is_copy else None
+            self._loaded = weights
         if self.fingerprint() != fingerprint(weights.flat):
             raise JobError(f"the weights on the device are not those of version {weights.version}.")
 
@@ -132,7 +143,12 @@ class Model:
         """Hold these weights where they lie, in host memory, and none on the device."""
         self._point_at(weights.flat)
         self._place_base(torch.device("cpu"))
-        self._flat = self.device_weights = self._loaded = None
+        self._forget_loaded_weights()
+
+    def _forget_loaded_weights(self) -> None:
+        self._flat = None
+        self.device_weights = None
+        self._loaded = None
 
     def release(self) -> None:
         """Give up device memory as the rank changes role. Weights that both roles use stay."""
@@ -141,8 +157,9 @@ class Model:
         self.device.release_cached_memory()
 
     def replica(self, weights: Weights) -> "Model":
-        """A second module, to take apart or to load apart. It starts as views of the store."""
-        twin, views = copy.copy(self), self.layout.views(weights.flat)
+        """Make a second module to shard or to load on its own. It starts as views of the store."""
+        twin = copy.copy(self)
+        views = self.layout.views(weights.flat)
         twin.parameters = {name: torch.nn.Parameter(view) for name, view in views}
         copies = {id(self.parameters[name]): new for name, new in twin.parameters.items()}
         if self._base:
@@ -150,12 +167,13 @@ class Model:
             twin._frozen = {name: torch.nn.Parameter(view, False) for name, view in base}
             copies |= {id(self._frozen[name]): new for name, new in twin._frozen.items()}
         twin.module = copy.deepcopy(self.module, copies)
-        twin._flat = twin.device_weights = twin._loaded = None
+        twin._forget_loaded_weights()
         twin._serves_both_roles = False
         twin.head = twin.module.get_output_embeddings()
         return twin
 
     def recompute_layers(self) -> None:
+        """Turn activation checkpointing on."""
         # transformers' own switch works only in training mode, which turns dropout on.
         for layer in self.module.modules():
             if isinstance(layer, GradientCheckpointingLayer):
@@ -191,5 +209,5 @@ class Model:
         return self.device.has_flash(self.module.dtype, size)
 
     def hidden_states(self, ids: torch.Tensor, positions: torch.Tensor, packing: Attention) -> Any:
-        """What the head reads, for a packed sequence. Only for a model that shares prompts."""
+        """Compute the head's input for a packed sequence. The model must share prompts."""
         return packed(self.module, ids, positions, packing)

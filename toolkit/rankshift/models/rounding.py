@@ -15,7 +15,7 @@ _LOWER_HALF = 2**16
 
 
 def rounded(exact: torch.Tensor, dtype: torch.dtype, name: str) -> torch.Tensor:
-    """`exact` is in float32. The parameter's `name` seeds the draws, alike on every device."""
+    """Round float32 values to `dtype`. The parameter's `name` seeds the draws on any device."""
     if dtype != torch.bfloat16:
         return exact.to(dtype)
     table = exact.reshape(-1, exact.shape[-1])
@@ -24,7 +24,7 @@ def rounded(exact: torch.Tensor, dtype: torch.dtype, name: str) -> torch.Tensor:
     # that their sum needs. A draw for each weight would take minutes at 70B.
     generator = np.random.RandomState(zlib.crc32(name.encode()))
     draws = torch.from_numpy(generator.randint(_LOWER_HALF, size=rows + columns, dtype=np.int32))
-    of_rows, of_columns = draws.to(exact.device).split([rows, columns])
-    bits = (of_rows[:, None] + of_columns).bitwise_and_(_LOWER_HALF - 1)
+    row_draws, column_draws = draws.to(exact.device).split([rows, columns])
+    bits = (row_draws[:, None] + column_draws).bitwise_and_(_LOWER_HALF - 1)
     bits.add_(table.view(torch.int32)).bitwise_and_(-_LOWER_HALF)
     return bits.view(torch.float32).to(dtype).view(exact.shape)

@@ -14,17 +14,18 @@ from torch.overrides import TorchFunctionMode
 
 
 def pack(experts: np.ndarray) -> bytes:
-    """A token's experts in each layer. No bytes at all mean that they are not known."""
+    """Encode a token's experts in each layer. No bytes at all mean that they are not known."""
     return (experts.astype(np.int32) + 1).astype("<u2").tobytes()
 
 
 def expert_blocks(module: torch.nn.Module) -> dict[int, Any]:
-    """By their layer's number."""
-    return {
-        int(next(filter(str.isdigit, name.split(".")))): block
-        for name, block in module.named_modules()
-        if hasattr(getattr(block, "experts", None), "num_experts")
-    }
+    """Find the mixture-of-experts blocks, by their layer's number."""
+    blocks = {}
+    for name, block in module.named_modules():
+        if hasattr(getattr(block, "experts", None), "num_experts"):
+            layer = next(part for part in name.split(".") if part.isdigit())
+            blocks[int(layer)] = block
+    return blocks
 
 
 class Routing:
@@ -35,22 +36,24 @@ class Routing:
         self.experts = max((block.experts.num_experts for block in blocks.values()), default=0)
         self.replays = replays
         self.forced: torch.Tensor | None = None
-        """(tokens, layers, experts), with -1 where the router may choose."""
+        """The experts to use, as (tokens, layers, experts). At -1 the router may choose."""
         self.chosen: dict[int, torch.Tensor] = {}
-        """By layer, for the tokens of the last pass."""
+        """The experts that the tokens of the last pass went to, by layer."""
         self._loads: torch.Tensor | None = None
         for at, layer in enumerate(self.layers):
             blocks[layer].forward = partial(_watched, self, at, blocks[layer].forward)
 
     def force(self, packed: Sequence[bytes], upload: Callable[..., torch.Tensor]) -> None:
-        """For the next pass, and for its layers when they are computed again."""
-        if self.replays:
-            size = 2 * len(self.layers) * self.top_k
-            table = np.frombuffer(b"".join(each.ljust(size, b"\0") for each in packed), "<u2")
-            self.forced = upload(table.astype(np.int64) - 1).view(len(packed), -1, self.top_k)
+        """Set each token's experts for the next pass, and for its layers' recomputation."""
+        if not self.replays:
+            return
+        token_bytes = 2 * len(self.layers) * self.top_k
+        joined = b"".join(each.ljust(token_bytes, b"\0") for each in packed)
+        experts = np.frombuffer(joined, "<u2").astype(np.int64) - 1
+        self.forced = upload(experts).view(len(packed), -1, self.top_k)
 
     def last_pass(self) -> torch.Tensor:
-        """(tokens, layers, experts)."""
+        """Return the experts that the last pass chose, as (tokens, layers, experts)."""
         return torch.stack([self.chosen[at] for at in range(len(self.layers))], dim=1)
 
     def count(self, tokens: torch.Tensor) -> None:
@@ -62,8 +65,11 @@ class Routing:
             self._loads.scatter_add_(1, chosen, torch.ones_like(chosen))
 
     def finish(self) -> np.ndarray | None:
-        """Call it after a backward pass. Returns the tokens of each layer's each expert."""
-        loads, self._loads, self.forced, self.chosen = self._loads, None, None, {}
+        """End a backward pass, and return how many tokens each expert of each layer got."""
+        loads = self._loads
+        self._loads = None
+        self.forced = None
+        self.chosen = {}
         return None if loads is None else np.array(loads.tolist())
 
 
@@ -77,14 +83,18 @@ def _watched(routing: Routing, at: int, forward: Callable[..., Any], *args: Any,
 class _AtTheRouter(TorchFunctionMode):
     def __init__(self, routing: Routing, at: int) -> None:
         super().__init__()
-        self._routing, self._at = routing, at
+        self._routing = routing
+        self._at = at
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, routing = func(*args, **kwargs or {}), self._routing
+        result = func(*args, **(kwargs or {}))
+        routing = self._routing
         if func not in (torch.topk, torch.Tensor.topk):
             return result
-        scores, chosen = args[0], result[1]
-        if (scores.shape[-1], chosen.shape[1:]) != (routing.experts, (routing.top_k,)):
+        scores = args[0]
+        chosen = result[1]
+        is_the_router = scores.shape[-1] == routing.experts and chosen.shape[1:] == (routing.top_k,)
+        if not is_the_router:
             return result
         if routing.forced is not None:
             forced = routing.forced[:, self._at]

@@ -38,14 +38,18 @@ def trained_layout(folder: Path, config: Config) -> Layout:
         with torch.device("meta"):
             Adapter(module, config)
     return Layout(
-        p for p in module.named_parameters() if p[1].requires_grad or not config.lora.rank
+        (name, parameter)
+        for name, parameter in module.named_parameters()
+        if parameter.requires_grad or not config.lora.rank
     )
 
 
 def head_gives_logits(folder: Path) -> bool:
     """Whether the model returns its head's output as it is. Some scale it, or cap it."""
-    module, outputs = empty_module(folder).eval(), []
-    if type(head := module.get_output_embeddings()) is not torch.nn.Linear:
+    module = empty_module(folder).eval()
+    outputs = []
+    head = module.get_output_embeddings()
+    if type(head) is not torch.nn.Linear:
         return False
     # The layers have no part in the answer, and experts cannot run without values.
     for layers in list(module.modules()):
@@ -97,41 +101,45 @@ class Shape:
     @classmethod
     @functools.cache
     def read(cls, folder: Path, classifies: bool = False) -> "Shape":
-        text = (module := empty_module(folder, classifies)).config.get_text_config()
+        module = empty_module(folder, classifies)
+        text = module.config.get_text_config()
 
         def size(name: str, default: int) -> int:
-            return value if isinstance(value := getattr(text, name, None), int) else default
+            value = getattr(text, name, None)
+            return value if isinstance(value, int) else default
 
-        blocks, mlp = expert_blocks(module).values(), size("intermediate_size", 0)
+        blocks = expert_blocks(module).values()
+        mlp = size("intermediate_size", 0)
         if blocks:
             mlp = size("moe_intermediate_size", mlp) * size("num_experts_per_tok", 1)
-        layers, hidden = size("num_hidden_layers", 1), size("hidden_size", 1)
+        layers = size("num_hidden_layers", 1)
+        hidden = size("hidden_size", 1)
         heads = size("num_attention_heads", 1)
         head_size = size("head_dim", hidden // heads)
         return cls(
-            Layout(module.named_parameters()).elements,
-            max(parameter.numel() for parameter in module.parameters()),
-            layers,
-            hidden,
-            mlp or 4 * hidden,
-            size("vocab_size", 1),
-            size("max_position_embeddings", 2048),
-            heads * head_size,
-            size("num_key_value_heads", heads) * head_size,
-            any(map(is_plain_rms_norm, module.modules())),
-            any(name.endswith(".q_norm") for name, _ in module.named_modules()),
-            bool(getattr(module.config, "tie_word_embeddings", False)),
-            sum(p.numel() for block in blocks for p in block.experts.parameters()),
-            len(blocks) * size("num_experts_per_tok", 1),
+            parameters=Layout(module.named_parameters()).elements,
+            largest_parameter=max(parameter.numel() for parameter in module.parameters()),
+            layers=layers,
+            hidden=hidden,
+            mlp=mlp or 4 * hidden,
+            vocabulary=size("vocab_size", 1),
+            context=size("max_position_embeddings", 2048),
+            queries=heads * head_size,
+            keys=size("num_key_value_heads", heads) * head_size,
+            is_like_llama=any(map(is_plain_rms_norm, module.modules())),
+            norms_heads=any(name.endswith(".q_norm") for name, _ in module.named_modules()),
+            is_tied=bool(getattr(module.config, "tie_word_embeddings", False)),
+            in_experts=sum(p.numel() for block in blocks for p in block.experts.parameters()),
+            routes=len(blocks) * size("num_experts_per_tok", 1),
         )
 
     @property
     def cache_values(self) -> int:
-        """Keys and values for one token, over all layers."""
+        """How many values one token adds to the KV cache, over all layers."""
         return 2 * self.layers * self.keys
 
     def cpu_cache_bytes(self, width: int, rollout: RolloutConfig) -> int:
-        """vLLM's cache on a CPU. It wants room for one sequence of full length at least."""
+        """Size vLLM's cache on a CPU. It wants room for one sequence of full length at least."""
         longest = rollout.max_model_len or self.context
         # Each sample fills its last block of 128 tokens only in part.
         tokens = 128 * min(rollout.max_sequences, 64)

@@ -22,20 +22,19 @@ _SCALES = ("rank_pattern", "alpha_pattern")
 
 
 def can_join(adapters: Sequence[Path], module: Any) -> bool:
-    """Whether each is plain LoRA, on linear layers inside the module."""
+    """Whether each adapter is plain LoRA, on linear layers inside the module."""
     head = module.get_output_embeddings()
-    plain = {
-        _PREFIX + name.removesuffix(".base_layer") + part
-        for name, layer in module.named_modules()
-        if is_linear(layer) and layer is not head
-        for part in (_A, _B)
-    }
+    joinable = set()
+    for name, layer in module.named_modules():
+        if is_linear(layer) and layer is not head:
+            stem = _PREFIX + name.removesuffix(".base_layer")
+            joinable |= {stem + _A, stem + _B}
     for adapter in adapters:
         settings = files.read_json(adapter / SETTINGS)
         # Other starts, such as PiSSA's, change the base as the adapter is loaded.
         keeps_base = settings.get("init_lora_weights", True) in (True, False, "gaussian", "eva")
         is_variant = any(map(settings.get, _VARIANTS + _SCALES))
-        if is_variant or not keeps_base or not read_tensors(adapter).keys() <= plain:
+        if is_variant or not keeps_base or not read_tensors(adapter).keys() <= joinable:
             return False
     return True
 
@@ -50,7 +49,8 @@ def join(folder: Path, earlier: Sequence[Path]) -> None:
     for layer in layers:
         inputs = shapes[layer + _A][1]
         outputs = shapes[layer + _B][0]
-        every_a, every_b = [], []
+        every_a = []
+        every_b = []
         for part, tensors in parts:
             a = tensors.get(layer + _A, torch.zeros(part["r"], inputs))
             b = tensors.get(layer + _B, torch.zeros(outputs, part["r"]))
@@ -69,4 +69,5 @@ def join(folder: Path, earlier: Sequence[Path]) -> None:
 
 
 def _scale(settings: dict[str, Any]) -> float:
-    return settings["lora_alpha"] / settings["r"] ** (0.5 if settings.get("use_rslora") else 1)
+    exponent = 0.5 if settings.get("use_rslora") else 1
+    return settings["lora_alpha"] / settings["r"] ** exponent

@@ -28,12 +28,15 @@ def stream(model: Model, weights: Weights) -> None:
 
 
 def _layers(module: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, list[Any]]]:
+    """Yield each module that moves to the device as one, with its parameters."""
     # A layer may use a child's weights without calling the child.
     is_whole = isinstance(module, GradientCheckpointingLayer)
-    if parameters := list(module.parameters(recurse=is_whole)):
+    parameters = list(module.parameters(recurse=is_whole))
+    if parameters:
         yield module, parameters
-    for child in () if is_whole else module.children():
-        yield from _layers(child)
+    if not is_whole:
+        for child in module.children():
+            yield from _layers(child)
 
 
 def _place(at_rest: list[tuple[Any, torch.Tensor]], device: torch.device, *_: Any) -> None:

@@ -34,7 +34,7 @@ def copy_files(source: ModelFiles, folder: Path, has_new_template: bool) -> None
 
 
 def tensors(module: Any, source: Path, saved: Collection[str]) -> dict[str, torch.Tensor]:
-    """Those that the module has no place for, such as a vision tower or a speculative head.
+    """Return the tensors that the module has no place for: a vision tower, a speculative head.
 
     A tensor that it holds under another name must stay behind, or it could replace the trained one.
     """
@@ -42,14 +42,15 @@ def tensors(module: Any, source: Path, saved: Collection[str]) -> dict[str, torc
     prefix = f"{module.base_model_prefix}."
 
     def short(name: str) -> str:
-        """Some checkpoints leave the prefix out."""
+        """Drop the prefix, which some checkpoints leave out."""
         return name.removeprefix(prefix)
 
     # A tied tensor is in the state under each of its names, and saved under one.
     state = module.state_dict()
     held = {short(name) for name in [*saved, *state, *dict(module.named_buffers())]}
     rest = [name for name in came_in if short(name) not in held and not name.endswith(_CONSTANTS)]
-    is_renamed = not set(map(short, saved)) <= set(map(short, [*came_in, *_tied(state)]))
+    known = {short(name) for name in [*came_in, *_tied(state)]}
+    is_renamed = any(short(name) not in known for name in saved)
     if rest and is_renamed:
         log.warning(
             f"transformers renames the tensors of {source}, so it cannot be told which of them "

@@ -22,7 +22,7 @@ def _round_up(number: int, multiple: int) -> int:
 
 
 class Shard(NamedTuple):
-    """Values of one parameter that one of a ZeRO-3 team holds."""
+    """The values of one parameter that one member of a ZeRO-3 team holds."""
 
     name: str
     member: int
@@ -44,13 +44,14 @@ class Layout:
         self._in_order = [(name, place) for name, (place, _) in self.places.items()]
 
     def shards(self, span: slice, members: int) -> Iterator[Shard]:
-        """Those inside a span, in order. ZeRO-3 cuts each parameter into equal parts."""
+        """Yield the shards inside a span, in order. ZeRO-3 cuts a parameter into equal parts."""
         first = bisect_right(self._in_order, span.start, key=lambda each: each[1].stop)
         for name, place in self._in_order[first:]:
             if place.start >= span.stop:
                 return
             size = math.ceil((place.stop - place.start) / members)
-            start, end = max(place.start, span.start), min(place.stop, span.stop)
+            start = max(place.start, span.start)
+            end = min(place.stop, span.stop)
             while start < end:
                 member, offset = divmod(start - place.start, size)
                 stop = min(end, start - offset + size)
@@ -62,7 +63,7 @@ class Layout:
             yield name, flat[span].view(shape)
 
     def describe(self) -> list[tuple[str, int, list[int]]]:
-        """Each parameter's name, offset and shape."""
+        """List each parameter's name, offset and shape."""
         return [(name, span.start, list(shape)) for name, (span, shape) in self.places.items()]
 
 
@@ -77,4 +78,5 @@ class Weights:
 
 def fingerprint(flat: torch.Tensor) -> int:
     """A checksum of a few thousand values from all over the weights."""
-    return zlib.crc32(flat[:: len(flat) // 4096 | 1].float().cpu().numpy().tobytes())
+    odd_stride = (len(flat) // 4096) | 1
+    return zlib.crc32(flat[::odd_stride].float().cpu().numpy().tobytes())
