@@ -33,7 +33,7 @@ class Stream(Protocol):
     ) -> None: ...
 
     def record(self) -> Event:
-        """An event that follows all work queued so far."""
+        """Return an event that follows all work queued so far."""
 
     def wait(self, event: Event) -> None:
         """Hold back later work until the event."""
@@ -41,21 +41,21 @@ class Stream(Protocol):
 
 class Accelerator(Protocol):
     def current(self) -> Stream:
-        """The stream on which the caller computes."""
+        """Return the stream on which the caller computes."""
 
     def stream(self) -> Stream:
-        """A new stream."""
+        """Make a new stream."""
 
     def adopt_thread(self) -> None:
-        """Call it first in a new thread, which would otherwise take memory on GPU 0."""
+        """Bind a new thread to this GPU. Without that it would take memory on GPU 0."""
 
     def holds(self, tensor: torch.Tensor) -> bool: ...
 
     def empty(self, elements: int) -> torch.Tensor:
-        """fp32 values in device memory."""
+        """Allocate so many fp32 values in device memory."""
 
     def spare_bytes(self) -> int:
-        """Memory that no step has needed so far. Negative when it is getting tight."""
+        """Return the memory that no step has needed yet. It is negative when that gets tight."""
 
     def release(self) -> None:
         """Give freed memory back to the driver."""
@@ -101,7 +101,7 @@ class CudaStream:
 
 
 class Cuda:
-    """Also ROCm, which torch presents under the same names."""
+    """An NVIDIA GPU, or an AMD one: torch presents ROCm under the same names."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device

@@ -21,7 +21,7 @@ class Settings(NamedTuple):
 
     @classmethod
     def of(cls, group: Mapping[str, Any], step: int, shrink: float = 1.0) -> "Settings":
-        """From one of a torch optimizer's parameter groups."""
+        """Read the settings from one of a torch optimizer's parameter groups."""
         betas = (float(group["betas"][0]), float(group["betas"][1]))
         return cls(step, float(group["lr"]), group["weight_decay"], betas, group["eps"], shrink)
 
@@ -29,7 +29,10 @@ class Settings(NamedTuple):
 def update(
     states: Sequence[Sequence[torch.Tensor]], gradients: Sequence[torch.Tensor], settings: Settings
 ) -> None:
-    """Each state is a master and its two moments. All tensors are flat fp32, on one device."""
+    """Take one AdamW step in place.
+
+    Each state is a master and its two moments. All tensors are flat fp32, on one device.
+    """
 
     def scalar(value: float) -> torch.Tensor:
         return torch.full((), value, dtype=torch.float32, device=gradients[0].device)

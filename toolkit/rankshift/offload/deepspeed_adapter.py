@@ -40,7 +40,7 @@ def interleave_deepspeed(
     subgroup_size: int | None = None,
     allow_untested_version: bool = False,
 ) -> None:
-    """Call it on every rank, with the engine that `deepspeed.initialize` returned."""
+    """Give the engine from `deepspeed.initialize` the interleaved update. Call it on each rank."""
     version = importlib.metadata.version("deepspeed")
     is_tested = SpecifierSet(TESTED_VERSIONS).contains(version, prereleases=True)
     if not is_tested and not allow_untested_version:
@@ -49,15 +49,19 @@ def interleave_deepspeed(
             f"deepspeed{TESTED_VERSIONS}. Install that, or pass allow_untested_version=True."
         )
     zero = getattr(engine, "optimizer", None)
-    if problem := _unsupported(zero):
+    problem = _unsupported(zero)
+    if problem:
         raise InputError(f"interleave_deepspeed {problem}.")
     assert zero is not None
     size = subgroup_size or auto_size(sum(map(len, zero.fp32_partitioned_groups_flat)))
     accelerator = accelerator_for(engine.device)
-    together = torch.distributed.barrier
-    adapter = _Adapter(zero, Updater(accelerator, size, gpu_fraction, residents, False, together))
+    updater = Updater(
+        accelerator, size, gpu_fraction, residents, together=torch.distributed.barrier
+    )
+    adapter = _Adapter(zero, updater)
     zero.unscale_and_clip_grads = adapter.update_all
-    zero._optimizer_step = zero._reassign_or_swap_out_partitioned_parameters = lambda _: None
+    zero._optimizer_step = lambda _: None
+    zero._reassign_or_swap_out_partitioned_parameters = lambda _: None
     # With a factor from here, DeepSpeed 0.20 would go past those three, and step its own CPU Adam.
     zero._grad_scale_for_cpu_adam = lambda *_: None
     for name in _STATE_USERS:
@@ -89,21 +93,26 @@ def _unsupported(zero: Any) -> str | None:
 
 class _Adapter:
     def __init__(self, zero: Any, updater: Updater) -> None:
-        self._zero, self._updater = zero, updater
+        self._zero = zero
+        self._updater = updater
         masters = zero.fp32_partitioned_groups_flat
-        blocks = iter(updater.memory.arena([len(master) for master in masters for _ in range(3)]))
+        sizes = []
+        for master in masters:
+            sizes += [len(master)] * 3
+        blocks = iter(updater.memory.arena(sizes))
         self._moments: list[list[torch.Tensor]] = []
         self._subgroups: list[list[SubgroupState]] = []
         for master in masters:
             master.data = next(blocks).copy_(master.data)
-            self._moments.append([next(blocks), next(blocks)])
+            moments = [next(blocks), next(blocks)]
+            self._moments.append(moments)
             count = sum(map(len, self._subgroups))
-            self._subgroups.append(
-                states_of([master.data, *self._moments[-1]], updater.size, count)
-            )
+            self._subgroups.append(states_of([master.data, *moments], updater.size, count))
         self._adopt_state()
 
     def on_the_host(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap a method of DeepSpeed's, so that it finds the whole state in host memory."""
+
         @wraps(method)
         def wrapped(*args: Any, **kwargs: Any) -> Any:
             self._updater.swap_out()
@@ -114,7 +123,9 @@ class _Adapter:
         return wrapped
 
     def update_all(self, group_number: int, scaled_norm: torch.Tensor) -> None:
-        zero, updater = self._zero, self._updater
+        """Update every group when DeepSpeed asks for its first one."""
+        zero = self._zero
+        updater = self._updater
         if group_number:
             return
         shrink = float(zero.loss_scale)
@@ -128,12 +139,19 @@ class _Adapter:
             settings = Settings.of(group, int(state["step"]), shrink)
             weights = zero.fp16_partitioned_groups_flat[number].data
             on_device = bool(updater.accelerator and updater.accelerator.holds(weights))
-            parts = (cut(whole, updater.size) for whole in (master.grad, weights))
-            for subgroup, gradient, part in zip(self._subgroups[number], *parts, strict=True):
-                places = (None, part) if on_device else (part, None)
-                tasks.append(Task(subgroup, settings, gradient, False, *places))
-        sizes = (0, weights.itemsize) if on_device else (weights.itemsize, 0)
-        updater.place([task.state for task in tasks], Traffic("host", *sizes))
+            gradients = cut(master.grad, updater.size)
+            parts = cut(weights, updater.size)
+            subgroups = self._subgroups[number]
+            for subgroup, gradient, part in zip(subgroups, gradients, parts, strict=True):
+                if on_device:
+                    tasks.append(Task(subgroup, settings, gradient, device_weights=part))
+                else:
+                    tasks.append(Task(subgroup, settings, gradient, host_weights=part))
+        if on_device:
+            traffic = Traffic("host", device_weight_bytes=weights.itemsize)
+        else:
+            traffic = Traffic("host", host_weight_bytes=weights.itemsize)
+        updater.place([task.state for task in tasks], traffic)
         updater.run(tasks)
 
     def _adopt_state(self) -> None:

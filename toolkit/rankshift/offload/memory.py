@@ -24,17 +24,20 @@ class HostMemory:
     """Allocates for one device, and keeps what it has pinned alive until `close`."""
 
     def __init__(self, accelerator: Accelerator | None) -> None:
-        self._accelerator, self._has_warned = accelerator, False
+        self._accelerator = accelerator
+        self._has_warned = False
         self._pinned: list[torch.Tensor] = []
         self.close = weakref.finalize(self, _unpin, accelerator, self._pinned)
         self.close.atexit = False
 
     def arena(self, sizes: Sequence[int]) -> list[torch.Tensor]:
-        """fp32 zeros of these sizes, side by side in one block."""
+        """Allocate fp32 zeros of these sizes, side by side in one block."""
         padded = [size + -size % _CACHE_LINE_ELEMENTS for size in sizes]
-        if not (size_bytes := 4 * sum(padded)):
+        size_bytes = 4 * sum(padded)
+        if not size_bytes:
             return [torch.zeros(0, dtype=torch.float32) for _ in sizes]
-        if size_bytes > (available := available_bytes()):
+        available = available_bytes()
+        if size_bytes > available:
             raise InputError(
                 f"the optimizer's state needs {gib(size_bytes)} of host memory, and "
                 f"{gib(available)} is available. Ask for more memory, or for more nodes."
@@ -43,17 +46,19 @@ class HostMemory:
         with suppress(OSError):
             pages.madvise(mmap.MADV_HUGEPAGE)
         block = torch.frombuffer(pages, dtype=torch.float32)
-        if self._accelerator and (node := self._accelerator.numa_node()) is not None:
+        node = self._accelerator.numa_node() if self._accelerator else None
+        if node is not None:
             _prefer_node(block, node)
         # Touching the pages makes a lack of memory show at the start, and not in the first update.
         self.pin(block.zero_())
         return [part[:size] for part, size in zip(block.split(padded), sizes, strict=True)]
 
     def pin(self, tensor: torch.Tensor) -> None:
-        """Copies work without this too, only more slowly. A CPU needs none of it."""
+        """Pin a tensor if there is a GPU. Copies work without this too, only more slowly."""
         if self._accelerator is None:
             return
-        if (reason := self._accelerator.pin(tensor)) is None:
+        reason = self._accelerator.pin(tensor)
+        if reason is None:
             self._pinned.append(tensor)
         elif not self._has_warned:
             self._has_warned = True
@@ -69,8 +74,18 @@ def _unpin(accelerator: Accelerator | None, tensors: list[torch.Tensor]) -> None
 
 def _prefer_node(block: torch.Tensor, node: int) -> None:
     """Ask that untouched pages come from this NUMA node. A refusal costs only speed."""
-    if number := _SYS_MBIND.get(platform.machine()):
-        words = node // 64 + 1
-        mask = (ctypes.c_ulong * words)(*[0] * (words - 1), 1 << node % 64)
-        head = map(ctypes.c_ulong, (number, block.data_ptr(), block.nbytes, _MPOL_PREFERRED))
-        libc.syscall(*head, mask, ctypes.c_ulong(64 * words + 1), ctypes.c_ulong(0))
+    mbind = _SYS_MBIND.get(platform.machine())
+    if not mbind:
+        return
+    words = node // 64 + 1
+    mask = (ctypes.c_ulong * words)()
+    mask[words - 1] = 1 << (node % 64)
+    libc.syscall(
+        ctypes.c_ulong(mbind),
+        ctypes.c_ulong(block.data_ptr()),
+        ctypes.c_ulong(block.nbytes),
+        ctypes.c_ulong(_MPOL_PREFERRED),
+        mask,
+        ctypes.c_ulong(64 * words + 1),
+        ctypes.c_ulong(0),
+    )

@@ -18,7 +18,7 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def _flat(tensor: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
-    """`tensor` in the order of the parameter's memory, which may be channels last."""
+    """Flatten `tensor` in the order of the parameter's memory, which may be channels last."""
     if not parameter.is_contiguous():
         tensor = tensor.permute(sorted(range(tensor.dim()), key=parameter.stride, reverse=True))
     return tensor.reshape(-1)
@@ -31,6 +31,10 @@ class _Adopted:
     has_master: bool
     version: int | None = None
     """The parameter's count of in-place changes when its master last agreed with it."""
+
+    @property
+    def state_names(self) -> tuple[str, ...]:
+        return ("master", *MOMENTS) if self.has_master else MOMENTS
 
 
 class InterleavedAdamW(torch.optim.Optimizer):
@@ -83,9 +87,13 @@ class InterleavedAdamW(torch.optim.Optimizer):
         if any(p.grad.is_sparse for _, p in active):
             raise ValueError("InterleavedAdamW does not take sparse gradients.")
         self._adopt([p for _, p in active if p not in self._adopted])
-        tasks = [task for group, p in active if p.numel() for task in self._tasks(group, p)]
+        tasks: list[Task] = []
+        for group, parameter in active:
+            if parameter.numel():
+                tasks.extend(self._tasks(group, parameter))
         # Parameters that live on the CPU are updated there.
-        if movable := [task for task in tasks if task.gradient_on_device]:
+        movable = [task for task in tasks if task.gradient_on_device]
+        if movable:
             traffic = Traffic("device", 0, max(task.gradient.itemsize for task in movable))
             self._updater.place([task.state for task in movable], traffic)
         self._updater.run(tasks)
@@ -98,7 +106,7 @@ class InterleavedAdamW(torch.optim.Optimizer):
         return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Also takes `torch.optim.AdamW`'s."""
+        """Load a state that this class, or `torch.optim.AdamW`, has saved."""
         groups = state_dict["param_groups"]
         if any(group.get("amsgrad") or group.get("maximize") for group in groups):
             raise ValueError("InterleavedAdamW has neither amsgrad nor maximize.")
@@ -117,8 +125,10 @@ class InterleavedAdamW(torch.optim.Optimizer):
         self.state = own
         self._adopt([parameter for parameter in saved if parameter not in self._adopted])
         for parameter, adopted in self._adopted.items():
-            state, values = self.state[parameter], saved.get(parameter, {})
-            state["step"], adopted.version = int(values.get("step", 0)), None
+            state = self.state[parameter]
+            values = saved.get(parameter, {})
+            state["step"] = int(values.get("step", 0))
+            adopted.version = None
             for name in MOMENTS:
                 state[name].copy_(values.get(name, torch.zeros(())))
             if adopted.has_master:
@@ -131,29 +141,37 @@ class InterleavedAdamW(torch.optim.Optimizer):
         """Give these parameters their state, in one arena."""
         if not parameters:
             return
-        accelerator, size = self._updater.accelerator, self._updater.size
-        adopted = []
-        for parameter in parameters:
-            on_device = bool(accelerator and accelerator.holds(parameter))
-            if parameter.dtype not in _DTYPES or not (on_device or parameter.is_cpu):
-                raise ValueError(
-                    f"a parameter is {parameter.dtype} on {parameter.device}. InterleavedAdamW "
-                    "takes float32, bfloat16 and float16, on the CPU and on one GPU."
-                )
-            if _flat(parameter.data, parameter).data_ptr() != parameter.data_ptr():
-                raise ValueError("a parameter has gaps in memory. Make it contiguous.")
-            adopted.append(_Adopted([], on_device, on_device or parameter.dtype != torch.float32))
-        pairs = list(zip(parameters, adopted, strict=True))
-        sizes = [p.numel() for p, new in pairs for _ in range(2 + new.has_master)]
+        adopted = [self._check(parameter) for parameter in parameters]
+        sizes = []
+        for parameter, new in zip(parameters, adopted, strict=True):
+            sizes += [parameter.numel()] * len(new.state_names)
         blocks = iter(self._updater.memory.arena(sizes))
         count = sum(len(earlier.subgroups) for earlier in self._adopted.values())
-        for parameter, new in pairs:
-            flat = {name: next(blocks) for name in ("master",) * new.has_master + MOMENTS}
-            shaped = {n: t.as_strided(parameter.shape, parameter.stride()) for n, t in flat.items()}
-            self.state[parameter], self._adopted[parameter] = {"step": 0, **shaped}, new
+        for parameter, new in zip(parameters, adopted, strict=True):
+            flat = {name: next(blocks) for name in new.state_names}
+            state: dict[str, Any] = {"step": 0}
+            for name, tensor in flat.items():
+                state[name] = tensor.as_strided(parameter.shape, parameter.stride())
+            self.state[parameter] = state
+            self._adopted[parameter] = new
             master = flat.get("master", _flat(parameter.data, parameter))
-            new.subgroups = states_of([master, *map(flat.__getitem__, MOMENTS)], size, count)
+            moments = [flat[name] for name in MOMENTS]
+            new.subgroups = states_of([master, *moments], self._updater.size, count)
             count += len(new.subgroups)
+
+    def _check(self, parameter: torch.Tensor) -> _Adopted:
+        """Refuse a parameter that cannot be updated, or return its record, with no state yet."""
+        accelerator = self._updater.accelerator
+        on_device = bool(accelerator and accelerator.holds(parameter))
+        if parameter.dtype not in _DTYPES or not (on_device or parameter.is_cpu):
+            raise ValueError(
+                f"a parameter is {parameter.dtype} on {parameter.device}. InterleavedAdamW "
+                "takes float32, bfloat16 and float16, on the CPU and on one GPU."
+            )
+        if _flat(parameter.data, parameter).data_ptr() != parameter.data_ptr():
+            raise ValueError("a parameter has gaps in memory. Make it contiguous.")
+        has_master = on_device or parameter.dtype != torch.float32
+        return _Adopted([], on_device, has_master)
 
     def _follow(self, parameter: torch.Tensor) -> None:
         """Take over weights that someone else has set, as `model.load_state_dict` does."""
@@ -168,7 +186,9 @@ class InterleavedAdamW(torch.optim.Optimizer):
         adopted.version = parameter._version if self.state[parameter]["step"] else None
 
     def _tasks(self, group: dict[str, Any], parameter: Any) -> Iterator[Task]:
-        adopted, state, size = self._adopted[parameter], self.state[parameter], self._updater.size
+        adopted = self._adopted[parameter]
+        state = self.state[parameter]
+        size = self._updater.size
         state["step"] += 1
         self._follow(parameter)
         settings = Settings.of(group, state["step"])

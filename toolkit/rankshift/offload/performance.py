@@ -20,10 +20,10 @@ _IN_A_ROW = 6
 
 
 class Rates(NamedTuple):
-    """In fp32 values a second."""
+    """The speed of each part of an update, in fp32 values a second."""
 
     link: float
-    """Each way, with both ways in use."""
+    """The link's speed in each direction, with both in use."""
     cpu_update: float
     cpu_downcast: float
     gpu_update: float
@@ -40,7 +40,7 @@ class Traffic(NamedTuple):
 
 @dataclass
 class PerformanceModel:
-    """Shares are of the parameters, and times are seconds for each parameter."""
+    """Predicts an update's time. Shares are of the parameters, times in seconds for each."""
 
     rates: Rates
     cpu_factor: float = 1.0
@@ -48,17 +48,23 @@ class PerformanceModel:
     """How much longer each lane has turned out to take than the rates say."""
 
     def lanes(self, traffic: Traffic, share: float, resident: float = 0.0) -> tuple[float, float]:
-        """The CPU's time and the GPU's, where `share` includes the `resident` share."""
-        rates, rest, state = self.rates, 1 - share, 3 * max(0.0, share - resident)
-        up = state + share * (traffic.gradients == "host") + rest * traffic.device_weight_bytes / 4
-        down = (
-            state + share * traffic.host_weight_bytes / 4 + rest * (traffic.gradients == "device")
-        )
-        has_weights = bool(traffic.host_weight_bytes or traffic.device_weight_bytes)
-        return (
-            self.cpu_factor * rest * (1 / rates.cpu_update + has_weights / rates.cpu_downcast),
-            self.link_factor * (max(up, down) / rates.link + share / rates.gpu_update),
-        )
+        """Return the CPU's time and the GPU's, where `share` includes the `resident` share."""
+        rates = self.rates
+        cpu_share = 1 - share
+        # The fp32 values that cross the link each way, for each parameter.
+        state = 3 * max(0.0, share - resident)
+        up = state
+        if traffic.gradients == "host":
+            up += share
+        up += cpu_share * traffic.device_weight_bytes / 4
+        down = state + share * traffic.host_weight_bytes / 4
+        if traffic.gradients == "device":
+            down += cpu_share
+        cpu_s = 1 / rates.cpu_update
+        if traffic.host_weight_bytes or traffic.device_weight_bytes:
+            cpu_s += 1 / rates.cpu_downcast
+        gpu_s = max(up, down) / rates.link + share / rates.gpu_update
+        return self.cpu_factor * cpu_share * cpu_s, self.link_factor * gpu_s
 
     def best_share(self, traffic: Traffic, resident: float = 0.0) -> float:
         shares = (step / 200 for step in range(201))
@@ -84,7 +90,9 @@ def measure(accelerator: Accelerator, size: int, together: Callable[[], object])
     memory = HostMemory(accelerator)
     *host, gradient = memory.arena([size] * 4)
     *device, device_gradient = accelerator.empty(4 * size).chunk(4)
-    up, down, settings = accelerator.stream(), accelerator.stream(), adamw.Settings(1, 0.0, 0.0)
+    up = accelerator.stream()
+    down = accelerator.stream()
+    settings = adamw.Settings(1, 0.0, 0.0)
 
     def rate(work: Callable[[], object], *streams: Stream) -> float:
         seconds = []

@@ -46,10 +46,11 @@ class LaneTimes(NamedTuple):
 
 
 class HostPipeline:
-    """The whole update where there is no GPU."""
+    """Runs the whole update on the CPU, where there is no GPU."""
 
     def __init__(self, memory: HostMemory, size: int) -> None:
-        self._memory, self._size = memory, size
+        self._memory = memory
+        self._size = size
 
     @cached_property
     def _scratch(self) -> torch.Tensor:
@@ -75,16 +76,20 @@ def _update_on_cpu(task: Task, gradient: torch.Tensor) -> None:
 
 
 def _reuse(spent: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    """A gradient's buffer, once the update is done with it, as room for the new weights."""
+    """View a gradient's buffer, once the update is done with it, as room for the new weights."""
     return spent.view(like.dtype)[: len(like)]
 
 
 class Pipeline:
     def __init__(self, accelerator: Accelerator, memory: HostMemory, size: int) -> None:
-        self._accelerator, self._memory, self._size = accelerator, memory, size
-        self._state_up, self._compute, self._state_down, self._gradients_down, self._weights_up = (
-            accelerator.stream() for _ in range(5)
-        )
+        self._accelerator = accelerator
+        self._memory = memory
+        self._size = size
+        self._state_up = accelerator.stream()
+        self._compute = accelerator.stream()
+        self._state_down = accelerator.stream()
+        self._gradients_down = accelerator.stream()
+        self._weights_up = accelerator.stream()
 
     @cached_property
     def _device_ring(self) -> list[Sequence[torch.Tensor]]:
@@ -102,7 +107,7 @@ class Pipeline:
         _ = self._device_ring
 
     def run(self, tasks: Sequence[Task]) -> LaneTimes:
-        """Returns when every state and every weight is in its place."""
+        """Run both lanes, and return when every state and every weight is in its place."""
         self._accelerator.current().record().synchronize()
         # Queuing blocks when the device's queue is full, so the GPU lane has a thread of its own.
         with ThreadPoolExecutor(1) as thread:
@@ -111,7 +116,8 @@ class Pipeline:
             busy_s = self._cpu_lane([task for task in tasks if not task.state.on_gpu])
             cpu_s = time.perf_counter() - began
             # A CPU lane that had to wait shows how long the link was busy.
-            return LaneTimes(busy_s, max(gpu_s.result(), cpu_s if cpu_s > 1.15 * busy_s else 0))
+            link_s = cpu_s if cpu_s > 1.15 * busy_s else 0
+            return LaneTimes(busy_s, max(gpu_s.result(), link_s))
 
     def send_to_host(self, host: torch.Tensor, gradient: torch.Tensor) -> None:
         """Start a gradient on its way before `run`. The caller may free or reuse it at once."""
@@ -136,7 +142,9 @@ class Pipeline:
     def _gpu_lane(self, tasks: list[Task]) -> float:
         self._accelerator.adopt_thread()
         began = time.perf_counter()
-        up, compute, down = self._state_up, self._compute, self._state_down
+        up = self._state_up
+        compute = self._compute
+        down = self._state_down
         drained: list[Event] = []
         # Residents come last, so that the link is at work from the start.
         for number, task in enumerate(sorted(tasks, key=lambda t: t.state.resident is not None)):
@@ -172,7 +180,8 @@ class Pipeline:
         return time.perf_counter() - began
 
     def _cpu_lane(self, tasks: list[Task]) -> float:
-        down, up = self._gradients_down, self._weights_up
+        down = self._gradients_down
+        up = self._weights_up
         filled: list[Event] = []
         drained: list[Event] = []
 
@@ -196,9 +205,10 @@ class Pipeline:
             staged = self._host_ring[number % RING][: task.state.size]
             if task.gradient_on_device:
                 _update_on_cpu(task, staged)
+            elif task.gradient.dtype == torch.float32:
+                _update_on_cpu(task, task.gradient)
             else:
-                is_wide = task.gradient.dtype == torch.float32
-                _update_on_cpu(task, task.gradient if is_wide else staged.copy_(task.gradient))
+                _update_on_cpu(task, staged.copy_(task.gradient))
             if task.device_weights is not None:
                 weights = task.host_weights
                 if weights is None:

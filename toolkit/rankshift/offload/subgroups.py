@@ -26,8 +26,12 @@ class Subgroup:
 
 
 def auto_size(elements: int) -> int:
-    """Small enough to share out evenly and to stage, and large enough to travel at full speed."""
-    return min(max(1 << (elements // 64).bit_length(), 2**20), 2**24)
+    """Choose the size of the subgroups.
+
+    It is small enough to share out evenly and to stage, and large enough to travel at full speed.
+    """
+    power_of_two = 1 << (elements // 64).bit_length()
+    return min(max(power_of_two, 2**20), 2**24)
 
 
 def deal(elements: int, size: int, owners: int) -> list[Subgroup]:
@@ -49,7 +53,7 @@ class SubgroupState:
     exp_avg: torch.Tensor
     exp_avg_sq: torch.Tensor
     on_gpu: bool = False
-    """Where its next update happens."""
+    """Whether its next update happens on the GPU."""
     resident: Sequence[torch.Tensor] | None = None
     """The three tensors in GPU memory. While they are there, the host's are out of date."""
 

@@ -25,12 +25,15 @@ _STATE_BYTES = 12
 
 
 def _turn(state: SubgroupState) -> float:
-    """Subgroups go to the GPU in this order. Any first part of it is spread evenly over them."""
+    """Return the subgroup's place, from 0 to 1, in the order in which they go to the GPU.
+
+    Any first part of that order is spread evenly over the subgroups.
+    """
     return state.index * _GOLDEN_RATIO % 1
 
 
 def _leading(states: Sequence[SubgroupState], elements: float) -> list[SubgroupState]:
-    """As many of the first states as come closest to that many elements."""
+    """Take as many of the first states as come closest to that many elements."""
     taken = []
     for state in states:
         if elements < state.size / 2:
@@ -63,8 +66,12 @@ class Updater:
             raise ValueError(f"residents is {residents!r}. Give 'auto', or a count from 0.")
         if size < 1 or size % 1024:
             raise ValueError(f"subgroup_size is {size}. Give a multiple of 1024.")
-        self.accelerator, self.size, self.memory = accelerator, size, HostMemory(accelerator)
-        self._fraction, self._most_residents, self._same_bits = gpu_fraction, residents, same_bits
+        self.accelerator = accelerator
+        self.size = size
+        self.memory = HostMemory(accelerator)
+        self._fraction = gpu_fraction
+        self._most_residents = residents
+        self._same_bits = same_bits
         self._most_resident_bytes = most_resident_bytes
         self._on_host = HostPipeline(self.memory, size)
         self.pipeline = Pipeline(accelerator, self.memory, size) if accelerator else None
@@ -72,7 +79,8 @@ class Updater:
         if accelerator and gpu_fraction == "auto":
             self.model = PerformanceModel(performance.measure(accelerator, size, together))
         self.residents: list[SubgroupState] = []
-        self.gpu_share = self.resident_share = 0.0
+        self.gpu_share = 0.0
+        self.resident_share = 0.0
         self._traffic = Traffic("in place")
         self._unallocated_bytes = 4 * size * DEVICE_STAGING_SUBGROUPS
 
@@ -86,7 +94,10 @@ class Updater:
         self, states: Sequence[SubgroupState], traffic: Traffic, may_stay: bool = True
     ) -> None:
         """Set each state's `on_gpu`, and swap residents in and out."""
-        if not self.pipeline or not (total := sum(state.size for state in states)):
+        if not self.pipeline:
+            return
+        total = sum(state.size for state in states)
+        if not total:
             return
         order = sorted(states, key=_turn)
         staying = self._that_fit(order) if may_stay else []
@@ -107,12 +118,14 @@ class Updater:
 
     def run(self, tasks: Sequence[Task]) -> None:
         if not self.pipeline:
-            return self._on_host.run(tasks)
+            self._on_host.run(tasks)
+            return
         times = self.pipeline.run(tasks)
         if self.gpu_share:
             self._unallocated_bytes = 0
-        if self.model and (total := sum(task.state.size for task in tasks)):
-            seen = LaneTimes(*(seconds / total for seconds in times))
+        total = sum(task.state.size for task in tasks)
+        if self.model and total:
+            seen = LaneTimes(times.cpu_busy_s / total, times.link_s / total)
             self.model.correct(self._traffic, self.gpu_share, self.resident_share, seen)
 
     def write_back(self) -> None:
@@ -129,6 +142,7 @@ class Updater:
             self._keep_only(self._that_fit(self.residents))
 
     def _that_fit(self, order: Sequence[SubgroupState]) -> list[SubgroupState]:
+        """Take as many of the first states as may stay in GPU memory."""
         assert self.accelerator
         if self._most_residents != "auto":
             return list(order[: self._most_residents])
@@ -137,7 +151,8 @@ class Updater:
         room = min(room, self._most_resident_bytes)
         fitting = []
         for state in order:
-            if (room := room - _STATE_BYTES * state.size) < 0:
+            room -= _STATE_BYTES * state.size
+            if room < 0:
                 break
             fitting.append(state)
         return fitting
@@ -145,7 +160,8 @@ class Updater:
     def _keep_only(self, staying: list[SubgroupState]) -> None:
         if not self.pipeline or not self.accelerator:
             return
-        if leaving := list(set(self.residents) - set(staying)):
+        leaving = list(set(self.residents) - set(staying))
+        if leaving:
             self.pipeline.write_back(leaving)
             for state in leaving:
                 state.resident = None
