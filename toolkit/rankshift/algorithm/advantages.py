@@ -10,9 +10,10 @@ from rankshift.usercode.functions import blamed_on, find
 
 
 def mean_and_std(values: Sequence[float]) -> tuple[float, float]:
-    """With Bessel's correction. One value has a deviation of 0."""
+    """Return the mean, and the deviation with Bessel's correction. That of one value is 0."""
     mean = math.fsum(values) / len(values)
-    return mean, math.sqrt(math.fsum((v - mean) ** 2 for v in values) / max(1, len(values) - 1))
+    squares = math.fsum((value - mean) ** 2 for value in values)
+    return mean, math.sqrt(squares / max(1, len(values) - 1))
 
 
 def has_variance(rewards: Sequence[float | None]) -> bool:
@@ -20,27 +21,32 @@ def has_variance(rewards: Sequence[float | None]) -> bool:
 
 
 class Advantage:
-    """A built-in kind, or a function of the user's."""
+    """Computes a group's advantages, by a built-in rule or by a function of the user's."""
 
     def __init__(self, name: str, code: Code) -> None:
         self._name = name
         self._own = find(name, code, "train.advantage").call if ":" in name else None
 
     def of(self, rewards: Sequence[float | None], step_std: float = 0.0) -> list[float]:
-        """An unscored sample has none, and leaves its group's baseline alone."""
+        """Return each sample's advantage. An unscored one gets 0, and is not in the baseline."""
         scored = [float(reward) for reward in rewards if reward is not None]
-        found = iter(
-            self._ask(scored) if self._own and scored else self._built_in(scored, step_std)
-        )
-        return [0.0 if reward is None else next(found) for reward in rewards]
+        if self._own and scored:
+            advantages = iter(self._ask(scored))
+        else:
+            advantages = iter(self._built_in(scored, step_std))
+        return [0.0 if reward is None else next(advantages) for reward in rewards]
 
     def _built_in(self, rewards: list[float], step_std: float) -> list[float]:
         if not has_variance(rewards):
             return [0.0] * len(rewards)
         mean, std = mean_and_std(rewards)
         # A reward less the mean of the n - 1 others is n / (n - 1) times its distance from all n.
-        scales = {"normalized": std + 1e-4, "centered": 1, "leave_one_out": 1 - 1 / len(rewards)}
-        scales["batch_normalized"] = step_std + 1e-4
+        scales = {
+            "normalized": std + 1e-4,
+            "centered": 1,
+            "leave_one_out": 1 - 1 / len(rewards),
+            "batch_normalized": step_std + 1e-4,
+        }
         return [(reward - mean) / scales[self._name] for reward in rewards]
 
     def _ask(self, rewards: list[float]) -> list[float]:

@@ -20,7 +20,7 @@ RATIOS: dict[str, Callable[[Tensor], Tensor]] = {
 def clipped(
     ratio: Tensor, advantage: Any, clip_low: float, clip_high: float, dual_clip: float | None
 ) -> Tensor:
-    """PPO's: a ratio that has moved far enough in its advantage's direction gets no gradient."""
+    """PPO's loss: a ratio that has moved far enough its advantage's way gets no gradient."""
     loss = -torch.minimum(ratio * advantage, ratio.clamp(1 - clip_low, 1 + clip_high) * advantage)
     # Only a negative advantage makes a positive loss.
     return loss.clamp(max=dual_clip * abs(advantage)) if dual_clip else loss
@@ -29,11 +29,11 @@ def clipped(
 def cispo(
     logprobs: Tensor, ratio: Tensor, advantage: Any, clip_low: float, clip_high: float
 ) -> Tensor:
-    """The ratio is only a weight, so a clipped token keeps its gradient."""
+    """CISPO's loss: the ratio is only a weight, so a clipped token keeps its gradient."""
     return -ratio.detach().clamp(1 - clip_low, 1 + clip_high) * advantage * logprobs
 
 
 def kl(logprobs: Tensor, ref_logprobs: Tensor) -> Tensor:
-    """Schulman's estimate k3, which is never negative."""
+    """Schulman's estimate k3 of the KL divergence, which is never negative."""
     gap = ref_logprobs - logprobs
     return gap.exp() - gap - 1

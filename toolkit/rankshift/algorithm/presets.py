@@ -37,10 +37,14 @@ class Algorithm:
     def of(config: Config, code: Code | None = None) -> "Algorithm":
         train = config.train
         preset = PRESETS.get(train.loss) or Algorithm(loss=train.loss)
-        keys = vars(preset).keys() & type(train).model_fields.keys() - {"loss"}
-        chosen: dict[str, Any] = {k: getattr(train, k) for k in keys if getattr(train, k) != "auto"}
+        # A key of `train` overrides the preset's field of the same name, unless it is "auto".
+        chosen: dict[str, Any] = {}
+        for key in vars(preset):
+            if key != "loss" and key in type(train).model_fields and getattr(train, key) != "auto":
+                chosen[key] = getattr(train, key)
         chosen |= config.rollout.model_dump(include={"max_new_tokens", "flat_reward"})
-        chosen["teacher_coef"] *= bool(train.teacher)
+        if not train.teacher:
+            chosen["teacher_coef"] = 0.0
         return replace(preset, **chosen, code=code or {})
 
     @property
@@ -53,25 +57,30 @@ class Algorithm:
 
     def to_train(self, group: Group) -> list[tuple[Sample, float]]:
         """The samples that can give a gradient, each with its advantage."""
-        found = self._advantage.of(
-            [sample.reward for sample in group.samples], group.step_reward_std
-        )
+        rewards = [sample.reward for sample in group.samples]
+        advantages = self._advantage.of(rewards, group.step_reward_std)
         needs_all = self.kl_coef or self.entropy_coef or self.teacher_coef or self.is_users
         return [
             (sample, advantage)
-            for sample, advantage in zip(group.samples, found, strict=True)
+            for sample, advantage in zip(group.samples, advantages, strict=True)
             if (advantage or needs_all) and self._counts(sample) and sample.trained_tokens
         ]
 
     def is_flat(self, group: Group) -> bool:
-        judge = self.flat_reward
-        return not has_variance([s.scores.get(judge) if judge else s.reward for s in group.samples])
+        """Whether all of the group's samples have the same reward, or the same `flat_reward`."""
+        if self.flat_reward:
+            rewards = [sample.scores.get(self.flat_reward) for sample in group.samples]
+        else:
+            rewards = [sample.reward for sample in group.samples]
+        return not has_variance(rewards)
 
     def divisor(self, group: Group) -> int:
         """The group's part of what its update's summed loss is divided by."""
         if self.average == "tokens":
             return sum(sample.trained_tokens for sample in group.samples if self._counts(sample))
-        return len(group.samples) * (self.max_new_tokens if self.average == "max_tokens" else 1)
+        if self.average == "max_tokens":
+            return len(group.samples) * self.max_new_tokens
+        return len(group.samples)
 
     def _counts(self, sample: Sample) -> bool:
         return sample.ended or not self.mask_truncated
