@@ -25,14 +25,14 @@ def default_params(config: RolloutConfig) -> SamplingParams:
 
 @dataclass(frozen=True)
 class Request:
-    """A sample for each seed, all from one prompt."""
+    """Asks for one sample for each seed, all from one prompt."""
 
     key: Key
     prompt_ids: list[int]
     seeds: Sequence[Seed]
     max_new_tokens: int
     params: SamplingParams | None = None
-    """By default, as the engine's config says."""
+    """How to sample. None means as the engine's config says."""
 
 
 @dataclass
@@ -43,7 +43,7 @@ class Completion:
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
     experts: list[bytes] = field(default_factory=list)
-    """Empty unless the routing is replayed."""
+    """Each token's experts, if the routing is replayed."""
     ended: bool = False
     """Whether its last token is a stop token."""
 
@@ -60,7 +60,7 @@ class Work(NamedTuple):
     decode_steps: int = 0
     decode_rows: int = 0
     context_tokens: int = 0
-    """This and the rows are summed over the steps."""
+    """Like `decode_rows`, this is summed over the decode steps."""
 
 
 class Progress(NamedTuple):
@@ -85,18 +85,18 @@ class RolloutEngine(Protocol):
         """Wake if asleep, take these weights, and check them. Running samples keep their cache."""
 
     def add(self, request: Request) -> None:
-        """Let these samples join the batch."""
+        """Let the request's samples join the batch."""
 
     def step(self) -> Progress:
         """Do a short piece of work."""
 
     def take_back(self) -> dict[RequestSlot, tuple[Completion, Seed]]:
-        """Give up every unfinished sample as it stands, with the seed to go on from."""
+        """Preempt every unfinished sample, and return it with the seed to go on from."""
 
     def sleep(self) -> None:
         """Give up device memory. Called only when it is not busy."""
 
     def fingerprint(self) -> int:
-        """A checksum of the weights that it really holds."""
+        """Return a checksum of the weights that the engine really holds."""
 
     def close(self) -> None: ...

@@ -14,7 +14,7 @@ _BLOCK = 256
 def draw(
     logits: torch.Tensor, params: SamplingParams, generators: Sequence[np.random.Generator]
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """A token for each row of `logits`, and its log-probability at the temperature.
+    """Draw a token for each row of `logits`, with its log-probability at the temperature.
 
     The largest of `probability / exponential noise` is an exact draw, and unlike a search in a
     running sum it seldom moves when a batch's shape changes the last digit of a logit. Drawing a
@@ -31,7 +31,8 @@ def draw(
     torch.softmax(chances, dim=1, out=chances)
     if params.is_truncated:
         chances.mul_(chances >= _least_kept(chances, params))
-    vocabulary, device = chances.shape[1], chances.device
+    vocabulary = chances.shape[1]
+    device = chances.device
     whole, rest = chances.tensor_split([vocabulary - vocabulary % _BLOCK], dim=1)
     blocks = torch.cat([whole.unflatten(1, (-1, _BLOCK)).sum(dim=2), rest.sum(1, keepdim=True)], 1)
     size = blocks.shape[1] + _BLOCK
@@ -46,9 +47,14 @@ def draw(
 
 
 def _least_kept(chances: torch.Tensor, params: SamplingParams) -> torch.Tensor:
-    """As in transformers and vLLM, top-p is taken of what top-k leaves."""
-    top = chances.topk(min(params.top_k or chances.shape[1], chances.shape[1]), dim=1).values
+    """Return the smallest probability that each row keeps.
+
+    As in transformers and vLLM, top-p is taken of what top-k leaves.
+    """
+    vocabulary = chances.shape[1]
+    top = chances.topk(min(params.top_k or vocabulary, vocabulary), dim=1).values
     if params.top_p == 1:
         return top[:, -1:]
     sums = top.cumsum(dim=1)
-    return top.gather(1, (sums[:, :-1] < params.top_p * sums[:, -1:]).sum(dim=1, keepdim=True))
+    last_kept = (sums[:, :-1] < params.top_p * sums[:, -1:]).sum(dim=1, keepdim=True)
+    return top.gather(1, last_kept)

@@ -14,7 +14,7 @@ import torch
 
 from rankshift.config.learning import RolloutConfig
 from rankshift.device.graphs import Step
-from rankshift.engines.decoding import Decoder, PlainDecoder, Row, SharedDecoder
+from rankshift.engines.decoding import Decoder, Row
 from rankshift.engines.engine import (
     Completion,
     Key,
@@ -25,6 +25,8 @@ from rankshift.engines.engine import (
     Work,
     default_params,
 )
+from rankshift.engines.packed_decoder import PackedDecoder
+from rankshift.engines.padded_decoder import PaddedDecoder
 from rankshift.engines.sampling import draw
 from rankshift.errors import JobError
 from rankshift.models.module import Model
@@ -44,9 +46,9 @@ class _Running:
 
     @property
     def tokens_left(self) -> int:
-        return (
-            0 if self.completion.ended else self.request.max_new_tokens - len(self.completion.ids)
-        )
+        if self.completion.ended:
+            return 0
+        return self.request.max_new_tokens - len(self.completion.ids)
 
     @property
     def row(self) -> Row:
@@ -56,6 +58,8 @@ class _Running:
 
 @dataclass
 class _Stretch:
+    """A run of decode steps over fixed rows."""
+
     rows: list[_Running]
     advance: Step
     tokens: torch.Tensor
@@ -73,14 +77,18 @@ class TorchEngine:
     def __init__(
         self, model: Model, config: RolloutConfig, eos_ids: frozenset[int], *_: float
     ) -> None:
-        self._model, self._params, self._eos_ids = model, default_params(config), eos_ids
-        self._decoder: Decoder = (SharedDecoder if model.shares_prompts else PlainDecoder)(model)
+        self._model = model
+        self._params = default_params(config)
+        self._eos_ids = eos_ids
+        self._decoder: Decoder = (
+            PackedDecoder(model) if model.shares_prompts else PaddedDecoder(model)
+        )
         self._queue: deque[Request] = deque()
         self._running: dict[Key, list[_Running]] = {}
         self._stretch: _Stretch | None = None
-        self._seats = max(config.max_sequences, config.samples_per_prompt)
+        self._slots = max(config.max_sequences, config.samples_per_prompt)
         # In `fixed` order a prompt is read alone, which the bits of stored runs depend on.
-        self._most_read = _TOKENS_READ_TOGETHER * config.is_first_done
+        self._most_read = _TOKENS_READ_TOGETHER if config.is_first_done else 0
 
     @property
     def is_busy(self) -> bool:
@@ -98,7 +106,8 @@ class TorchEngine:
         work = self._join() if self._next_fits() else self._burst()
         finished: dict[RequestSlot, Completion] = {}
         for key, rows in list(self._running.items()):
-            if ended := {(key, row.number): row.completion for row in rows if not row.tokens_left}:
+            ended = {(key, row.number): row.completion for row in rows if not row.tokens_left}
+            if ended:
                 finished |= ended
                 self._running[key] = [row for row in rows if row.tokens_left]
                 if not self._running[key]:
@@ -110,27 +119,32 @@ class TorchEngine:
     def take_back(self) -> dict[RequestSlot, tuple[Completion, Seed]]:
         rows = [row for rows in self._running.values() for row in rows]
         rows += [row for request in self._queue for row in self._rows_of(request)]
-        self._queue, self._running = deque(), {}
+        self._queue = deque()
+        self._running = {}
         self.close()
         return {(row.request.key, row.number): (row.completion, row.generator) for row in rows}
 
     def _next_fits(self) -> bool:
-        """Every request's lane of the cache is as long as the fullest one's."""
+        """Whether the next request can join. Every lane of the cache is as long as the fullest."""
         if not (self._queue and self._running):
             return bool(self._queue)
         fullest = max(len(self._queue[0].seeds), *map(len, self._running.values()))
-        return (len(self._running) + 1) * fullest <= self._seats
+        return (len(self._running) + 1) * fullest <= self._slots
 
     def _rows_of(self, request: Request) -> list[_Running]:
         generators = map(np.random.default_rng, request.seeds)
         return [_Running(request, n, Completion(), each) for n, each in enumerate(generators)]
 
     def _join(self) -> Work:
-        self._stretch, requests, tokens = None, list[Request](), 0
+        """Read the prompts of the requests that fit, and draw their samples' first tokens."""
+        self._stretch = None
+        requests: list[Request] = []
+        tokens = 0
         while self._next_fits():
             if requests and tokens + len(self._queue[0].prompt_ids) > self._most_read:
                 break
-            requests.append(request := self._queue.popleft())
+            request = self._queue.popleft()
+            requests.append(request)
             self._running[request.key] = self._rows_of(request)
             tokens += len(request.prompt_ids)
         rows = [row for request in requests for row in self._running[request.key]]
@@ -138,44 +152,61 @@ class TorchEngine:
         return Work(tokens)
 
     def _burst(self) -> Work:
+        """Decode a few steps without waiting for the device, and then read their tokens."""
         if not self._stretch or self._stretch.is_over:
             # The old one's memory must be free first.
             self._stretch = None
             self._stretch = self._arrange()
-        stretch, drawn = self._stretch, []
+        stretch = self._stretch
+        drawn = []
         longest = max(row.tokens_left for row in stretch.rows)
         context = sum(row.row.position for row in stretch.rows if row.tokens_left)
         for _ in range(min(self._model.device.pace.burst, stretch.steps_left, longest)):
             drawn.append(self._draw(stretch.rows, stretch.advance(stretch.tokens)))
             stretch.tokens = drawn[-1][0]
         stretch.steps_left -= len(drawn)
-        return Work(0, len(drawn), self._extend(stretch.rows, drawn), len(drawn) * context)
+        steps = len(drawn)
+        new_tokens = self._extend(stretch.rows, drawn)
+        return Work(decode_steps=steps, decode_rows=new_tokens, context_tokens=steps * context)
 
     def _arrange(self) -> _Stretch:
-        live = self._running
-        rows = [row for of_group in live.values() for row in of_group]
+        rows = []
+        batch = {}
+        for key, of_request in self._running.items():
+            rows += of_request
+            batch[key] = [running.row for running in of_request]
         steps = min(self._model.device.pace.stretch, max(row.tokens_left for row in rows))
-        advance = self._decoder.arrange({g: [r.row for r in live[g]] for g in live}, steps)
-        return _Stretch(
-            rows, advance, self._model.tensor([r.completion.ids[-1] for r in rows]), steps
-        )
+        advance = self._decoder.arrange(batch, steps)
+        latest_tokens = self._model.tensor([row.completion.ids[-1] for row in rows])
+        return _Stretch(rows, advance, latest_tokens, steps)
 
     def _draw(self, rows: list[_Running], logits: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        """Each row's token, its log-probability and, if they are replayed, its experts."""
-        drawn, at, routing, routes = [], 0, self._model.routing, list[torch.Tensor]()
+        """Return each row's token, its log-probability and, if they are replayed, its experts."""
+        routing = self._model.routing
+        routes = []
         if routing.replays:
             width = len(routing.layers) * routing.top_k
-            logits, *routes = logits[:, :-width], logits[:, -width:].clone()
+            routes.append(logits[:, -width:].clone())
+            logits = logits[:, :-width]
+        drawn = []
+        start = 0
         for params, alike in groupby(rows, lambda row: row.request.params or self._params):
             generators = [row.generator for row in alike]
-            drawn.append(draw(logits[at : (at := at + len(generators))], params, generators))
-        joined = drawn[0] if len(drawn) == 1 else map(torch.cat, zip(*drawn, strict=True))
-        return (*joined, *routes)
+            stop = start + len(generators)
+            drawn.append(draw(logits[start:stop], params, generators))
+            start = stop
+        if len(drawn) == 1:
+            tokens, logprobs = drawn[0]
+        else:
+            tokens = torch.cat([each[0] for each in drawn])
+            logprobs = torch.cat([each[1] for each in drawn])
+        return (tokens, logprobs, *routes)
 
     def _extend(self, rows: list[_Running], drawn: list[tuple[torch.Tensor, ...]]) -> int:
         """Give each row its tokens up to its end, and count them. This waits for the device."""
         columns = [torch.stack(each, dim=1).double() for each in zip(*drawn, strict=True)]
-        count, table = 0, torch.cat([each.view(len(rows), len(drawn), -1) for each in columns], 2)
+        count = 0
+        table = torch.cat([each.view(len(rows), len(drawn), -1) for each in columns], 2)
         for row, of_row in zip(rows, table.tolist(), strict=True):
             for token, logprob, *experts in of_row:
                 if not row.tokens_left:

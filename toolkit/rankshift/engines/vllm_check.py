@@ -26,7 +26,8 @@ from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 from rankshift.errors import JobError
 from rankshift.models.weights import Weights
 
-_HEAD, _OWN = "the output head", ", from this rank's first input"
+_HEAD = "the output head"
+_OWN = ", from this rank's first input"
 _SPLIT_BY_OUTPUT = ColumnParallelLinear, VocabParallelEmbedding
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
@@ -65,7 +66,10 @@ def requiring_every_matrix(served: Any, version: int) -> Iterator[None]:
 
 
 def _has_no_value(served: Any, name: str) -> bool:
-    """In a reload, a layer lies on the meta device and queues what it gets until it is whole."""
+    """Whether a matrix has got no value so far in a reload.
+
+    A layer then lies on the meta device, and queues what it gets until it is whole.
+    """
     owner, _, own_name = name.rpartition(".")
     layer = served.get_submodule(owner)
     # Some parameters are derived from others after the load, and do not exist during it.
@@ -78,20 +82,21 @@ def check_weights(served: Any, stored: dict[str, torch.Tensor], weights: Weights
     """Raise if a layer differs from its `stored` column. Returns a checksum of what was read."""
     checksum = 0
     for key, found, owner in _served_columns(served, weights.flat.dtype):
-        layer = key.split(".")[-2] if "." in key else key
-        keys = [key] if key in stored else [key.replace(layer, p) for p in _FUSED.get(layer, ())]
+        keys = [key] if key in stored else _fused_parts(key)
         # A layer that vLLM names or shapes in a way of its own goes unchecked.
-        if not keys or not all(map(stored.__contains__, keys)):
+        if not keys or not all(each in stored for each in keys):
             continue
         # Where a cell has more ranks than there are key heads, several hold each.
-        if (copies := getattr(owner, "num_kv_head_replicas", 1)) > 1:
+        copies = getattr(owner, "num_kv_head_replicas", 1)
+        if copies > 1:
             keys += keys[1:] * (copies - 1)
-        columns = [stored[key] for key in keys]
+        columns = [stored[each] for each in keys]
         if isinstance(owner, RowParallelLinear) and key.endswith("weight"):
-            columns = [stored[key + _OWN] for key in keys]
+            columns = [stored[each + _OWN] for each in keys]
         elif len(found) < sum(map(len, columns)) or isinstance(owner, _SPLIT_BY_OUTPUT):
             found = _joined(found, owner)
-        expected, found = torch.cat(columns).float(), found.float().cpu()
+        expected = torch.cat(columns).float()
+        found = found.float().cpu()
         # vLLM pads the vocabulary at its end, and may reorder a fused layer's rows.
         if not torch.equal(found[: len(expected)].sort().values, expected.sort().values):
             raise JobError(
@@ -102,32 +107,45 @@ def check_weights(served: Any, stored: dict[str, torch.Tensor], weights: Weights
     return checksum
 
 
+def _fused_parts(key: str) -> list[str]:
+    """Name the parameters that vLLM has fused into this one, if it is of a known kind."""
+    layer = key.split(".")[-2] if "." in key else key
+    return [key.replace(layer, part) for part in _FUSED.get(layer, ())]
+
+
 def _joined(part: torch.Tensor, owner: Any) -> torch.Tensor:
+    """Gather a column from the ranks of the cell, if its layer is split between them."""
     is_split = getattr(owner, "tp_size", 2) > 1
     return get_tp_group().all_gather(part.contiguous(), dim=0) if is_split else part
 
 
 def _key(name: str) -> str:
-    """A parameter's name without the prefix, on which the two libraries differ."""
+    """Return a parameter's name without the prefix, on which the two libraries differ."""
     in_a_layer = re.search(r"\.\d+\..*", name)
-    return f"layer {in_a_layer[0][1:]}" if in_a_layer else ".".join(name.split(".")[-2:])
+    if in_a_layer:
+        return f"layer {in_a_layer[0][1:]}"
+    return ".".join(name.split(".")[-2:])
 
 
 def stored_columns(module: Any, name: str, tensor: torch.Tensor) -> dict[str, torch.Tensor]:
-    """What the check needs of one parameter that vLLM is being given."""
-    layer = module.get_submodule(name.rpartition(".")[0])
-    is_head = getattr(layer, name.rpartition(".")[2]) is module.get_output_embeddings().weight
+    """Copy what the check needs of one parameter that vLLM is being given."""
+    owner, _, own_name = name.rpartition(".")
+    layer = module.get_submodule(owner)
+    is_head = getattr(layer, own_name) is module.get_output_embeddings().weight
     columns = {_key(name): tensor} if tensor.dim() == 1 else {}
     if tensor.dim() == 2:
         is_transposed = isinstance(getattr(layer, "base_layer", layer), Conv1D)
-        inputs, cell = tensor if is_transposed else tensor.t(), get_tp_group()
+        inputs = tensor if is_transposed else tensor.t()
+        cell = get_tp_group()
         own = inputs[len(inputs) // cell.world_size * cell.rank_in_group]
         columns = {_key(name): inputs[0], _key(name) + _OWN: own}
-        columns |= {_HEAD: inputs[0]} if is_head else {}
+        if is_head:
+            columns[_HEAD] = inputs[0]
     return {key: column.to("cpu", copy=True) for key, column in columns.items()}
 
 
 def _served_columns(served: Any, dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor, Any]]:
+    """Yield the key, the column that vLLM computes with, and the layer of each parameter."""
     device = next(served.parameters()).device
 
     def through(layer: Any, width: int, dtype: torch.dtype) -> torch.Tensor:
@@ -141,7 +159,8 @@ def _served_columns(served: Any, dtype: torch.dtype) -> Iterator[tuple[str, torc
             yield _key(f"{name}.weight"), through(layer, width, layer.params_dtype), layer
         elif isinstance(layer, VocabParallelEmbedding):
             yield _key(f"{name}.weight"), layer.weight[:, 0], layer
-    if head := getattr(served, "lm_head", None):
+    head = getattr(served, "lm_head", None)
+    if head:
         yield _HEAD, through(head, head.embedding_dim, dtype), head
     for name, parameter in served.named_parameters():
         if parameter.dim() == 1 and parameter.numel():

@@ -11,7 +11,10 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 
 
 def patch_runner(runner: Any) -> None:
-    """Up to 0.32 at least, it is a GPU's runner with a few changes. 0.36 has one of its own."""
+    """Mend the CPU's model runner.
+
+    Up to 0.32 at least, it is a GPU's runner with a few changes. 0.36 has one of its own.
+    """
     if not hasattr(runner, "_bookkeeping_sync"):
         return
     rejection_sampler = sys.modules["vllm.v1.sample.rejection_sampler"]
@@ -19,7 +22,7 @@ def patch_runner(runner: Any) -> None:
     bookkeeping = runner._bookkeeping_sync
 
     def without_generators(*args: Any, **kwargs: Any) -> Any:
-        """It winds a generator back after a part of a prompt, which a CPU's does not allow."""
+        # vLLM winds a generator back after a part of a prompt, which a CPU's does not allow.
         generators = runner.input_batch.generators
         runner.input_batch.generators = {}
         result = bookkeeping(*args, **kwargs)
@@ -32,20 +35,24 @@ def patch_runner(runner: Any) -> None:
 def _for_each_draft(
     values: torch.Tensor, ends: torch.Tensor, _: int, replace_from: int = 0, replace_to: int = 0
 ) -> torch.Tensor:
-    """The CPU's own kernel fills an int64 copy, and leaves a draft's temperature unset."""
+    """Repeat each request's value for each of its draft tokens.
+
+    The CPU's own kernel fills an int64 copy, and leaves a draft's temperature unset.
+    """
     counts = ends.diff(prepend=ends.new_zeros(1))
     return values.where(values != replace_from, replace_to).repeat_interleave(counts)
 
 
 def forget_expert_kernels(served: torch.nn.Module) -> None:
-    """On a CPU the experts' weights are packed only as their kernel is made."""
-    for method in (getattr(layer, "quant_method", None) for layer in served.modules()):
+    """Have the experts' kernels made anew, since only that packs their weights on a CPU."""
+    for layer in served.modules():
+        method = getattr(layer, "quant_method", None)
         if hasattr(method, "moe_kernel"):
             vars(method)["moe_kernel"] = None
 
 
 def repack_heads(served: torch.nn.Module) -> None:
-    """On a CPU, a tied head multiplies by a packed copy, which `reload_weights` leaves stale."""
+    """Renew the packed copy that a tied head multiplies by. `reload_weights` leaves it stale."""
     for layer in served.modules():
         if isinstance(layer, VocabParallelEmbedding):
             layer.quant_method.process_weights_after_loading(layer)

@@ -32,6 +32,7 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.usage.usage_lib import UsageContext
 
 from rankshift.config.learning import RolloutConfig
+from rankshift.device import Device
 from rankshift.engines import vllm_cpu
 from rankshift.engines.engine import (
     Completion,
@@ -63,7 +64,7 @@ _FIXED = {
     "data_parallel_size": 1,
     "quantization": None,
 }
-# Newer versions have these.
+# Newer versions have these switches, which must be off.
 _OFF = (
     # From 0.36 it is on by default, and caps the GPU memory of the whole process, in which the
     # trainer and the update also work.
@@ -74,14 +75,19 @@ _OFF = (
 SET_BY_RANKSHIFT = (
     *_FIXED,
     *_OFF,
-    *("model", "dtype", "enable_sleep_mode", "distributed_executor_backend"),
+    "model",
+    "dtype",
+    "enable_sleep_mode",
+    "distributed_executor_backend",
 )
 ARGUMENTS = [field.name for field in dataclasses.fields(EngineArgs)]
 _CACHE_ROOT = Path(envs.VLLM_CACHE_ROOT)
 
 
 def engine_arguments(model: Model, config: RolloutConfig, gpu_share: float) -> dict[str, Any]:
-    dtype, is_gpu = model.module.dtype, model.device.is_gpu
+    """Return vLLM's arguments: our defaults, then the user's, then those that must hold."""
+    dtype = model.module.dtype
+    is_gpu = model.device.is_gpu
     defaults: dict[str, Any] = {
         "max_num_seqs": max(config.max_sequences, config.samples_per_prompt),
         "enable_prefix_caching": True,
@@ -89,7 +95,8 @@ def engine_arguments(model: Model, config: RolloutConfig, gpu_share: float) -> d
         "load_format": "dummy",
         "language_model_only": True,
     }
-    if has_long_rope(text := model.module.config.get_text_config()):
+    text = model.module.config.get_text_config()
+    if has_long_rope(text):
         # vLLM would stop at the length up to which the short rotation holds.
         defaults["max_model_len"] = text.max_position_embeddings
     if is_gpu:
@@ -104,7 +111,8 @@ def engine_arguments(model: Model, config: RolloutConfig, gpu_share: float) -> d
         cache_bytes = Shape.read(model.folder).cpu_cache_bytes(dtype.itemsize, config)
         defaults |= {"enforce_eager": True, "kv_cache_memory_bytes": cache_bytes}
     ours = {"model": str(model.folder), "dtype": dtype, "enable_sleep_mode": is_gpu}
-    ours["tensor_parallel_size"] = cell = config.tensor_parallel
+    cell = config.tensor_parallel
+    ours["tensor_parallel_size"] = cell
     ours["distributed_executor_backend"] = "external_launcher" if cell > 1 else "uni"
     if model.routing.replays:
         ours["enable_return_routed_experts"] = True
@@ -120,27 +128,48 @@ class _Running:
     request: Request
     number: int
     versions: list[Any] = dataclasses.field(default_factory=list)
-    """Of the tokens that it had when the weights last changed."""
+    """The version of each token that it had when the weights last changed."""
 
 
 @contextmanager
 def _same_threads() -> Iterator[None]:
-    """The count decides a CPU's bits, and the speed of its share of the update.
+    """Restore torch's thread count after a call into vLLM.
+
+    The count decides a CPU's bits, and the speed of its share of the update.
 
     vLLM sets it to 1 on a GPU, and disables the setter on a CPU. With n-grams, numba sets it too.
     """
-    threads, setter = torch.get_num_threads(), torch.set_num_threads
+    threads = torch.get_num_threads()
+    setter = torch.set_num_threads
     yield
     torch.set_num_threads = setter
     if torch.get_num_threads() != threads:
         setter(threads)
 
 
+def _start(arguments: dict[str, Any], device: Device) -> Any:
+    try:
+        # Without a context, a GPU reads only 2,048 tokens of prompts at a time.
+        context = UsageContext.LLM_CLASS if device.is_gpu else None
+        settings = EngineArgs(**arguments).create_engine_config(context)
+        # Without an index here, every rank of a node would take its first GPU.
+        settings.device_config.device = device.torch
+        with _same_threads():
+            return LLMEngine.from_vllm_config(settings, disable_log_stats=True)
+    except ValueError as error:
+        raise JobError(
+            f"vLLM does not start: {first_line(error)} Change rollout.engine_args, or use "
+            "rollout.engine=torch."
+        ) from None
+
+
 class VllmEngine:
     def __init__(
         self, model: Model, config: RolloutConfig, eos_ids: frozenset[int], gpu_share: float
     ) -> None:
-        self._model, self._params, self._eos_ids = model, default_params(config), eos_ids
+        self._model = model
+        self._params = default_params(config)
+        self._eos_ids = eos_ids
         warnings.filterwarnings("ignore", "`torch.distributed.reduce_op`", FutureWarning)
         arguments = engine_arguments(model, config, gpu_share)
         if config.tensor_parallel > 1:
@@ -153,29 +182,20 @@ class VllmEngine:
             torch.compiler.set_stance("force_eager")
         # To run a model that it lacks, vLLM rewrites transformers' class of it, which we use too.
         decoder = model.module.base_model
-        decoder.do_not_compile, self._decoder_class = True, type(decoder)
-        self._as_it_was = self._decoder_class.__bases__, self._decoder_class.__init__
-        try:
-            # Without a context, a GPU reads only 2,048 tokens of prompts at a time.
-            context = UsageContext.LLM_CLASS if model.device.is_gpu else None
-            settings = EngineArgs(**arguments).create_engine_config(context)
-            # Without an index here, every rank of a node would take its first GPU.
-            settings.device_config.device = model.device.torch
-            with _same_threads():
-                self.llm: Any = LLMEngine.from_vllm_config(settings, disable_log_stats=True)
-        except ValueError as error:
-            raise JobError(
-                f"vLLM does not start: {first_line(error)} Change rollout.engine_args, or use "
-                "rollout.engine=torch."
-            ) from None
+        decoder.do_not_compile = True
+        self._decoder_class = type(decoder)
+        self._original_bases = self._decoder_class.__bases__
+        self._original_init = self._decoder_class.__init__
+        self.llm = _start(arguments, model.device)
         if not model.device.is_gpu:
             vllm_cpu.patch_runner(self.llm.model_executor.driver_worker.worker.model_runner)
-        self._cooled_by = config.temperature if self._params.is_truncated else 1.0
-        if self._cooled_by != 1:
-            self.llm.apply_model(partial(_divide_logits, by=self._cooled_by))
+        self._logit_divisor = config.temperature if self._params.is_truncated else 1.0
+        if self._logit_divisor != 1:
+            self.llm.apply_model(partial(_divide_logits, by=self._logit_divisor))
         self._version: int | None = None
         self._is_asleep = False
-        self._fingerprint = self._unread_tokens = 0
+        self._fingerprint = 0
+        self._unread_tokens = 0
         self._running: dict[str, _Running] = {}
         self._scheduler = self.llm.engine_core.engine_core.scheduler
         cache = self.llm.vllm_config.cache_config
@@ -195,7 +215,8 @@ class VllmEngine:
         if self._is_asleep:
             self.llm.wake_up(["kv_cache"])
         not_begun = self._note_versions()
-        self._version, self._is_asleep = weights.version, False
+        self._version = weights.version
+        self._is_asleep = False
         self.llm.abort_request(not_begun)
         for name in not_begun:
             self._send(name)
@@ -214,12 +235,10 @@ class VllmEngine:
         self._fingerprint = check_weights(served, columns, weights)
 
     def _note_versions(self) -> list[str]:
-        """Stamp the tokens so far. Returns the samples that have none, and so must start anew."""
+        """Note the version of the tokens so far. Return the samples with none, to start anew."""
         for key, state in self.llm.output_processor.request_states.items():
-            request, versions = (
-                self._scheduler.requests[key],
-                self._running[state.external_req_id].versions,
-            )
+            request = self._scheduler.requests[key]
+            versions = self._running[state.external_req_id].versions
             # A GPU is a step ahead of what it has reported.
             count = request.num_output_tokens + request.num_output_placeholders
             versions += [self._version] * (count - len(versions))
@@ -228,15 +247,17 @@ class VllmEngine:
     def _as_in_a_checkpoint(
         self, weights: Weights, columns: dict[str, torch.Tensor]
     ) -> Iterator[tuple[str, torch.Tensor]]:
-        """A layer at a time, since an adapter is merged on the way. It fills `columns`."""
+        """Yield the weights under a checkpoint's names, and fill `columns` for the check.
+
+        They come a layer at a time, since an adapter is merged on the way.
+        """
         module = self._model.module
         # Some values that transformers never trains, such as a router's bias, are vLLM's weights.
         buffers = dict(module.named_buffers())
         saved = {name: buffers[name] for name in module.state_dict() if name in buffers}
-        yield from revert_weight_conversion(module, saved).items() if saved else ()
-        for _, layer in groupby(
-            self._model.whole(weights), lambda pair: re.findall(r"\.\d+\.", pair[0])[:1]
-        ):
+        if saved:
+            yield from revert_weight_conversion(module, saved).items()
+        for _, layer in groupby(self._model.whole(weights), _layer_number):
             tensors = dict(layer)
             for name, tensor in tensors.items():
                 columns |= stored_columns(module, name, tensor)
@@ -245,14 +266,16 @@ class VllmEngine:
     def add(self, request: Request) -> None:
         self._unread_tokens += len(request.prompt_ids)
         for number in range(len(request.seeds)):
-            self._running[name := repr((request.key, number))] = _Running(request, number)
+            name = repr((request.key, number))
+            self._running[name] = _Running(request, number)
             self._send(name)
 
     def _send(self, name: str) -> None:
-        request, number = self._running[name].request, self._running[name].number
+        request = self._running[name].request
+        number = self._running[name].number
         params = request.params or self._params
         settings = VllmParams(
-            temperature=params.temperature / self._cooled_by,
+            temperature=params.temperature / self._logit_divisor,
             top_p=params.top_p,
             top_k=params.top_k,
             seed=request.seeds[number],
@@ -270,32 +293,43 @@ class VllmEngine:
         self.llm.add_request(name, {"type": "token"} | prompt, settings)
 
     def step(self) -> Progress:
-        read, self._unread_tokens = self._unread_tokens, 0
+        read = self._unread_tokens
+        self._unread_tokens = 0
         lengths = [request.num_computed_tokens for request in self._scheduler.running]
         with _same_threads():
             outputs = self.llm.step()
-        finished = dict(
-            self._leave(output.request_id, own.token_ids, own.logprobs, [own.routed_experts])
-            for output in outputs
-            for own in output.outputs
-        )
-        return Progress(finished, Work(read) if read else Work(0, 1, len(lengths), sum(lengths)))
+        finished = {}
+        for output in outputs:
+            for own in output.outputs:
+                routes = [own.routed_experts]
+                slot, sample = self._leave(output.request_id, own.token_ids, own.logprobs, routes)
+                finished[slot] = sample
+        if read:
+            return Progress(finished, Work(prompt_tokens=read))
+        work = Work(decode_steps=1, decode_rows=len(lengths), context_tokens=sum(lengths))
+        return Progress(finished, work)
 
     def take_back(self) -> dict[RequestSlot, tuple[Completion, Seed]]:
-        taken, names = {}, list(self._running)
+        taken = {}
+        names = list(self._running)
         for state in self.llm.output_processor.request_states.values():
-            ids, running = state.detokenizer.output_token_ids, self._running[state.external_req_id]
-            steps, routes = state.logprobs_processor.logprobs, state.routed_experts_chunks
-            seat, sample = self._leave(state.external_req_id, ids, steps, routes)
-            # Its generator cannot travel, and the same seed would draw the same numbers again.
+            ids = state.detokenizer.output_token_ids
+            running = self._running[state.external_req_id]
+            steps = state.logprobs_processor.logprobs
+            routes = state.routed_experts_chunks
+            slot, sample = self._leave(state.external_req_id, ids, steps, routes)
             seed = running.request.seeds[running.number]
-            taken[seat] = sample, sample_seeds(seed, (len(ids),), 1)[0] if ids else seed
+            if ids:
+                # Its generator cannot travel, and the same seed would draw the same numbers again.
+                seed = sample_seeds(seed, (len(ids),), 1)[0]
+            taken[slot] = (sample, seed)
         self.llm.abort_request(names)
         return taken
 
     def _leave(
         self, name: str, ids: Sequence[int], steps: Any, routes: list[Any]
     ) -> tuple[RequestSlot, Completion]:
+        """Take a sample off the running ones, and return its slot and its completion."""
         running = self._running.pop(name)
         logprobs = [step[token].logprob for token, step in zip(ids, steps, strict=True)]
         if not all(map(math.isfinite, logprobs)):
@@ -306,15 +340,20 @@ class VllmEngine:
         versions = (running.versions + [self._version] * len(ids))[: len(ids)]
         ended = bool(ids) and ids[-1] in self._eos_ids
         sample = Completion(list(ids), logprobs, versions, ended=ended)
-        if (routing := self._model.routing).replays:
-            rows = [row[routing.layers] for part in routes if part is not None for row in part]
-            sample.experts = ([*map(pack, rows)] + [b""] * len(ids))[: len(ids)]
+        routing = self._model.routing
+        if routing.replays:
+            experts = []
+            for part in routes:
+                if part is not None:
+                    experts += [pack(row[routing.layers]) for row in part]
+            sample.experts = (experts + [b""] * len(ids))[: len(ids)]
         return (running.request.key, running.number), sample
 
     def sleep(self) -> None:
         # Level 2 drops the weights, so the next load is a full one even for the same version.
         self.llm.sleep(level=2)
-        self._version, self._is_asleep = None, True
+        self._version = None
+        self._is_asleep = True
 
     def fingerprint(self) -> int:
         return self._fingerprint
@@ -324,19 +363,26 @@ class VllmEngine:
         if self._is_asleep:
             self.llm.wake_up()
         self.llm.engine_core.shutdown()
-        if (kind := self._decoder_class).__bases__ != self._as_it_was[0]:
-            kind.__bases__, kind.__init__ = self._as_it_was
+        kind = self._decoder_class
+        if kind.__bases__ != self._original_bases:
+            kind.__bases__ = self._original_bases
+            kind.__init__ = self._original_init
             del kind.__call__
 
 
+def _layer_number(parameter: tuple[str, torch.Tensor]) -> str | None:
+    found = re.search(r"\.\d+\.", parameter[0])
+    return found[0] if found else None
+
+
 def _join_the_cell(device: torch.device) -> None:
-    """The cell is torch's default group already."""
+    """Tell vLLM this rank's place in its cell, which is torch's default group already."""
     os.environ.update(RANK=str(torch.distributed.get_rank()), LOCAL_RANK=str(device.index or 0))
     # On a CPU, all cells of a host would give their shared memory one name. They use gloo.
     CpuCommunicator._all_group_ranks_share_shm_group_name = lambda _: False
 
 
 def _divide_logits(served: Any, by: float) -> None:
-    """Raw log-probabilities ignore the sampler's temperature, so the model applies it."""
-    plain = served.compute_logits
-    served.compute_logits = lambda *args, **kwargs: plain(*args, **kwargs).float() / by
+    """Have the model apply the temperature, since raw log-probabilities ignore the sampler's."""
+    compute_logits = served.compute_logits
+    served.compute_logits = lambda *args, **kwargs: compute_logits(*args, **kwargs).float() / by

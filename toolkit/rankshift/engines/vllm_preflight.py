@@ -16,13 +16,24 @@ from rankshift.errors import InputError, did_you_mean, first_line
 # What the engine uses of each class. Importing the engine tries the names that it imports.
 _NAMES = {
     "vllm:EngineArgs": (
-        *("logprobs_mode", "generation_config", "skip_tokenizer_init", "language_model_only"),
-        *("enable_sleep_mode", "enable_return_routed_experts", "kv_cache_memory_bytes"),
+        "logprobs_mode",
+        "generation_config",
+        "skip_tokenizer_init",
+        "language_model_only",
+        "enable_sleep_mode",
+        "enable_return_routed_experts",
+        "kv_cache_memory_bytes",
         "disable_custom_all_reduce",
     ),
     "vllm:LLMEngine": (
-        *("from_vllm_config", "apply_model", "collective_rpc", "sleep", "wake_up"),
-        *("engine_core", "output_processor", "vllm_config"),
+        "from_vllm_config",
+        "apply_model",
+        "collective_rpc",
+        "sleep",
+        "wake_up",
+        "engine_core",
+        "output_processor",
+        "vllm_config",
     ),
     "vllm:SamplingParams": ("output_kind", "routed_experts_prompt_start"),
     "vllm.outputs:CompletionOutput": ("routed_experts",),
@@ -30,11 +41,17 @@ _NAMES = {
     "vllm.v1.engine.core:EngineCore": ("scheduler",),
     "vllm.v1.core.sched.scheduler:Scheduler": ("requests", "running"),
     "vllm.v1.request:Request": (
-        *("num_output_tokens", "num_output_placeholders", "num_computed_tokens", "cache_salt"),
+        "num_output_tokens",
+        "num_output_placeholders",
+        "num_computed_tokens",
+        "cache_salt",
     ),
     "vllm.v1.engine.output_processor:OutputProcessor": ("request_states",),
     "vllm.v1.engine.output_processor:RequestState": (
-        *("external_req_id", "detokenizer", "logprobs_processor", "routed_experts_chunks"),
+        "external_req_id",
+        "detokenizer",
+        "logprobs_processor",
+        "routed_experts_chunks",
     ),
     "vllm.model_executor.layers.linear:QKVParallelLinear": ("num_kv_head_replicas",),
     "vllm.model_executor.model_loader.reload.types:LayerReloadingInfo": ("loaded_weights",),
@@ -63,7 +80,7 @@ def check(folder: Path, config: RolloutConfig) -> None:
 
 
 def _import_engine() -> Any:
-    """It must be the first to import vLLM, since it sets the variables that vLLM then reads."""
+    """Import the engine before anything else imports vLLM, since it sets vLLM's variables."""
     try:
         return importlib.import_module("rankshift.engines.vllm_engine")
     except ImportError as error:
@@ -83,7 +100,10 @@ def _check_names() -> None:
 
 
 def _has(kind: type, name: str) -> bool:
-    """Most attributes exist only in an instance, which would need a GPU. So read the source."""
+    """Whether the class or its instances have this attribute.
+
+    Most exist only in an instance, which would need a GPU. So this reads the source.
+    """
     if hasattr(kind, name):
         return True
     own = [each for each in kind.__mro__ if each.__module__.startswith("vllm.")]

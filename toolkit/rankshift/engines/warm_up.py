@@ -10,7 +10,7 @@ from rankshift.engines.engine import Request, RolloutEngine
 def warm_up(
     engine: RolloutEngine, config: RolloutConfig, burst: int, context: int
 ) -> list[dict[str, float]]:
-    """Returns what a decode step costs for a large batch and for a small one.
+    """Measure what a decode step costs for a large batch and for a small one.
 
     A run may only ever decode batches of one size. These two let the simulator tell a step's fixed
     cost from a row's.
