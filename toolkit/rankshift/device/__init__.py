@@ -16,9 +16,11 @@ from rankshift.device.graphs import Graphed, Step
 from rankshift.host import physical_bytes
 from rankshift.processes import libc
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-# Three for each of an H100's 132 multiprocessors.
-_BUSY_BLOCKS, _LEAST_KEYS_A_PART = 396, 512
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
+# Three blocks for each of an H100's 132 multiprocessors.
+_BUSY_BLOCKS = 396
+_LEAST_KEYS_A_PART = 512
 
 
 def visible_gpus() -> int:
@@ -26,7 +28,7 @@ def visible_gpus() -> int:
 
 
 def upload(values: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """A plain copy to a GPU would make the host wait for all the work that is queued there."""
+    """Copy values to the device. A plain copy would make the host wait for a GPU's queue."""
     host = torch.as_tensor(values, dtype=dtype)
     if device.type == "cpu":
         return host
@@ -35,7 +37,10 @@ def upload(values: Any, dtype: torch.dtype, device: torch.device) -> torch.Tenso
 
 def logits_per_chunk(gpu_bytes: float | None) -> int:
     """How many logits exist at once. A GPU needs a thousand rows to be busy: 2^28 on 80 GB."""
-    return 1 << (int(gpu_bytes) // 256).bit_length() - 1 if gpu_bytes else 2**25
+    if not gpu_bytes:
+        return 2**25
+    most = int(gpu_bytes) // 256
+    return 1 << (most.bit_length() - 1)
 
 
 class Pace(NamedTuple):
@@ -50,7 +55,8 @@ class Pace(NamedTuple):
 
 
 # A CPU pays for every row and key, and nothing for a wait or a launch.
-CPU_PACE, GPU_PACE = Pace(1, 1, 1), Pace(16, 256, 16)
+CPU_PACE = Pace(1, 1, 1)
+GPU_PACE = Pace(16, 256, 16)
 
 
 class Device:
@@ -61,11 +67,10 @@ class Device:
         self.is_shared = self.is_gpu and ranks_per_gpu > 1
         self.pace = GPU_PACE if self.is_gpu else CPU_PACE
         # Sites that bind one GPU to each task show every rank a single device.
-        self.torch = (
-            torch.device("cuda", rank_on_node % visible_gpus())
-            if self.is_gpu
-            else torch.device("cpu")
-        )
+        if self.is_gpu:
+            self.torch = torch.device("cuda", rank_on_node % visible_gpus())
+        else:
+            self.torch = torch.device("cpu")
 
     def configure(self, threads: int, reproducible: bool) -> None:
         """Set this process up to compute. Call it before any tensor reaches the device."""
@@ -85,9 +90,10 @@ class Device:
 
     @contextmanager
     def same_bits(self, wanted: bool) -> Iterator[None]:
-        """Deterministic kernels for a while, beside an engine that may have none."""
+        """Use deterministic kernels for a while, beside an engine that may have none."""
         earlier = torch.are_deterministic_algorithms_enabled()
-        if is_new := wanted and self.is_gpu and not earlier:
+        is_new = wanted and self.is_gpu and not earlier
+        if is_new:
             torch.use_deterministic_algorithms(True)
         yield
         if is_new:
@@ -99,7 +105,7 @@ class Device:
 
     @property
     def identity(self) -> str | None:
-        """Tells GPUs apart, also where every task calls its own number 0."""
+        """The GPU's UUID, which tells GPUs apart even where every task calls its own number 0."""
         return str(torch.cuda.get_device_properties(self.torch).uuid) if self.is_gpu else None
 
     @property
@@ -136,7 +142,8 @@ class Device:
 
     @property
     def attention_block_tokens(self) -> int:
-        """Short completions share a masked attention call. A CPU pays for the masked part too."""
+        """How many tokens of short completions share one masked attention call."""
+        # A CPU pays for the masked part too.
         return 256 if self.is_gpu else 128
 
     @cached_property
@@ -178,10 +185,12 @@ class Device:
         return getattr(torch, name)
 
     def device_copy(self, host: torch.Tensor, reuse: torch.Tensor | None) -> torch.Tensor:
-        """`host` as the device reads it: a copy on a GPU, and the same memory on a CPU."""
-        return reuse.copy_(host) if self.is_gpu and reuse is not None else host.to(self.torch)
+        """Return `host` as the device reads it: a copy on a GPU, and the same memory on a CPU."""
+        if self.is_gpu and reuse is not None:
+            return reuse.copy_(host)
+        return host.to(self.torch)
 
-    def stow(self, values: torch.Tensor, host: torch.Tensor) -> None:
+    def add_to_host(self, values: torch.Tensor, host: torch.Tensor) -> None:
         """Add a device tensor to a sum in host memory, through one bounded staging buffer."""
         size = max(1, min(self.block_elements, len(values)))
         staging = torch.empty(size, dtype=values.dtype, pin_memory=self.is_gpu)
@@ -195,7 +204,7 @@ class Device:
     def process_group(
         self, store: dist.Store, rank: int, size: int, address: str, timeout: timedelta
     ) -> Any:
-        """A bare NCCL or gloo group. The default group is left to vLLM and DeepSpeed."""
+        """Make a bare NCCL or gloo group. The default group is left to vLLM and DeepSpeed."""
         if self.backend == "nccl":
             nccl = dist.ProcessGroupNCCL.Options()
             nccl._timeout = timeout

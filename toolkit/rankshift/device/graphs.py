@@ -56,7 +56,7 @@ class Graphed:
 
 @contextmanager
 def _noting_waits() -> Iterator[list[warnings.WarningMessage]]:
-    """Has torch give a warning for each operation that waits, and collects all warnings."""
+    """Have torch warn of each operation that waits for the device, and collect all warnings."""
     with warnings.catch_warnings(record=True) as notes:
         warnings.simplefilter("always")
         earlier = torch.cuda.get_sync_debug_mode()

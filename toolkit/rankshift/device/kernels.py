@@ -35,12 +35,16 @@ def tune_for_gpu(layer: Any) -> None:
 
 
 def _linear_on_cpu(layer: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
-    """MKL repacks its right operand at each call, which few rows cannot repay. So swap the two."""
+    """Apply a linear layer, with the operands swapped where the rows are few.
+
+    MKL repacks its right operand at each call, which few rows cannot repay.
+    """
     rows = inputs.shape[:-1].numel()
     if torch.is_grad_enabled() or not 6 <= rows <= 48:
         return F.linear(inputs, layer.weight, layer.bias)
     outputs = torch.mm(layer.weight, inputs.reshape(rows, -1).t().contiguous()).t()
-    outputs = outputs if layer.bias is None else outputs.add_(layer.bias)
+    if layer.bias is not None:
+        outputs.add_(layer.bias)
     return outputs.view(*inputs.shape[:-1], -1)
 
 
@@ -95,9 +99,13 @@ def flash_works(device: torch.device, dtype: torch.dtype, head_size: int) -> boo
 
     @torch.enable_grad()
     def means() -> torch.Tensor:
-        starts = (torch.tensor([0, n], dtype=torch.int32, device=device) for n in (2, 3))
-        tensors = column(2, 0, 0), column(1, 0, 0, 0), column(1, 0, 2, 4)
-        (output := flash(*tensors, *starts, 2, 3, scale=1.0)).sum().backward()
+        query_starts = torch.tensor([0, 2], dtype=torch.int32, device=device)
+        key_starts = torch.tensor([0, 3], dtype=torch.int32, device=device)
+        query = column(2, 0, 0)
+        key = column(1, 0, 0, 0)
+        value = column(1, 0, 2, 4)
+        output = flash(query, key, value, query_starts, key_starts, 2, 3, scale=1.0)
+        output.sum().backward()
         return output[:, -1, 0]
 
     return _gives(means, [1, 2], "training goes without the flash kernel")
@@ -106,9 +114,10 @@ def flash_works(device: torch.device, dtype: torch.dtype, head_size: int) -> boo
 @cache
 def parts_work(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
     def mean() -> torch.Tensor:
-        """It sees a 0, three 8s, and nothing of the last part."""
+        """Attend with one query that sees a 0, three 8s, and nothing of the last part."""
         seen, values = torch.tensor([[1, 3, 0], [0, 8, 99]], device=device).view(2, 3, 1, 1, 1)
-        mask = (HIDDEN * (torch.arange(16, device=device) >= seen)).to(dtype)
+        is_hidden = torch.arange(16, device=device) >= seen
+        mask = (HIDDEN * is_hidden).to(dtype)
         value = values.to(dtype).repeat(1, 1, 16, head_size)
         return attend_in_parts(0 * value[:1, :, :1], 0 * value, value, mask, 1.0, 3)[0, 0, :, 0]
 
@@ -116,6 +125,7 @@ def parts_work(device: torch.device, dtype: torch.dtype, head_size: int) -> bool
 
 
 def _gives(trial: Callable[[], torch.Tensor], expected: list[int], otherwise: str) -> bool:
+    """Whether the trial gives the expected values. If not, warn with `otherwise`."""
     try:
         problem = None if trial().round().tolist() == expected else "its result is wrong"
     # Another version of torch may also lack the kernel's name, or take other arguments.

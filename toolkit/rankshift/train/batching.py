@@ -17,7 +17,7 @@ class Example(NamedTuple):
     sequence: TokenSequence
     advantage: float
     sample_tokens: int
-    """Those that were sampled, in all of that sample's sequences."""
+    """The number of sampled tokens in all of that sample's sequences."""
 
 
 @dataclass
@@ -29,7 +29,7 @@ class Piece:
 
     @classmethod
     def filler(cls) -> "Piece":
-        """One token after another, for a pass whose result is not used."""
+        """Make a piece of two tokens, for a pass whose result is not used."""
         return cls(np.zeros(1, np.int32), [Example(TokenSequence.sampled([0], [0.0]), 0.0, 1)])
 
     @property
@@ -37,7 +37,7 @@ class Piece:
         return [example.sequence for example in self.examples]
 
     def tokens(self, shares_prompt: bool = True) -> int:
-        """Without a shared prompt, each sequence has a row as long as the longest."""
+        """Count its tokens. Without a shared prompt, each row is as long as the longest."""
         lengths = [len(sequence) for sequence in self.sequences]
         if shares_prompt:
             return len(self.prompt_ids) + sum(lengths)
@@ -45,7 +45,7 @@ class Piece:
 
 
 def train_tokens(group: Group, algorithm: Algorithm) -> int:
-    """What a group costs to train: 0 when it has no gradient to give."""
+    """Count the tokens that training a group takes: 0 when it has no gradient to give."""
     lengths = [len(example.sequence) for example in _examples(group, algorithm)]
     return len(group.prompt_ids) + sum(lengths) if lengths else 0
 
@@ -74,9 +74,10 @@ def _examples(group: Group, algorithm: Algorithm) -> Iterator[Example]:
 
 
 def _pieces(group: Group, algorithm: Algorithm, budget: int, shares: bool) -> Iterator[Piece]:
-    """The whole group, if it fits."""
+    """Cut a group into pieces within the budget. A group that fits is one piece."""
     # Each piece computes a shared prompt again, which does not pay when that is most of the piece.
-    budget = max(budget, 2 * len(group.prompt_ids)) if shares else budget
+    if shares:
+        budget = max(budget, 2 * len(group.prompt_ids))
     piece = Piece(group.prompt_ids, [])
     for example in _examples(group, algorithm):
         grown = Piece(group.prompt_ids, [*piece.examples, example])

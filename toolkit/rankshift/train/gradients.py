@@ -27,34 +27,37 @@ class GradientSum:
 
         The last parameters, at least the share `on_host` of all, are then summed in host memory.
         """
-        self._layout, self._device = layout, device
+        self._layout = layout
+        self._device = device
         starts = [span.start for span, _ in layout.places.values()] + [layout.elements]
-        self._on_device = max(at for at in starts if at <= (1 - on_host) * layout.elements)
-        self._landing: torch.Tensor | None = None
-        """Where their gradients wait, as they came, until the micro-batch ends."""
+        self._device_elements = max(at for at in starts if at <= (1 - on_host) * layout.elements)
+        self._staging: torch.Tensor | None = None
+        """Where the gradients that are summed on the host wait until the micro-batch ends."""
         self._limit = 2.0**62 / max_terms if max_terms else None
         self.dtype = torch.int64 if max_terms else torch.float32
         self.scale = _FIXED_SCALE if max_terms else 1.0
         self._total: torch.Tensor | None = None
-        self._parked: torch.Tensor | None = None
+        self._host_total: torch.Tensor | None = None
         self._is_empty = True
         self._unchecked: list[tuple[str, torch.Tensor]] = []
         self.is_non_finite = False
-        """Fixed point has no NaN, so this stands for one."""
+        """Whether a gradient was not finite. Fixed point has no NaN to show that."""
 
     def begin(self) -> None:
-        """Call it before a micro-batch, so that the sum never has to fit between activations.
+        """Allocate the sum before a micro-batch, so that it need not fit between activations.
 
-        Its memory stays until `park`: a fragmented cache might not have so large a block again.
+        Its memory stays until `offload`: a fragmented cache might not have so large a block again.
         """
         if self._total is None:
-            self._total = torch.empty(self._on_device, dtype=self.dtype, device=self._device.torch)
+            self._total = torch.empty(
+                self._device_elements, dtype=self.dtype, device=self._device.torch
+            )
         if self._is_empty:
             self._total.zero_()
         self._is_empty = False
 
     def of(self, name: str) -> torch.Tensor:
-        """One parameter's part of the sum, in its shape."""
+        """Return one parameter's part of the sum, in its shape."""
         assert self._total is not None
         span, shape = self._layout.places[name]
         return self._total[span].view(shape)
@@ -64,36 +67,44 @@ class GradientSum:
         if self._limit is None:
             self.of(name).add_(gradient)
             return
-        span, values = self._layout.places[name][0], gradient.reshape(-1)
+        span = self._layout.places[name][0]
+        values = gradient.reshape(-1)
         smallest, largest = torch.aminmax(values)
         self._unchecked.append((name, torch.maximum(-smallest, largest)))
-        if span.start < self._on_device:
-            return _add_whole_numbers(self.of(name).view(-1), values, self._device.block_elements)
-        if self._landing is None:
-            size, is_gpu = self._layout.elements - self._on_device, self._device.is_gpu
-            self._landing = torch.empty(size, dtype=values.dtype, pin_memory=is_gpu)
-        self._landed(span).copy_(values, non_blocking=True)
+        if span.start < self._device_elements:
+            _add_whole_numbers(self.of(name).view(-1), values, self._device.block_elements)
+            return
+        if self._staging is None:
+            size = self._layout.elements - self._device_elements
+            is_gpu = self._device.is_gpu
+            self._staging = torch.empty(size, dtype=values.dtype, pin_memory=is_gpu)
+        self._staged(span).copy_(values, non_blocking=True)
 
-    def _landed(self, span: slice) -> torch.Tensor:
-        assert self._landing is not None
-        return self._landing[span.start - self._on_device : span.stop - self._on_device]
+    def _staged(self, span: slice) -> torch.Tensor:
+        assert self._staging is not None
+        return self._staging[span.start - self._device_elements : span.stop - self._device_elements]
 
     def _on_host(self) -> torch.Tensor:
-        if self._parked is None:
+        if self._host_total is None:
             # Unlike torch's, these zeros take no memory until they are written to.
             kind = np.int64 if self._limit else np.float32
-            self._parked = torch.from_numpy(np.zeros(self._layout.elements, kind))
-        return self._parked
+            self._host_total = torch.from_numpy(np.zeros(self._layout.elements, kind))
+        return self._host_total
 
     def check(self) -> None:
-        """Call it after a micro-batch. The cast wraps a large value, and makes NaN a number."""
+        """Finish a micro-batch: add the gradients that wait on the host, and check all sizes.
+
+        The cast to fixed point wraps a large value, and makes NaN a number.
+        """
         if not (self._limit and self._unchecked):
             return
-        (names, magnitudes), self._unchecked = zip(*self._unchecked, strict=True), []
+        names, magnitudes = zip(*self._unchecked, strict=True)
+        self._unchecked = []
         for name, magnitude in zip(names, torch.stack(magnitudes).tolist(), strict=True):
+            span = self._layout.places[name][0]
             # Reading the magnitudes has also waited for the copies.
-            if (span := self._layout.places[name][0]).start >= self._on_device:
-                _add_whole_numbers(self._on_host()[span], self._landed(span), 2**20)
+            if span.start >= self._device_elements:
+                _add_whole_numbers(self._on_host()[span], self._staged(span), 2**20)
             if not math.isfinite(magnitude):
                 self.is_non_finite = True
             elif magnitude >= self._limit:
@@ -103,25 +114,29 @@ class GradientSum:
                     "Lower train.learning_rate."
                 )
 
-    def park(self) -> None:
+    def offload(self) -> None:
         """Move the sum to host memory. It stays there until the update, whatever the role."""
         if self._total is not None and not self._is_empty:
-            self._device.stow(self._total, self._on_host()[: self._on_device])
-        self._total, self._is_empty = None, True
+            self._device.add_to_host(self._total, self._on_host()[: self._device_elements])
+        self._total = None
+        self._is_empty = True
 
     def take(self, span: slice) -> torch.Tensor:
-        """A slice of the sum on the device, which the caller may overwrite."""
-        device, size = self._device.torch, span.stop - span.start
+        """Return a slice of the sum on the device, which the caller may overwrite."""
+        device = self._device.torch
+        size = span.stop - span.start
         own = None if self._is_empty or self._total is None else self._total[span]
-        if self._parked is None and own is not None and len(own) == size:
+        if self._host_total is None and own is not None and len(own) == size:
             return own
-        if self._parked is None:
+        if self._host_total is None:
             total = torch.zeros(size, dtype=self.dtype, device=device)
         else:
-            total = self._parked[span].to(device)
+            total = self._host_total[span].to(device)
         if own is not None:
             total[: len(own)].add_(own)
         return total
 
     def clear(self) -> None:
-        self._parked, self._is_empty, self.is_non_finite = None, True, False
+        self._host_total = None
+        self._is_empty = True
+        self.is_non_finite = False

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 
 def skip_dense_gradients(module: torch.nn.Module, sum_of: Callable[[str], torch.Tensor]) -> None:
-    """Linear layers then leave no `weight.grad`, and embeddings a sparse one."""
+    """Make linear layers leave no `weight.grad`, and embeddings a sparse one."""
     names: dict[torch.Tensor, str] = {
         parameter: name for name, parameter in module.named_parameters()
     }
@@ -27,10 +27,10 @@ def skip_dense_gradients(module: torch.nn.Module, sum_of: Callable[[str], torch.
 
 
 def _linear(
-    layer: torch.nn.Linear, plain: Callable[..., Any], total: Callable[[], Any], inputs: Any
+    layer: torch.nn.Linear, forward: Callable[..., Any], total: Callable[[], Any], inputs: Any
 ) -> Any:
     if not torch.is_grad_enabled():
-        return plain(inputs)
+        return forward(inputs)
     return _Linear.apply(inputs, layer.weight, layer.bias, total)
 
 
@@ -46,9 +46,6 @@ class _Linear(torch.autograd.Function):
         inputs, weight = ctx.saved_tensors
         rows = gradient.reshape(-1, len(weight))
         ctx.total().addmm_(rows.t(), inputs.reshape(-1, weight.shape[1]))
-        return (
-            gradient @ weight if ctx.needs_input_grad[0] else None,
-            None,
-            rows.sum(0) if ctx.needs_input_grad[2] else None,
-            None,
-        )
+        inputs_gradient = gradient @ weight if ctx.needs_input_grad[0] else None
+        bias_gradient = rows.sum(0) if ctx.needs_input_grad[2] else None
+        return inputs_gradient, None, bias_gradient, None

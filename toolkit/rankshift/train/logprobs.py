@@ -32,14 +32,16 @@ class LogprobOptions(NamedTuple):
 
 
 def completion_logprobs(model: Model, pieces: Sequence[Piece], options: LogprobOptions) -> Tensor:
-    """A row for each sampled token, in order: its log-probability, and perhaps the entropy."""
+    """Return a row for each sampled token: its log-probability, and perhaps the entropy."""
     if not model.shares_prompts:
-        return torch.cat([_plain(model, piece, options) for piece in pieces])
+        return torch.cat([_padded(model, piece, options) for piece in pieces])
     packing = Packing(model, pieces)
-    ids, positions = model.tensor(packing.ids), model.tensor(packing.positions)
+    ids = model.tensor(packing.ids)
+    positions = model.tensor(packing.positions)
     model.routing.force(packing.experts, model.tensor)
     hidden = model.hidden_states(ids, positions, packing.attention)
-    model.routing.count(predictors := model.tensor(packing.predictors))
+    predictors = model.tensor(packing.predictors)
+    model.routing.count(predictors)
     hidden = hidden.index_select(0, predictors)
     with _head_as(model, partial(_pick_in_chunks, model, model.head.forward, options)):
         return model.head(hidden, _targets(model, pieces))
@@ -52,12 +54,16 @@ def _targets(model: Model, pieces: Sequence[Piece]) -> Tensor:
 
 @contextmanager
 def _head_as(model: Model, forward: Callable[..., Tensor]) -> Iterator[None]:
-    """All chunks go into one call of the head, since ZeRO-3's ranks must make the same calls."""
-    plain, model.head.forward = model.head.forward, forward
+    """Replace the head's `forward` for a while.
+
+    All chunks go into one call of the head, since ZeRO-3's ranks must make the same calls.
+    """
+    original = model.head.forward
+    model.head.forward = forward
     try:
         yield
     finally:
-        model.head.forward = plain
+        model.head.forward = original
 
 
 def _pick_in_chunks(
@@ -73,8 +79,9 @@ def _pick_in_chunks(
     # Only the last chunk's logits are kept. The others are computed again in the backward pass.
     rows = max(1, model.device.logits_per_chunk // model.head.out_features)
     *earlier, last = zip(hidden.split(rows), targets.split(rows), strict=True)
-    again = partial(checkpoint, through_head, use_reentrant=False)
-    return torch.cat([*(again(*chunk) for chunk in earlier), through_head(*last)])
+    found = [checkpoint(through_head, states, ids, use_reentrant=False) for states, ids in earlier]
+    found.append(through_head(*last))
+    return torch.cat(found)
 
 
 class _Pick(torch.autograd.Function):
@@ -86,7 +93,8 @@ class _Pick(torch.autograd.Function):
         if options.temperature != 1:
             logprobs /= options.temperature
         torch.log_softmax(logprobs, dim=1, out=logprobs)
-        found, ctx.options = logprobs.gather(1, ids[:, None]), options
+        found = logprobs.gather(1, ids[:, None])
+        ctx.options = options
         if options.pooled:
             pooled = upload(list(options.pooled), torch.long, logits.device)
             together = logprobs.index_select(1, pooled).logsumexp(dim=1, keepdim=True)
@@ -100,34 +108,40 @@ class _Pick(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         logprobs, ids, found = ctx.saved_tensors
-        weights = of_token = gradient[:, :1] / ctx.options.temperature
+        of_token = gradient[:, :1] / ctx.options.temperature
+        weights = of_token
         if ctx.options.with_entropy:
             of_entropy = gradient[:, 1:] / ctx.options.temperature
             weights = logprobs.clamp(min=-1e4).add_(found[:, 1:]).mul_(of_entropy).add_(of_token)
         return logprobs.exp_().mul_(-weights).scatter_add_(1, ids[:, None], of_token), None, None
 
 
-def _plain(model: Model, piece: Piece, options: LogprobOptions) -> Tensor:
+def _padded(model: Model, piece: Piece, options: LogprobOptions) -> Tensor:
+    """Compute a piece on the padded path: one pass, or one for each of LongRoPE's rotations."""
     if not model.rope_switch:
         return _in_rows(model, piece, options, range(2**31))
     # Both passes are always made, since ZeRO-3's ranks must make the same calls.
     short = max(0, model.rope_switch + 1 - len(piece.prompt_ids))
-    found = [_in_rows(model, piece, options, each) for each in (range(short), range(short, 2**31))]
+    found = [
+        _in_rows(model, piece, options, range(short)),
+        _in_rows(model, piece, options, range(short, 2**31)),
+    ]
     is_long = np.concatenate([np.flatnonzero(each.trained) >= short for each in piece.sequences])
     order = np.argsort(is_long, kind="stable").argsort()
     return torch.cat(found).index_select(0, model.tensor(order))
 
 
 def _in_rows(model: Model, piece: Piece, options: LogprobOptions, wanted: range) -> Tensor:
-    """Of the tokens at these places. Padding on the right needs no mask in a causal model."""
+    """Compute the log-probabilities at the `wanted` places, with a row for each sequence.
+
+    Padding on the right needs no mask in a causal model.
+    """
     sequences = piece.sequences
     prompt = piece.prompt_ids.tolist()
-    places = [
-        (row, at)
-        for row, sequence in enumerate(sequences)
-        for at in np.flatnonzero(sequence.trained).tolist()
-        if at in wanted
-    ]
+    places = []
+    for row, sequence in enumerate(sequences):
+        trained = np.flatnonzero(sequence.trained).tolist()
+        places += [(row, at) for at in trained if at in wanted]
     longest = min(wanted.stop, max(map(len, sequences)))
     if not places:
         sequences = sequences[:1]
@@ -140,7 +154,7 @@ def _in_rows(model: Model, piece: Piece, options: LogprobOptions, wanted: range)
         experts += [b""] * (len(prompt) - 1) + (sequence.experts + [b""] * longest)[:longest]
     model.routing.force(experts, model.tensor)
     targets = model.tensor([own_ids[row][at] for row, at in places])
-    predictors = model.tensor([n * longest + at for n, at in places])
+    predictors = model.tensor([row * longest + at for row, at in places])
 
     def select(values: Tensor) -> Tensor:
         return values[:, -longest:].flatten(0, 1).index_select(0, predictors)

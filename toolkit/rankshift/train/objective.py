@@ -18,23 +18,36 @@ from rankshift.train.trainer import Totals
 from rankshift.usercode.functions import Function, blamed_on, find
 
 _KEYWORDS = (
-    *("logprobs", "old_logprobs", "ref_logprobs", "ratio", "advantage"),
-    *("clip_low", "clip_high", "kl_coef", "dual_clip"),
+    "logprobs",
+    "old_logprobs",
+    "ref_logprobs",
+    "ratio",
+    "advantage",
+    "clip_low",
+    "clip_high",
+    "kl_coef",
+    "dual_clip",
 )
 
 
 class Objective:
-    """The loss sees one sequence at a time, and so cannot depend on what shares its micro-batch."""
+    """Computes the loss a sequence at a time, so that it cannot depend on the micro-batch."""
 
     def __init__(self, algorithm: Algorithm, code: Code) -> None:
-        self.algorithm, name = algorithm, algorithm.loss
-        is_users = algorithm.is_users
-        self._loss = find(name, code, "train.loss") if is_users else Function(getattr(losses, name))
+        self.algorithm = algorithm
+        if algorithm.is_users:
+            self._loss = find(algorithm.loss, code, "train.loss")
+        else:
+            self._loss = Function(getattr(losses, algorithm.loss))
 
     def __call__(
         self, pieces: Sequence[Piece], found: Tensor, fixed: Mapping[str, Tensor]
     ) -> tuple[Tensor, Totals]:
-        """`found` is by the policy, and `fixed` by the `reference` or a step's `first` weights."""
+        """Return a micro-batch's summed loss, and its totals for the metrics.
+
+        `found` has the policy's log-probabilities. `fixed` has those under the `reference`, or
+        under a step's `first` weights.
+        """
         examples = [example for piece in pieces for example in piece.examples]
 
         def stored(column: str) -> Tensor:
@@ -51,15 +64,18 @@ class Objective:
             columns["distillation_advantage"] = self.algorithm.teacher_coef * gap
         sizes = [example.sequence.trained_tokens for example in examples]
         split = {name: values.split(sizes) for name, values in columns.items()}
-        each = [
-            self._of_sequence(example, **{name: parts[at] for name, parts in split.items()})
-            for at, example in enumerate(examples)
-        ]
-        sums = {name: torch.stack([terms[name] for terms in each]).sum() for name in each[0]}
+        by_sequence = []
+        for at, example in enumerate(examples):
+            own = {name: parts[at] for name, parts in split.items()}
+            by_sequence.append(self._of_sequence(example, **own))
+        sums = {}
+        for name in by_sequence[0]:
+            sums[name] = torch.stack([terms[name] for terms in by_sequence]).sum()
         gaps = (logprobs.detach() - sampled).abs()
         sums["gap"] = gaps.sum()
-        # In one piece, since each read waits for the device.
-        *values, largest = torch.stack([t.double() for t in (*sums.values(), gaps.max())]).tolist()
+        # They are read in one piece, since each read waits for the device.
+        scalars = [*sums.values(), gaps.max()]
+        *values, largest = torch.stack([scalar.double() for scalar in scalars]).tolist()
         counted = {name: [value] for name, value in zip(sums, values, strict=True)}
         return sums["loss"], Totals(counted, largest, len(gaps))
 
@@ -73,22 +89,36 @@ class Objective:
         entropy: Tensor | None = None,
         distillation_advantage: Tensor | None = None,
     ) -> dict[str, Tensor]:
-        """Its loss, and sums over its tokens for the metrics."""
-        rule, tokens = self.algorithm, len(logprobs)
+        """Return one sequence's loss, and sums over its tokens for the metrics."""
+        rule = self.algorithm
+        tokens = len(logprobs)
         advantage: Any = example.advantage
         if distillation_advantage is not None:
             advantage = advantage + distillation_advantage
-        old = (logprobs.detach() if first is None else first) if rule.importance_cap else sampled
+        if not rule.importance_cap:
+            old = sampled
+        elif first is None:
+            old = logprobs.detach()
+        else:
+            old = first
         ratio = losses.RATIOS[rule.ratio](logprobs - old)
-        values = logprobs, old, reference, ratio, advantage, rule.clip_low, rule.clip_high
         loss = self._call(
-            dict(zip(_KEYWORDS, (*values, rule.kl_coef, rule.dual_clip), strict=True))
+            logprobs=logprobs,
+            old_logprobs=old,
+            ref_logprobs=reference,
+            ratio=ratio,
+            advantage=advantage,
+            clip_low=rule.clip_low,
+            clip_high=rule.clip_high,
+            kl_coef=rule.kl_coef,
+            dual_clip=rule.dual_clip,
         )
         if rule.importance_cap:
             # A loss of the whole sample is weighted as a whole.
             weights = losses.RATIOS["token" if loss.dim() else "product"](old - sampled)
             loss = loss * weights.clamp(max=rule.importance_cap)
-        loss, ratios = loss.sum(), ratio.detach().expand(tokens)
+        loss = loss.sum()
+        ratios = ratio.detach().expand(tokens)
         terms = {
             "clip_ratio/low_mean": ((ratios < 1 - rule.clip_low) * (advantage < 0)).sum(),
             "clip_ratio/high_mean": ((ratios > 1 + rule.clip_high) * (advantage > 0)).sum(),
@@ -109,8 +139,10 @@ class Objective:
             loss = loss / example.sample_tokens
         return terms | {"loss": loss}
 
-    def _call(self, keywords: dict[str, Any]) -> Tensor:
-        name, shape = self.algorithm.loss, keywords["logprobs"].shape
+    def _call(self, **keywords: Any) -> Tensor:
+        """Call the loss with those of `_KEYWORDS` that it takes, and check its result."""
+        name = self.algorithm.loss
+        shape = keywords["logprobs"].shape
         with blamed_on(f"the loss {name}"):
             loss = self._loss.call(**self._loss.accepted(keywords))
         if not isinstance(loss, Tensor) or loss.shape not in (shape, ()) or not loss.requires_grad:
@@ -123,7 +155,8 @@ class Objective:
     def try_out(self) -> None:
         """Refuse a user's loss that fails on a made-up sample. A helper process calls this."""
         rule = self.algorithm
-        if unknown := [name for name in self._loss.required if name not in _KEYWORDS]:
+        unknown = [name for name in self._loss.required if name not in _KEYWORDS]
+        if unknown:
             raise InputError(
                 f"train.loss: {rule.loss} needs {unknown[0]}, and can be given "
                 f"{', '.join(_KEYWORDS)}. It sees one sample at a time, so that its result cannot "
@@ -135,4 +168,5 @@ class Objective:
         sequence = TokenSequence.sampled([0, 0, 0], [-1.1, -1.9, -0.5])
         sequence.tokens[TEACHER_LOGPROBS] = np.full(3, -1.0)
         piece = Piece(np.zeros(1), [Example(sequence, advantage=1.0, sample_tokens=3)])
-        self([piece], found, {"reference": found[:, 0].detach() - 0.1} if rule.kl_coef else {})
+        fixed = {"reference": found[:, 0].detach() - 0.1} if rule.kl_coef else {}
+        self([piece], found, fixed)

@@ -28,7 +28,7 @@ MOST_KEYS_A_TOKEN = 2
 class Lengths(NamedTuple):
     prompt: int
     completions: list[int]
-    """Each without its last token, which predicts nothing. None is empty."""
+    """Their lengths without the last token, which predicts nothing. No length is 0."""
 
 
 class Packing:
@@ -39,7 +39,11 @@ class Packing:
         self.predictors: list[int] = []
         """For each sampled token, the place of the token that comes before it."""
         lengths = [self._add(piece) for piece in pieces]
-        self.attention: Attention = (_Flash if model.has_flash else _InBlocks)(model, lengths)
+        self.attention: Attention
+        if model.has_flash:
+            self.attention = _Flash(model, lengths)
+        else:
+            self.attention = _InBlocks(model, lengths)
 
     def _add(self, piece: Piece) -> Lengths:
         prompt = len(piece.prompt_ids)
@@ -59,20 +63,27 @@ class Packing:
 
 
 class _Flash:
-    """One call for all. Each completion gets a copy of its prompt's keys and values."""
+    """Attends in one flash call. Each completion gets a copy of its prompt's keys and values."""
 
     def __init__(self, model: Model, lengths: list[Lengths]) -> None:
-        queries, keys, end = [], [], 0
+        query_sizes = []
+        key_places = []
+        start = 0
         for prompt, completions in lengths:
-            of_prompt = np.arange(end, end := end + prompt)
-            queries += [prompt, *completions]
-            keys.append(of_prompt)
+            of_prompt = np.arange(start, start + prompt)
+            start += prompt
+            query_sizes += [prompt, *completions]
+            key_places.append(of_prompt)
             for size in completions:
-                keys.append(np.concatenate([of_prompt, np.arange(end, end := end + size)]))
-        sizes = queries, list(map(len, keys))
-        self._sources = model.tensor(np.concatenate(keys))
-        self._starts = [model.tensor([0, *accumulate(each)], torch.int32) for each in sizes]
-        self._longest = list(map(max, sizes))
+                key_places.append(np.concatenate([of_prompt, np.arange(start, start + size)]))
+                start += size
+        key_sizes = [len(places) for places in key_places]
+        self._sources = model.tensor(np.concatenate(key_places))
+        self._starts = [
+            model.tensor([0, *accumulate(query_sizes)], torch.int32),
+            model.tensor([0, *accumulate(key_sizes)], torch.int32),
+        ]
+        self._longest = [max(query_sizes), max(key_sizes)]
 
     def __call__(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float
@@ -87,7 +98,7 @@ class _Flash:
 
 
 class _InBlocks:
-    """For a CPU, and for fp32: a call for each prompt, and for each block of its completions."""
+    """Attends on a CPU or in fp32: a call for each prompt, and each block of its completions."""
 
     def __init__(self, model: Model, lengths: list[Lengths]) -> None:
         self._sizes: list[int] = []
@@ -119,7 +130,8 @@ class _InBlocks:
                 prompt = own
                 outputs.append(attend(own[0], own[1], own[2], scale))
                 continue
-            keys, values = torch.cat([prompt[1], own[1]]), torch.cat([prompt[2], own[2]])
+            keys = torch.cat([prompt[1], own[1]])
+            values = torch.cat([prompt[2], own[2]])
             # A long completion is alone in its block. With the prompt's queries it needs no mask.
             queries = torch.cat([prompt[0], own[0]]) if mask is None else own[0]
             outputs.append(attend(queries, keys, values, scale, mask)[-len(own[0]) :])

@@ -25,9 +25,11 @@ class TorchTrainer:
     def __init__(
         self, model: Model, config: Config, code: Code, reference: Weights | None = None, *_: Any
     ) -> None:
-        self._model, self._config = model, config
+        self._model = model
+        self._config = config
         self._objective = Objective(Algorithm.of(config, code), code)
-        self._totals, self._reference = Totals(), reference
+        self._totals = Totals()
+        self._reference = reference
         self._weights: Weights | None = None
         # An adapter is small enough to be swapped for the reference's at each unit.
         self._reference_model = (
@@ -35,8 +37,9 @@ class TorchTrainer:
         )
         samples = config.rollout.prompts_per_step * config.rollout.samples_per_prompt
         max_terms = samples if config.reproducible else None
-        on_host = config.offload.host_sum_fraction
-        on_host = on_host if max_terms and on_host != "auto" else 0.0
+        on_host = 0.0
+        if max_terms and config.offload.host_sum_fraction != "auto":
+            on_host = config.offload.host_sum_fraction
         self._sum = GradientSum(model.layout, model.device, max_terms, on_host)
         for name, parameter in model.parameters.items():
             parameter.register_post_accumulate_grad_hook(partial(self._collect, name))
@@ -54,7 +57,7 @@ class TorchTrainer:
         return self._sum.is_non_finite
 
     @property
-    def mirror(self) -> Model | None:
+    def model_with_device_copy(self) -> Model | None:
         return None if self._model.device_weights is None else self._model
 
     def load(self, weights: Weights, team: Team | None = None) -> None:
@@ -62,17 +65,18 @@ class TorchTrainer:
         self._weights = weights
 
     def accumulate(self, groups: Sequence[Group], first: Weights | None = None) -> None:
-        budget, shares = self._config.train.micro_batch_tokens, self._model.shares_prompts
+        budget = self._config.train.micro_batch_tokens
+        shares = self._model.shares_prompts
         batches = micro_batches(groups, self._objective.algorithm, budget, shares)
         if self._model.routing.replays and not shares:
             # A layer that is computed again must find its own pass's experts.
             batches = [[piece] for batch in batches for piece in batch]
         with self._model.device.same_bits(bool(self._config.reproducible)):
-            others = {
-                "reference": (self._reference_model, self._reference),
-                "first": (self._model, first),
-            }
-            fixed = {name: self._under(*pair, batches) for name, pair in others.items() if pair[1]}
+            fixed = {}
+            if self._reference:
+                fixed["reference"] = self._under(self._reference_model, self._reference, batches)
+            if first:
+                fixed["first"] = self._under(self._model, first, batches)
             for at, pieces in enumerate(batches):
                 self._sum.begin()
                 self._backward(pieces, {name: each[at] for name, each in fixed.items()})
@@ -80,7 +84,7 @@ class TorchTrainer:
 
     @torch.no_grad()
     def _under(self, model: Model, weights: Any, batches: list[list[Piece]]) -> list[torch.Tensor]:
-        """Each micro-batch's log-probabilities under other weights."""
+        """Compute each micro-batch's log-probabilities under other weights."""
         assert self._weights
         model.load(weights)
         options = LogprobOptions(self._config.rollout.temperature)
@@ -94,14 +98,15 @@ class TorchTrainer:
 
     def finish_step(self) -> Totals:
         self._sum.clear()
-        totals, self._totals = self._totals, Totals()
+        totals = self._totals
+        self._totals = Totals()
         return totals
 
     def disband(self, members: tuple[int, ...]) -> None:
-        """It trains alone."""
+        """Do nothing, since this backend forms no teams."""
 
     def sleep(self) -> None:
-        self._sum.park()
+        self._sum.offload()
         for model in {self._model, self._reference_model}:
             model.release()
 

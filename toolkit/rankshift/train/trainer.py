@@ -18,11 +18,11 @@ class Totals:
     """A step's sums, kept apart by micro-batch so that they add up the same in any order."""
 
     sums: dict[str, list[float]] = field(default_factory=dict)
-    """`loss`; `gap`, between the sampler's and the trainer's log-probabilities; and by metric."""
+    """The terms of `loss`, of `gap` (sampler against trainer log-probabilities) and of metrics."""
     largest_gap: float = 0.0
     tokens: int = 0
     loads: Any = None
-    """For a model with experts: an array with the tokens of each layer's each one."""
+    """For a model with experts, an array of how many tokens each expert of each layer got."""
 
     @classmethod
     def merge(cls, parts: Iterable["Totals"]) -> "Totals":
@@ -41,14 +41,16 @@ class Totals:
         return math.fsum(values) if all(map(math.isfinite, values)) else math.nan
 
     def metrics(self, divisor: int) -> dict[str, float | None]:
-        """All but the loss are means over the tokens that were trained on."""
+        """Return the step's metrics. All but the loss are means over the trained tokens."""
 
         def mean(name: str) -> float:
             return self.total(name) / max(1, self.tokens)
 
-        low, high = mean("clip_ratio/low_mean"), mean("clip_ratio/high_mean")
+        low = mean("clip_ratio/low_mean")
+        high = mean("clip_ratio/high_mean")
         experts: dict[str, float | None] = {}
-        if (loads := self.loads) is not None:
+        loads = self.loads
+        if loads is not None:
             experts["experts/max_load"] = float((loads.max(axis=1) / loads.mean(axis=1)).mean())
             experts["experts/idle_share"] = float((loads == 0).mean())
         return {
@@ -68,24 +70,27 @@ class Trainer(Protocol):
 
     @property
     def gradient_scale(self) -> float:
-        """What `gradient` is multiplied by."""
+        """The factor by which `gradient` is too large."""
 
     @property
     def is_non_finite(self) -> bool:
         """Whether it has met a gradient that is not finite, and that `gradient` cannot show."""
 
     @property
-    def mirror(self) -> Model | None:
+    def model_with_device_copy(self) -> Model | None:
         """The model with its own flat weights on the device, if an update can write there."""
 
     def load(self, weights: Weights, team: Team | None = None) -> None:
         """Wake if asleep, and train on these weights. A team's members all call it at once."""
 
     def accumulate(self, groups: Sequence[Group], first: Weights | None = None) -> None:
-        """Add these groups' gradient to the sum. `first` are the step's, if the loss needs them."""
+        """Add these groups' gradient to the sum.
+
+        `first` are the weights that the step began with, if the loss needs them.
+        """
 
     def gradient(self, span: slice) -> torch.Tensor:
-        """This rank's sum over a slice of the flat weights, or its `shards` of that, joined."""
+        """Return this rank's sum over a span of the weights, or its `shards` of that, joined."""
 
     def finish_step(self) -> Totals:
         """Drop the sum, and return what was counted beside it."""

@@ -44,11 +44,13 @@ _FILLER = [Piece.filler()]
 
 
 class _Root(torch.nn.Module):
-    """ZeRO-3 needs one outermost call, in which every rank calls the same layers equally often."""
+    """The one outermost call that ZeRO-3 needs, in which all ranks make the same layer calls."""
 
     def __init__(self, model: Model, options: LogprobOptions) -> None:
         super().__init__()
-        self.inner, self._model, self._options = model.module, model, options
+        self.inner = model.module
+        self._model = model
+        self._options = options
         # torch's own linear saves a view of the gathered weight, which would keep it all alive.
         for layer in self.modules():
             if type(layer) is torch.nn.Linear:
@@ -65,7 +67,7 @@ def _sharded_linear(layer: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tenso
 class Zero3Trainer:
     gradient_scale = 1.0
     is_non_finite = False
-    mirror = None
+    model_with_device_copy = None
 
     def __init__(
         self,
@@ -76,13 +78,17 @@ class Zero3Trainer:
         form_group: Callable[[Team | None], None],
     ) -> None:
         """`form_group` makes a team torch's default process group, the only one ZeRO-3 can use."""
-        self._template, self._config, self._form_group = model, config, form_group
-        self._objective, self._reference = Objective(Algorithm.of(config, code), code), reference
+        self._template = model
+        self._config = config
+        self._form_group = form_group
+        self._objective = Objective(Algorithm.of(config, code), code)
+        self._reference = reference
         self._engine: Any = None
         self._parameters: dict[str, Any] = {}
         self._team: Team | None = None
         self._weights: Weights | None = None
-        self._totals, self._has_gradient = Totals(), False
+        self._totals = Totals()
+        self._has_gradient = False
         deepspeed.utils.logger.setLevel(logging.ERROR)
         # DeepSpeed uses collectives that torch has renamed, and each call would say so.
         warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
@@ -98,24 +104,28 @@ class Zero3Trainer:
             self._fill(weights)
         self._weights = weights
         parameter, span = max(self._shards(), key=lambda shard: shard[1].stop - shard[1].start)
-        if fingerprint(parameter.ds_tensor[: span.stop - span.start]) != fingerprint(
-            weights.flat[span]
-        ):
+        held = parameter.ds_tensor[: span.stop - span.start]
+        if fingerprint(held) != fingerprint(weights.flat[span]):
             raise JobError(f"DeepSpeed's shard is not that of version {weights.version}.")
 
     def accumulate(self, groups: Sequence[Group], first: Weights | None = None) -> None:
-        budget, shares = self._config.train.micro_batch_tokens, self._template.shares_prompts
+        budget = self._config.train.micro_batch_tokens
+        shares = self._template.shares_prompts
         batches = micro_batches(groups, self._objective.algorithm, budget, shares)
         if not shares:
             batches = [[piece] for batch in batches for piece in batch]
         most = self._template.tensor([len(batches)])
         dist.all_reduce(most, dist.ReduceOp.MAX)
         batches += [_FILLER] * (int(most) - len(batches))
-        others = {"reference": self._reference, "first": first}
-        fixed = {name: self._under(each, batches) for name, each in others.items() if each}
+        fixed = {}
+        if self._reference:
+            fixed["reference"] = self._under(self._reference, batches)
+        if first:
+            fixed["first"] = self._under(first, batches)
         for at, pieces in enumerate(batches):
             logprobs = self._engine(pieces)
-            loss, totals = 0 * logprobs.sum(), Totals()
+            loss = 0 * logprobs.sum()
+            totals = Totals()
             if pieces is not _FILLER:
                 own = {name: each[at] for name, each in fixed.items()}
                 loss, totals = self._objective(pieces, logprobs, own)
@@ -126,7 +136,10 @@ class Zero3Trainer:
         self._has_gradient = True
 
     def _under(self, weights: Weights, batches: list[list[Piece]]) -> list[torch.Tensor]:
-        """Other weights take the shards' place for a moment, and so need no memory of their own."""
+        """Compute each micro-batch's log-probabilities under other weights.
+
+        Those take the shards' place for a moment, and so need no memory of their own.
+        """
         assert self._weights
         self._fill(weights)
         with torch.no_grad():
@@ -140,7 +153,8 @@ class Zero3Trainer:
             parameter.ds_tensor[: span.stop - span.start].copy_(weights.flat[span])
 
     def gradient(self, span: slice) -> torch.Tensor:
-        parts, size = [torch.empty(0, device=self._template.device.torch)], dist.get_world_size()
+        parts = [torch.empty(0, device=self._template.device.torch)]
+        size = dist.get_world_size()
         for name, member, own, offset in self._template.layout.shards(span, size):
             if member == dist.get_rank():
                 held = safe_get_local_grad(self._parameters[name])
@@ -152,7 +166,9 @@ class Zero3Trainer:
         if self._has_gradient:
             # The next backward pass then overwrites the sum.
             self._engine.optimizer.zero_grad()
-        totals, self._totals, self._has_gradient = self._totals, Totals(), False
+        totals = self._totals
+        self._totals = Totals()
+        self._has_gradient = False
         return totals
 
     def disband(self, members: tuple[int, ...]) -> None:
@@ -163,17 +179,20 @@ class Zero3Trainer:
         # A team stays together until its update, so there is no sum to keep.
         if self._engine is not None:
             self._engine.destroy()
-            self._engine, self._parameters, self._team = None, {}, None
+            self._engine = None
+            self._parameters = {}
+            self._team = None
             self._form_group(None)
             _let_go_of_engines()
             gc.collect()
             self._template.device.release_cached_memory()
 
     def _shards(self) -> Iterator[tuple[Any, slice]]:
-        """Each parameter, and the span of the flat weights that this rank holds of it."""
+        """Yield each parameter, and the span of the flat weights that this rank holds of it."""
         rank = dist.get_rank()
         for name, parameter in self._parameters.items():
-            place, size = self._template.layout.places[name][0], parameter.ds_tensor.numel()
+            place = self._template.layout.places[name][0]
+            size = parameter.ds_tensor.numel()
             start = min(place.start + rank * size, place.stop)
             yield parameter, slice(start, min(start + size, place.stop))
 
@@ -199,12 +218,18 @@ class Zero3Trainer:
             mock.patch.object(deepspeed.zero.Init, "_all_gather", _nothing),
         ):
             self._engine, *_ = deepspeed.initialize(model=root, optimizer=idle, config=settings)
-        self._parameters, self._team = model.parameters, team
+        self._parameters = model.parameters
+        self._team = team
 
 
 def _take_shards(zero: Any, parameters: Any, **_: Any) -> None:
-    """Each member reads its own from the store. DeepSpeed would upload all, and broadcast them."""
-    for parameter in (each for each in parameters if not hasattr(each, "ds_id")):
+    """Have each member read its own shards from the store.
+
+    DeepSpeed would upload all of them, and broadcast them.
+    """
+    for parameter in parameters:
+        if hasattr(parameter, "ds_id"):
+            continue
         zero._convert_to_deepspeed_param(parameter)
         parameter.partition()
         parameter.data = parameter.data.to(zero.local_device)
@@ -228,7 +253,7 @@ _WITHOUT_MASTERS: dict[str, Any] = {
 
 
 def _let_go_of_engines() -> None:
-    """A stack and a cache would keep every engine alive, with its shards and process groups."""
+    """Clear a stack and a cache that would keep every engine's shards and groups alive."""
     parameter_offload.FWD_MODULE_STACK.clear()
     wrapped = PartitionedParameterCoordinator._PartitionedParameterCoordinator__params_to_release
     inner = inspect.getclosurevars(wrapped).nonlocals["func"]
@@ -238,10 +263,12 @@ def _let_go_of_engines() -> None:
 
 
 def _forget_earlier_teams(device: torch.device) -> None:
-    """DeepSpeed expects one world for a process's life, and keeps it in globals."""
-    rank, size = dist.get_rank(), dist.get_world_size()
+    """Reset the globals in which DeepSpeed keeps one world for a process's life."""
+    rank = dist.get_rank()
+    size = dist.get_world_size()
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK=str(device.index or 0))
-    deepspeed_groups.mpu = deepspeed.comm.comm.cdb = None
+    deepspeed_groups.mpu = None
+    deepspeed.comm.comm.cdb = None
     # It would make a second communicator of the same ranks.
     deepspeed_groups._WORLD_GROUP = dist.group.WORLD
     # Members compare these counts, and may have been in different numbers of teams.

@@ -17,6 +17,7 @@ from rankshift.train.trainer import Trainer
 
 
 def _even_parts(size: int, trainers: tuple[int, ...]) -> dict[int, int]:
+    """Cut `size` values into one part for each trainer, and return the parts' sizes."""
     return {rank: (size + at) // len(trainers) for at, rank in enumerate(trainers)}
 
 
@@ -29,19 +30,27 @@ class Exchange:
         layout: Layout,
         subgroups: list[Subgroup],
     ) -> None:
-        self._world, self._tensors, self._layout = world, tensors, layout
-        self._subgroups, self._is_sharded = subgroups, config.train.traits.is_sharded
+        self._world = world
+        self._tensors = tensors
+        self._layout = layout
+        self._subgroups = subgroups
+        self._is_sharded = config.train.traits.is_sharded
         self._nothing = torch.empty(0, dtype=torch.int64 if config.reproducible else torch.float32)
 
     def gradients(self, trainer: Trainer, trainers: tuple[int, ...]) -> Arrivals:
         """Yield each subgroup that this rank owns, with the sum of the trainers' gradients."""
-        me, subgroups = self._world.rank, self._subgroups
+        me = self._world.rank
+        subgroups = self._subgroups
         if not trainers:
-            yield from ((s, self._nothing.new_zeros(s.size)) for s in subgroups if s.owner == me)
+            for subgroup in subgroups:
+                if subgroup.owner == me:
+                    yield subgroup, self._nothing.new_zeros(subgroup.size)
         elif len(trainers) == self._world.size and not self._is_sharded:
             # No rank is a bystander, and NCCL's own sum knows the machine's links.
             sums = self._tensors.reduce_to_owners(subgroups, lambda s: trainer.gradient(s.span))
-            yield from ((subgroup, total) for subgroup, total in sums if subgroup.owner == me)
+            for subgroup, total in sums:
+                if subgroup.owner == me:
+                    yield subgroup, total
         else:
             # In a round each trainer holds about one subgroup's values, and no owner comes twice.
             for start in range(0, len(subgroups), len(trainers)):
@@ -50,10 +59,12 @@ class Exchange:
     def _round(
         self, subgroups: list[Subgroup], trainer: Trainer, trainers: tuple[int, ...]
     ) -> Arrivals:
+        """Send these subgroups to their owners, and yield the one that this rank owns, if any."""
         parts = {s.owner: self._part(s, trainer, trainers) for s in subgroups}
         to = {owner: len(part) for owner, part in parts.items()}
         values = torch.cat([parts.pop(owner) for owner in sorted(to)])
-        if not (own := next((s for s in subgroups if s.owner == self._world.rank), None)):
+        own = next((s for s in subgroups if s.owner == self._world.rank), None)
+        if own is None:
             self._tensors.swap(values, to, {})
         elif self._is_sharded:
             yield own, self._from_shards(own, values, to, trainers)
@@ -71,39 +82,54 @@ class Exchange:
         if not trains:
             return self._tensors.swap(values, {}, {})
         sizes = _even_parts(subgroup.size, trainers)
-        terms = self._tensors.swap(values, sizes, dict.fromkeys(trainers, sizes[self._world.rank]))
-        return terms.view(len(trainers), sizes[self._world.rank]).sum(dim=0)
+        own_size = sizes[self._world.rank]
+        terms = self._tensors.swap(values, sizes, dict.fromkeys(trainers, own_size))
+        return terms.view(len(trainers), own_size).sum(dim=0)
 
     def _from_shards(
         self, own: Subgroup, values: torch.Tensor, to: dict[int, int], trainers: tuple[int, ...]
     ) -> torch.Tensor:
+        """Receive the ZeRO-3 shards of the subgroup `own`, and put each in its place."""
         shards = sorted(self._layout.shards(own.span, len(trainers)), key=lambda s: s.member)
-        sizes, sources = [shard.span.stop - shard.span.start for shard in shards], Counter[int]()
+        sizes = [shard.span.stop - shard.span.start for shard in shards]
+        sources = Counter[int]()
         for shard, size in zip(shards, sizes, strict=True):
             sources[trainers[shard.member]] += size
         received = self._tensors.swap(values, to, sources)
         total = received.new_zeros(own.size)
         for shard, size, end in zip(shards, sizes, accumulate(sizes), strict=True):
-            total[shard.span.start - own.span.start :][:size] = received[end - size : end]
+            start = shard.span.start - own.span.start
+            total[start : start + size] = received[end - size : end]
         return total
 
     def spread(self, weights: torch.Tensor) -> None:
-        """Each owner sends its subgroups to one rank of each other node, a node at a time."""
-        me, nodes = self._world.rank, self._world.ranks_by_node
-        seats = {rank: (n, at) for n, ranks in enumerate(nodes) for at, rank in enumerate(ranks)}
+        """Send each owner's subgroups to one rank of each other node, a node at a time."""
+        me = self._world.rank
+        nodes = self._world.ranks_by_node
+        if len(nodes) == 1:
+            return
+        node_of = {}
+        rank_on_node = {}
+        for node, ranks in enumerate(nodes):
+            for at, rank in enumerate(ranks):
+                node_of[rank] = node
+                rank_on_node[rank] = at
 
         def receiver(owner: int, shift: int) -> int:
-            ranks = nodes[(seats[owner][0] + shift) % len(nodes)]
-            return ranks[seats[owner][1] % len(ranks)]
+            ranks = nodes[(node_of[owner] + shift) % len(nodes)]
+            return ranks[rank_on_node[owner] % len(ranks)]
 
-        for start in range(0, len(self._subgroups) if nodes[1:] else 0, self._world.size):
+        for start in range(0, len(self._subgroups), self._world.size):
+            # Rank r owns subgroup r of a round. In the last round some ranks may own none.
             of_round = self._subgroups[start : start + self._world.size]
-            values = self._tensors.on_wire(
-                weights[of_round[me].span if of_round[me:] else slice(0)]
-            )
+            own_span = of_round[me].span if me < len(of_round) else slice(0)
+            values = self._tensors.on_wire(weights[own_span])
             for shift in range(1, len(nodes)):
-                senders = nodes[seats[me][0] - shift]
-                coming = [of_round[r] for r in senders if of_round[r:] and receiver(r, shift) == me]
+                coming = [
+                    of_round[sender]
+                    for sender in nodes[node_of[me] - shift]
+                    if sender < len(of_round) and receiver(sender, shift) == me
+                ]
                 sources = {subgroup.owner: subgroup.size for subgroup in coming}
                 received = self._tensors.swap(values, {receiver(me, shift): len(values)}, sources)
                 for subgroup in coming:

@@ -32,6 +32,8 @@ def _squared_norm(gradient: torch.Tensor) -> torch.Tensor:
 
 
 class Optimizer:
+    """This rank's part of AdamW: the state of the subgroups that it owns, and their update."""
+
     def __init__(
         self,
         config: Config,
@@ -42,56 +44,64 @@ class Optimizer:
         subgroups: list[Subgroup],
         updater: Updater,
     ) -> None:
-        self._config, self._world, self._device, self._tensors = (
-            config.train,
-            world,
-            device,
-            tensors,
-        )
-        self.store, self.subgroups, self.updater = store, subgroups, updater
+        self._config = config.train
+        self._world = world
+        self._device = device
+        self._tensors = tensors
+        self.store = store
+        self.subgroups = subgroups
+        self.updater = updater
         self._exchange = Exchange(config, world, tensors, store.layout, subgroups)
         self.costs: dict[str, float] = {}
-        """Of the last update, for the trace."""
+        """What the last update cost, for the trace."""
         self.applied = 0
-        """Updates so far. AdamW does not count one whose gradient was not finite."""
+        """The number of updates so far. AdamW does not count one whose gradient was not finite."""
         self.owned = [subgroup for subgroup in subgroups if subgroup.owner == world.rank]
-        # Beside a GPU, the arena also has a place for each gradient that leaves it.
-        planes = 4 if updater.accelerator else 3
-        with_state = [] if config.eval.only else self.owned
-        blocks = iter(updater.memory.arena([s.size for s in with_state for _ in range(planes)]))
         self.states: dict[int, SubgroupState] = {}
         self._host_gradients: dict[int, torch.Tensor] = {}
-        for index in (subgroup.index for subgroup in with_state):
+        self._allocate([] if config.eval.only else self.owned)
+
+    def _allocate(self, subgroups: list[Subgroup]) -> None:
+        """Give each subgroup its master and two moments, in one arena."""
+        # Beside a GPU, the arena also has a place for each gradient that leaves it.
+        tensors_each = 4 if self.updater.accelerator else 3
+        sizes = []
+        for subgroup in subgroups:
+            sizes += [subgroup.size] * tensors_each
+        blocks = iter(self.updater.memory.arena(sizes))
+        for subgroup in subgroups:
+            index = subgroup.index
             self.states[index] = SubgroupState(index, next(blocks), next(blocks), next(blocks))
-            if updater.accelerator:
+            if self.updater.accelerator:
                 self._host_gradients[index] = next(blocks)
 
     def update(self, command: Update, rate: float, trainer: Trainer, trains: bool) -> float:
-        """Publish the command's version or interim, and return the gradient's norm before clipping.
+        """Publish the command's version or interim weights, and return the unclipped gradient norm.
 
         If that is not finite, the new weights are a copy of those before.
         A rank that `trains` may keep residents, and gets its new weights as they become ready.
         """
-        config, store, version = self._config, self.store, command.version
-        weights = store.interim(command.number) if version is None else store[version]
-        model = trainer.mirror if trains else None
-        mirror = model.device_weights if model else None
-        width = weights.flat.itemsize
-        traffic = Traffic("in place" if trains else "host", width, 0 if mirror is None else width)
+        if command.version is None:
+            weights = self.store.interim(command.number)
+        else:
+            weights = self.store[command.version]
+        model = trainer.model_with_device_copy if trains else None
+        device_copy = model.device_weights if model else None
+        traffic = Traffic(
+            gradients="in place" if trains else "host",
+            host_weight_bytes=weights.flat.itemsize,
+            device_weight_bytes=0 if device_copy is None else weights.flat.itemsize,
+        )
         self.updater.place(list(self.states.values()), traffic, may_stay=trains)
-        began, earlier_bytes, self.costs = time.perf_counter(), self._tensors.moved_bytes, {}
+        began = time.perf_counter()
+        earlier_bytes = self._tensors.moved_bytes
+        self.costs = {}
         gradients, norm = self._reduce(trainer, command, trains)
         if not math.isfinite(norm):
             self._skip(weights)
             return norm
-        shrink = max(1.0, (norm + 1e-6) / config.max_grad_norm) if config.max_grad_norm else 1.0
-        self.applied, betas = self.applied + 1, (config.betas[0], config.betas[1])
-        settings = Settings(self.applied, rate, config.weight_decay, betas, config.eps, shrink)
-        tasks = []
-        for subgroup, gradient in zip(self.owned, gradients, strict=True):
-            on_device = gradient is not self._host_gradients.get(subgroup.index, gradient)
-            places = weights.flat[subgroup.span], None if mirror is None else mirror[subgroup.span]
-            tasks.append(Task(self.states[subgroup.index], settings, gradient, on_device, *places))
+        self.applied += 1
+        tasks = self._tasks(gradients, self._settings(rate, norm), weights, device_copy)
         reduced = time.perf_counter()
         self.updater.run(tasks)
         adamw_s = time.perf_counter() - reduced
@@ -108,7 +118,39 @@ class Optimizer:
             model.prefetch(weights, others)
         return norm
 
+    def _settings(self, rate: float, norm: float) -> Settings:
+        """Return AdamW's settings for this update, with the factor that clips the gradient."""
+        config = self._config
+        shrink = 1.0
+        if config.max_grad_norm:
+            shrink = max(1.0, (norm + 1e-6) / config.max_grad_norm)
+        betas = (config.betas[0], config.betas[1])
+        return Settings(self.applied, rate, config.weight_decay, betas, config.eps, shrink)
+
+    def _tasks(
+        self,
+        gradients: list[torch.Tensor],
+        settings: Settings,
+        weights: Weights,
+        device_copy: torch.Tensor | None,
+    ) -> list[Task]:
+        tasks = []
+        for subgroup, gradient in zip(self.owned, gradients, strict=True):
+            # Without a GPU there is no place of this kind, and nothing lies on a device.
+            on_host = self._host_gradients.get(subgroup.index)
+            task = Task(
+                self.states[subgroup.index],
+                settings,
+                gradient,
+                gradient_on_device=on_host is not None and gradient is not on_host,
+                host_weights=weights.flat[subgroup.span],
+                device_weights=None if device_copy is None else device_copy[subgroup.span],
+            )
+            tasks.append(task)
+        return tasks
+
     def _skip(self, weights: Weights) -> None:
+        """Publish the masters unchanged, since the gradient was not finite."""
         self.updater.write_back()
         for subgroup in self.owned:
             weights.flat[subgroup.span] = self.states[subgroup.index].master
@@ -122,10 +164,11 @@ class Optimizer:
     def _reduce(
         self, trainer: Trainer, command: Update, trains: bool
     ) -> tuple[list[torch.Tensor], float]:
-        """The owned subgroups' gradients, each where it will be used, and the norm of all."""
+        """Return the owned subgroups' gradients, each where it is used, and the norm of all."""
         pipeline = self.updater.pipeline
         squares = torch.zeros(len(self.subgroups), dtype=torch.float64, device=self._device.torch)
-        gradients, divisor = [], command.divisor * trainer.gradient_scale
+        gradients = []
+        divisor = command.divisor * trainer.gradient_scale
         for subgroup, total in self._exchange.gradients(trainer, command.trainers):
             gradient = total.to(self._device.torch).float().div_(divisor)
             squares[subgroup.index] = _squared_norm(gradient)
