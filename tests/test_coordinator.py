@@ -193,7 +193,7 @@ class FakeJob:
             case Train(groups, version):
                 assert version == self.version
                 if rank.batch:
-                    assert self.plan.hands_back
+                    assert self.plan.preempts
                     rank.outbox.append(Generated(index, 0.1, preempted=parts_of(rank.batch)))
                     self.away.update(rank.batch)
                     rank.batch = []
@@ -318,7 +318,7 @@ def fake_jobs(draw):
         smallest_team=team,
         fixed_unit=unit,
         trains_singly=bool(unit),
-        hands_back=max_age is not None or (not unit and draw(st.booleans())),
+        preempts=max_age is not None or (not unit and draw(st.booleans())),
         first_step=first,
         cell=1 if unit else draw(st.sampled_from([1, 1, 2, 4])),
         parts=draw(st.sampled_from([n for n in (1, 2, 3) if size % n == 0])),
@@ -370,7 +370,7 @@ def test_no_order_of_events_breaks_an_invariant_or_deadlocks(job):
 
 @pytest.mark.parametrize("max_age", [1, 3, 9])
 def test_a_sample_that_never_ends_holds_up_no_step_until_it_would_grow_too_old(max_age):
-    plan = Plan(2, 8, 3, 1, 8, 100, samples=2, max_age=max_age, hands_back=True)
+    plan = Plan(2, 8, 3, 1, 8, 100, samples=2, max_age=max_age, preempts=True)
     job = FakeJob(plan, RanksConfig(policy="static", trainers=1), random.Random(0))
     job.straggler = GroupId(0, 0)
     job.run()

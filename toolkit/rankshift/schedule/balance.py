@@ -1,4 +1,4 @@
-"""`elastic` in `first_done` order, where samplers never run dry, and so must be told to move.
+"""The `elastic` policy in `first_done` order, where samplers never run dry and must be moved.
 
 A sampler is busy with any batch, full or thin, so its time says nothing about the split. What does
 is the rate at which scored groups arrive: the trainers are as many as keep up with that.
@@ -15,44 +15,70 @@ _NOISE = 0.04
 
 
 def trainers_needed(state: State) -> float:
+    """How many trainers would keep up with the scored groups, and slowly clear the backlog."""
     tokens_per_s, step_s = state.rates.arrivals(state.now)
-    return state.rates.training_s(tokens_per_s + _CATCHING_UP * state.untaken_tokens / step_s)
+    backlog_tokens_per_s = _CATCHING_UP * state.untaken_tokens / step_s
+    return state.rates.training_s(tokens_per_s + backlog_tokens_per_s)
 
 
 def pays(ranks: float, reread_s: float, state: State) -> bool:
     """Whether a role that is so many ranks short repays a move there and back within a step."""
     beyond_doubt = ranks - 0.5 - _NOISE * state.members[Role.TRAINING]
-    return beyond_doubt * state.rates.arrivals(state.now)[1] > (
-        2 * state.rates.switch_s.value + reread_s
-    )
+    _, step_s = state.rates.arrivals(state.now)
+    cost_s = 2 * state.rates.switch_s.value + reread_s
+    return beyond_doubt * step_s > cost_s
 
 
 def recruit(role: Role, state: State) -> Recruit | None:
-    if rank := state.longest_idle(role):
+    rank = state.longest_idle(role)
+    if rank:
         return Recruit(rank)
-    members, rank = state.members, state.longest_idle(role.other)
-    if role is Role.ROLLOUT and not rank:
-        return None
-    short = (needed := trainers_needed(state)) - members[Role.TRAINING]
-    reason = (
-        f"scored groups arrive for {needed:.1f} trainers, and there are {members[Role.TRAINING]}"
-    )
     if role is Role.ROLLOUT:
-        is_spare = members[Role.TRAINING] > 1 and pays(-short, 0, state)
-        return Recruit(rank, reason) if rank and (is_spare or not members[role]) else None
+        return _move_a_trainer(state)
+    return _move_a_sampler(state)
+
+
+def _move_a_trainer(state: State) -> Recruit | None:
+    """Recruit an idle trainer for rollout, if it can be spared or no rank generates."""
+    rank = state.longest_idle(Role.TRAINING)
+    if not rank:
+        return None
+    trainers = state.members[Role.TRAINING]
+    needed = trainers_needed(state)
+    is_spare = trainers > 1 and pays(trainers - needed, 0, state)
+    if is_spare or not state.members[Role.ROLLOUT]:
+        return Recruit(rank, _reason(needed, trainers))
+    return None
+
+
+def _move_a_sampler(state: State) -> Recruit | None:
+    """Recruit a sampler for training: an idle one, or else the cheapest to preempt."""
+    rank = state.longest_idle(Role.ROLLOUT)
     if rank and not state.waiting:
         return Recruit(rank, "it has nothing to generate")
-    if members[role] and not (members[Role.ROLLOUT] > 1 and pays(short, 0, state)):
+    trainers = state.members[Role.TRAINING]
+    needed = trainers_needed(state)
+    missing = needed - trainers
+    if trainers and not (state.members[Role.ROLLOUT] > 1 and pays(missing, 0, state)):
         return None
     rank = rank or state.lightest_sampler()
-    is_worth_it = rank and (not members[role] or pays(short, rank.reread_s, state))
-    return Recruit(rank, reason) if rank and is_worth_it else None
+    if rank and (not trainers or pays(missing, rank.reread_s, state)):
+        return Recruit(rank, _reason(needed, trainers))
+    return None
+
+
+def _reason(needed: float, trainers: int) -> str:
+    return f"scored groups arrive for {needed:.1f} trainers, and there are {trainers}"
 
 
 def team_size(state: State) -> tuple[int, str]:
-    plan, size, needed = state.plan, state.team_size, trainers_needed(state)
+    plan = state.plan
+    size = state.team_size
+    needed = trainers_needed(state)
     reread_s = max(rank.reread_s for rank in state.ranks) if needed > size else 0
     # Every member shards anew when one comes or goes.
-    if pays(abs(needed - size), reread_s + size * state.rates.switch_s.value, state):
-        size = max(min(round(needed), plan.workers - 1), plan.smallest_team or 1)
+    reshard_s = size * state.rates.switch_s.value
+    if pays(abs(needed - size), reread_s + reshard_s, state):
+        size = min(round(needed), plan.workers - 1)
+        size = max(size, plan.smallest_team or 1)
     return size, f"scored groups arrive for {needed:.1f} trainers"

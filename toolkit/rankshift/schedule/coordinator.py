@@ -38,21 +38,27 @@ _MOST_DELAYS = 100
 
 class Coordinator:
     def __init__(self, plan: Plan, policy: Policy) -> None:
-        self.plan, self.policy = plan, policy
-        self.state = State(plan, [policy.first_role(index, plan) for index in range(plan.workers)])
+        self.plan = plan
+        self.policy = policy
+        roles = [policy.first_role(index, plan) for index in range(plan.workers)]
+        self.state = State(plan, roles)
         self.wake_at = math.inf
-        """When it wants a Tick, if no other event comes first."""
-        self._order = (FirstDone if plan.is_first_done else Fixed)(plan, self.state)
+        """When the coordinator wants a Tick, if no other event comes first."""
+        order_class = FirstDone if plan.is_first_done else Fixed
+        self._order = order_class(plan, self.state)
         self._sampling = Sampling(self.state, self._order, self._samplers_per_step)
         self._device_scoring = DeviceScoring(self.state)
         self._evaluated: defaultdict[int, list[GroupId]] = defaultdict(list)
         self._dropped: defaultdict[int, list[GroupId]] = defaultdict(list)
         self._tokens: dict[GroupId, int] = {}
-        """Of the groups that trainers have taken."""
-        self._places, self._reward_std = range(0), 0.0
-        """The coming update's, among the step's groups."""
-        self._delays = self._unsettled = 0
+        """The tokens to train in each group that a trainer has taken and not yet reported."""
+        self._places = range(0)
+        """The places, among the step's groups, of those that the coming update trains."""
+        self._reward_std = 0.0
+        self._unsettled = 0
         """The coming update's groups that are neither trained nor known to need no training."""
+        self._delays = 0
+        """How often in a row the policy has put off all work while none was under way."""
 
     def start(self) -> Orders:
         first = self.plan.first_step
@@ -65,8 +71,11 @@ class Coordinator:
         return self._advance()
 
     def handle(self, event: Event, now: float) -> Orders:
-        """`now` is in seconds since `start`, on a clock that is real or simulated."""
-        state, rates = self.state, self.state.rates
+        """Take in an event, and return the commands that follow from it.
+
+        `now` is in seconds since `start`, on a clock that is real or simulated.
+        """
+        state = self.state
         state.now = now
         match event:
             case messages.Generated(index):
@@ -75,7 +84,8 @@ class Coordinator:
             case messages.Trained(index, groups):
                 state.ranks[index].training -= 1
                 self._unsettled -= len(groups)
-                rates.note_trained(event, sum(map(self._tokens.pop, groups)))
+                tokens = sum(map(self._tokens.pop, groups))
+                state.rates.note_trained(event, tokens)
                 return self._advance(state.ranks[index])
             case messages.Resumed():
                 self._sampling.note_resumed(event)
@@ -88,20 +98,24 @@ class Coordinator:
                 self._sampling.note_scored(group)
                 self._take_in(event)
             case messages.Switched(_, seconds):
-                rates.switch_s.add(seconds)
+                state.rates.switch_s.add(seconds)
         return self._advance()
 
     def _take_in(self, event: Scored) -> None:
-        group, plan = event.group, self.plan
+        """File a scored group: as evaluated, as dropped, or in a step to be trained."""
+        group = event.group
+        plan = self.plan
         if group.kind is Kind.EVALUATION:
             self._evaluated[group.step].append(group)
         elif event.is_flat and group.draw < plan.max_redraws:
-            self._dropped[self._order.note_dropped(group)].append(group)
+            step = self._order.note_dropped(group)
+            self._dropped[step].append(group)
             self._sampling.redraw(group)
         else:
             self.state.rates.note_scored(event, self.state.now)
             self.state.untaken_tokens += event.train_tokens
-            if (place := self._order.place(event)) is None:
+            place = self._order.place(event)
+            if place is None:
                 return
             if plan.needs_whole_step:
                 self._enter_update()
@@ -116,53 +130,66 @@ class Coordinator:
             self._unsettled -= 1
 
     def _enter_step(self) -> None:
-        plan, step = self.plan, self.state.step
-        self._sampling.open(step + plan.lag, Kind.TRAINING)
-        self._sampling.open(step + plan.version_lag, Kind.EVALUATION)
+        step = self.state.step
+        self._sampling.open(step + self.plan.lag, Kind.TRAINING)
+        self._sampling.open(step + self.plan.version_lag, Kind.EVALUATION)
         self._order.enter_step()
 
     def _enter_update(self) -> None:
-        plan, state = self.plan, self.state
-        members, count = self._order.steps[state.step], plan.count(state.step, Kind.TRAINING)
-        self._unsettled = size = count // plan.parts
-        self._places = range(start := state.updates % plan.parts * size, start + size)
+        """Find the coming update's places in the step, and offer the groups that are there."""
+        plan = self.plan
+        state = self.state
+        members = self._order.steps[state.step]
+        count = plan.count(state.step, Kind.TRAINING)
+        size = count // plan.parts
+        start = (state.updates % plan.parts) * size
+        self._unsettled = size
+        self._places = range(start, start + size)
         if plan.needs_whole_step:
             if len(members) < count:
                 return
             rewards = [reward for event in members.values() for reward in event.rewards]
-            self._reward_std = stdev(rewards) if rewards[1:] else 0.0
+            self._reward_std = stdev(rewards) if len(rewards) > 1 else 0.0
         for place in members.keys() & self._places:
             self._make_ready(members[place])
 
     @property
     def _is_last_update(self) -> bool:
-        state, plan = self.state, self.plan
-        return state.step >= plan.steps or not (state.updates + 1) % plan.updates_per_step
+        """Whether the coming update ends its step."""
+        if self.state.step >= self.plan.steps:
+            return True
+        return (self.state.updates + 1) % self.plan.updates_per_step == 0
 
     def _advance(self, reporter: Rank | None = None) -> Orders:
         """Order the updates that are due, and hand out what can be started."""
-        state, self.wake_at = self.state, math.inf
+        state = self.state
+        self.wake_at = math.inf
         if reporter and reporter.is_free:
             reporter.free_since = state.now
             state.free[reporter.role][reporter.index] = reporter
         orders: Orders = []
         while state.step < self.plan.end and self._update_is_due():
             is_last = self._is_last_update
-            orders += self._to_all(self._next_update()) if state.step < self.plan.steps else []
+            if state.step < self.plan.steps:
+                orders += self._to_all(self._next_update())
             if is_last:
                 orders.append((messages.HUB, self._close_step()))
             self._enter_update()
         if state.step == self.plan.end:
             return orders + self._to_all(messages.Stop())
-        orders += [*self._hand_out(reporter), *self._device_scoring.hand_out()]
+        orders += self._hand_out(reporter)
+        orders += self._device_scoring.hand_out()
         self._check_not_starved()
         return orders
 
     def _check_not_starved(self) -> None:
-        state, all_free = self.state, sum(map(len, self.state.free.values())) == self.plan.workers
-        is_idle = all_free and not self._sampling.with_helpers
-        self._delays = self._delays + 1 if is_idle else 0
-        if is_idle and (self.wake_at == math.inf or self._delays > _MOST_DELAYS):
+        state = self.state
+        free_ranks = sum(map(len, state.free.values()))
+        if free_ranks != self.plan.workers or self._sampling.off_rank:
+            self._delays = 0
+            return
+        self._delays += 1
+        if self.wake_at == math.inf or self._delays > _MOST_DELAYS:
             roles = " and ".join(role for role in Role if state.backlog(role))
             raise JobError(
                 f"the policy {self.policy} starves the job: in step {state.step} every rank is "
@@ -170,44 +197,61 @@ class Coordinator:
             )
 
     def _update_is_due(self) -> bool:
-        """The step's last one overwrites the version that its held-out groups are sampled from."""
+        """Whether the coming update's groups are trained, and its step's evaluation allows it."""
+        if self._unsettled:
+            return False
+        if not self._is_last_update:
+            return True
+        # The step's last update overwrites the version that its held-out groups are sampled from.
         step = self.state.step
-        is_evaluated = len(self._evaluated.get(step, ())) == self.plan.count(step, Kind.EVALUATION)
-        return not self._unsettled and (is_evaluated or not self._is_last_update)
+        return len(self._evaluated.get(step, ())) == self.plan.count(step, Kind.EVALUATION)
 
     def _hand_out(self, reporter: Rank | None) -> Orders:
-        state, orders = self.state, Orders()
+        state = self.state
+        orders: Orders = []
         # Free ranks are served first, so that nothing queues on one rank while another idles.
         served = [reporter] if reporter else []
-        while order := self._recruit(Role.ROLLOUT) or self._recruit(Role.TRAINING):
+        while True:
+            order = self._recruit(Role.ROLLOUT) or self._recruit(Role.TRAINING)
+            if order is None:
+                break
             orders.append(order)
-            served.append(state.ranks[order[0]])
+            index, _ = order
+            served.append(state.ranks[index])
         for rank in served:
             # One unit queues ahead, unless a rank that comes free sooner could be left without any.
             has_room = rank.training == 1 and state.backlog(Role.TRAINING) > 2 * self.plan.ranks
             if has_room and self.policy.keeps(rank, state):
                 orders.append((rank.index, self._train(rank)))
-        return [*orders, *self._sampling.top_up(lambda rank: self.policy.keeps(rank, state))]
+        orders += self._sampling.top_up(lambda rank: self.policy.keeps(rank, state))
+        return orders
 
     def _to_all(self, command: Command) -> Orders:
         return [(index, command) for index in range(self.plan.workers)]
 
     def _next_update(self) -> Update:
-        state, members, version = self.state, self._order.steps[self.state.step], None
+        state = self.state
+        members = self._order.steps[state.step]
         divisor = max(1, sum(members[place].divisor for place in self._places))
+        version = None
         if self._is_last_update:
-            version = state.version = state.version + 1
-        ranks = tuple(sorted(state.trainers)), self._sampling.take_samplers()
-        state.updates, state.trainers = state.updates + 1, set()
-        return Update(state.step, state.updates - 1, version, divisor, *ranks)
+            state.version += 1
+            version = state.version
+        trainers = tuple(sorted(state.trainers))
+        samplers = self._sampling.take_samplers()
+        update = Update(state.step, state.updates, version, divisor, trainers, samplers)
+        state.updates += 1
+        state.trainers = set()
+        return update
 
     def _close_step(self) -> messages.Close:
-        state, step = self.state, self.state.step
-        trained = (event.group for _, event in sorted(self._order.steps.pop(step, {}).items()))
-        held_out, dropped = (
-            sorted(each.pop(step, ())) for each in (self._evaluated, self._dropped)
-        )
-        close = messages.Close(step, (*trained, *held_out), tuple(dropped))
+        state = self.state
+        step = state.step
+        members = self._order.steps.pop(step, {})
+        trained = [members[place].group for place in sorted(members)]
+        held_out = sorted(self._evaluated.pop(step, ()))
+        dropped = sorted(self._dropped.pop(step, ()))
+        close = messages.Close(step, tuple(trained + held_out), tuple(dropped))
         del state.generated[step]
         state.step += 1
         self._enter_step()
@@ -215,33 +259,44 @@ class Coordinator:
 
     @property
     def _unit_is_filling(self) -> bool:
-        """Whether some of a cell would get no group, and more are on their way."""
-        state, wanted = self.state, min(self.plan.cell, self._unsettled - len(self._tokens))
-        return 0 < len(state.ready) < wanted and (
-            self._sampling.with_helpers > 0 or any(rank.generating for rank in state.ranks)
-        )
+        """Whether some of a cell's ranks would get no group, and more groups are on their way."""
+        state = self.state
+        untaken = self._unsettled - len(self._tokens)
+        wanted = min(self.plan.cell, untaken)
+        if not 0 < len(state.ready) < wanted:
+            return False
+        return self._sampling.off_rank > 0 or any(rank.generating for rank in state.ranks)
 
     def _recruit(self, role: Role) -> tuple[int, Command] | None:
+        """Ask the policy for a rank in this role, and give that rank its next work."""
         state = self.state
         if role is Role.TRAINING and self._unit_is_filling:
             return None
-        if not state.backlog(role) or not (recruit := self.policy.recruit(role, state)):
+        if not state.backlog(role):
+            return None
+        recruit = self.policy.recruit(role, state)
+        if not recruit:
             return None
         rank, reason, not_before = recruit
         if not_before > state.now:
             self.wake_at = min(self.wake_at, not_before)
             return None
-        reason = reason if self._employ(rank, role) else ""
-        assign = self._sampling.begin if role is Role.ROLLOUT else self._train
-        return rank.index, assign(rank, reason)
+        is_move = self._employ(rank, role)
+        if not is_move:
+            reason = ""
+        if role is Role.ROLLOUT:
+            return rank.index, self._sampling.begin(rank, reason)
+        return rank.index, self._train(rank, reason)
 
     def _employ(self, rank: Rank, role: Role) -> bool:
         """Give a rank a role. Returns whether that is a change of role."""
-        state, is_move = self.state, rank.has_worked and rank.role is not role
+        state = self.state
+        is_move = rank.has_worked and rank.role is not role
         state.free[rank.role].pop(rank.index, None)
         state.members[rank.role] -= 1
         state.members[role] += 1
-        rank.role, rank.has_worked = role, True
+        rank.role = role
+        rank.has_worked = True
         return is_move
 
     def _samplers_per_step(self) -> float:
@@ -253,17 +308,26 @@ class Coordinator:
         return self._take_unit(rank, max(1, limit), reason)
 
     def _take_unit(self, rank: Rank, limit: int, reason: str, team: Team | None = None) -> Train:
-        """For each of its ranks: up to `limit` groups that fit a micro-batch, or a larger one."""
-        ready, cell, unit = self.state.ready, self.plan.cell, list[GroupId]()
-        room, limit = self.plan.micro_batch_tokens * cell, limit * cell
-        while ready and len(unit) < limit and (len(unit) < cell or ready[0].train_tokens <= room):
-            room -= ready[0].train_tokens
-            self.state.untaken_tokens -= ready[0].train_tokens / self.plan.epochs
-            self._tokens[ready[0].group] = ready[0].train_tokens
-            unit.append(ready.popleft().group)
+        """Give a worker its next unit of ready groups.
+
+        Each of its ranks gets up to `limit` groups that fit a micro-batch, or one that is larger.
+        """
+        state = self.state
+        plan = self.plan
+        most_groups = limit * plan.cell
+        room = plan.micro_batch_tokens * plan.cell
+        unit: list[GroupId] = []
+        while state.ready and len(unit) < most_groups:
+            tokens = state.ready[0].train_tokens
+            if len(unit) >= plan.cell and tokens > room:
+                break
+            group = state.ready.popleft().group
+            unit.append(group)
+            room -= tokens
+            state.untaken_tokens -= tokens / plan.epochs
+            self._tokens[group] = tokens
         rank.training += 1
-        self.state.trainers.add(rank.index)
-        interim = (
-            self.state.updates - 1 if self.state.updates % self.plan.updates_per_step else None
-        )
-        return Train(tuple(unit), self.state.version, reason, team, interim, self._reward_std)
+        state.trainers.add(rank.index)
+        is_first_update = state.updates % plan.updates_per_step == 0
+        interim = None if is_first_update else state.updates - 1
+        return Train(tuple(unit), state.version, reason, team, interim, self._reward_std)

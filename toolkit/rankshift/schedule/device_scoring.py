@@ -15,17 +15,23 @@ class DeviceScoring:
         self._scorers: dict[GroupId, int] = {}
 
     def note_scored(self, group: GroupId) -> None:
-        if (index := self._scorers.pop(group, None)) is not None:
+        index = self._scorers.pop(group, None)
+        if index is not None:
             self._spare[index] = self._state.ranks[index]
 
     def hand_out(self) -> list[tuple[int, Score]]:
-        """To free ranks. Where there is none, the others take turns, since none may come free."""
+        """Give the waiting groups to free ranks.
+
+        Where there is none, the busy ranks take turns, since none may come free.
+        """
         orders = []
         while self.waiting and self._spare:
             rank = min(self._spare.values(), key=lambda rank: not rank.is_free)
             del self._spare[rank.index]
-            if rank.index in (free := self._state.free[rank.role]):
+            free = self._state.free[rank.role]
+            if rank.index in free:
                 free.move_to_end(rank.index)
-            self._scorers[group := self.waiting.popleft()] = rank.index
+            group = self.waiting.popleft()
+            self._scorers[group] = rank.index
             orders.append((rank.index, Score(group)))
         return orders

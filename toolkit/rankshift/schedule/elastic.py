@@ -26,22 +26,28 @@ class Elastic(Policy):
     def recruit(self, role: Role, state: State) -> Recruit | None:
         if _keeps_balance(state):
             return balance.recruit(role, state)
-        has_own_work = state.backlog(role.other)
-        if rank := state.longest_idle(role):
-            return None if has_own_work and _urgency(role.other, state) else Recruit(rank)
-        if not (rank := state.longest_idle(role.other)):
+        other_has_work = state.backlog(role.other) > 0
+        rank = state.longest_idle(role)
+        if rank:
+            is_needed_elsewhere = other_has_work and _urgency(role.other, state)
+            return None if is_needed_elsewhere else Recruit(rank)
+        rank = state.longest_idle(role.other)
+        if not rank:
             return None
-        if has_own_work:
-            return Recruit(rank, reason) if (reason := _urgency(role, state)) else None
+        if other_has_work:
+            reason = _urgency(role, state)
+            return Recruit(rank, reason) if reason else None
         return _move_when_idle(rank, role, state)
 
     def samplers(self, state: State) -> float:
-        plan, rollout_s = state.plan, _work_s(Role.ROLLOUT, state)
+        plan = state.plan
         if plan.is_first_done:
             return max(1, state.members[Role.ROLLOUT]) if _keeps_balance(state) else plan.workers
+        rollout_s = _work_s(Role.ROLLOUT, state)
         if not rollout_s:
             return plan.workers
-        balanced = max(1, plan.workers * rollout_s / (rollout_s + _work_s(Role.TRAINING, state)))
+        train_s = _work_s(Role.TRAINING, state)
+        balanced = max(1, plan.workers * rollout_s / (rollout_s + train_s))
         if not _is_cheap(state):
             return max(balanced, state.members[Role.ROLLOUT])
         # `lag + 1` steps are in flight, so each can have its own ranks, and them fuller batches.
@@ -49,33 +55,45 @@ class Elastic(Policy):
         return own_ranks if own_ranks <= _FEW_RANKS else max(own_ranks, balanced)
 
     def team_size(self, state: State) -> tuple[int, str]:
-        plan, size = state.plan, state.team_size
+        plan = state.plan
+        size = state.team_size
         if _keeps_balance(state) and state.step > plan.first_step:
             return balance.team_size(state)
-        sizes = range(plan.workers, (plan.smallest_team or 1) - 1, -1)
-        best = min(sizes, key=lambda trainers: _lockstep_s(trainers, state))
-        if _repays(_lockstep_s(size, state) - _lockstep_s(best, state), state):
+        smallest = plan.smallest_team or 1
+        largest_first = range(plan.workers, smallest - 1, -1)
+        best = min(largest_first, key=lambda trainers: _lockstep_s(trainers, state))
+        gain_per_step_s = _lockstep_s(size, state) - _lockstep_s(best, state)
+        if _repays(gain_per_step_s, state):
             size = best
-        if not (step_s := _lockstep_s(size, state)):
+        step_s = _lockstep_s(size, state)
+        if not step_s:
             return size, "nothing is measured yet, so all ranks take each role in turn"
         return size, f"a step takes {step_s:.3g} s with {size} trainers, and no change would pay"
 
 
 def _keeps_balance(state: State) -> bool:
-    """A few ranks cannot be split finely, and do better to take turns, if that is cheap."""
-    plan, is_measured = state.plan, bool(state.rates.switch_s.units)
+    """Whether balance.py decides the split."""
+    plan = state.plan
+    if not plan.is_first_done or plan.lag == 0 or plan.workers == 1:
+        return False
+    # A few ranks cannot be split finely, and do better to take turns, if that is cheap.
+    is_measured = bool(state.rates.switch_s.units)
     takes_turns = plan.workers <= _FEW_RANKS and (_is_cheap(state) or not is_measured)
-    return plan.is_first_done and plan.lag > 0 and plan.workers > 1 and not takes_turns
+    return not takes_turns
 
 
 def _lockstep_s(trainers: int, state: State) -> float:
     """How long a step takes with a team of this size."""
-    plan, (rollout_s, train_s) = state.plan, map(state.rates.step_work_s, Role)
+    plan = state.plan
+    rollout_s = state.rates.step_work_s(Role.ROLLOUT)
+    train_s = state.rates.step_work_s(Role.TRAINING)
     if trainers == plan.workers:
         switches_s = 2 * state.rates.switch_s.value
         return (_TAIL_FACTOR * rollout_s + train_s) / trainers + switches_s
-    sides = rollout_s / (plan.workers - trainers), train_s / trainers
-    return max(sides) if plan.lag else sum(sides)
+    samplers_s = rollout_s / (plan.workers - trainers)
+    trainers_s = train_s / trainers
+    # With a lag, the two sides work at the same time.
+    return max(samplers_s, trainers_s) if plan.lag else samplers_s + trainers_s
 
 
 def _repays(gain_per_step_s: float, state: State) -> bool:
@@ -95,10 +113,14 @@ def _urgency(role: Role, state: State) -> str | None:
 
 
 def _move_when_idle(rank: Rank, role: Role, state: State) -> Recruit:
-    plan, switch_s, backlog = state.plan, state.rates.switch_s.value, state.backlog(role)
+    """Recruit a rank whose own role has no work: now, or once it has been idle long enough."""
+    plan = state.plan
+    switch_s = state.rates.switch_s.value
+    backlog = state.backlog(role)
     if not state.members[role]:
         return Recruit(rank, f"no rank is in {role}")
-    if reason := _shortage(role, state):
+    reason = _shortage(role, state)
+    if reason:
         return Recruit(rank, reason)
     if role is Role.TRAINING and state.step + plan.lag + 1 >= plan.steps:
         backlog_s = backlog / plan.groups_per_step * _work_s(role, state) / state.members[role]
@@ -111,17 +133,16 @@ def _move_when_idle(rank: Rank, role: Role, state: State) -> Recruit:
 
 
 def _shortage(role: Role, state: State) -> str | None:
-    """Says so if one more rank in this role would shorten the steps by more than it costs."""
-    members, others, other_s = (
-        state.members[role],
-        state.members[role.other],
-        _work_s(role.other, state),
-    )
+    """A reason to move a rank to this role, if that shortens the steps by more than it costs."""
+    members = state.members[role]
+    others = state.members[role.other]
+    other_s = _work_s(role.other, state)
     if others <= 1 or not other_s:
         return None
     if not members:
         return f"no rank is in {role}"
-    now_s, then_s = _work_s(role, state) / members, other_s / (others - 1)
+    now_s = _work_s(role, state) / members
+    then_s = other_s / (others - 1)
     if not _repays(now_s - then_s, state):
         return None
     return f"{role} needs {now_s:.3g} s a step, and {role.other} only {then_s:.3g} s without it"
@@ -129,7 +150,8 @@ def _shortage(role: Role, state: State) -> str | None:
 
 def _work_s(role: Role, state: State) -> float:
     """Rank-seconds that a step takes in this role, with the waiting that it cannot avoid."""
-    rates, members = state.rates, state.members[role]
+    rates = state.rates
+    members = state.members[role]
     if role is Role.TRAINING:
         # Trainers do not finish together: most wait for a good part of the last group.
         return rates.step_work_s(role) + 0.75 * rates.train_group_s * members
@@ -144,5 +166,6 @@ def _step_s(state: State) -> float:
 
 
 def _is_cheap(state: State) -> bool:
+    """Whether a switch has been measured, and takes so little that ranks can move freely."""
     switch_s = state.rates.switch_s
     return bool(switch_s.units) and 2 * switch_s.value <= _CHEAP_SHARE * _step_s(state)

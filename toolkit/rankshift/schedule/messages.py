@@ -33,7 +33,7 @@ class GroupId(NamedTuple):
     position: int
     kind: Kind = Kind.TRAINING
     source: int = 0
-    """Which of the held-out sets."""
+    """The number of the held-out set that an evaluation's group belongs to."""
     draw: int = 0
     """How many flat groups have given this place up."""
 
@@ -66,10 +66,10 @@ class Generated:
     seconds: float
     ended: tuple[Part, ...] = ()
     paused: tuple[Part, ...] = ()
-    """They wait for tools, hold no rank, and are Resumed later."""
+    """Samples that wait for tools. They hold no rank, and are Resumed later."""
     preempted: tuple[Part, ...] = ()
     reread_s: float = 0.0
-    """What another rank would take to read the samples that are still in the batch."""
+    """How long another rank would take to read the samples that are still in the batch."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,7 +128,7 @@ class Generate:
 
 @dataclass(frozen=True, slots=True)
 class Train:
-    """Add these groups' gradient to the next update's sum. A sampler first hands all back."""
+    """Add these groups' gradient to the next update's sum. A sampler is first preempted."""
 
     groups: tuple[GroupId, ...]
     version: int
@@ -137,7 +137,7 @@ class Train:
     interim: int | None = None
     """Set after the step's first update: train on what the update of this number has left."""
     reward_std: float = 0.0
-    """Over the whole step, where the advantage needs that."""
+    """The standard deviation of the whole step's rewards, where the advantage needs it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -156,22 +156,22 @@ class Disband:
 
 @dataclass(frozen=True, slots=True)
 class Update:
-    """Every rank gets this, and carries it out before later commands."""
+    """Step the optimizer. Every rank gets this, and carries it out before later commands."""
 
     step: int
     number: int
-    """The updates that came before it."""
+    """How many updates came before this one."""
     version: int | None
-    """The one that it publishes. All but a step's last leave interim weights, for trainers."""
+    """The version that a step's last update publishes. The others leave interim weights."""
     divisor: int
-    """What the summed loss is divided by: the total of the groups' own."""
+    """What the summed loss is divided by: the total of the groups' divisors."""
     trainers: tuple[int, ...]
     samplers: tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class Close:
-    """For the `HUB` alone: these groups, in this order, were the step's."""
+    """Tells the `HUB`, and no rank, which groups made up a step, and in what order."""
 
     step: int
     groups: tuple[GroupId, ...]

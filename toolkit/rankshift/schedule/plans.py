@@ -1,4 +1,4 @@
-"""From settings to a plan, for a job and for the simulator alike."""
+"""Turns settings into a plan, for a job and for the simulator alike."""
 
 from rankshift.config.learning import RolloutConfig, TrainConfig
 from rankshift.schedule.state import Plan
@@ -10,21 +10,22 @@ def plan_for(
     repeats_rollout = reproducible is True
     # In fixed order a sample's seed alone decides its tokens, wherever it is handed.
     may_preempt = rollout.is_first_done or (rollout.traits.keeps_streams and not repeats_rollout)
+    may_redraw = rollout.drop_flat_groups and not rollout.replay_from
     return Plan(
-        workers // rollout.tensor_parallel,
-        steps,
-        rollout.prompts_per_step,
-        0 if rollout.replay_from else rollout.lag,
-        rollout.max_groups,
-        train.micro_batch_tokens,
+        workers=workers // rollout.tensor_parallel,
+        steps=steps,
+        groups_per_step=rollout.prompts_per_step,
+        lag=0 if rollout.replay_from else rollout.lag,
+        max_groups=rollout.max_groups,
+        micro_batch_tokens=train.micro_batch_tokens,
         fixed_unit=rollout.fixed_unit if repeats_rollout else None,
         samples=rollout.samples_per_prompt,
         max_age=rollout.max_age if rollout.is_first_done else None,
-        hands_back=may_preempt,
+        preempts=may_preempt,
         trains_singly=bool(reproducible),
         parts=train.updates_per_step,
         epochs=train.epochs,
         needs_whole_step=train.advantage == "batch_normalized",
-        max_redraws=rollout.max_redraws * (rollout.drop_flat_groups and not rollout.replay_from),
+        max_redraws=rollout.max_redraws if may_redraw else 0,
         cell=rollout.tensor_parallel,
     )

@@ -12,20 +12,20 @@ from rankshift.schedule.state import Plan, Rank, State
 class Recruit(NamedTuple):
     rank: Rank
     reason: str = ""
-    """Logged when the rank has to change role."""
+    """The reason that is logged if the rank has to change role."""
     not_before: float = 0.0
     """If this lies ahead, the coordinator asks again at that time."""
 
 
 class Policy(ABC):
-    """docs/extending.md shows how to write one."""
+    """Chooses the rank for each piece of work. docs/extending.md shows how to write a policy."""
 
     def first_role(self, index: int, plan: Plan) -> Role:
         return Role.ROLLOUT
 
     @abstractmethod
     def recruit(self, role: Role, state: State) -> Recruit | None:
-        """A rank that `state.can_take` this role's next work. Asked while there is some."""
+        """Choose a rank that `state.can_take` this role's next work. Called while there is some."""
 
     def keeps(self, rank: Rank, state: State) -> bool:
         """Whether a busy rank may be given more work in its role."""
@@ -36,7 +36,7 @@ class Policy(ABC):
         return state.plan.workers
 
     def team_size(self, state: State) -> tuple[int, str]:
-        """Where trainers move in lockstep, all that is asked: how many train this step, and why."""
+        """How many ranks train this step, and why. With lockstep trainers, only this is asked."""
         return state.plan.workers, f"all ranks generate step {state.step}, and then all train it"
 
 
@@ -50,7 +50,8 @@ class Static(Policy):
         return Role.ROLLOUT if index < plan.workers - self.trainers else Role.TRAINING
 
     def recruit(self, role: Role, state: State) -> Recruit | None:
-        return Recruit(rank) if (rank := state.longest_idle(role)) else None
+        rank = state.longest_idle(role)
+        return Recruit(rank) if rank else None
 
     def samplers(self, state: State) -> float:
         return state.members[Role.ROLLOUT]
@@ -86,9 +87,11 @@ class Scripted(Policy):
     script: Sequence[int]
 
     def recruit(self, role: Role, state: State) -> Recruit | None:
-        able = (rank for rank in state.ranks if state.can_take(rank, role))
-        rank = next((rank for rank in able if self._role(rank, state) is role), None)
-        return Recruit(rank, self.team_size(state)[1]) if rank else None
+        for rank in state.ranks:
+            if state.can_take(rank, role) and self._role(rank, state) is role:
+                _, reason = self.team_size(state)
+                return Recruit(rank, reason)
+        return None
 
     def team_size(self, state: State) -> tuple[int, str]:
         trainers = self._trainers(state)
@@ -98,7 +101,8 @@ class Scripted(Policy):
         return rank.role is self._role(rank, state)
 
     def samplers(self, state: State) -> float:
-        return state.plan.workers - self._trainers(state) or state.plan.workers
+        others = state.plan.workers - self._trainers(state)
+        return others or state.plan.workers
 
     def _role(self, rank: Rank, state: State) -> Role | None:
         trainers = self._trainers(state)

@@ -10,12 +10,15 @@ class Average:
     """A ratio of two sums that forget: what is `window` events old counts for about a third."""
 
     def __init__(self, window: float) -> None:
-        self._window, self._amount = window, 0.0
-        self.units = self.value = 0.0
+        self._window = window
+        self._amount = 0.0
+        self.units = 0.0
+        self.value = 0.0
 
     def add(self, amount: float, units: float = 1.0, events: float = 1) -> None:
         kept = math.exp(-events / self._window)
-        self._amount, self.units = kept * self._amount + amount, kept * self.units + units
+        self._amount = kept * self._amount + amount
+        self.units = kept * self.units + units
         self.value = self._amount / self.units if self.units else 0.0
 
 
@@ -23,21 +26,25 @@ class Rates:
     def __init__(
         self, workers: int, groups_per_step: int, samples: int, epochs: int, lag: int
     ) -> None:
-        self._groups, self._samples, self._epochs = groups_per_step, samples, epochs
+        self._groups = groups_per_step
+        self._samples = samples
+        self._epochs = epochs
         half_a_step = max(4.0, groups_per_step / 2)
         self._rollout_s_per_group = Average(half_a_step)
         self._train_s_per_token = Average(half_a_step)
         self._train_tokens_per_group = Average(half_a_step)
         self._informative_share = Average(half_a_step)
         self.wait_s = Average(4 * groups_per_step)
+        """How long a group waits for its tools or its rewards."""
         self.latency_s = Average(2)
-        """From a step's first group being handed out to its last being scored."""
+        """The time from a step's first group being handed out to its last being scored."""
         self.switch_s = Average(max(4.0, workers / 4))
         self._batches: dict[int, tuple[float, int]] = {}
+        """By rank, the seconds and the ended samples of a batch that is not yet empty."""
         self._started_at: dict[int, float] = {}
         # The steps in flight begin together, and so their groups arrive in waves of that length.
         wave = max(2, lag + 1) * groups_per_step
-        self._arrivals: deque[tuple[float, int]] = deque([(0.0, 0)], wave + 1)
+        self._arrivals: deque[tuple[float, int]] = deque([(0.0, 0)], maxlen=wave + 1)
         """When each of the latest groups was scored, and the tokens to train up to then."""
         self._waiting_since: dict[GroupId, float] = {}
         self._scored: Counter[int] = Counter()
@@ -64,10 +71,14 @@ class Rates:
         return self._epochs * tokens * self._train_s_per_token.value
 
     def arrivals(self, now: float) -> tuple[float, float]:
-        """Over the latest groups: the tokens to train a second, and a step's seconds."""
-        (then, before), (_, total) = self._arrivals[0], self._arrivals[-1]
-        seconds, groups = max(now - then, 1e-9), max(1, len(self._arrivals) - 1)
-        return (total - before) / seconds, seconds * self._groups / groups
+        """The tokens to train that arrive each second, and a step's seconds, by recent groups."""
+        oldest_at, tokens_before = self._arrivals[0]
+        _, tokens_so_far = self._arrivals[-1]
+        seconds = max(now - oldest_at, 1e-9)
+        groups = max(1, len(self._arrivals) - 1)
+        tokens_per_s = (tokens_so_far - tokens_before) / seconds
+        step_s = seconds * self._groups / groups
+        return tokens_per_s, step_s
 
     def note_generated(self, event: Generated, batch_is_empty: bool) -> None:
         seconds, samples = self._batches.pop(event.rank, (0.0, 0))
@@ -84,15 +95,18 @@ class Rates:
         self._waiting_since[group] = now
 
     def note_answered(self, group: GroupId, now: float) -> None:
-        """By its tools or its rewards."""
-        if (since := self._waiting_since.pop(group, None)) is not None:
+        """Note that a group's tools or rewards have answered."""
+        since = self._waiting_since.pop(group, None)
+        if since is not None:
             self.wait_s.add(now - since)
 
     def note_scored(self, event: Scored, now: float) -> None:
         self._train_tokens_per_group.add(event.train_tokens)
-        self._informative_share.add(bool(event.train_tokens))
-        self._arrivals.append((now, self._arrivals[-1][1] + event.train_tokens))
-        self._scored[step := event.group.step] += 1
+        self._informative_share.add(1 if event.train_tokens else 0)
+        _, tokens_so_far = self._arrivals[-1]
+        self._arrivals.append((now, tokens_so_far + event.train_tokens))
+        step = event.group.step
+        self._scored[step] += 1
         if self._scored[step] == self._groups:
             del self._scored[step]
             self.latency_s.add(now - self._started_at.pop(step))

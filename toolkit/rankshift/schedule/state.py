@@ -9,7 +9,7 @@ from rankshift.schedule.rates import Rates
 
 
 class Sizes(NamedTuple):
-    """Of a step's training groups, or of a held-out set."""
+    """The sizes of a step's training groups, or of a held-out set."""
 
     groups: int
     max_groups: int
@@ -24,7 +24,7 @@ class Evaluation:
     sets: tuple[Sizes, ...]
     every: int
     first_version: int = 0
-    """An earlier attempt has evaluated those before it."""
+    """The first version to evaluate. An earlier attempt has evaluated those before it."""
 
 
 @dataclass(frozen=True)
@@ -45,12 +45,12 @@ class Plan:
     """Set where trainers move in lockstep: the fewest that can hold the model between them."""
     evaluation: Evaluation | None = None
     samples: int = 1
-    """In a group."""
+    """The samples in a group."""
     max_age: int | None = None
-    """Set in `first_done` order."""
+    """Set in `first_done` order: how many versions old a sample may be when it is trained."""
     passed_over: tuple[int, ...] = ()
     """Places in the data that an earlier attempt has not trained, although it has later ones."""
-    hands_back: bool = False
+    preempts: bool = False
     """Whether a rank may be taken for training while it generates."""
     trains_singly: bool = False
     """Whether a training unit is always one group, as the same bits need."""
@@ -61,7 +61,7 @@ class Plan:
     """Whether no group can be trained before all of its step are scored."""
     max_redraws: int = 0
     oldest_version: int = 0
-    """A run that branches from another has none before it."""
+    """The first version that exists. A run that branches from another has no earlier one."""
     cell: int = 1
     """The ranks behind each of the `workers`. They generate as one, and train a unit's groups."""
 
@@ -96,16 +96,19 @@ class Plan:
         return Sizes(self.groups_per_step, self.fixed_unit or self.max_groups, self.samples)
 
     def count(self, step: int, kind: Kind) -> int:
-        """The step's groups of a kind."""
+        """How many groups of this kind a step has."""
         if kind is Kind.TRAINING:
             return self.groups_per_step if step < self.steps else 0
-        version, held_out = max(0, step - self.version_lag), self.evaluation
+        held_out = self.evaluation
+        if not held_out:
+            return 0
+        version = max(0, step - self.version_lag)
         # The first `lag + 1` steps all sample from version 0.
         is_repeat = step > 0 and version == 0
-        if not held_out or is_repeat or not held_out.first_version <= version <= self.steps:
+        if is_repeat or not held_out.first_version <= version <= self.steps:
             return 0
         is_due = version % held_out.every == 0 or version == self.steps
-        return is_due * sum(each.groups for each in held_out.sets)
+        return sum(sizes.groups for sizes in held_out.sets) if is_due else 0
 
     def size(self, step: int) -> int:
         return sum(self.count(step, kind) for kind in Kind)
@@ -117,12 +120,12 @@ class Rank:
     role: Role
     has_worked: bool = False
     version: int | None = None
-    """The one that its samples need, in fixed order."""
+    """The version that the rank's samples need, in fixed order."""
     generating: int = 0
-    """Samples that it has been sent, and has not reported."""
+    """Samples that the rank has been sent, and has not reported."""
     reread_s: float = 0.0
     training: int = 0
-    """Training units that it has been sent and has not finished."""
+    """Training units that the rank has been sent and has not finished."""
     free_since: float = 0.0
 
     @property
@@ -132,15 +135,15 @@ class Rank:
 
 class State:
     def __init__(self, plan: Plan, roles: list[Role]) -> None:
-        self.plan, self.rates = (
-            plan,
-            Rates(plan.workers, plan.groups_per_step, plan.samples, plan.epochs, plan.lag),
-        )
+        self.plan = plan
+        self.rates = Rates(plan.workers, plan.groups_per_step, plan.samples, plan.epochs, plan.lag)
         self.now = 0.0
         self.step = plan.first_step
         """The step being trained."""
-        self.updates, self.version = plan.first_step * plan.updates_per_step, plan.first_step
-        """The updates that have been ordered, and the newest version that they publish."""
+        self.updates = plan.first_step * plan.updates_per_step
+        """How many updates have been ordered."""
+        self.version = plan.first_step
+        """The newest version that those updates publish."""
         self.ranks = [Rank(index, role) for index, role in enumerate(roles)]
         self.members = Counter(roles)
         self.free = {
@@ -157,7 +160,7 @@ class State:
         self.ready: deque[Scored] = deque()
         """The groups of the coming update that are scored, and that no trainer has taken."""
         self.untaken_tokens = 0.0
-        """To be trained, in all scored groups that no trainer has taken."""
+        """The tokens to train in all scored groups that no trainer has taken."""
         self.trainers: set[int] = set()
         """Ranks that have been given training work in this step."""
         self.team_size = plan.workers
@@ -184,11 +187,13 @@ class State:
         return next(iter(self.free[role].values()), None)
 
     def can_take(self, rank: Rank, role: Role) -> bool:
-        """Whether it may be recruited for this role now."""
-        may_leave = self.plan.hands_back and role is Role.TRAINING and rank.role is Role.ROLLOUT
+        """Whether a rank may be recruited for this role now."""
+        may_leave = self.plan.preempts and role is Role.TRAINING and rank.role is Role.ROLLOUT
         return rank.is_free or may_leave
 
     def lightest_sampler(self) -> Rank | None:
-        """The one whose samples cost the least to hand back, where ranks may do that."""
-        samplers = (r for r in self.ranks if r.role is Role.ROLLOUT and self.plan.hands_back)
+        """The sampler that costs the least to preempt, or None where none may be preempted."""
+        if not self.plan.preempts:
+            return None
+        samplers = (rank for rank in self.ranks if rank.role is Role.ROLLOUT)
         return min(samplers, key=lambda rank: (rank.reread_s, rank.generating), default=None)

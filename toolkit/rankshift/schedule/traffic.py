@@ -12,12 +12,15 @@ class Traffic(NamedTuple):
     is_sharded: bool
 
     def of_sampler(self, workers: int) -> float:
-        """Its own subgroups' gradients come in, and weights go to and from each other node."""
+        """The bytes that a sampler moves.
+
+        Its own subgroups' gradients come in, and weights go to and from each other node.
+        """
         others = math.ceil(workers / self.ranks_per_node) - 1
         return self.parameters / workers * (self.gradient_bytes + 2 * others * self.weight_bytes)
 
     def of_trainer(self, workers: int, trainers: int) -> float:
-        """It moves the most, and so decides how long the update takes."""
+        """The bytes that a trainer moves. No rank moves more, so this sets the update's time."""
         if trainers == workers and not self.is_sharded:
             gradients = min(2, workers - 1) - 1 / workers
         else:
