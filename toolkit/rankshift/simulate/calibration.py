@@ -19,6 +19,7 @@ from rankshift.storage.archives import read_archive
 from rankshift.storage.run_folder import RunFolder
 
 Spans = list[tuple[dict[str, float], float]]
+"""Each span's amounts of work, and its seconds."""
 
 # Each cost, and the amount of work in a span that it multiplies.
 _GENERATE = {
@@ -39,8 +40,10 @@ def scenario_of(folder: RunFolder) -> dict[str, Any]:
     manifest = folder.read_manifest()
     if manifest is None or folder.read_summary() is None:
         raise InputError(f"{folder.root} has not finished, so its costs are not known.")
-    config, trace = folder.read_config(), files.read_json(folder.trace)
-    hardware, facts = manifest["hardware"], trace["otherData"]
+    config = folder.read_config()
+    trace = files.read_json(folder.trace)
+    hardware = manifest["hardware"]
+    facts = trace["otherData"]
     sizes = {name: facts[name] for name in ("parameters", "weight_bytes") if name in facts}
     return sizes | {
         "workers": hardware["workers"],
@@ -57,16 +60,19 @@ def scenario_of(folder: RunFolder) -> dict[str, Any]:
 
 
 def steps_of(folder: RunFolder) -> Steps:
+    """The shape of each group that the run has stored, by step."""
     folder.warn_of_lost_samples()
     config = folder.read_config()
     algorithm = Algorithm.of(config, code.read(folder.code))
     lines = {line["step"]: line for line in files.read_lines(folder.schedule)}
 
+    def seconds_of(group: Group, name: str) -> float:
+        by_position = lines.get(group.step, {}).get(name)
+        return by_position[group.position] if by_position else 0.0
+
     def shape(group: Group) -> GroupShape:
-        score_s, tool_s = (
-            each[group.position] if (each := lines.get(group.step, {}).get(name)) else 0.0
-            for name in ("score_seconds", "tool_seconds")
-        )
+        score_s = seconds_of(group, "score_seconds")
+        tool_s = seconds_of(group, "tool_seconds")
         has_turns = any(TRAINED in sequence.tokens for sequence in group.sequences)
         turns = list(map(_turns_of, group.samples)) if has_turns else []
         lengths = [max(1, sample.trained_tokens) for sample in group.samples]
@@ -83,36 +89,44 @@ def _turns_of(sample: Sample) -> int:
 
 def _costs(trace: dict[str, Any], workers: int) -> dict[str, float]:
     def spans(name: str) -> Spans:
-        return [(e["args"], e["dur"] / 1e6) for e in trace["traceEvents"] if e["name"] == name]
+        events = (event for event in trace["traceEvents"] if event["name"] == name)
+        return [(event["args"], event["dur"] / 1e6) for event in events]
 
-    generating, facts = spans("generate"), trace["otherData"]
+    facts = trace["otherData"]
+    generating = spans("generate")
+    training = spans("train")
     # Two short measurements must hold their own against the whole run's.
     steps = sum(work.get("decode_steps", 0) for work, _ in generating) / 4 or 1
-    probes = [
-        ({"decode_steps": steps, "decode_rows": steps * probe["rows"]}, steps * probe["seconds"])
-        for probe in facts["decode_probes"]
-    ]
+    probes = []
+    for probe in facts["decode_probes"]:
+        work = {"decode_steps": steps, "decode_rows": steps * probe["rows"]}
+        probes.append((work, steps * probe["seconds"]))
     switches = [seconds for _, seconds in spans("switch")]
     return {
         **_match_total(_fit(generating + probes, _GENERATE), generating, _GENERATE),
-        **_match_total(_fit(spans("train"), _TRAIN), spans("train"), _TRAIN),
+        **_match_total(_fit(training, _TRAIN), training, _TRAIN),
         **_of_updates(spans("update"), facts.get("parameters", 0) / workers),
         "switch": median(switches) if switches else 0.0,
     }
 
 
 def _of_updates(spans: Spans, owned: float) -> dict[str, float]:
-    """What grows with a rank's parameters, what grows with the bytes that move, and the rest."""
+    """Split an update's time into a cost for each parameter, one for each byte, and the rest."""
     by_step: dict[float, list[dict[str, float]]] = {}
     for work, _ in spans:
         if "moved_bytes" in work:
             by_step.setdefault(work["step"], []).append(work)
 
     def usual(pick: Callable[..., float], name: str) -> float:
-        return mean([pick(work[name] for work in each) for each in by_step.values()] or [0])
+        """The mean over the steps of what `pick` makes of the ranks' values."""
+        picked = []
+        for of_ranks in by_step.values():
+            picked.append(pick(work[name] for work in of_ranks))
+        return mean(picked) if picked else 0
 
+    adamw_s = usual(mean, "adamw_seconds")
+    moved = usual(max, "moved_bytes")
     # The rank that came last has waited for no other.
-    adamw_s, moved = usual(mean, "adamw_seconds"), usual(max, "moved_bytes")
     moving_s = usual(min, "moving_seconds") if moved else 0.0
     return {
         "update": max(0.0, mean(seconds for _, seconds in spans) - adamw_s - moving_s),
@@ -123,23 +137,35 @@ def _of_updates(spans: Spans, owned: float) -> dict[str, float]:
 
 def _fit(spans: Spans, terms: dict[str, str]) -> dict[str, float]:
     """The costs, none of them negative, that best explain the spans' seconds by their work."""
-    rows = [[*(work.get(key, 0) for key in terms.values()), seconds] for work, seconds in spans]
-    table = np.array([row for row in rows if any(row[:-1]) and row[-1]]).reshape(-1, len(terms) + 1)
+    rows = []
+    for span_work, span_s in spans:
+        amounts = [span_work.get(key, 0) for key in terms.values()]
+        if any(amounts) and span_s:
+            rows.append([*amounts, span_s])
+    if not rows:
+        return dict.fromkeys(terms, 0.0)
+    table = np.array(rows)
     # Longer spans vary more, so they weigh less.
     table = table / np.sqrt(table[:, -1:])
-    work, seconds = table[:, :-1], table[:, -1]
-    best, best_error = np.zeros(len(terms)), np.inf
-    for count in range(1, len(terms) + 1 if len(table) else 0):
-        for used in map(list, combinations(range(len(terms)), count)):
+    work = table[:, :-1]
+    seconds = table[:, -1]
+    best = np.zeros(len(terms))
+    best_error = np.inf
+    # There are so few terms that each subset of them can be fitted by least squares.
+    for count in range(1, len(terms) + 1):
+        for subset in combinations(range(len(terms)), count):
+            used = list(subset)
             costs = np.zeros(len(terms))
             costs[used] = np.linalg.lstsq(work[:, used], seconds)[0]
-            if costs.min() >= 0 and (error := np.square(work @ costs - seconds).sum()) < best_error:
-                best, best_error = costs, error
+            error = np.square(work @ costs - seconds).sum()
+            if costs.min() >= 0 and error < best_error:
+                best = costs
+                best_error = error
     return dict(zip(terms, best.tolist(), strict=True))
 
 
 def _match_total(costs: dict[str, float], spans: Spans, terms: dict[str, str]) -> dict[str, float]:
-    """Whatever a fit misses in single spans, it must give the measured total."""
+    """Scale the costs to give the measured total, whatever the fit misses in single spans."""
     fitted = sum(costs[cost] * work.get(terms[cost], 0) for work, _ in spans for cost in costs)
     factor = sum(seconds for _, seconds in spans) / fitted if fitted else 1.0
     return {name: factor * cost for name, cost in costs.items()}

@@ -32,20 +32,22 @@ def load(source: Path, overrides: Iterable[str]) -> tuple[Scenario, Steps]:
         raise InputError(f"steps x rollout.prompts_per_step is over the limit of {_MOST_GROUPS:,}.")
     if scenario.phases:
         return scenario, draw_steps(scenario.phases, scenario.steps, scenario.rollout)
-    if not (measured := folder and calibration.steps_of(folder)):
+    measured = calibration.steps_of(folder) if folder else None
+    if not measured:
         raise InputError(f"{source} describes no load: it has neither phases nor trajectories.")
     return scenario, _stretch(measured, scenario)
 
 
 def code_of(source: Path, overrides: Iterable[str]) -> Code:
-    """A run's policy is simulated as it ran, unless it is named anew."""
+    """The run's stored code, so that its policy is simulated as it ran, unless it is named anew."""
     is_named = any(override.startswith("ranks") for override in overrides)
     return {} if is_named else read(RunFolder(source).code)
 
 
 def _stretch(measured: Steps, scenario: Scenario) -> Steps:
     """The measured groups, repeated or thinned to the scenario's sizes."""
-    rollout, steps = scenario.rollout, []
+    rollout = scenario.rollout
+    steps = []
 
     def fitted(of_samples: Sequence[int]) -> list[int]:
         return list(islice(cycle(of_samples), rollout.samples_per_prompt))
@@ -64,52 +66,67 @@ def simulate(scenario: Scenario, steps: Steps, workers: int, policy: Policy) -> 
 
 
 def static_splits(scenario: Scenario, steps: Steps, workers: int) -> dict[int, Outcome]:
-    """By trainers: every split of a small job, and the best that a search finds for a large one."""
+    """The outcomes of static splits, by their trainers.
+
+    A small job gets every split, and a large one the best that a search finds.
+    """
 
     @cache
     def outcome(trainers: int) -> Outcome:
         return simulate(scenario, steps, workers, Static(trainers))
 
     cell = scenario.rollout.tensor_parallel
-    if (cells := workers // cell) <= _EVERY_SPLIT_UP_TO:
+    cells = workers // cell
+    if cells <= _EVERY_SPLIT_UP_TO:
         return {trainers * cell: outcome(trainers) for trainers in range(1, cells)}
     # More trainers help up to a point and then hurt, so look ever closer around the best so far.
     groups = (group for step in steps for group in step if group.informative)
-    share = sum(map(scenario.costs.train_s, groups)) / workers / scenario.limit_s(steps, workers)
-    best, stride = min(max(1, round(share * cells)), cells - 1), cells // 16
+    train_s = sum(map(scenario.costs.train_s, groups))
+    training_share = train_s / workers / scenario.limit_s(steps, workers)
+    best = min(max(1, round(training_share * cells)), cells - 1)
+    stride = cells // 16
     while stride >= max(1, cells // 128):
         near = [n for n in (best, best - stride, best + stride) if 0 < n < cells]
         better = min(near, key=lambda trainers: outcome(trainers).wall_seconds)
-        best, stride = better, stride // 2 if better == best else stride
+        if better == best:
+            stride //= 2
+        best = better
     return {best * cell: outcome(best)}
 
 
 def compare_policies(
     scenario: Scenario, steps: Steps, workers: int, code: Code | None = None
 ) -> dict[str, Outcome]:
-    own = {}
-    if ":" in (name := scenario.ranks.policy):
-        own[Path(name).name] = simulate(scenario, steps, workers, OwnPolicy(name, code or {}))
+    outcomes = {}
+    name = scenario.ranks.policy
+    if ":" in name:
+        outcomes[Path(name).name] = simulate(scenario, steps, workers, OwnPolicy(name, code or {}))
     splits = static_splits(scenario, steps, workers)
-    return own | {
-        "elastic": simulate(scenario, steps, workers, Elastic()),
-        "colocated": simulate(scenario, steps, workers, Colocated()),
-        **{f"static, trainers={trainers}": outcome for trainers, outcome in splits.items()},
-    }
+    outcomes["elastic"] = simulate(scenario, steps, workers, Elastic())
+    outcomes["colocated"] = simulate(scenario, steps, workers, Colocated())
+    for trainers, outcome in splits.items():
+        outcomes[f"static, trainers={trainers}"] = outcome
+    return outcomes
 
 
 def as_json(workers: int, outcomes: dict[str, Outcome], limit_s: float) -> str:
-    rows = ({"workers": workers, "policy": name} | asdict(o) for name, o in outcomes.items())
-    return "\n".join(json.dumps(row | {"limit_seconds": limit_s}) for row in rows)
+    lines = []
+    for name, outcome in outcomes.items():
+        row = {"workers": workers, "policy": name, **asdict(outcome), "limit_seconds": limit_s}
+        lines.append(json.dumps(row))
+    return "\n".join(lines)
 
 
 def as_table(workers: int, outcomes: dict[str, Outcome], limit_s: float) -> str:
     fastest = min(outcome.wall_seconds for outcome in outcomes.values())
     title = f"simulated, {workers} workers"
     lines = [f"{title:26}{'wall s':>10}{'x fastest':>11}{'GPU-hours':>11}{'busy':>6}{'moves':>8}"]
-    lines += [
-        f"{name:26}{o.wall_seconds:10.1f}{o.wall_seconds / fastest:11.2f}"
-        f"{o.wall_seconds * workers / 3600:11.2f}{o.busy_fraction:6.0%}{o.resizes:8}"
-        for name, o in outcomes.items()
-    ]
-    return "\n".join([*lines, f"{'the limit, at full batches':26}{limit_s:10.1f}\n"])
+    for name, outcome in outcomes.items():
+        wall_s = outcome.wall_seconds
+        gpu_hours = wall_s * workers / 3600
+        lines.append(
+            f"{name:26}{wall_s:10.1f}{wall_s / fastest:11.2f}"
+            f"{gpu_hours:11.2f}{outcome.busy_fraction:6.0%}{outcome.resizes:8}"
+        )
+    lines.append(f"{'the limit, at full batches':26}{limit_s:10.1f}\n")
+    return "\n".join(lines)

@@ -4,6 +4,7 @@ import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -20,7 +21,7 @@ OF_TRAIN = {"micro_batch_tokens", "updates_per_step", "epochs"}
 
 
 class Costs(Section):
-    """Seconds on one rank."""
+    """The seconds that each piece of work takes on one rank."""
 
     prompt_token: NotNegative
     decode_step: NotNegative
@@ -48,7 +49,7 @@ class GroupShape:
     informative: bool
     score_seconds: float
     turns: Sequence[int] = ()
-    """For each sample, if any has more than one. They are taken to be equally long."""
+    """Each sample's turns, if any sample has several. They are taken to be equally long."""
     tool_seconds: float = 0.0
 
     def end(self, number: int, tokens: int) -> int:
@@ -75,24 +76,26 @@ class Phase(Section):
     slow_share: Share = 1.0
 
     def draw(self, rng: random.Random, samples: int, longest: int) -> GroupShape:
-        middle, sigma = (
-            rng.normalvariate(math.log(self.completion_tokens), self.spread),
-            self.sample_spread,
-        )
-        logs = [rng.gauss(middle, sigma) for _ in range(samples)] if sigma else [middle] * samples
+        middle = rng.normalvariate(math.log(self.completion_tokens), self.spread)
+        if self.sample_spread:
+            logs = [rng.gauss(middle, self.sample_spread) for _ in range(samples)]
+        else:
+            logs = [middle] * samples
+        is_informative = rng.random() < self.informative
+        is_slow = rng.random() < self.slow_share
         return GroupShape(
-            self.prompt_tokens,
-            [max(1, min(round(math.exp(log)), longest)) for log in logs],
-            rng.random() < self.informative,
-            self.score_seconds * (rng.random() < self.slow_share),
-            [self.turns] * samples if self.turns > 1 else (),
-            self.tool_seconds,
+            prompt_tokens=self.prompt_tokens,
+            lengths=[max(1, min(round(math.exp(log)), longest)) for log in logs],
+            informative=is_informative,
+            score_seconds=self.score_seconds if is_slow else 0.0,
+            turns=[self.turns] * samples if self.turns > 1 else (),
+            tool_seconds=self.tool_seconds,
         )
 
 
 class Ranks(Section):
     policy: PolicyName = "elastic"
-    """One of the user's own joins those that are compared."""
+    """A policy of the user's own is compared with the built-in ones."""
 
 
 class Scenario(Section):
@@ -114,27 +117,35 @@ class Scenario(Section):
 
     @property
     def traffic(self) -> Traffic:
-        widths = self.weight_bytes, 8 if self.reproducible else 4
-        return Traffic(self.parameters, self.ranks_per_node, *widths, self.lockstep)
+        gradient_bytes = 8 if self.reproducible else 4
+        return Traffic(
+            self.parameters, self.ranks_per_node, self.weight_bytes, gradient_bytes, self.lockstep
+        )
 
     def update_s(self, workers: int, trainers: int) -> float:
-        costs, moved = self.costs, self.traffic.of_trainer(workers, max(1, trainers))
+        costs = self.costs
+        moved = self.traffic.of_trainer(workers, max(1, trainers))
         adamw_s = costs.update_parameter * self.parameters / workers
         return costs.update + adamw_s + costs.update_byte * moved
 
     def plan(self, workers: int) -> Plan:
-        if workers % (cell := self.rollout.tensor_parallel):
+        cell = self.rollout.tensor_parallel
+        if workers % cell:
             raise InputError(f"rollout.tensor_parallel is {cell}, and does not divide {workers}.")
         train = TrainConfig(**self.model_dump(include=OF_TRAIN))
         plan = plan_for(self.rollout, train, self.reproducible, workers, self.steps)
         return replace(plan, smallest_team=1 if self.lockstep else None)
 
     def limit_s(self, steps: Steps, workers: int) -> float:
-        """All the work at full batches, divided by the ranks, plus the updates."""
-        costs, rows, context, rest_s = self.costs, 0, 0.0, 0.0
-        for group in (group for step in steps for group in step):
+        """The run's least time: all work at full batches, divided by the ranks, plus updates."""
+        costs = self.costs
+        rows = 0
+        context = 0.0
+        rest_s = 0.0
+        for group in chain.from_iterable(steps):
             rest_s += costs.prompt_token * group.prompt_tokens * self.rollout.tensor_parallel
-            rest_s += group.informative * costs.train_s(group) * self.epochs
+            if group.informative:
+                rest_s += costs.train_s(group) * self.epochs
             rows += sum(group.lengths) - len(group.lengths)
             context += sum((n - 1) * (group.prompt_tokens + n / 2) for n in group.lengths)
         fullest = max(self.rollout.max_sequences, self.rollout.samples_per_prompt)
@@ -148,11 +159,13 @@ class Scenario(Section):
 
 def draw_steps(phases: Sequence[Phase], steps: int, rollout: RolloutConfig, seed: int = 0) -> Steps:
     """Each step's groups. The phases follow one another, and take equal parts of the run."""
-    rng, size = random.Random(seed), (rollout.samples_per_prompt, rollout.max_new_tokens)
-    return [
-        [
-            phases[step * len(phases) // steps].draw(rng, *size)
+    rng = random.Random(seed)
+    drawn = []
+    for step in range(steps):
+        phase = phases[step * len(phases) // steps]
+        groups = [
+            phase.draw(rng, rollout.samples_per_prompt, rollout.max_new_tokens)
             for _ in range(rollout.prompts_per_step)
         ]
-        for step in range(steps)
-    ]
+        drawn.append(groups)
+    return drawn

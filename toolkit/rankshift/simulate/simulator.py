@@ -49,21 +49,31 @@ def _parts(rows: Iterable[Row]) -> tuple[Part, ...]:
 
 
 class Simulation:
-    """An update holds every rank for the same time, so it is counted beside the clock."""
+    """One simulated run.
+
+    An update holds every rank for the same time, so it is counted beside the clock.
+    """
 
     def __init__(self, scenario: Scenario, steps: Steps, workers: int, policy: Policy) -> None:
-        self.coordinator = make_coordinator(plan := scenario.plan(workers), policy)
-        self._scenario, self._costs, self._steps = scenario, scenario.costs, steps
+        plan = scenario.plan(workers)
+        self.coordinator = make_coordinator(plan, policy)
+        self._scenario = scenario
+        self._costs = scenario.costs
+        self._steps = steps
         cache = scenario.cache_tokens or math.inf
         self._ranks = [_Rank(index, Batch(self._costs, cache)) for index in range(plan.workers)]
         self._agenda: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
-        self._order, self._rng = itertools.count(), random.Random(0)
+        """A heap of what is yet to happen: its time, a tie-breaker, an action and its arguments."""
+        self._order = itertools.count()
+        self._rng = random.Random(0)
         # Luck belongs to a group and not to a moment, so that every policy meets the same.
-        self._luck = {role: [[self._jitter() for _ in step] for step in steps] for role in Role}
+        self._luck = {role: self._draw_luck() for role in Role}
         self._tokens: dict[tuple[GroupId, int], int] = {}
-        """What each sample holds while it is between two ranks."""
+        """The tokens that each sample has generated, while it is between two ranks."""
         self._ended: Counter[GroupId] = Counter()
-        self._now = self._busy_s = self._updating_s = 0.0
+        self._now = 0.0
+        self._busy_s = 0.0
+        self._updating_s = 0.0
         self._tick_at = math.inf
         self._resizes = 0
 
@@ -73,9 +83,9 @@ class Simulation:
         while self.coordinator.state.step < plan.steps:
             self._now, _, action, arguments = heapq.heappop(self._agenda)
             action(*arguments)
-        updating_s, resizes = self._updating_s, self._resizes * plan.cell
-        wall_s = self._now + updating_s
-        return Outcome(wall_s, (self._busy_s / plan.workers + updating_s) / wall_s, resizes)
+        wall_s = self._now + self._updating_s
+        busy_s = self._busy_s / plan.workers + self._updating_s
+        return Outcome(wall_s, busy_s / wall_s, self._resizes * plan.cell)
 
     def _at(self, time: float, action: Callable[..., None], *arguments: Any) -> None:
         heapq.heappush(self._agenda, (time, next(self._order), action, arguments))
@@ -94,10 +104,17 @@ class Simulation:
                 self._generate(self._ranks[index], command.parts)
             elif isinstance(command, Train):
                 self._train(self._ranks[index], command)
-            elif isinstance(command, messages.Update) and not index:
+            elif isinstance(command, messages.Update) and index == 0:
                 plan = self.coordinator.plan
                 trainers = len(command.trainers) * plan.cell
                 self._updating_s += self._scenario.update_s(plan.ranks, trainers)
+
+    def _draw_luck(self) -> list[list[float]]:
+        """A factor on each group's time, by its step and its position."""
+        luck = []
+        for groups in self._steps:
+            luck.append([self._jitter() for _ in groups])
+        return luck
 
     def _jitter(self) -> float:
         sigma = self._costs.jitter
@@ -111,22 +128,26 @@ class Simulation:
         if rank.role and (rank.role, rank.team) != (role, team):
             seconds = self._costs.switch * self._jitter()
             rank.free_at += seconds
-            self._resizes += rank.role is not role
+            if rank.role is not role:
+                self._resizes += 1
             self._at(rank.free_at, self._tell, messages.Switched(rank.index, seconds))
-        rank.role, rank.team = role, team
+        rank.role = role
+        rank.team = team
 
     def _train(self, rank: _Rank, command: Train) -> None:
         if rank.batch:
             self._catch_up(rank)
             rank.revision += 1
-            self._report(rank, rank.batch.take_back())
+            self._report(rank, rank.batch.preempt())
         self._become(rank, Role.TRAINING, command.team)
-        luck, cell = self._luck[Role.TRAINING], self.coordinator.plan.cell
+        luck = self._luck[Role.TRAINING]
+        cell = self.coordinator.plan.cell
         each_s = [
             luck[group.step][group.position] * self._costs.train_s(self._shape(group))
             for group in command.groups
         ]
-        seconds = max(sum(each_s[seat::cell]) for seat in range(cell))
+        # The groups are dealt out to the cell's ranks, and the slowest of those sets the time.
+        seconds = max(sum(each_s[member::cell]) for member in range(cell))
         rank.free_at += seconds
         self._busy_s += sum(each_s) / cell
         self._at(rank.free_at, self._tell, messages.Trained(rank.index, command.groups, seconds))
@@ -136,22 +157,29 @@ class Simulation:
             self._catch_up(rank)
         else:
             self._become(rank, Role.ROLLOUT)
-            group = max((part.group for part in parts), key=lambda g: max(self._shape(g).lengths))
-            rank.speed = self._luck[Role.ROLLOUT][group.step][group.position]
+            groups = (part.group for part in parts)
+            longest = max(groups, key=lambda group: max(self._shape(group).lengths))
+            rank.speed = self._luck[Role.ROLLOUT][longest.step][longest.position]
             rank.reported_at = rank.free_at
         for group, numbers in parts:
             shape = self._shape(group)
-            prompt = unread = shape.prompt_tokens
+            prompt = shape.prompt_tokens
+            unread_prompt = prompt
             for number in numbers:
-                own = self._tokens.pop((group, number), 0)
-                end, to_read = prompt + shape.end(number, own), prompt + own if own else unread
-                rank.batch.waiting.append(Row(group, number, prompt + own, end, to_read))
-                unread = unread if own else 0
+                generated = self._tokens.pop((group, number), 0)
+                if generated:
+                    to_read = prompt + generated
+                else:
+                    # New samples share one reading of their prompt.
+                    to_read = unread_prompt
+                    unread_prompt = 0
+                end = prompt + shape.end(number, generated)
+                rank.batch.waiting.append(Row(group, number, prompt + generated, end, to_read))
             rank.rows[group] += len(numbers)
         self._plan_next_change(rank)
 
     def _catch_up(self, rank: _Rank) -> None:
-        """Decode up to the first moment from now on at which it looks at its mail."""
+        """Decode up to the first moment from now on at which the rank looks at its mail."""
         if self._now > rank.free_at:
             self._decode(rank, rank.batch.steps_in((self._now - rank.free_at) / rank.speed))
 
@@ -172,11 +200,11 @@ class Simulation:
         self._decode(rank, steps)
         if rank.batch:
             self._plan_next_change(rank)
-        # As a real rank does: see worker/generation.py.
+        # It reports when a real rank would: see worker/generation.py.
         counts = Counter(row.group for row in rank.left)
-        is_due = any(counts[group] == rank.rows[group] for group in counts)
-        is_due |= 4 * len(rank.left) >= self._scenario.rollout.max_sequences
-        if is_due or not all(map(self._is_last_turn, rank.left)):
+        a_group_has_left = any(counts[group] == rank.rows[group] for group in counts)
+        many_have_left = 4 * len(rank.left) >= self._scenario.rollout.max_sequences
+        if a_group_has_left or many_have_left or not all(map(self._is_last_turn, rank.left)):
             self._report(rank, [])
 
     def _is_last_turn(self, row: Row) -> bool:
@@ -184,25 +212,39 @@ class Simulation:
         return row.tokens == shape.prompt_tokens + shape.lengths[row.number]
 
     def _report(self, rank: _Rank, preempted: list[Row]) -> None:
-        ended, paused = list[Row](), list[Row]()
+        """Tell the coordinator of the rows that have left a rank's batch."""
+        ended = []
+        paused = []
         for row in rank.left:
-            (ended if self._is_last_turn(row) else paused).append(row)
+            if self._is_last_turn(row):
+                ended.append(row)
+            else:
+                paused.append(row)
         for row in paused + preempted:
             self._tokens[row.group, row.number] = row.tokens - self._shape(row.group).prompt_tokens
         rank.rows -= Counter(row.group for row in rank.left + preempted)
         at = max(self._now, rank.free_at) if preempted else self._now
-        seconds, rank.reported_at, rank.left = max(0, at - rank.reported_at), at, []
+        seconds = max(0, at - rank.reported_at)
+        rank.reported_at = at
+        rank.left = []
         self._busy_s += seconds
         reread_s = rank.batch.tokens * self._costs.prompt_token
-        parts = _parts(ended), _parts(paused), _parts(preempted)
-        self._at(at, self._tell, messages.Generated(rank.index, seconds, *parts, reread_s))
+        generated = messages.Generated(
+            rank.index, seconds, _parts(ended), _parts(paused), _parts(preempted), reread_s
+        )
+        self._at(at, self._tell, generated)
         for row in paused:
             resumed = messages.Resumed(Part(row.group, (row.number,)))
             self._at(at + self._shape(row.group).tool_seconds, self._tell, resumed)
         for row in ended:
             self._ended[row.group] += 1
-            if self._ended[row.group] == len((shape := self._shape(row.group)).lengths):
+            if self._ended[row.group] == len(self._shape(row.group).lengths):
                 del self._ended[row.group]
-                tokens = sum(shape.lengths)
-                work = tokens, shape.informative * (shape.prompt_tokens + tokens)
-                self._at(at + shape.score_seconds, self._tell, messages.Scored(row.group, *work))
+                self._score(row.group, at)
+
+    def _score(self, group: GroupId, ended_at: float) -> None:
+        shape = self._shape(group)
+        tokens = sum(shape.lengths)
+        train_tokens = shape.prompt_tokens + tokens if shape.informative else 0
+        scored = messages.Scored(group, divisor=tokens, train_tokens=train_tokens)
+        self._at(ended_at + shape.score_seconds, self._tell, scored)
