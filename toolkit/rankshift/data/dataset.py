@@ -28,7 +28,7 @@ _BLANK = "the prompt has nothing but white space"
 _ROWS_SHOWN = 10
 _ROWS_SEARCHED = 1000
 TASK_COLUMN = "task"
-"""It holds a task's number, for an environment that has a task set."""
+"""The column that holds a task's number, for an environment that has a task set."""
 
 
 @dataclass(frozen=True)
@@ -37,11 +37,11 @@ class Dataset:
     columns: tuple[str, ...]
     sha256: str
     example: Entry
-    """The first, also where the rows were only checked."""
+    """The first entry. It is there even where the rows were only checked, and not stored."""
 
     @classmethod
     def of_tasks(cls, keys: list[str] | None) -> "Dataset":
-        """Stands in for data: a row for each task of a task set, or else one without columns."""
+        """Make a stand-in for data: a row for each task of a task set, or else one empty row."""
         rows = [{}] if keys is None else [{TASK_COLUMN: number} for number in range(len(keys))]
         entries = [Entry(number, row, "", None) for number, row in enumerate(rows)]
         store = Store(pickle.dumps(tuple(entry)) for entry in entries)
@@ -50,14 +50,14 @@ class Dataset:
 
     @property
     def has_prompts(self) -> bool:
-        """Without them each entry's prompt is empty, and an environment gives the whole of it."""
+        """Whether the data has prompts. If not, each is empty, and an environment gives it."""
         return self.example.prompt != ""
 
     def __len__(self) -> int:
         return len(self.store)
 
     def __getitem__(self, index: int) -> Entry:
-        """Its row has every column of the data. Those that it lacked are None."""
+        """An entry, whose row has every column of the data. Those that it lacked are None."""
         entry = self.store[index]
         return entry._replace(row=dict.fromkeys(self.columns) | entry.row)
 
@@ -78,7 +78,8 @@ class _Findings:
 
     def __str__(self) -> str:
         more = self.count - len(self._shown)
-        return "; ".join(self._shown + [f"and {more:,} more"] * bool(more))
+        shown = "; ".join(self._shown)
+        return f"{shown}; and {more:,} more" if more else shown
 
 
 class Reader:
@@ -101,7 +102,10 @@ class Reader:
         most: int | None = None,
         keep: bool = True,
     ) -> Dataset:
-        """`check` may refuse a prompt, and `doubt` warn of a row. `keep` stores the rows."""
+        """Read and check the rows, up to `most` of them.
+
+        `check` may refuse a prompt, and `doubt` warn of a row. `keep` stores the rows.
+        """
         store = Store(islice(self._entries(check, doubt), most), keep)
         self._report()
         if not self._first:
@@ -111,9 +115,12 @@ class Reader:
         except NoColumnError as error:
             raise InputError(f"data.prompt_template: {error}{error.hint}") from None
         hashes = [source.sha256() for source in self._sources]
-        joined = hashlib.sha256("".join(hashes).encode()).hexdigest()
+        if len(hashes) > 1:
+            sha256 = hashlib.sha256("".join(hashes).encode()).hexdigest()
+        else:
+            sha256 = hashes[0]
         example = self._first._replace(row=self._columns | self._first.row)
-        return Dataset(store, tuple(self._columns), joined if hashes[1:] else hashes[0], example)
+        return Dataset(store, tuple(self._columns), sha256, example)
 
     def _entries(
         self, check: Callable[[Prompt, Row], None], doubt: Callable[[Entry], str | None]
@@ -138,7 +145,7 @@ class Reader:
                 continue
             except NoColumnError as error:
                 later = islice(rest, _ROWS_SEARCHED)
-                others = (find_column(error.name, other) for *_, other in later)
+                others = (find_column(error.name, other) for _, _, other in later)
                 hint = " Other rows have it." if self._first or any(others) else error.hint
                 raise InputError(f"{source.place(number)}: {error}{hint}") from None
             except InputError as error:
@@ -151,12 +158,16 @@ class Reader:
             yield pickled
 
     def _look_for_prompts(self, found: _PlacedRows) -> tuple[_PlacedRows, bool]:
-        """Return the same rows, and whether to make prompts. A setting that names some does."""
+        """Return the same rows, and whether to make prompts of them.
+
+        Prompts are made where they are needed, a setting names them, or the first row has one.
+        """
         config = self._config
         if self._needs_prompts or config.prompt_template or config.prompt_column != "prompt":
             return found, True
         first = list(islice(found, 1))
-        return chain(first, found), any(find_column("prompt", row) for *_, row in first)
+        has_prompts = any(find_column("prompt", row) for _, _, row in first)
+        return chain(first, found), has_prompts
 
     def _no_prompt(self, row: Row) -> str:
         if find_column("prompt", row):
@@ -180,8 +191,9 @@ class Reader:
         advice = "To leave such rows out, set data.drop_unfit=true."
         if self._unfit.count and not self._config.drop_unfit:
             raise InputError(f"{self._unfit}. {advice}")
-        if count := self._unfit.count:
-            log.warning(f"dropped {count:,} row{'s' * (count > 1)}: {self._unfit}.")
+        if self._unfit.count:
+            noun = "rows" if self._unfit.count > 1 else "row"
+            log.warning(f"dropped {self._unfit.count:,} {noun}: {self._unfit}.")
         if self._blank.count:
             log.warning(f"{self._blank}. {advice}")
         if self._doubts.count:
@@ -189,6 +201,6 @@ class Reader:
 
 
 def _spelt_as(columns: Row, row: Row) -> Row:
-    """A later file's columns take the letter case that an earlier file has given them."""
+    """Rename a later file's columns to the letter case that an earlier file has given them."""
     renamed = {find_column(name, columns) or name: value for name, value in row.items()}
     return renamed if len(renamed) == len(row) else row

@@ -19,17 +19,18 @@ def _library(name: str) -> Any:
     datasets.disable_progress_bars()
     datasets.logging.set_verbosity_error()
     # Both ask other hosts than the hub, which a site's proxy may leave unanswered.
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = datasets.config.USE_PARQUET_EXPORT = False
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
+    datasets.config.USE_PARQUET_EXPORT = False
     return datasets
 
 
 def is_saved_dataset(folder: Path) -> bool:
-    """Whether `save_to_disk` wrote it."""
+    """Whether `save_to_disk` wrote this folder."""
     return any((folder / name).exists() for name in ("state.json", "dataset_dict.json"))
 
 
 def load(name: str, subset: str | None, split: str) -> Any:
-    """A saved dataset or one of the hub. The cache comes first, so a job needs no network."""
+    """Load a saved dataset or one of the hub. The cache comes first, so a job needs no network."""
     datasets = _library(name)
     try:
         if Path(name).is_absolute():
@@ -48,7 +49,8 @@ def load(name: str, subset: str | None, split: str) -> Any:
 
 
 def _from_the_cache(datasets: Any, name: str, subset: str | None, split: str) -> Any:
-    was_offline, datasets.config.HF_HUB_OFFLINE = datasets.config.HF_HUB_OFFLINE, True
+    was_offline = datasets.config.HF_HUB_OFFLINE
+    datasets.config.HF_HUB_OFFLINE = True
     try:
         return datasets.load_dataset(name, subset, split=split)
     except Exception:
@@ -58,20 +60,21 @@ def _from_the_cache(datasets: Any, name: str, subset: str | None, split: str) ->
 
 
 def _default_subset(name: str) -> str:
-    """By the cached card, if there is one."""
+    """The subset that a dataset's cached card makes its default, or "default" without a card."""
     path = try_to_load_from_cache(name, "README.md", repo_type="dataset")
     card = DatasetCard.load(path).data if isinstance(path, str) else {}
     listed = card.get("configs") or card.get("dataset_info") or [{}]
-    listed = listed if isinstance(listed, list) else [listed]
-    names = [each.get("config_name", "default") for each in listed]
-    marked = [
-        n for n, each in zip(names, listed, strict=True) if each.get("default") or n == "default"
-    ]
-    if not marked and names[1:]:
+    if not isinstance(listed, list):
+        listed = [listed]
+    names = [subset.get("config_name", "default") for subset in listed]
+    for subset_name, subset in zip(names, listed, strict=True):
+        if subset.get("default") or subset_name == "default":
+            return subset_name
+    if len(names) > 1:
         raise InputError(
             f"{name} has several subsets. Set data.subset to one of {', '.join(names)}."
         )
-    return (marked or names)[0]
+    return names[0]
 
 
 def files_of_split(folder: str, subset: str | None, split: str) -> list[Path]:
@@ -92,5 +95,7 @@ def _split_of(name: str, splits: dict[str, Any], split: str) -> Any:
 
 def _gist(error: Exception) -> str:
     if "Config name is missing" in str(error):
-        return f"set data.subset to one of {str(error).splitlines()[1].partition(': ')[2]}"
+        second_line = str(error).splitlines()[1]
+        _, _, subsets = second_line.partition(": ")
+        return f"set data.subset to one of {subsets}"
     return first_line(error)

@@ -16,8 +16,11 @@ _BETWEEN = re.compile(r"(?:[\s,\ufeff]+|(?://|#|```).*)*")
 def read_json(file: IO[str], key_column: str) -> Rows:
     values = _values(file)
     head = list(islice(values, 2))
-    if len(head) == 1 and (rows := _unwrap(head[0][1], key_column)):
-        head = [(head[0][0], row) for row in rows]
+    if len(head) == 1:
+        line, only = head[0]
+        rows = _unwrap(only, key_column)
+        if rows:
+            head = [(line, row) for row in rows]
     for number, value in chain(head, values):
         if isinstance(value, dict):
             yield number, value
@@ -26,22 +29,32 @@ def read_json(file: IO[str], key_column: str) -> Rows:
 
 
 def _values(file: IO[str]) -> Iterator[tuple[int, Any]]:
+    """Yield each value with its line's number. An array around the values is left out."""
     decode = json.JSONDecoder().raw_decode
-    text, at, line, counted = "", 0, 1, 0
-    is_first, in_array, blank = True, False, 0
+    text = ""
+    at = 0  # The place in `text` that reading has reached.
+    line = 1
+    counted = 0  # The place in `text` up to which `line` has counted.
+    blank = 0  # How much text has gone by since the last value.
+    is_first = True
+    in_array = False
 
     def read_on() -> bool:
         nonlocal text, at, counted
         # Whole lines, so that no comment or number is cut in two.
         more = file.read(max(_CHUNK, len(text) - at)) + file.readline(_CHUNK)
-        text, at, counted = text[at:] + more, 0, 0
+        text = text[at:] + more
+        at = 0
+        counted = 0
         return bool(more)
 
     while True:
         at = _BETWEEN.match(text, at).end()  # type: ignore[union-attr]
-        line, counted = line + text.count("\n", counted, at), at
+        line += text.count("\n", counted, at)
+        counted = at
         if at == len(text):
-            if (blank := blank + at) > MAX_BYTES:
+            blank += at
+            if blank > MAX_BYTES:
                 raise RowError(line, TOO_LARGE)
             if read_on():
                 continue
@@ -49,7 +62,9 @@ def _values(file: IO[str]) -> Iterator[tuple[int, Any]]:
                 raise RowError(line, "the file ends before its array does. Was it cut short?")
             return
         if (is_first and text[at] == "[") or (in_array and text[at] == "]"):
-            is_first, in_array, at = False, not in_array, at + 1
+            is_first = False
+            in_array = not in_array
+            at += 1
             continue
         try:
             value, at = decode(text, at)
@@ -63,7 +78,8 @@ def _values(file: IO[str]) -> Iterator[tuple[int, Any]]:
             if may_go_on and read_on():
                 continue
             raise RowError(line, f"not JSON ({reason}).") from None
-        is_first, blank = False, 0
+        is_first = False
+        blank = 0
         yield line, value
 
 
@@ -71,15 +87,23 @@ def _unwrap(only: Any, key_column: str) -> list[Row]:
     """The rows of `{"data": [row, ...]}`, or of columns as pandas writes them."""
     if not isinstance(only, dict):
         return []
-    if not (key := find_column(key_column, only)):
-        lists = [
-            rows
-            for rows in only.values()
-            if isinstance(rows, list) and rows and isinstance(rows[0], dict)
-            if find_column(key_column, rows[0])
-        ]
-        return lists[0] if len(lists) == 1 else []
-    first, columns = only[key], only.values()
+    key = find_column(key_column, only)
+    if key:
+        return _rows_of_columns(only, key)
+    lists = [value for value in only.values() if _is_list_of_rows(value, key_column)]
+    return lists[0] if len(lists) == 1 else []
+
+
+def _is_list_of_rows(value: Any, key_column: str) -> bool:
+    if not isinstance(value, list) or not value:
+        return False
+    return isinstance(value[0], dict) and bool(find_column(key_column, value[0]))
+
+
+def _rows_of_columns(table: dict[str, Any], key: str) -> list[Row]:
+    """The rows of an object whose values are columns of one shape, or else none."""
+    first = table[key]
+    columns = table.values()
     if isinstance(first, dict):
         places: Any = list(first)
         fit = all(isinstance(column, dict) and column.keys() == first.keys() for column in columns)
@@ -88,4 +112,9 @@ def _unwrap(only: Any, key_column: str) -> list[Row]:
         fit = all(isinstance(column, list) and len(column) == len(first) for column in columns)
     else:
         return []
-    return [{name: column[at] for name, column in only.items()} for at in places] if fit else []
+    if not fit:
+        return []
+    rows = []
+    for place in places:
+        rows.append({name: column[place] for name, column in table.items()})
+    return rows

@@ -22,15 +22,20 @@ class UnfitError(InputError):
 class NoColumnError(InputError):
     def __init__(self, name: str, row: Row, hint: str) -> None:
         super().__init__(f'no column "{name}" (found: {", ".join(row):.200}).')
-        self.name, self.hint = name, hint
+        self.name = name
+        self.hint = hint
 
 
 class PromptMaker:
     def __init__(self, config: DataConfig) -> None:
-        self._config, self.key_column = config, config.prompt_column
+        self._config = config
+        self.key_column = config.prompt_column
+        """A column that the data must have, by which a reader finds a header or wrapped rows."""
         self._names: list[str] = []
+        """The columns that the template uses."""
         self._template: jinja2.Template | None = None
-        if (source := config.prompt_template) is None:
+        source = config.prompt_template
+        if source is None:
             return
         jinja = jinja2.Environment(undefined=jinja2.StrictUndefined, keep_trailing_newline=True)
         try:
@@ -49,6 +54,7 @@ class PromptMaker:
     def make(self, row: Row) -> Prompt:
         """The prompt as rewards get it. `data.chat` may still make a chat of its text."""
         prompt: Any = self._fill(row) if self._template else row[self._column(self.key_column, row)]
+        # Only NaN differs from itself.
         if prompt in (None, "", []) or prompt != prompt:
             raise UnfitError("the prompt is empty.")
         if not isinstance(prompt, str) and not is_chat(prompt):
@@ -64,51 +70,64 @@ class PromptMaker:
     def for_model(self, prompt: Prompt, needs_chat: bool = False) -> Prompt:
         system = self._config.system_prompt
         if not isinstance(prompt, str):
-            # Parquet gives every message the keys of all, and templates ask which are there.
-            return [{k: v for k, v in m.items() if v is not None or k == "content"} for m in prompt]
+            return [_without_empty_keys(message) for message in prompt]
         if self._config.chat or needs_chat:
             user = {"role": "user", "content": prompt}
             return [{"role": "system", "content": system}, user] if system else [user]
         return f"{system}\n\n{prompt}" if system else prompt
 
     def check_columns(self, columns: Row) -> None:
-        """Single rows may lack some of the template's columns, but not all rows one of them."""
+        """Refuse a template that uses a column which no row has. Single rows may lack some."""
         for name in self._names:
             self._column(name, columns)
 
     def doubt(self, row: Row, prompt: Prompt) -> str | None:
-        """Says so if a chat has no turn left to answer, or the template uses an empty cell."""
+        """A warning, if a chat has no turn left to answer or the template uses an empty cell."""
         is_answered = not isinstance(prompt, str) and prompt[-1]["role"] == "assistant"
         if is_answered and not self._config.continue_final_message:
             return (
                 "the assistant speaks last. To go on with its turn, set data.continue_final_message"
             )
-        empty = (name for name in self._names if _is_empty(row.get(find_column(name, row) or "")))
-        return next((f'"{name}" is empty' for name in empty), None)
+        for name in self._names:
+            column = find_column(name, row) or ""
+            if _is_empty(row.get(column)):
+                return f'"{name}" is empty'
+        return None
 
     def _column(self, name: str, row: Row) -> str:
-        if column := find_column(name, row):
+        column = find_column(name, row)
+        if column:
             return column
         advice = "" if self._template else f" Set data.prompt_column={next(iter(row))}."
         raise NoColumnError(name, row, did_you_mean(name, row) or advice)
 
     def _fill(self, row: Row) -> Prompt | None:
-        """In a chat, the template rewrites the last message."""
+        """Fill in the template from a row. In a chat, it rewrites the last message."""
         assert self._template
         columns = {name: find_column(name, row) for name in self._names}
         if not any(columns.values()):
             self.check_columns(row)
-        values: Row = {name: column and row[column] for name, column in columns.items()}
+        values: Row = {name: row[column] if column else None for name, column in columns.items()}
         if all(map(_is_empty, values.values())):
             return None
         column = self._config.prompt_column
-        if chat := values[column] if is_chat(values.get(column)) else None:
+        chat = values[column] if is_chat(values.get(column)) else None
+        if chat:
             values[column] = text_of(chat[-1])
+        values = {name: "" if value is None else value for name, value in values.items()}
         try:
-            text = self._template.render({k: "" if v is None else v for k, v in values.items()})
+            text = self._template.render(values)
         except Exception as error:
             raise InputError(f"data.prompt_template fails: {first_line(error)}.") from None
-        return [*chat[:-1], chat[-1] | {"content": text}] if chat else text
+        if not chat:
+            return text
+        last = chat[-1] | {"content": text}
+        return [*chat[:-1], last]
+
+
+def _without_empty_keys(message: Message) -> Message:
+    # Parquet gives every message the keys of all, and templates ask which are there.
+    return {key: value for key, value in message.items() if value is not None or key == "content"}
 
 
 def is_chat(prompt: Any) -> bool:
@@ -121,9 +140,11 @@ def is_chat(prompt: Any) -> bool:
 
 
 def has_parts(message: Message) -> bool:
-    """Whether its content has the form `[{"type": "text", "text": ...}]`."""
+    """Whether a message's content has the form `[{"type": "text", "text": ...}]`."""
     content = message.get("content")
-    return isinstance(content, list) and all(isinstance(p, dict) and "type" in p for p in content)
+    if not isinstance(content, list):
+        return False
+    return all(isinstance(part, dict) and "type" in part for part in content)
 
 
 def text_of(message: Message) -> Any:
@@ -147,14 +168,20 @@ def _is_empty(cell: Any) -> bool:
 
 def template_settings(row: Row) -> dict[str, Any]:
     """A row's own `tools` and `chat_template_kwargs`. Tables hold them as JSON."""
-    tools, settings = row.get("tools"), row.get("chat_template_kwargs")
-    with suppress(ValueError):
-        tools = json.loads(tools) if isinstance(tools, str) else tools
-    with suppress(ValueError):
-        settings = json.loads(settings) if isinstance(settings, str) else settings
-    own = {k: v for k, v in settings.items() if v is not None} if isinstance(settings, dict) else {}
-    has_schemas = tools and isinstance(tools, list) and all(isinstance(t, dict) for t in tools)
-    return own | {"tools": tools} if has_schemas else own
+    tools = row.get("tools")
+    settings = row.get("chat_template_kwargs")
+    if isinstance(tools, str):
+        with suppress(ValueError):
+            tools = json.loads(tools)
+    if isinstance(settings, str):
+        with suppress(ValueError):
+            settings = json.loads(settings)
+    own = {}
+    if isinstance(settings, dict):
+        own = {key: value for key, value in settings.items() if value is not None}
+    if tools and isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools):
+        own["tools"] = tools
+    return own
 
 
 def token_limit(row: Row) -> int | None:
@@ -163,6 +190,7 @@ def token_limit(row: Row) -> int | None:
     if limit is None or limit == "" or limit != limit:
         return None
     with suppress(ValueError, TypeError, OverflowError):
-        if not isinstance(limit, bool) and (number := float(limit)) == int(number) > 0:
+        number = float(limit)
+        if not isinstance(limit, bool) and number == int(number) and number > 0:
             return int(number)
     raise InputError(f'"max_new_tokens" must be a whole number above 0. It is {limit!r:.60}.')

@@ -9,9 +9,10 @@ from rankshift.errors import InputError
 
 Row = dict[str, Any]
 Rows = Iterator[tuple[int, Row]]
-"""Each with the number of its line or, where there are no lines, of its row. Both start at 1."""
+"""Rows, each with the number of its line or, where there are no lines, its own. Both start at 1."""
 
-MAX_BYTES, MAX_DEPTH = 16 * 2**20, 100
+MAX_BYTES = 16 * 2**20
+MAX_DEPTH = 100
 TOO_LARGE = "the row is over 16 MiB."
 TOO_DEEP = f"the row is nested over {MAX_DEPTH} deep."
 
@@ -36,7 +37,10 @@ def _find_alike(name: str, columns: tuple[str, ...]) -> str | None:
 
 
 def check_limits(row: Row, pickled: bytes) -> None:
-    """`pickled` holds the row, and perhaps more. It shows at a glance that most rows are fine."""
+    """Refuse a row that is too large or too deep.
+
+    `pickled` holds the row, and perhaps more. It shows at a glance that most rows are fine.
+    """
     if len(pickled) > MAX_BYTES and len(pickle.dumps(row)) > MAX_BYTES:
         raise InputError(TOO_LARGE)
     # Each list and dict leaves one of these two bytes.
@@ -47,12 +51,12 @@ def check_limits(row: Row, pickled: bytes) -> None:
 def _is_too_deep(row: Row) -> bool:
     level: list[Any] = [row]
     for _ in range(MAX_DEPTH):
-        level = [
-            inner
-            for outer in level
-            for inner in (outer.values() if isinstance(outer, dict) else outer)
-            if isinstance(inner, (dict, list))
-        ]
-        if not level:
+        below = []
+        for outer in level:
+            for inner in outer.values() if isinstance(outer, dict) else outer:
+                if isinstance(inner, (dict, list)):
+                    below.append(inner)
+        if not below:
             return False
+        level = below
     return True

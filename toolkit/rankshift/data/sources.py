@@ -28,7 +28,8 @@ _DAMAGE = (OSError, EOFError, ValueError, LookupError, lzma.LZMAError, zlib.erro
 def find_sources(config: DataConfig) -> list["Source"]:
     assert config.path
     sources: list[Source] = []
-    for name in [config.path] if isinstance(config.path, str) else config.path:
+    names = [config.path] if isinstance(config.path, str) else config.path
+    for name in names:
         if not os.path.isabs(name) or hugging_face.is_saved_dataset(Path(name)):
             sources.append(_Dataset(name, hugging_face.load(name, config.subset, config.split)))
             continue
@@ -46,7 +47,8 @@ def _matches(pattern: Path) -> list[Path]:
     # The folders that exist are taken as they are, even with brackets in their names.
     root = next(filter(os.path.isdir, pattern.parents))
     names = glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)
-    if not (paths := sorted(filter(Path.is_file, (root / name for name in names)))):
+    paths = sorted(root / name for name in names if (root / name).is_file())
+    if not paths:
         raise InputError(f"no file matches {pattern}.")
     return paths
 
@@ -62,7 +64,9 @@ def _arrow_rows(batches: Iterable[Any]) -> Rows:
 
 class _File:
     def __init__(self, path: Path, encoding: str | None) -> None:
-        self._path, self._encoding, self._unit = path, encoding, "line"
+        self._path = path
+        self._encoding = encoding
+        self._unit = "line"
         try:
             path.open("rb").close()
         except OSError as error:
@@ -89,10 +93,12 @@ class _File:
                 yield from _arrow_rows(_batches(binary, magic))
                 return
         with open_text(self._path, self._encoding) as text:
-            yield from (read_json if self._is_json(magic) else read_table)(text, key_column)
+            read = read_json if self._is_json(magic) else read_table
+            yield from read(text, key_column)
 
     def _is_json(self, magic: bytes) -> bool:
         suffixes = self._path.name.lower()
+        # The first character, past a byte order mark, white space and the NULs of UTF-16.
         start = magic.translate(None, b"\0\xef\xbb\xbf\xfe\xff \t\r\n")[:1]
         if re.search(r"\.[ct]sv(\.\w+)?$", suffixes):
             return start == b"{"
@@ -119,7 +125,9 @@ def _batches(file: Any, magic: bytes) -> Iterable[Any]:
 
 class _Dataset:
     def __init__(self, name: str, dataset: Any) -> None:
-        self._name, self._dataset, self._digest = name, dataset, hashlib.sha256()
+        self._name = name
+        self._dataset = dataset
+        self._digest = hashlib.sha256()
 
     def rows(self, key_column: str) -> Rows:
         for number, row in _arrow_rows(self._dataset.with_format("arrow").iter(_BATCH_ROWS)):
@@ -131,7 +139,7 @@ class _Dataset:
         return f"{self._name}, row {number}"
 
     def sha256(self) -> str:
-        """Call it after the rows have been read."""
+        """The hash of the rows that have been read, so call it after reading them."""
         return self._digest.hexdigest()
 
 

@@ -28,39 +28,47 @@ class Entry(NamedTuple):
 
 
 class Store:
-    """The pickled entries, and then where each starts. The file goes when its maker does."""
+    """A file of the pickled entries, and then of where each starts. It goes when its maker does."""
 
     def __init__(self, entries: Iterable[bytes], keep: bool = True) -> None:
         offsets = array("q", [0])
         with files.writing(Path(tempfile.gettempdir())):
             self._file: IO[bytes] | None = tempfile.TemporaryFile()  # noqa: SIM115
             for entry in entries:
-                offsets.append(offsets[-1] + (self._file.write(entry) if keep else 0))
+                written = self._file.write(entry) if keep else 0
+                offsets.append(offsets[-1] + written)
             self._file.write(offsets)
             self._file.flush()
-        self._count, self._index_at = len(offsets) - 1, offsets[-1]
+        self._count = len(offsets) - 1
+        self._index_at = offsets[-1]
         self._path = f"/proc/{os.getpid()}/fd/{self._file.fileno()}"
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy can be read on the same host, as rank 0 reads its launcher's."""
+        """Leave the file out. A copy on this host reopens it, as rank 0 does its launcher's."""
         return vars(self) | {"_file": None}
 
     def __len__(self) -> int:
         return self._count
 
     def __getitem__(self, index: int) -> Entry:
-        self._file = self._file or open(self._path, "rb")  # noqa: SIM115
+        if self._file is None:
+            self._file = open(self._path, "rb")  # noqa: SIM115
         descriptor = self._file.fileno()
-        start, stop = struct.unpack("qq", os.pread(descriptor, 16, self._index_at + 8 * index))
-        return Entry(*pickle.loads(os.pread(descriptor, stop - start, start)))
+        two_offsets = os.pread(descriptor, 16, self._index_at + 8 * index)
+        start, stop = struct.unpack("qq", two_offsets)
+        pickled = os.pread(descriptor, stop - start, start)
+        return Entry(*pickle.loads(pickled))
 
 
 class Shuffle:
     """The endless sequence of entries that a run trains on. Each pass is shuffled anew."""
 
     def __init__(self, count: int, seed: int, shuffle: bool) -> None:
-        self._count, self._seed, self._shuffle = count, seed, shuffle
-        self._epoch, self._order = -1, np.empty(0, np.int64)
+        self._count = count
+        self._seed = seed
+        self._shuffle = shuffle
+        self._epoch = -1
+        self._order = np.empty(0, np.int64)
 
     def __getitem__(self, place: int) -> int:
         epoch, within = divmod(place, self._count)

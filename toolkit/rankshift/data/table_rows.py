@@ -18,7 +18,8 @@ _SEPARATORS = ",\t;|"
 # A table of one column has no separator, and its cells may hold any of them.
 _NO_SEPARATOR = "\x1f"
 _TOTALS = {"Total", "TOTAL", "Totals", "Grand Total"}
-_TITLE_LINES, _HEADER_LENGTH = 50, 2**16
+_TITLE_LINES = 50
+_HEADER_LENGTH = 2**16
 _OPEN_QUOTE = "a cell opens a quote, and does not close it."
 
 
@@ -31,7 +32,7 @@ class _Header(NamedTuple):
 
 
 def read_table(file: IO[str], key_column: str) -> Rows:
-    """The header is the first line that names `key_column`."""
+    """Read a table's rows. Its header is the first line that names `key_column`."""
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_BYTES))
     lines = iter(partial(file.readline, MAX_BYTES + 1), "")
     top = []
@@ -39,26 +40,37 @@ def read_table(file: IO[str], key_column: str) -> Rows:
         top.append(line)
         if len(line) > MAX_BYTES:
             raise RowError(len(top), TOO_LARGE)
-    if not (header := _find_header([line[:_HEADER_LENGTH] for line in top], key_column)):
-        return
-    names, key = header.names, find_column(key_column, header.names)
-    name, count = Counter(filter(None, names)).most_common(1)[0]
+    header = _find_header([line[:_HEADER_LENGTH] for line in top], key_column)
+    if not header:
+        return iter(())
+    name, count = Counter(filter(None, header.names)).most_common(1)[0]
     if count > 1:
         raise RowError(header.line, f'the header has two columns "{name}". Rename one.')
-    spellings, total_at = {_folded(name): name for name in names}, None
-    for number, cells in _records(chain(top[header.line :], lines), header):
+    return _rows(chain(top[header.line :], lines), header, key_column)
+
+
+def _rows(lines: Iterator[str], header: _Header, key_column: str) -> Rows:
+    """Yield the rows of the lines below a header."""
+    names = header.names
+    key = find_column(key_column, names)
+    spellings = {_folded(name): name for name in names}
+    total_at = None
+    for number, cells in _records(lines, header):
         if not "".join(cells).strip() or cells == ["```"]:
             continue
         if not _fits(cells, names):
+            noun = "cells" if len(cells) > 1 else "cell"
             raise RowError(
                 number,
-                f"{len(cells)} cell{'s' * (len(cells) > 1)}, and the header has {len(names)}. "
+                f"{len(cells)} {noun}, and the header has {len(names)}. "
                 f"Put quotes around a cell that holds {header.separator!r} or a line end.",
             )
         # Where files were joined, the header comes again, perhaps in another order.
-        if _folded(cells[0]) in spellings and {*map(_folded, cells[: len(names)])} == {*spellings}:
-            names = [spellings[_folded(cell)] for cell in cells[: len(names)]]
-            continue
+        if _folded(cells[0]) in spellings:
+            folded = [_folded(cell) for cell in cells[: len(names)]]
+            if set(folded) == set(spellings):
+                names = [spellings[name] for name in folded]
+                continue
         # A column without a name is pandas' index.
         row: Row = {name: cell for name, cell in zip(names, cells, strict=False) if name}
         if key:
@@ -78,43 +90,57 @@ def _fits(cells: list[str], names: list[str]) -> bool:
 
 
 def _chat_or_text(cell: str) -> Prompt:
-    """A prompt's cell can hold messages as JSON or, from pandas, as Python."""
-    for parse in (json.loads, ast.literal_eval) if cell.startswith("[{") else ():
+    """Read a prompt's cell, which can hold messages as JSON or, from pandas, as Python."""
+    if not cell.startswith("[{"):
+        return cell
+    for parse in (json.loads, ast.literal_eval):
         with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            if is_chat(chat := parse(cell)):
-                return chat
+            parsed = parse(cell)
+            if is_chat(parsed):
+                return parsed
     return cell
 
 
 def _find_header(top: list[str], key_column: str) -> _Header | None:
-    """Without that column it is the first line, so that the error can list what is there."""
+    """Find the header among a file's first lines.
+
+    Without `key_column` it is the first line, so that the error can list what is there.
+    """
 
     def heads_the_rest(header: _Header) -> bool:
         below = csv.reader(top[header.line :], delimiter=header.separator, skipinitialspace=True)
-        fits = [_fits(cells, header.names) for cells in below if "".join(cells).strip()]
-        return len(header.names) > 1 and 2 * sum(fits) > len(fits)
+        rows = [cells for cells in below if "".join(cells).strip()]
+        fitting = [cells for cells in rows if _fits(cells, header.names)]
+        return len(header.names) > 1 and 2 * len(fitting) > len(rows)
 
-    readings = [
-        header
-        for number, line in enumerate(top, start=1)
-        for separator in _SEPARATORS
-        if (header := _as_header(number, line, separator)).names
-    ]
-    if named := [header for header in readings if find_column(key_column, header.names)]:
-        # A title can name the column too, and so can a prompt in a table of one column.
-        near = [header for header in named if header.line <= named[0].line + 4]
-        first = max(named, key=lambda header: (-header.line, len(header.names)))
-        _check_starts_a_table(header := next(filter(heads_the_rest, near), first), top, key_column)
-        return header
-    start = (header for header in readings if header.line == readings[0].line)
-    return max(start, key=lambda header: len(header.names), default=None)
+    readings = []
+    for number, line in enumerate(top, start=1):
+        for separator in _SEPARATORS:
+            reading = _as_header(number, line, separator)
+            if reading.names:
+                readings.append(reading)
+    named = [header for header in readings if find_column(key_column, header.names)]
+    if not named:
+        of_first_line = (header for header in readings if header.line == readings[0].line)
+        return max(of_first_line, key=lambda header: len(header.names), default=None)
+    # A title can name the column too, and so can a prompt in a table of one column.
+    near = [header for header in named if header.line <= named[0].line + 4]
+    earliest = max(named, key=lambda header: (-header.line, len(header.names)))
+    chosen = next(filter(heads_the_rest, near), earliest)
+    _check_starts_a_table(chosen, top, key_column)
+    return chosen
 
 
 def _check_starts_a_table(header: _Header, top: list[str], key_column: str) -> None:
-    """Below a line as full as itself, it may be a row in which a cell reads like the name."""
-    width, rival = len([*filter(None, header.names)]), None
+    """Refuse a header below a line that is as full as itself.
+
+    It may be a row in which a cell reads like the column's name.
+    """
+    width = len(_filled_names(header))
+    rival = None
     for number, line in enumerate(top[: header.line - 1], start=1):
-        cells = max(([*filter(None, _as_header(0, line, s).names)] for s in _SEPARATORS), key=len)
+        readings = [_as_header(number, line, separator) for separator in _SEPARATORS]
+        cells = max(map(_filled_names, readings), key=len)
         is_title = line.startswith("#") or (number == 1 and (width == 1 or " " in line))
         if not line.strip(f'{_SEPARATORS} "\n'):
             rival = None
@@ -128,26 +154,37 @@ def _check_starts_a_table(header: _Header, top: list[str], key_column: str) -> N
         )
 
 
+def _filled_names(header: _Header) -> list[str]:
+    return [name for name in header.names if name]
+
+
 def _as_header(number: int, line: str, separator: str) -> _Header:
-    cells, padded = (
-        next(csv.reader([line.lstrip(" ")], delimiter=separator, skipinitialspace=skip), [])
-        for skip in (True, False)
-    )
+    """Read a line as if it were a header with this separator."""
+    lines = [line.lstrip(" ")]
+    cells = next(csv.reader(lines, delimiter=separator, skipinitialspace=True), [])
+    padded = next(csv.reader(lines, delimiter=separator, skipinitialspace=False), [])
     names = [cell.strip() for cell in cells]
     while names and not names[-1]:
         names.pop()
-    return _Header(number, separator if cells[1:] else _NO_SEPARATOR, names, cells != padded)
+    if len(cells) <= 1:
+        separator = _NO_SEPARATOR
+    return _Header(number, separator, names, is_padded=cells != padded)
 
 
 def _records(lines: Iterator[str], header: _Header) -> Iterator[tuple[int, list[str]]]:
-    number, size, separator = header.line + 1, 0, header.separator
+    """Yield each record's cells, with the number of its first line."""
+    separator = header.separator
+    number = header.line + 1
+    # The lines that the reader has taken for this record, and their length.
     taken: list[str] = []
+    size = 0
 
     def feed() -> Iterator[str]:
         nonlocal size
         for line in lines:
             taken.append(line)
-            if (size := size + len(line)) > MAX_BYTES:
+            size += len(line)
+            if size > MAX_BYTES:
                 raise RowError(number, f"{TOO_LARGE} Is a quote left open?")
             yield line
 
@@ -164,19 +201,24 @@ def _records(lines: Iterator[str], header: _Header) -> Iterator[tuple[int, list[
             cells = _with_loose_quotes(number, taken[0].rstrip("\n"), separator, parse)
         # TSV is often written without quoting. Two stray quotes would then join whole rows.
         tabs = len(header.names) - 1
-        if taken[1:] and separator == "\t" and all(line.count("\t") == tabs for line in taken):
+        if len(taken) > 1 and separator == "\t" and all(line.count("\t") == tabs for line in taken):
             raise RowError(number, _OPEN_QUOTE)
         yield number, cells
-        number, size = number + len(taken), 0
+        number += len(taken)
+        size = 0
         taken.clear()
 
 
 def _with_loose_quotes(
     number: int, line: str, separator: str, parse: Callable[..., Iterator[list[str]]]
 ) -> list[str]:
-    """Spaces follow a closing quote, or a writer that quotes nothing has met a quotation."""
+    """Split a line that is not strict CSV.
+
+    Spaces follow a closing quote, or a writer that quotes nothing has met a quotation.
+    """
+    without_spaces = re.sub(rf'" +(?={re.escape(separator)}|$)', '"', line)
     with suppress(csv.Error):
-        return next(parse([re.sub(rf'" +(?={re.escape(separator)}|$)', '"', line)]))
+        return next(parse([without_spaces]))
     cells = line.split(separator)
     if any(re.fullmatch(r'\s*".*"\s*', cell) for cell in cells):
         raise RowError(number, 'a quote inside a quoted cell must be doubled, as "".')

@@ -20,7 +20,9 @@ def _zstandard(path: Path) -> Any:
 
 def _zip_member(path: Path) -> Any:
     with zipfile.ZipFile(path) as archive:
-        names = [n for n in archive.namelist() if not n.endswith("/") and "__MACOSX" not in n]
+        names = [
+            name for name in archive.namelist() if not name.endswith("/") and "__MACOSX" not in name
+        ]
         if len(names) != 1:
             raise InputError(
                 f"{path} is an archive of {len(names)} files. Unpack it or, if it is a "
@@ -41,12 +43,17 @@ _OPENERS: dict[bytes, Any] = {
 def open_bytes(path: Path) -> IO[bytes]:
     with path.open("rb") as file:
         start = file.read(8)
-    opener = next((opener for magic, opener in _OPENERS.items() if start.startswith(magic)), None)
-    return opener(path) if opener else path.open("rb")
+    for magic, opener in _OPENERS.items():
+        if start.startswith(magic):
+            return opener(path)
+    return path.open("rb")
 
 
 def open_text(path: Path, legacy: str | None) -> IO[str]:
-    """`legacy` is the encoding of a file that is not Unicode. Every line end reads as a newline."""
+    """Open a file as text, in which every line end reads as a newline.
+
+    `legacy` is the encoding of a file that is not Unicode.
+    """
     with open_bytes(path) as file:
         encoding: str = json.detect_encoding(file.read(4))
     if legacy and encoding == "utf-8" and not _needs_utf8(path):
@@ -55,9 +62,14 @@ def open_text(path: Path, legacy: str | None) -> IO[str]:
 
 
 def _needs_utf8(path: Path) -> bool:
-    """Whether it is valid UTF-8 and more than ASCII, so that a code page would garble it."""
+    """Whether a file is valid UTF-8 and more than ASCII, so that a code page would garble it."""
+    is_ascii = True
     with io.TextIOWrapper(open_bytes(path), "utf-8") as file:
         try:
-            return sum(not chunk.isascii() for chunk in iter(lambda: file.read(2**20), "")) > 0
+            # It reads to the end, since a later byte may show that this is not UTF-8.
+            for chunk in iter(lambda: file.read(2**20), ""):
+                if not chunk.isascii():
+                    is_ascii = False
         except UnicodeDecodeError:
             return False
+    return not is_ascii
