@@ -19,8 +19,12 @@ def note(folder: RunFolder, event: str, /, **facts: Any) -> None:
 
 
 def note_start(folder: RunFolder, workers: int, gpus: int = 0, is_restart: bool = False) -> None:
-    """Call it before this attempt has written anything else. A restart has held its nodes."""
-    if [line["event"] for line in read(folder)[-1:]] == ["start"] and not folder.summary.exists():
+    """Record an attempt's start, and the failure of the one before if that has ended unrecorded.
+
+    Call it before this attempt has written anything else. A restart has held its nodes meanwhile.
+    """
+    lines = read(folder)
+    if lines and lines[-1]["event"] == "start" and not folder.summary.exists():
         note_failure(folder, read_cause(folder), _last_sign_of_life(folder))
     note(
         folder,
@@ -37,7 +41,7 @@ def note_start(folder: RunFolder, workers: int, gpus: int = 0, is_restart: bool 
 
 
 def note_working(folder: RunFolder) -> None:
-    """All is loaded, and the first rollout begins."""
+    """Record that everything is loaded, and the first rollout begins."""
     *earlier, start = read(folder)
     files.write_lines(folder.attempts, [*earlier, start | {"working": time.time()}])
 
@@ -60,10 +64,15 @@ def read_cause(folder: RunFolder) -> str:
 
 
 def note_failure(folder: RunFolder, cause: str, at: float, **facts: Any) -> None:
-    last, metrics, lost_s = [{}, *read(folder)][-1], folder.read_metrics(), 0.0
+    """Record a failure, with the seconds of work since the attempt began that no checkpoint has."""
+    lines = read(folder)
+    last = lines[-1] if lines else {}
+    metrics = folder.read_metrics()
+    lost_s = 0.0
     if "working" in last:
         kept = range(last["checkpoint"], folder.saved_steps())
-        lost_s = at - last["working"] - sum(m["step_time"] for m in metrics if m["step"] in kept)
+        kept_s = sum(line["step_time"] for line in metrics if line["step"] in kept)
+        lost_s = at - last["working"] - kept_s
     facts |= {"step": len(metrics), "checkpoint": folder.saved_steps()}
     note(folder, "failed", time=at, cause=cause, lost_seconds=max(0.0, lost_s), **facts)
 
@@ -75,34 +84,37 @@ def last_start(folder: RunFolder) -> dict[str, Any] | None:
 def has_gained(folder: RunFolder) -> bool:
     """Whether the last attempt saved a later step, or got further than the one before it."""
     start = last_start(folder)
-    return start is not None and (
-        folder.saved_steps() > start["checkpoint"] or len(folder.read_metrics()) > start["steps"]
-    )
+    if start is None:
+        return False
+    return folder.saved_steps() > start["checkpoint"] or len(folder.read_metrics()) > start["steps"]
 
 
 def rank_seconds(folder: RunFolder, is_running: bool = False) -> float:
     """All attempts' GPUs or CPU ranks times their time, with loading, saving and lost work."""
-    if not (start := last_start(folder)):
-        summary, manifest = folder.read_summary(), folder.read_manifest()
-        return (
-            summary["wall_seconds"] * manifest["hardware"]["workers"]
-            if summary and manifest
-            else 0.0
-        )
-    seconds = _last_seconds(folder, start, is_running)
-    return start["earlier_rank_seconds"] + (start.get("gpus") or start["workers"]) * seconds
+    start = last_start(folder)
+    if not start:
+        summary = folder.read_summary()
+        manifest = folder.read_manifest()
+        if summary and manifest:
+            return summary["wall_seconds"] * manifest["hardware"]["workers"]
+        return 0.0
+    devices = start.get("gpus") or start["workers"]
+    return start["earlier_rank_seconds"] + devices * _last_seconds(folder, start, is_running)
 
 
 def held_seconds(folder: RunFolder, is_running: bool = False) -> float | None:
-    """The same by the clock. Release 0.1.0 did not count it."""
-    if not (start := last_start(folder)):
+    """All attempts' time by the clock, or None for a run of release 0.1.0, which did not count."""
+    start = last_start(folder)
+    if not start:
         return None if folder.manifest.exists() else 0.0
     earlier = start.get("earlier_seconds")
     return None if earlier is None else earlier + _last_seconds(folder, start, is_running)
 
 
 def _last_seconds(folder: RunFolder, start: dict[str, Any], is_running: bool) -> float:
-    return max(0.0, (time.time() if is_running else _last_sign_of_life(folder)) - start["time"])
+    """How long the last attempt has run."""
+    end = time.time() if is_running else _last_sign_of_life(folder)
+    return max(0.0, end - start["time"])
 
 
 def _last_sign_of_life(folder: RunFolder) -> float:

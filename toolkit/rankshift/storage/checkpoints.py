@@ -41,7 +41,10 @@ class DamagedCheckpointError(InputError):
 
 
 def _patiently(read: Callable[[Path], T], path: Path) -> T:
-    """A parallel file system may fail for a moment. That says nothing about the file."""
+    """Read a file, and try again a few times if that fails.
+
+    A parallel file system may fail for a moment. That says nothing about the file.
+    """
     for pause_s in RETRY_PAUSES_S:
         with suppress(OSError):
             return read(path)
@@ -65,6 +68,7 @@ def _checksum(tensor: torch.Tensor) -> int:
 
 
 def _seal(index: Mapping[str, Any]) -> int:
+    """The checksum of an index."""
     return zlib.crc32(json.dumps(index, sort_keys=True).encode())
 
 
@@ -79,7 +83,9 @@ def write_shard(path: Path, rank: int, tensors: dict[str, torch.Tensor]) -> dict
         except SafetensorError as error:
             raise JobError(f"cannot write {shard}: {error}.") from error
         synced = thread.submit(files.sync, shard)
-        entries = {name: {"file": shard.name, "crc32": _checksum(t)} for name, t in tensors.items()}
+        entries = {}
+        for name, tensor in tensors.items():
+            entries[name] = {"file": shard.name, "crc32": _checksum(tensor)}
         synced.result()
     return entries
 
@@ -88,11 +94,12 @@ def commit(
     path: Path, shards: Sequence[dict[str, Any]], facts: Mapping[str, Any], is_timed: bool
 ) -> None:
     """Finish a checkpoint whose shards have all been written."""
-    tensors = {name: entry for shard in shards for name, entry in shard.items()}
+    tensors: dict[str, Any] = {}
+    for shard in shards:
+        tensors.update(shard)
     index = {"format": FORMAT, **facts, "tensors": tensors}
-    files.write_json(
-        files.partial_path(path) / _INDEX, index | {"crc32": _seal(index)}, indent=None
-    )
+    sealed = index | {"crc32": _seal(index)}
+    files.write_json(files.partial_path(path) / _INDEX, sealed, indent=None)
     with files.writing(path):
         if is_timed:
             (files.partial_path(path) / TIMED).touch()
@@ -100,17 +107,20 @@ def commit(
 
 
 class Checkpoint:
-    """Read by place in the flat parameters, so the reader's subgroups may be of any size."""
+    """Reads a checkpoint by place in the flat parameters, so subgroups may be of any size."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.step = path, step_of(path)
+        self.path = path
+        self.step = step_of(path)
         try:
-            self.facts = facts = json.loads(_patiently(Path.read_bytes, path / _INDEX))
+            facts = json.loads(_patiently(Path.read_bytes, path / _INDEX))
             seal = facts.pop("crc32", None)
             is_whole = facts["step"] == self.step and seal in (None, _seal(facts))
-            self._entries, self._size = facts["tensors"], facts["subgroup_size"]
+            self._entries = facts["tensors"]
+            self._size = facts["subgroup_size"]
         except (ValueError, AttributeError, KeyError, TypeError) as error:
             raise DamagedCheckpointError(f"{path / _INDEX} is damaged ({error}).") from None
+        self.facts = facts
         files.check_format(path, facts.get("format", 0), FORMAT)
         if not is_whole:
             raise DamagedCheckpointError(f"{path / _INDEX} fails its checksum.")
@@ -121,17 +131,21 @@ class Checkpoint:
         return min((int(name.removeprefix("version-")) for name in older), default=self.step)
 
     def check_fits(self, parameters: list[Any], key: str) -> None:
-        """`parameters` is a layout's description."""
+        """Refuse a checkpoint whose parameters are not those that a layout describes."""
         if json.loads(json.dumps(parameters)) != self.facts["parameters"]:
             raise InputError(f"{key}: {self.path} is of a model or an adapter of another shape.")
 
     def read(self, kind: str, start: int, out: torch.Tensor) -> None:
         """Fill `out` with the masters, a moment or an older version, from element `start` on."""
         stop = start + len(out)
-        for number in range(start // self._size, -(-stop // self._size)):
-            first, values = number * self._size, self._subgroup(f"{kind}/{number}")
-            values = values[max(0, start - first) : stop - first]
-            out[max(0, first - start) :][: len(values)] = values
+        first_number = start // self._size
+        last_number = (stop - 1) // self._size
+        for number in range(first_number, last_number + 1):
+            values = self._subgroup(f"{kind}/{number}")
+            offset = number * self._size
+            wanted = values[max(0, start - offset) : stop - offset]
+            at = max(0, offset - start)
+            out[at : at + len(wanted)] = wanted
 
     def _subgroup(self, name: str) -> torch.Tensor:
         shard = self.path / self._entries[name]["file"]

@@ -16,16 +16,18 @@ class Source(NamedTuple):
 
 
 Code = dict[str, Source]
-"""By each file's path."""
+"""The modules, by the path of each one's file."""
 
 
 def write(folder: Path, code: Code) -> None:
-    partial, index = files.partial_path(folder), {}
+    partial = files.partial_path(folder)
+    index = {}
     with files.writing(folder):
         files.remove(partial)
         partial.mkdir()
         for number, (path, (module, content)) in enumerate(sorted(code.items())):
-            index[path] = {"module": module, "file": (name := f"{number}-{Path(path).name}")}
+            name = f"{number}-{Path(path).name}"
+            index[path] = {"module": module, "file": name}
             (partial / name).touch(0o666 if _is_open_to_all(Path(path)) else 0o600)
             (partial / name).write_bytes(content)
         files.write_json(partial / "index.json", {"format": FORMAT, "files": index})
@@ -33,12 +35,15 @@ def write(folder: Path, code: Code) -> None:
 
 
 def _is_open_to_all(source: Path) -> bool:
-    """A file that its owner has closed may hold a key. One that is gone may have been closed."""
+    """Whether anyone may read this file, and so its copy.
+
+    A file that its owner has closed may hold a key. One that is gone may have been closed.
+    """
     return source.exists() and bool(source.stat().st_mode & stat.S_IROTH)
 
 
 def read(folder: Path) -> Code:
-    """Nothing for a run that has kept no code."""
+    """Read the stored modules. A run that has kept no code has none."""
     if not folder.exists():
         return {}
     index = files.read_json(folder / "index.json")

@@ -15,7 +15,10 @@ from rankshift.errors import InputError, JobError
 from rankshift.printing import log
 
 known_hashes: dict[str, str] = {}
-"""A model takes minutes to hash. So a sweep's runs share these, and a job gets its submitter's."""
+"""The hashes worked out so far, by each file's path, size and times.
+
+A model takes minutes to hash. So a sweep's runs share these, and a job gets its submitter's.
+"""
 
 
 def partial_path(path: Path) -> Path:
@@ -62,7 +65,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def write_bytes(path: Path, content: bytes, is_private: bool = False) -> None:
-    """A file that `is_private` can never be read by anyone but its owner."""
+    """Write a file whole or not at all. If it `is_private`, only its owner can ever read it."""
     with writing(path):
         partial = partial_path(path)
         partial.unlink(missing_ok=True)
@@ -99,12 +102,13 @@ def write_lines(path: Path, lines: Iterable[dict[str, Any]]) -> None:
 def read_lines(path: Path) -> list[dict[str, Any]]:
     """The JSON lines of a file that may not exist, without a last one that a kill cut short."""
     try:
-        # A node that dies can leave NULs in the place of what it had not synced.
-        *texts, _ = re.split(rb"[\n\0]+", content := path.read_bytes())
+        content = path.read_bytes()
     except (FileNotFoundError, NotADirectoryError):
         return []
     except OSError as error:
         raise InputError(f"cannot read {path}: {error}.") from None
+    # A node that dies can leave NULs in the place of what it had not synced.
+    texts = re.split(rb"[\n\0]+", content)[:-1]
     lines = []
     for text in texts:
         with suppress(ValueError):

@@ -11,13 +11,13 @@ from rankshift.storage.sweep_folder import is_sweep
 
 
 def is_first_rank() -> bool:
-    """Under `srun` every task runs the command. The first makes the folder, and reads it."""
+    """Whether this task makes the folder, and reads it. Under `srun`, all run the command."""
     return not (launched_tasks() and launched_rank())
 
 
 @contextmanager
 def beside(root: Path, purpose: str) -> Iterator[Path]:
-    """It is taken away again if nothing has been written in it."""
+    """Make a folder beside `root`, and remove it afterwards if nothing has been written in it."""
     stem = f"{root}-{purpose}"
     if is_sweep(root.parent):
         # Among the sweep's runs, it would be taken for one of them.
@@ -36,6 +36,7 @@ def beside(root: Path, purpose: str) -> Iterator[Path]:
 
 
 def _make(stem: str) -> Path:
+    """Make the first of STEM, STEM-2, STEM-3 and so on that does not exist."""
     for number in itertools.count(1):
         folder = Path(stem if number == 1 else f"{stem}-{number}")
         try:

@@ -38,7 +38,8 @@ def keep(config: Config) -> None:
         for path in filter(Path.is_file, checkpoint.iterdir()):
             _link_or_copy(path, ours.checkpoint(step) / path.name)
         files.write_lines(ours.metrics, theirs.read_metrics()[:step])
-        if manifest := theirs.read_manifest():
+        manifest = theirs.read_manifest()
+        if manifest:
             public = public_values(theirs.read_config())
             files.write_json(ours.manifest, manifest | {"config": public})
         files.write_json(ours.root / ORIGIN, {"checkpoint": str(checkpoint)})
@@ -46,7 +47,7 @@ def keep(config: Config) -> None:
 
 
 def _link_or_copy(source: Path, target: Path) -> None:
-    """A checkpoint's files never change, so a link serves, and takes no room."""
+    """Link a file, or else copy it. A checkpoint's files never change, and a link takes no room."""
     try:
         os.link(source, target)
     except OSError:

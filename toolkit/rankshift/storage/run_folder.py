@@ -6,8 +6,6 @@ import os
 import re
 import shutil
 from collections.abc import Iterable
-from functools import reduce
-from operator import getitem
 from pathlib import Path
 from typing import Any
 
@@ -25,21 +23,45 @@ from rankshift.storage.lock import FolderLock
 
 FORMAT = 2
 ORIGIN = "origin.json"
-"""In parent/, and names the checkpoint of which that is a copy."""
+"""The file in parent/ that names the checkpoint of which that folder is a copy."""
 PARTS = "parts"
 """The folder beside the archives that holds what each of several nodes has written of them."""
 TIMED = "timed"
 """An empty file in a checkpoint that only the clock has asked for."""
 _IN_A_MANIFEST = (
-    *("format", "versions", "threads", "sha256.model", "sha256.data"),
-    *("hardware.nodes", "hardware.workers", "hardware.device"),
-    *("config.steps", "config.reproducible", "config.model.name", "config.ranks.policy"),
-    *("config.data", "config.rollout", "config.offload", "config.slurm"),
+    "format",
+    "versions",
+    "threads",
+    "sha256.model",
+    "sha256.data",
+    "hardware.nodes",
+    "hardware.workers",
+    "hardware.device",
+    "config.steps",
+    "config.reproducible",
+    "config.model.name",
+    "config.ranks.policy",
+    "config.data",
+    "config.rollout",
+    "config.offload",
+    "config.slurm",
 )
 
 
 def step_of(path: Path) -> int:
-    return int(path.name.partition("-")[2].partition(".")[0])
+    """The number in a name such as step-000012, or eval-000012.maths.h5."""
+    _, _, rest = path.name.partition("-")
+    number, _, _ = rest.partition(".")
+    return int(number)
+
+
+def _has_key(values: Any, dotted_key: str) -> bool:
+    try:
+        for name in dotted_key.split("."):
+            values = values[name]
+    except (KeyError, TypeError):
+        return False
+    return True
 
 
 class RunFolder:
@@ -77,19 +99,23 @@ class RunFolder:
         return folder
 
     def archive(self, step: int, kind: str = "step", name: str = "") -> Path:
-        """`kind` is step, dropped or eval. `name` is that of a held-out set."""
-        return self._trajectories / f"{kind}-{step:06d}{name and f'.{name}'}.h5"
+        """An archive's path. `kind` is step, dropped or eval. `name` is that of a held-out set."""
+        suffix = f".{name}.h5" if name else ".h5"
+        return self._trajectories / f"{kind}-{step:06d}{suffix}"
 
     def archives(self, kind: str = "step") -> list[Path]:
-        return sorted(sorted(self._trajectories.glob(f"{kind}-[0-9]*.h5")), key=step_of)
+        """The archives of a kind, by step, and within a step by name."""
+        by_name = sorted(self._trajectories.glob(f"{kind}-[0-9]*.h5"))
+        return sorted(by_name, key=step_of)
 
     def checkpoint(self, step: int) -> Path:
         return self._checkpoints / f"step-{step:06d}"
 
     def checkpoints(self) -> list[Path]:
-        """Oldest first. The number in a name is how many updates it holds."""
-        names = self._checkpoints.glob("step-*")
-        return sorted((path for path in names if path.name[5:].isdigit()), key=step_of)
+        """The checkpoints, oldest first. The number in a name is how many updates it holds."""
+        paths = self._checkpoints.glob("step-*")
+        numbered = [path for path in paths if path.name.removeprefix("step-").isdigit()]
+        return sorted(numbered, key=step_of)
 
     def saved_steps(self) -> int:
         return max(map(step_of, self.checkpoints()), default=0)
@@ -102,19 +128,19 @@ class RunFolder:
         if not self.manifest.exists():
             return None
         manifest = files.read_json(self.manifest)
-        is_ours = isinstance(manifest, dict) and "rankshift" in manifest.get("versions", ())
-        if not (is_ours or (isinstance(manifest, dict) and self.attempts.exists())):
+        if not isinstance(manifest, dict):
+            return None
+        is_ours = "rankshift" in manifest.get("versions", ()) or self.attempts.exists()
+        if not is_ours:
             return None
         files.check_format(self.manifest, manifest.get("format", FORMAT), FORMAT)
         for key in _IN_A_MANIFEST:
-            try:
-                reduce(getitem, key.split("."), manifest)
-            except (KeyError, TypeError):
-                raise InputError(f"{self.manifest} has lost its {key}. Restore it.") from None
+            if not _has_key(manifest, key):
+                raise InputError(f"{self.manifest} has lost its {key}. Restore it.")
         return manifest
 
     def write_manifest(self, facts: dict[str, Any], config: Config) -> None:
-        """The manifest is for anyone. The values that it hides go to the owner's own files."""
+        """Write the manifest, which is for anyone. The values that it hides go to private files."""
         values = config.model_dump()
         public = public_values(config)
         facts = {"format": FORMAT, "defaults": current_defaults()} | facts
@@ -128,7 +154,7 @@ class RunFolder:
         files.write_bytes(self.config, dump_config(config).encode(), is_private=has_secrets)
 
     def read_config(self) -> Config:
-        """That of the last attempt. For anyone but the owner, its private values stay hidden."""
+        """The last attempt's config. For anyone but the owner, its private values stay hidden."""
         values = (self.read_manifest() or {})["config"]
         if os.access(self.private, os.R_OK):
             for path, value in files.read_json(self.private):
@@ -141,18 +167,21 @@ class RunFolder:
         return stored_defaults(manifest) if manifest else current_defaults()
 
     def start_checkpoint(self) -> Path | None:
-        """Of a branch: its parent's checkpoint, where that lay when the branch began."""
+        """The checkpoint that a branch starts from, at the path that it had at that time."""
         manifest = self.read_manifest()
-        start_from = manifest and manifest["config"].get("checkpoint", {}).get("start_from")
+        if not manifest:
+            return None
+        start_from = manifest["config"].get("checkpoint", {}).get("start_from")
         if not start_from:
             return None
         if re.fullmatch(r"step-\d+", Path(start_from).name):
             return Path(start_from)
         # In format 1 a resumed branch may name its parent's whole folder.
-        return RunFolder(start_from).checkpoint(min(map(step_of, self.archives()), default=0))
+        first_step = min(map(step_of, self.archives()), default=0)
+        return RunFolder(start_from).checkpoint(first_step)
 
     def first_step(self) -> int:
-        """The first that this run has trained itself. Those before it are its parent's."""
+        """The first step that this run has trained itself. Those before it are its parent's."""
         checkpoint = self.start_checkpoint()
         return step_of(checkpoint) if checkpoint else 0
 
@@ -177,12 +206,13 @@ class RunFolder:
             return []
 
     def warn_of_lost_samples(self) -> None:
-        own = self.own_steps()
-        if lost := [self.archive(step) for step in own if not self.archive(step).exists()]:
+        archives = [self.archive(step) for step in self.own_steps()]
+        lost = [path for path in archives if not path.exists()]
+        if lost:
             log.warning(f"{len(lost)} steps' samples are lost. The first missing is {lost[0]}.")
 
     def damage_to_model(self) -> str | None:
-        """What a reader of `model/` would stumble over."""
+        """A sentence that says what is wrong with `model/`, or None if it is whole."""
         try:
             names = [path.name for path in self.model.glob("*.safetensors")]
             for path in self.model.glob("*.json"):
@@ -225,55 +255,70 @@ class RunFolder:
                 )
 
     def _has_our_logs(self) -> bool:
-        """A submission, or an attempt that fails early, writes some before there is a manifest."""
+        """Whether rankshift has written logs here.
+
+        A submission, or an attempt that fails early, does so before there is a manifest.
+        """
         was_submitted = self.job_id.exists() or any(self.logs.glob("slurm/*_submitted.pkl"))
         return was_submitted or any("event" in line for line in files.read_lines(self.attempts))
 
     def _results(self) -> list[Path]:
         return [
-            *(self.config, self.manifest, self.private, self.metrics, self.evaluations),
-            *(self.summary, self.trace, self.model, self.code),
-            *(self._trajectories, self._checkpoints),
+            self.config,
+            self.manifest,
+            self.private,
+            self.metrics,
+            self.evaluations,
+            self.summary,
+            self.trace,
+            self.model,
+            self.code,
+            self._trajectories,
+            self._checkpoints,
         ]
 
     def has_lost_its_checkpoints(self) -> bool:
-        """Whether their folder is gone, which every attempt makes before its first step."""
+        """Whether checkpoints/ is gone, although every attempt makes it before its first step."""
         return bool(self.own_steps()) and not self._checkpoints.exists()
 
     def rewind(self, step: int) -> None:
         """Discard what an earlier job wrote from `step` on, and whatever it left half written."""
         for folder in (self.root, self._trajectories, self._checkpoints):
             folder.mkdir(exist_ok=True)
-        halves = [*self._trajectories.glob(".*.partial"), *self._checkpoints.glob(".*.partial")]
-        halves += self._parts.glob(".*.partial")
-        for result in (*self._results(), self.adapter, self.parent):
-            halves += self.root.glob(f".{result.name}.*partial")
-        for path in halves:
-            files.remove(path)
+        self._remove_partial_files()
         # A checkpoint holds version `step` itself, so that version's evaluation still stands.
         version = step + 1 if step else 0
-        later = [
-            path
-            for kind, first in (("step", step), ("dropped", step), ("eval", version))
-            for path in [*self.archives(kind), *self._parts.glob(f"{kind}-[0-9]*.h5")]
-            if step_of(path) >= first
-        ]
+        later = self._archives_from(step, "step")
+        later += self._archives_from(step, "dropped")
+        later += self._archives_from(version, "eval")
         damaged = [path for path in self.checkpoints() if step_of(path) > step]
         if damaged:
             self._set_aside(damaged, later)
-        for path in (self.summary, *later):
+        files.remove(self.summary)
+        for path in later:
             files.remove(path)
-        for path, first in (
-            (self.metrics, step),
-            (self.schedule, step),
-            (self.evaluations, version),
-        ):
-            if path.exists() or path != self.evaluations:
-                kept = (line for line in files.read_lines(path) if line["step"] < first)
-                files.write_lines(path, kept)
+        _keep_lines_before(step, self.metrics)
+        _keep_lines_before(step, self.schedule)
+        if self.evaluations.exists():
+            _keep_lines_before(version, self.evaluations)
+
+    def _remove_partial_files(self) -> None:
+        partials: list[Path] = []
+        for folder in (self._trajectories, self._checkpoints, self._parts):
+            partials += folder.glob(".*.partial")
+        for result in (*self._results(), self.adapter, self.parent):
+            partials += self.root.glob(f".{result.name}.*partial")
+        for path in partials:
+            files.remove(path)
+
+    def _archives_from(self, first_step: int, kind: str) -> list[Path]:
+        """The archives of a kind from this step on, with the nodes' parts of them."""
+        paths = self.archives(kind)
+        paths += self._parts.glob(f"{kind}-[0-9]*.h5")
+        return [path for path in paths if step_of(path) >= first_step]
 
     def _set_aside(self, checkpoints: list[Path], archives: list[Path]) -> None:
-        """A damaged checkpoint may yet be mended. So it is kept, with what it has vouched for."""
+        """Move damaged checkpoints and the results after them to damaged-N/, to be mended there."""
         names = (self.root / f"damaged-{number}" for number in itertools.count(1))
         aside = next(path for path in names if not path.exists())
         with files.writing(aside):
@@ -287,13 +332,20 @@ class RunFolder:
         log.warning(f"what is damaged, and the results that followed it, now lie in {aside}.")
 
     def prune_checkpoints(self, keep: int, keep_every: int | None) -> None:
-        """The clock's checkpoints push out no other."""
-        *older, _ = every = self.checkpoints()
-        kept = sorted(every, key=lambda path: not (path / TIMED).exists())[-keep:]
+        """Keep `keep` checkpoints, and every `keep_every`-th. A timed one pushes out no other."""
+        every = self.checkpoints()
+        *older, _newest = every
+        timed_first = sorted(every, key=lambda path: not (path / TIMED).exists())
+        kept = timed_first[-keep:]
         for path in older:
             if path not in kept and (not keep_every or step_of(path) % keep_every):
                 files.remove(path)
 
     def inherit_metrics(self) -> None:
-        """A branch's curves begin with those of the run that it starts from."""
+        """Copy the parent's metrics, so that a branch's curves begin with them."""
         files.write_lines(self.metrics, RunFolder(self.parent).read_metrics())
+
+
+def _keep_lines_before(step: int, path: Path) -> None:
+    kept = [line for line in files.read_lines(path) if line["step"] < step]
+    files.write_lines(path, kept)

@@ -62,7 +62,10 @@ def cells(root: Path, grid: Grid) -> list[Cell]:
 
 
 def _name(values: dict[str, Any]) -> str:
-    """It follows from the cell's own values, so a grid can grow or be reordered."""
+    """A cell's folder name. Only its own values decide it, so a grid can grow or be reordered."""
     exact = ",".join(f"{key}={as_text(value)}" for key, value in sorted(values.items()))
     safe = re.sub(r"[^\w.,=+-]", "_", exact, flags=re.ASCII)[:120]
-    return exact if safe == exact else f"{safe}-{hashlib.sha256(exact.encode()).hexdigest()[:8]}"
+    if safe == exact:
+        return exact
+    digest = hashlib.sha256(exact.encode()).hexdigest()
+    return f"{safe}-{digest[:8]}"
