@@ -17,7 +17,7 @@ _FREES_CORES_SINCE = (23, 2, 3)
 
 class Nodes(NamedTuple):
     held: list[str]
-    """Those that Slurm still counts as the job's."""
+    """The nodes that Slurm still counts as the job's."""
     answering: list[str]
 
 
@@ -40,9 +40,11 @@ class Step(NamedTuple):
         options = [f"--nodelist={names}", f"--nodes={count}", f"--ntasks={tasks}"]
         if self.overlaps:
             options.append("--overlap")
+        assignments = [f"{name}={value}" for name, value in values.items()]
         return (
-            f"export {shlex.join(f'{name}={value}' for name, value in values.items())}\n"
-            f"unset SLURM_TASKS_PER_NODE SLURM_JOB_CPUS_PER_NODE\nagain=({shlex.join(options)})"
+            f"export {shlex.join(assignments)}\n"
+            "unset SLURM_TASKS_PER_NODE SLURM_JOB_CPUS_PER_NODE\n"
+            f"again=({shlex.join(options)})"
         )
 
 
@@ -61,13 +63,17 @@ def in_the_last_step() -> list[str]:
 
 
 def probe(job: queue.Job) -> Nodes:
-    """Ask all nodes in one step, since sites limit how often a user may call the controller."""
+    """Find the job's nodes that answer.
+
+    All are asked in one step, since sites limit how often a user may call the controller.
+    """
     held = _expand(job.nodes) or in_the_last_step()
     answers = _answers_of(held)
     if set(held) - answers:
         # One dead node ends the step, and Slurm refuses a step that names a node which it has
         # dropped meanwhile. So the silent ones are asked once more.
-        held = _expand(queue.ask([job.id])[job.id].nodes) or held
+        job_now = queue.ask([job.id])[job.id]
+        held = _expand(job_now.nodes) or held
         answers |= _answers_of([node for node in held if node not in answers])
     return Nodes(held, [node for node in held if node in answers])
 
@@ -80,7 +86,8 @@ def needs_overlap(nodes: Nodes) -> bool:
     """
     if nodes.answering != nodes.held:
         return True
-    return len(nodes.held) < full_size()[0] and _slurm_version() < _FREES_CORES_SINCE
+    all_nodes, _ = full_size()
+    return len(nodes.held) < all_nodes and _slurm_version() < _FREES_CORES_SINCE
 
 
 def _gpus_on(nodes: int) -> str:
@@ -94,10 +101,12 @@ def _gpus_on(nodes: int) -> str:
 
 
 def _slurm_version() -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", _output_of("srun", "--version"))[:3]))
+    numbers = re.findall(r"\d+", _output_of("srun", "--version"))
+    return tuple(map(int, numbers[:3]))
 
 
 def _expand(nodes: str) -> list[str]:
+    """The names in one of Slurm's lists of nodes, such as `gpu[1-3]`."""
     return _output_of("scontrol", "show", "hostnames", nodes).split() if nodes else []
 
 

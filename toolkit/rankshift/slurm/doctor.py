@@ -35,10 +35,11 @@ class Finding(NamedTuple):
     subject: str
     text: str
     remedy: str | None = None
-    """Set when the check has failed."""
+    """What to do about it, if the check has failed."""
 
     def __str__(self) -> str:
-        line = f"{'FAIL' if self.remedy else 'ok':6}{self.subject:15}{self.text}"
+        verdict = "FAIL" if self.remedy else "ok"
+        line = f"{verdict:6}{self.subject:15}{self.text}"
         return f"{line}\n{'':21}{self.remedy}" if self.remedy else line
 
 
@@ -48,7 +49,8 @@ def examine(config: Config) -> Iterator[Finding]:
     per_gpu = config.ranks.per_gpu
     yield _run_folder(Path(config.output))
     try:
-        library = " ".join(mpi_library.library_version().splitlines()[0].strip("\0").split())
+        version_line = mpi_library.library_version().splitlines()[0]
+        library = " ".join(version_line.strip("\0").split())
         in_allocation = "SLURM_JOB_ID" in os.environ
         tasks, command = _srun(slurm, per_gpu) if in_allocation else _mpiexec()
     except InputError as error:
@@ -68,11 +70,15 @@ def examine(config: Config) -> Iterator[Finding]:
     else:
         facts, links, output_tail = _probe(command, per_gpu, env)
     yield _world(facts, tasks, command[0], output_tail, in_allocation)
-    if facts:
-        yield (gpus := _gpus(facts, in_allocation, per_gpu))
-        yield from (_pinning(facts), _shared_memory(facts))
-        if len(facts) == facts[0]["size"] > 1 and not gpus.remedy:
-            yield from _links(links, len(facts), output_tail)
+    if not facts:
+        return
+    gpus = _gpus(facts, in_allocation, per_gpu)
+    yield gpus
+    yield _pinning(facts)
+    yield _shared_memory(facts)
+    all_have_answered = len(facts) == facts[0]["size"]
+    if all_have_answered and len(facts) > 1 and not gpus.remedy:
+        yield from _links(links, len(facts), output_tail)
 
 
 def _run_folder(output: Path) -> Finding:
@@ -105,7 +111,8 @@ def _slurm(slurm: SlurmConfig) -> Finding:
             "Slurm", "not on PATH. `rankshift run` works without it, and `submit` does not"
         )
     listed = subprocess.run(["srun", "--mpi=list"], capture_output=True, text=True)
-    offered, wanted = " ".join((listed.stdout + listed.stderr).split()), mpi_plugin(slurm)
+    offered = " ".join((listed.stdout + listed.stderr).split())
+    wanted = mpi_plugin(slurm)
     if listed.returncode:
         return Finding(
             "Slurm", f"srun fails: {offered}", "Load Slurm's module, or check SLURM_CONF."
@@ -124,11 +131,13 @@ def _mpiexec() -> tuple[int, list[str]]:
 
 
 def _srun(slurm: SlurmConfig, per_gpu: int) -> tuple[int, list[str]]:
-    """A task for each GPU, and at least two, since a lone one cannot show that they are joined."""
+    """How many tasks to start in an allocation, and the command that starts them."""
     nodes = int(os.environ.get("SLURM_JOB_NUM_NODES", 1))
     for_gpus = nodes * int(os.environ.get("SLURM_GPUS_ON_NODE", 1)) * per_gpu
     tasks = int(os.environ.get("SLURM_NTASKS", 0)) or for_gpus
-    tasks = tasks if "SLURM_GPUS_ON_NODE" in os.environ else max(2, tasks)
+    if "SLURM_GPUS_ON_NODE" not in os.environ:
+        # A lone task cannot show that tasks are joined.
+        tasks = max(2, tasks)
     options = [f"--mpi={mpi_plugin(slurm)}", f"--ntasks={tasks}", "--overcommit"]
     # Only a shell that is itself a step needs this, and on a shared node it can hide GPUs.
     if 0 <= int(os.environ.get("SLURM_STEP_ID", _FIRST_SPECIAL_STEP)) < _FIRST_SPECIAL_STEP:
@@ -137,7 +146,7 @@ def _srun(slurm: SlurmConfig, per_gpu: int) -> tuple[int, list[str]]:
 
 
 def _probe(launcher: list[str], per_gpu: int, env: dict[str, str]) -> tuple[Facts, Facts, str]:
-    """Each task's facts, each task's timings, and the end of what they said besides."""
+    """Run probe.py. Returns each task's facts, each task's timings, and the end of their errors."""
     command = [*launcher, sys.executable, "-P", "-m", "rankshift.slurm.probe", str(per_gpu)]
     try:
         ran = subprocess.run(
@@ -146,13 +155,14 @@ def _probe(launcher: list[str], per_gpu: int, env: dict[str, str]) -> tuple[Fact
         printed = ran.stdout
         tail = fit_to_show(ran.stderr.decode(errors="replace")).strip()[-300:]
     except subprocess.TimeoutExpired as late:
-        printed, tail = late.stdout or b"", f"no answer in {_PATIENCE_S} s"
+        printed = late.stdout or b""
+        tail = f"no answer in {_PATIENCE_S} s"
     lines = printed.decode(errors="replace").splitlines()
-    facts, links = (
-        [json.loads(line.removeprefix(mark)) for line in lines if line.startswith(mark)]
-        for mark in (MARK, LINKS_MARK)
-    )
-    return facts, links, tail
+    return _marked(lines, MARK), _marked(lines, LINKS_MARK), tail
+
+
+def _marked(lines: list[str], mark: str) -> Facts:
+    return [json.loads(line.removeprefix(mark)) for line in lines if line.startswith(mark)]
 
 
 def _world(facts: Facts, tasks: int, launcher: str, error: str, in_allocation: bool) -> Finding:
@@ -162,7 +172,8 @@ def _world(facts: Facts, tasks: int, launcher: str, error: str, in_allocation: b
         return Finding(
             "MPI world", text, f"Check that the nodes can read this environment. {remedy}"
         )
-    if (size := min(each["size"] for each in facts)) != tasks:
+    size = min(each["size"] for each in facts)
+    if size != tasks:
         return Finding("MPI world", f"srun started {tasks} tasks, and MPI sees {size}", remedy)
     if not all(each["threads"] for each in facts):
         return Finding("MPI world", "no MPI_THREAD_MULTIPLE", "Load an MPI module that has it.")
@@ -170,12 +181,14 @@ def _world(facts: Facts, tasks: int, launcher: str, error: str, in_allocation: b
         started = "a rank starts" if tasks == 1 else f"{tasks} ranks start"
         return Finding("MPI world", f"{started} here. To check srun, run this under salloc")
     nodes = len({each["node"] for each in facts})
-    return Finding("MPI world", f"srun joins {tasks} ranks on {nodes} node{'s' * (nodes > 1)}")
+    noun = "nodes" if nodes > 1 else "node"
+    return Finding("MPI world", f"srun joins {tasks} ranks on {nodes} {noun}")
 
 
 def _gpus(facts: Facts, in_allocation: bool, per_gpu: int = 1) -> Finding:
     gpus = [each["gpu"] for each in facts if each["gpu"]]
-    if len(gpus) < len(facts) and (gpus or (in_allocation and "SLURM_GPUS_ON_NODE" in os.environ)):
+    were_granted = in_allocation and "SLURM_GPUS_ON_NODE" in os.environ
+    if len(gpus) < len(facts) and (gpus or were_granted):
         remedy = "Install a build of torch for these GPUs, and load the CUDA or ROCm module."
         return Finding(
             "GPUs",
@@ -194,7 +207,7 @@ def _gpus(facts: Facts, in_allocation: bool, per_gpu: int = 1) -> Finding:
 
 
 def _links(links: Facts, tasks: int, error: str) -> Iterator[Finding]:
-    """The slowest rank's rate, within its node and between nodes."""
+    """Report the slowest rank's rate, within its node and between nodes."""
     if len(links) < tasks:
         remedy = "Name the interface in slurm.env: NCCL_SOCKET_IFNAME, or GLOO_SOCKET_IFNAME."
         yield Finding("tensors", f"the ranks could not exchange any: {error}", remedy)
@@ -204,7 +217,8 @@ def _links(links: Facts, tasks: int, error: str) -> Iterator[Finding]:
     names = sorted({network.name for network in networks} - {""})
     slow = [network for network in networks if network.is_sockets]
     for where in ("in a node", "between nodes"):
-        if not (rates := [each[where] for each in links if each[where]]):
+        rates = [each[where] for each in links if each[where]]
+        if not rates:
             continue
         text = f"{backend} sums at {min(rates) / 1e9:.1f} GB/s a rank"
         if where == "in a node" or not names:
@@ -217,15 +231,18 @@ def _links(links: Facts, tasks: int, error: str) -> Iterator[Finding]:
 
 def _pinning(facts: Facts) -> Finding:
     lowest = min((each["memlock"] for each in facts if each["memlock"] >= 0), default=None)
-    limit = f"the memlock limit is {'unlimited' if lowest is None else f'{lowest // 1024} KiB'}"
-    if error := next((each["pin_error"] for each in facts if each["pin_error"]), None):
+    amount = "unlimited" if lowest is None else f"{lowest // 1024} KiB"
+    limit = f"the memlock limit is {amount}"
+    errors = [each["pin_error"] for each in facts if each["pin_error"]]
+    if errors:
         remedy = "Add --propagate=NONE to slurm.srun_options, or ask the site to raise the limit."
-        return Finding("pinned memory", f"{error}, and {limit}", remedy)
+        return Finding("pinned memory", f"{errors[0]}, and {limit}", remedy)
     works = "works" if any(each["gpu"] for each in facts) else "not needed without a GPU"
     return Finding("pinned memory", f"{works}, and {limit}")
 
 
 def _shared_memory(facts: Facts) -> Finding:
-    text = f"/dev/shm has {gib(free := min(each['shared_bytes'] for each in facts))} free"
+    free = min(each["shared_bytes"] for each in facts)
+    text = f"/dev/shm has {gib(free)} free"
     remedy = "It holds lag + 1 copies of the weights. Enlarge it; in Docker, with --shm-size."
     return Finding("shared memory", text, remedy if free < 2**30 else None)

@@ -9,7 +9,8 @@ import sys
 from rankshift import host
 from rankshift.launch import node
 
-MARK, LINKS_MARK = "rankshift-probe ", "rankshift-links "
+MARK = "rankshift-probe "
+LINKS_MARK = "rankshift-links "
 
 
 def main(ranks_per_gpu: int) -> None:
@@ -20,9 +21,13 @@ def main(ranks_per_gpu: int) -> None:
     from rankshift.device import Device, visible_gpus
     from rankshift.offload.accelerator import accelerator_for
 
-    world, name = MPI.COMM_WORLD, os.environ.get("SLURMD_NODENAME", socket.gethostname())
-    device = Device(world.allgather(name)[: world.rank].count(name), ranks_per_gpu)
-    accelerator, block = accelerator_for(device.torch), torch.zeros(2**24)
+    world = MPI.COMM_WORLD
+    name = os.environ.get("SLURMD_NODENAME", socket.gethostname())
+    names = world.allgather(name)
+    local_rank = names[: world.rank].count(name)
+    device = Device(local_rank, ranks_per_gpu)
+    accelerator = accelerator_for(device.torch)
+    block = torch.zeros(2**24)
     facts = {
         "size": world.size,
         "threads": MPI.Query_thread() == MPI.THREAD_MULTIPLE,
@@ -34,7 +39,8 @@ def main(ranks_per_gpu: int) -> None:
         "shared_bytes": host.shared_memory_bytes(),
     }
     print(MARK + json.dumps(facts) + "\n", end="", flush=True)
-    # Apart, since a broken network hangs, and the facts must be known even then.
+    # The timings get a line of their own, since a broken network hangs, and the facts must be
+    # known even then.
     gpus = world.allgather(device.identity)
     if world.size > 1 and facts["threads"] and (not any(gpus) or _can_talk(gpus, ranks_per_gpu)):
         from rankshift.slurm.links import time_links
@@ -46,6 +52,7 @@ def main(ranks_per_gpu: int) -> None:
 
 
 def _can_talk(gpus: list[str | None], ranks_per_gpu: int) -> bool:
+    """Whether every rank has a GPU, and no GPU has more ranks than it may."""
     return all(gpus) and max(map(gpus.count, gpus)) <= ranks_per_gpu
 
 

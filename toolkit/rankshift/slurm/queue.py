@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -14,12 +15,21 @@ from rankshift.config.job import SlurmConfig
 from rankshift.printing import without_control_codes
 
 _ENDED = {
-    *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL"),
-    *("OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT", "FORGOTTEN"),
+    "BOOT_FAIL",
+    "CANCELLED",
+    "COMPLETED",
+    "DEADLINE",
+    "FAILED",
+    "NODE_FAIL",
+    "OUT_OF_MEMORY",
+    "PREEMPTED",
+    "TIMEOUT",
+    "FORGOTTEN",
 }
 _LONGEST_PAUSE_S = 30.0
 HELD = "REQUEUE_HOLD"
-"""It stays in the queue, and will not start by itself."""
+"""The state of a job that stays in the queue, and will not start by itself."""
+_SUBMITIT_LINES = (b"submitit INFO (", b"submitit WARNING (", b"submitit ERROR (")
 _HOLDS = re.compile(
     r"JobHoldMaxRequeue|requeued?.+held|SPECIAL_EXIT|REQUEUE_HOLD|BadConstraints", re.IGNORECASE
 )
@@ -43,34 +53,52 @@ class Job(NamedTuple):
 
 
 def ask(job_ids: Sequence[str]) -> dict[str, Job]:
-    """One question for each cluster. An id may end in @CLUSTER."""
+    """Ask Slurm about these jobs, with one question for each cluster. An id may end in @CLUSTER."""
     jobs = {job_id: Job(job_id, "FORGOTTEN") for job_id in job_ids}
-    for cluster in {job_id.partition("@")[2] for job_id in jobs if shutil.which("squeue")}:
-        own = {at.partition("@")[0]: at for at in jobs if at.partition("@")[2] == cluster}
-        for job in _on(cluster, set(own)):
-            if job.id in own:
-                jobs[own[job.id]] = job._replace(id=own[job.id])
+    if not shutil.which("squeue"):
+        return jobs
+    by_cluster: defaultdict[str, dict[str, str]] = defaultdict(dict)
+    for full_id in jobs:
+        local_id, _, cluster = full_id.partition("@")
+        by_cluster[cluster][local_id] = full_id
+    for cluster, full_ids in by_cluster.items():
+        for job in _ask_cluster(cluster, set(full_ids)):
+            if job.id in full_ids:
+                full_id = full_ids[job.id]
+                jobs[full_id] = job._replace(id=full_id)
     return jobs
 
 
-def _on(cluster: str, ids: set[str]) -> list[Job]:
-    """`sacct` is asked only about jobs that `squeue` has forgotten."""
-    wanted = ["--noheader", "--jobs=" + ",".join({job_id.partition("_")[0] for job_id in ids})]
-    wanted += [f"--clusters={cluster}"] * bool(cluster)
+def _ask_cluster(cluster: str, ids: set[str]) -> list[Job]:
+    """Ask `squeue` about these jobs, and `sacct` only if `squeue` has forgotten some."""
+    without_tasks = {job_id.partition("_")[0] for job_id in ids}
+    wanted = ["--noheader", "--jobs=" + ",".join(without_tasks)]
+    if cluster:
+        wanted.append(f"--clusters={cluster}")
     live = _run("squeue", "--array", "--states=all", "--format=%i|%T|%L|%N|%r", *wanted)
     if live.returncode and "Invalid job id" not in live.stderr:
         return [Job(job_id, "UNKNOWN") for job_id in ids]
-    found = [
-        Job(job_id, HELD if _HOLDS.search(f"{word} {reason}") else word, left, nodes)
-        for job_id, word, left, nodes, reason in _rows(live.stdout, 5)
-    ]
-    if ids - {job.id for job in found} and shutil.which("sacct"):
-        past = _run("sacct", "--parsable2", "--allocations", "--format=JobID,State", *wanted)
-        # A state may have more words, as in "CANCELLED by 1000".
-        rows = _rows(past.stdout, 2)
-        records = [Job(each, words.split()[0]) for name, words in rows for each in _tasks(name)]
-        found = [job for job in records if not job.is_live] + found
+    found = []
+    for job_id, word, left, nodes, reason in _rows(live.stdout, 5):
+        is_held = _HOLDS.search(f"{word} {reason}")
+        found.append(Job(job_id, HELD if is_held else word, left, nodes))
+    forgotten = ids - {job.id for job in found}
+    if forgotten and shutil.which("sacct"):
+        return _ended_jobs(wanted) + found
     return found
+
+
+def _ended_jobs(wanted: list[str]) -> list[Job]:
+    """The jobs that have ended according to `sacct`. `wanted` holds the options that name them."""
+    past = _run("sacct", "--parsable2", "--allocations", "--format=JobID,State", *wanted)
+    ended = []
+    for name, words in _rows(past.stdout, 2):
+        for job_id in _tasks(name):
+            # A state may have more words, as in "CANCELLED by 1000".
+            job = Job(job_id, words.split()[0])
+            if not job.is_live:
+                ended.append(job)
+    return ended
 
 
 def _rows(text: str, fields: int) -> list[list[str]]:
@@ -78,11 +106,16 @@ def _rows(text: str, fields: int) -> list[list[str]]:
 
 
 def _tasks(name: str) -> list[str]:
-    """Tasks that never started share a record, such as 12_[3-9,11%4]."""
-    if not (ranges := re.fullmatch(r"(\d+)_\[([\d,-]+)(%\d+)?\]", name)):
+    """The ids in a record's name. Tasks that never started share one, such as 12_[3-9,11%4]."""
+    shared = re.fullmatch(r"(\d+)_\[([\d,-]+)(%\d+)?\]", name)
+    if not shared:
         return [name]
-    ends = [list(map(int, part.split("-"))) for part in ranges[2].split(",")]
-    return [f"{ranges[1]}_{task}" for each in ends for task in range(each[0], each[-1] + 1)]
+    ids = []
+    for part in shared[2].split(","):
+        ends = [int(end) for end in part.split("-")]
+        for task in range(ends[0], ends[-1] + 1):
+            ids.append(f"{shared[1]}_{task}")
+    return ids
 
 
 def _run(*command: str) -> subprocess.CompletedProcess[str]:
@@ -111,17 +144,23 @@ def excluded_nodes(job_id: str) -> str:
 
 
 def pause_s(waited_s: float) -> float:
-    """Sites ask that the controller be left in peace, so questions thin out as a job ages."""
+    """How long to wait before the next question to Slurm."""
+    # Sites ask that the controller be left in peace, so questions thin out as a job ages.
     return min(waited_s / 20, _LONGEST_PAUSE_S)
 
 
 def follow(job_id: str, log: Path, show: Callable[[str], None]) -> str:
     """Show the job's log as it grows, and return the state in which the job ends."""
-    started, next_question, shown_bytes, known = time.monotonic(), 0.0, 0, ""
+    started = time.monotonic()
+    next_question = 0.0
+    shown_bytes = 0
+    known = ""
     while True:
-        if (now := time.monotonic()) >= next_question:
+        now = time.monotonic()
+        if now >= next_question:
             next_question = now + pause_s(now - started)
-            previous, known = known, state(job_id)
+            previous = known
+            known = state(job_id)
             if known != previous and known in ("PENDING", "RUNNING", "UNKNOWN"):
                 show(f"job {job_id} is {known.lower()}")
         if log.exists():
@@ -130,10 +169,8 @@ def follow(job_id: str, log: Path, show: Callable[[str], None]) -> str:
                 lines = file.read().split(b"\n")[:-1]
             for line in lines:
                 shown_bytes += len(line) + 1
-                if not line.startswith(
-                    (b"submitit INFO (", b"submitit WARNING (", b"submitit ERROR (")
-                ):
+                if not line.startswith(_SUBMITIT_LINES):
                     show(without_control_codes(line.decode(errors="replace")))
-        if known in (*_ENDED, HELD):
+        if known in _ENDED or known == HELD:
             return known
         time.sleep(1)

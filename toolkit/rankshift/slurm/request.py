@@ -16,22 +16,24 @@ _CPUS_PER_GPU = 4
 
 
 def slurm_workers(config: Config) -> int:
-    """`per_gpu` ranks for each GPU. Without GPUs, `workers` ranks share the nodes."""
-    slurm, workers = config.slurm, config.ranks.workers
+    """The job's ranks: `per_gpu` for each GPU. Without GPUs, `workers` ranks share the nodes."""
+    slurm = config.slurm
+    workers = config.ranks.workers
     gpus = slurm.nodes * slurm.gpus_per_node
     per_gpu = config.ranks.per_gpu
-    cell, on_a_node = config.rollout.tensor_parallel, slurm.gpus_per_node * per_gpu
+    cell = config.rollout.tensor_parallel
+    on_a_node = slurm.gpus_per_node * per_gpu
     if on_a_node % cell:
         raise InputError(
             f"rollout.tensor_parallel is {cell}, which does not divide a node's {on_a_node} ranks."
         )
     if workers == "auto":
-        return gpus * per_gpu or slurm.nodes * cell
+        return gpus * per_gpu if gpus else slurm.nodes * cell
     if gpus and workers != gpus * per_gpu:
+        share = "a rank" if per_gpu == 1 else f"{per_gpu} ranks"
         raise InputError(
             f"ranks.workers is {workers}, and the job asks for {gpus} GPUs, each of which gets "
-            f"{'a rank' if per_gpu == 1 else f'{per_gpu} ranks'}. Set ranks.workers=auto, or "
-            "slurm.gpus_per_node=0 for CPU ranks."
+            f"{share}. Set ranks.workers=auto, or slurm.gpus_per_node=0 for CPU ranks."
         )
     if workers < slurm.nodes:
         raise InputError(f"ranks.workers is {workers}, too few for slurm.nodes={slurm.nodes}.")
@@ -51,21 +53,10 @@ def task_python(slurm: SlurmConfig) -> str:
 
 
 def request(config: Config) -> dict[str, Any]:
-    slurm, threads = config.slurm, config.ranks.threads
-    cpus, gpus = slurm.cpus_per_task, slurm.gpus_per_node
-    if cpus == "auto":
-        cpus = threads if threads != "auto" else _CPUS_PER_GPU if gpus else 1
-    # submitit takes the time only in minutes, and counts tasks only by the node.
-    extra: dict[str, Any] = {"time": slurm.time, "chdir": os.getcwd(), "requeue": True}
-    if not gpus:
-        extra["ntasks"] = slurm_workers(config)
-    if (slurm.min_nodes or slurm.nodes) < slurm.nodes:
-        extra["no-kill"] = True
-    for option in slurm.sbatch_options:
-        name, _, value = option.removeprefix("--").partition("=")
-        extra[name] = value or True
-    if "no-requeue" in extra:
-        del extra["requeue"]
+    slurm = config.slurm
+    gpus = slurm.gpus_per_node
+    cpus = _cpus_per_task(config)
+    extra = _sbatch_options(config)
     setup = [queued.version_line(), *setup_lines(slurm)]
     if not gpus:
         setup.append(f"export {node.FOR_THE_TASK}CUDA_VISIBLE_DEVICES=")
@@ -74,7 +65,7 @@ def request(config: Config) -> dict[str, Any]:
         # Binding a GPU to each task can break NCCL, so ranks choose by their number on the node.
         "gpus_per_node": gpus if gpus and slurm.gpu_request == "gpus-per-node" else None,
         "gres": f"gpu:{gpus}" if gpus and slurm.gpu_request == "gres" else None,
-        "ntasks_per_node": gpus * config.ranks.per_gpu or None,
+        "ntasks_per_node": gpus * config.ranks.per_gpu if gpus else None,
         "cpus_per_task": cpus,
         **slurm.model_dump(include={"partition", "account", "qos", "constraint", "mem"}),
         "signal_delay_s": slurm.warning_delay,
@@ -89,8 +80,34 @@ def request(config: Config) -> dict[str, Any]:
             *slurm.srun_options,
         ],
     }
+    given = {key: value for key, value in parameters.items() if value is not None}
     # submitit's default key is refused by sites that track such keys.
-    return {key: value for key, value in parameters.items() if value is not None} | {"wckey": None}
+    return given | {"wckey": None}
+
+
+def _cpus_per_task(config: Config) -> int:
+    if config.slurm.cpus_per_task != "auto":
+        return config.slurm.cpus_per_task
+    if config.ranks.threads != "auto":
+        return config.ranks.threads
+    return _CPUS_PER_GPU if config.slurm.gpus_per_node else 1
+
+
+def _sbatch_options(config: Config) -> dict[str, Any]:
+    """The options that submitit passes on as they are, with the user's own."""
+    slurm = config.slurm
+    # submitit takes the time only in minutes, and counts tasks only by the node.
+    options: dict[str, Any] = {"time": slurm.time, "chdir": os.getcwd(), "requeue": True}
+    if not slurm.gpus_per_node:
+        options["ntasks"] = slurm_workers(config)
+    if slurm.min_nodes and slurm.min_nodes < slurm.nodes:
+        options["no-kill"] = True
+    for option in slurm.sbatch_options:
+        name, _, value = option.removeprefix("--").partition("=")
+        options[name] = value or True
+    if "no-requeue" in options:
+        del options["requeue"]
+    return options
 
 
 def setup_lines(slurm: SlurmConfig) -> list[str]:

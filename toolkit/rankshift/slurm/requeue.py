@@ -20,7 +20,9 @@ def after_stop(output: str, stop: StoppedError) -> None:
 
 
 def after_warning(folder: RunFolder) -> None:
-    if not (job_id := own_job_id()):
+    """Requeue a job that has had its time-limit warning, if it has gained a step."""
+    job_id = own_job_id()
+    if not job_id:
         return
     if attempts.has_gained(folder):
         now(folder, job_id, "requeued")
@@ -29,18 +31,20 @@ def after_warning(folder: RunFolder) -> None:
 
 
 def after_crash(folder: RunFolder, job_id: str, retries: int) -> None:
+    """Requeue a job that has failed or was pushed out, if that may help and retries are left."""
     lines = attempts.read(folder)
     last = lines[-1]["event"] if lines else None
     # A preemption's grace time, or a node that comes back, sends TERM to a job that stays RUNNING.
     was_pushed_out = last == "stopped" and lines[-1]["signal"] == "SIGTERM"
     # After any other event, this attempt has stopped in good order, or none has ever begun.
-    if not (last in ("start", "failed", "requeued") or was_pushed_out) or folder.summary.exists():
+    was_cut_short = last in ("start", "failed", "requeued") or was_pushed_out
+    if not was_cut_short or folder.summary.exists():
         return
-    used = sum(line["event"] == "retried" and line["job"] == job_id for line in lines)
+    retried = [line for line in lines if line["event"] == "retried" and line["job"] == job_id]
     # An attempt that fails before its start has the gain of the one before it, once.
     if not (attempts.has_gained(folder) or was_pushed_out):
         log.info("the job failed without gaining a step, so it is not tried again")
-    elif used >= retries:
+    elif len(retried) >= retries:
         log.info("the job has used its %d retries (slurm.retries)", retries)
     else:
         now(folder, job_id, "retried")
@@ -51,9 +55,12 @@ def for_other_nodes(folder: RunFolder, job_id: str, broken: Sequence[str]) -> No
     saved = folder.saved_steps()
     ours = [line for line in attempts.read(folder) if line.get("job") == job_id]
     requeues = [line for line in ours if line["event"] == "requeued" and line["cause"]]
-    if sum(line["checkpoint"] == saved for line in requeues) >= _TRIES_OF_OTHER_NODES:
+    in_vain = [line for line in requeues if line["checkpoint"] == saved]
+    if len(in_vain) >= _TRIES_OF_OTHER_NODES:
         log.info(f"{_TRIES_OF_OTHER_NODES} requeues have saved no step, so the run stops")
-    elif now(folder, job_id, "requeued") and broken:
+        return
+    is_requeued = now(folder, job_id, "requeued")
+    if is_requeued and broken:
         _exclude(job_id, broken)
 
 
@@ -76,7 +83,7 @@ def now(folder: RunFolder, job_id: str, event: str) -> bool:
 
 
 def _exclude(job_id: str, nodes: Sequence[str]) -> None:
-    """Slurm allows this only while the job waits."""
+    """Keep the job off these nodes. Slurm allows this only while the job waits."""
     names = ",".join(nodes)
     together = ",".join(filter(None, [queue.excluded_nodes(job_id), names]))
     refusal = _scontrol("update", f"JobId={job_id}", f"ExcNodeList={together}")

@@ -36,7 +36,7 @@ Line = dict[str, Any]
 
 
 def shell(python: str, no_kill: bool, *source: str) -> str:
-    """The function that takes srun's place. `source` is what `_settings` reads."""
+    """The shell function that takes srun's place. `source` is what `_settings` reads."""
     decide = f'{python} -m rankshift.slurm.restart "$1" {shlex.join(source)}'
     lines = [
         queued.version_line(),
@@ -74,9 +74,9 @@ def decide(
         cause = f"{', '.join(lost)} stopped answering.\n"
     failures = _note_failure(folder, job_id, cause, failed_at)
     here = [line for line in failures if line["allocation"] == processes.requeue_count()]
-    broken = sorted({node for line in here for node in gpus.bad_nodes(line["cause"])})
+    broken = _broken_nodes(here)
     nodes = [node for node in found.answering if node not in broken]
-    all_nodes = allocation.full_size()[0]
+    all_nodes, _ = allocation.full_size()
     least = min(slurm.min_nodes or all_nodes, all_nodes)
 
     is_a_nodes_fault = bool(lost or gpus.bad_nodes(cause))
@@ -103,11 +103,18 @@ def decide(
         log.info(f"{node} has lost a GPU, and is left out")
     nodes = _without_the_unreliable(nodes, here, least)
     files.remove(folder.failure)
-    log.info(
-        f"{cause.strip().splitlines()[0]}\nstarting again on {len(nodes)} nodes, to resume after "
-        f"{folder.saved_steps()} steps"
-    )
+    gist = cause.strip().splitlines()[0]
+    saved = folder.saved_steps()
+    log.info(f"{gist}\nstarting again on {len(nodes)} nodes, to resume after {saved} steps")
     return allocation.Step(nodes, allocation.needs_overlap(found))
+
+
+def _broken_nodes(failures: list[Line]) -> list[str]:
+    """The nodes that have lost a GPU in these failures."""
+    broken: set[str] = set()
+    for line in failures:
+        broken.update(gpus.bad_nodes(line["cause"]))
+    return sorted(broken)
 
 
 def _may_pass_elsewhere(folder: RunFolder, refusal: str) -> bool:
@@ -129,7 +136,8 @@ def _cause(folder: RunFolder, said: str, is_refusal: bool) -> str:
 
 
 def _lost(found: allocation.Nodes) -> list[str]:
-    # None answers where srun cannot be called, as inside a container.
+    """The nodes of the last step that no longer answer."""
+    # No node answers where srun cannot be called, as inside a container.
     if not found.answering:
         return []
     return [node for node in allocation.in_the_last_step() if node not in found.answering]
@@ -160,7 +168,8 @@ def _is_repeated(failures: list[Line]) -> bool:
     last = failures[-_SAME_ERRORS:]
     texts = (line["cause"].strip().rpartition("\n")[2] for line in last)
     kinds = {re.sub(r"rank \d+( on \S+)?|0x\w+|\d+", "", text) for text in texts}
-    return len(last) == _SAME_ERRORS and len(kinds) == len({line["step"] for line in last}) == 1
+    steps = {line["step"] for line in last}
+    return len(last) == _SAME_ERRORS and len(kinds) == 1 and len(steps) == 1
 
 
 def _is_hopeless(failures: list[Line]) -> bool:
@@ -179,7 +188,10 @@ def _without_the_unreliable(nodes: list[str], failures: list[Line], least: int) 
 
 
 def _settings(job_id: str, place: str, slurm: str | None = None) -> tuple[RunFolder, SlurmConfig]:
-    """From the folder of a submission, or from a run's folder and some `slurm` keys as JSON."""
+    """The run's folder and its `slurm` settings.
+
+    `place` is a submission's folder or, if `slurm` gives some keys as JSON, the run's own.
+    """
     if slurm:
         return RunFolder(place), SlurmConfig.model_construct(**json.loads(slurm))
     values = DelayedSubmission.load(JobPaths(place, job_id).submitted_pickle).args[0]
@@ -187,12 +199,16 @@ def _settings(job_id: str, place: str, slurm: str | None = None) -> tuple[RunFol
 
 
 def _stop_another_versions_job(job_id: str, logs: Path, error: InputError) -> None:
-    """Its pickle may not load here. So its run is found by the job's id, near its logs/slurm/."""
+    """Record the refusal of a job that another version of rankshift has submitted.
+
+    Its pickle may not load here. So its run is found by the job's id, near its logs/slurm/.
+    """
     if queue.state(job_id) not in _GOES_ON:
         return
     home = logs.parent.parent
     for folder in map(RunFolder, [home, *home.glob("*")]):
-        if (folder.read_job_id() or "").partition("@")[0] == job_id:
+        submitted = folder.read_job_id() or ""
+        if submitted.partition("@")[0] == job_id:
             queued.record_refusal(folder, error)
 
 

@@ -18,7 +18,7 @@ from rankshift.storage.run_folder import RunFolder
 @dataclass(frozen=True)
 class Status:
     state: str
-    """queued, running, finished, stopped, failed or missing."""
+    """One of queued, running, finished, stopped, failed and missing."""
     job: str | None
     slurm_state: str | None
     job_time_left: str | None
@@ -34,9 +34,10 @@ class Status:
     useful_share: float | None
 
     def text(self) -> str:
-        lines = {
-            "state": self.state + (f" (job {self.job} is {self.slurm_state})" if self.job else "")
-        }
+        """A line for each fact that has a value."""
+        lines = {"state": self.state}
+        if self.job:
+            lines["state"] += f" (job {self.job} is {self.slurm_state})"
         if self.steps:
             lines["step"] = f"{self.step} of {self.steps}, saved at {self.saved_step}"
         left = []
@@ -53,7 +54,8 @@ class Status:
         for number, failure in enumerate(self.failures, 1):
             cost = "after {step} steps, cost {lost_steps} of them and {seconds:.0f} s: {cause}"
             lines[f"failure {number}"] = cost.format(**failure)
-        lines |= {"first cause": self.cause or "", "to go on": self._remedy}
+        lines["first cause"] = self.cause or ""
+        lines["to go on"] = self._remedy
         text = "\n".join(f"{name:16}{value}" for name, value in lines.items() if value)
         return fit_to_show(text)
 
@@ -72,14 +74,15 @@ def of_run(root: Path) -> Status:
 
 
 def of_many(folders: list[RunFolder]) -> list[Status]:
-    return list(map(_describe, folders, jobs_of(folders)))
+    jobs = jobs_of(folders)
+    return [_describe(folder, job) for folder, job in zip(folders, jobs, strict=True)]
 
 
 def jobs_of(folders: list[RunFolder]) -> list[queue.Job | None]:
     """For each run, the job last submitted for it, or that of a user's script which is at work."""
     submitted = [folder.read_job_id() or "" for folder in folders]
     holders = [folder.lock.last_job() or "" for folder in folders]
-    known = queue.ask(list(filter(None, {*submitted, *holders})))
+    known = queue.ask([job_id for job_id in submitted + holders if job_id])
     jobs = []
     for folder, submitted_id, holder_id in zip(folders, submitted, holders, strict=True):
         job = known.get(submitted_id)
@@ -107,18 +110,22 @@ def _is_at_work(job: queue.Job, folder: RunFolder) -> bool:
         return False
     if job.state not in ("RUNNING", "COMPLETING"):
         return True
-    events = [line["event"] for line in attempts.read(folder)]
-    return not folder.failure.exists() and events[-1:] != ["stopped"]
+    lines = attempts.read(folder)
+    has_stopped = bool(lines) and lines[-1]["event"] == "stopped"
+    return not folder.failure.exists() and not has_stopped
 
 
 def _describe(folder: RunFolder, job: queue.Job | None) -> Status:
-    manifest, metrics, lines = folder.read_manifest(), folder.read_metrics(), attempts.read(folder)
+    manifest = folder.read_manifest()
+    metrics = folder.read_metrics()
+    lines = attempts.read(folder)
     # What the folder says about an earlier job must not be taken for this one's fate.
     submitted_at = folder.job_id.stat().st_mtime if job and folder.job_id.exists() else 0
     events = [line["event"] for line in lines if line["time"] >= submitted_at - 1]
     state = _state(folder, job, events[-1] if events else None)
     steps = manifest["config"]["steps"] if manifest else None
     step_s = median(line["step_time"] for line in metrics[-10:]) if metrics else None
+    starts = [line for line in lines if line["event"] == "start"]
     return Status(
         state=state,
         job=job.id if job else None,
@@ -130,7 +137,7 @@ def _describe(folder: RunFolder, job: queue.Job | None) -> Status:
         estimated_seconds_left=(steps - len(metrics)) * step_s if steps and step_s else None,
         device=manifest["hardware"]["device"] if manifest else None,
         device_hours=attempts.rank_seconds(folder, is_running=state == "running") / 3600,
-        restarts=max(0, sum(line["event"] == "start" for line in lines) - 1),
+        restarts=max(0, len(starts) - 1),
         cause=_cause(folder) if state == "failed" else None,
         failures=failures_of(folder),
         useful_share=useful_share(folder, is_running=state == "running"),
@@ -157,7 +164,7 @@ def _cause(folder: RunFolder) -> str:
     if cause:
         return cause.rstrip()
     log = read_job_log(folder)
-    # Of the last attempt, which submitit's first line opens.
+    # Only the last attempt's lines count. submitit's first line opens each attempt.
     lines = log.rpartition(" - Starting with ")[2].splitlines()
     errors = [line for line in lines if "error" in line.lower()] or lines[-1:]
     said = f" The job's log says: {errors[0]}" if errors else ""

@@ -6,7 +6,7 @@ import re
 from rankshift.processes import clean_environment
 
 SHAPE = r"^(SLURM|SRUN)_.*(GPUS|GPU_BIND|PER_GPU|GRES|TRES|TASKS|PER_TASK|NPROCS|DISTRIBUTION)"
-"""Matches, in Python and in bash, those that give a step its tasks and GPUs."""
+"""Matches, in Python and in bash, the variables that give a step its tasks and GPUs."""
 _SIZE = r"SLURM_(NNODES|NODELIST|JOB_|MEM_PER_|CPUS_)"
 _SIGNS_OF_A_JOB = ("SLURM_JOB_ID", "SLURM_JOBID", "SLURM_ARRAY_JOB_ID")
 # Inside a job nearly all are the job's own. These are still the user's, or the site's.
