@@ -12,20 +12,24 @@ IDLE, GENERATE, TRAIN, UPDATE = range(4)
 class Activity:
     def __init__(self, spans: list[dict[str, Any]], moments: int = 1200) -> None:
         ends = [span["ts"] + span["dur"] for span in spans if span["name"] == "update"]
-        self.wall_seconds = max(ends) / 1e6
-        self._spans = [span for span in spans if span["ts"] < max(ends)]
-        self.kinds = np.zeros((1 + max(span["tid"] for span in spans), moments), np.int8)
+        end_us = max(ends)
+        self.wall_seconds = end_us / 1e6
+        self._spans = [span for span in spans if span["ts"] < end_us]
+        ranks = 1 + max(span["tid"] for span in spans)
+        self.kinds = np.zeros((ranks, moments), np.int8)
         """An index into KINDS for each rank and moment."""
         self.is_trainer = np.zeros(self.kinds.shape, bool)
         has_role: set[int] = set()
         for span in sorted(self._spans, key=lambda span: span["ts"]):
-            rank, kind = span["tid"], KINDS.index(span["name"])
-            start, stop = (
-                round(us / max(ends) * moments) for us in (span["ts"], span["ts"] + span["dur"])
-            )
+            rank = span["tid"]
+            kind = KINDS.index(span["name"])
+            start = round(span["ts"] / end_us * moments)
+            stop = round((span["ts"] + span["dur"]) / end_us * moments)
             self.kinds[rank, start:stop] = kind
             if kind in (GENERATE, TRAIN):
-                self.is_trainer[rank, start if rank in has_role else 0 :] = kind == TRAIN
+                # A rank's first role counts from the start of the run.
+                since = start if rank in has_role else 0
+                self.is_trainer[rank, since:] = kind == TRAIN
                 has_role.add(rank)
 
     def shares(self) -> dict[str, float]:
@@ -36,7 +40,8 @@ class Activity:
             spent[span["name"]] += span["dur"]
         shares = {kind: spent[kind] / total_us for kind in KINDS[1:]}
         idle = self.kinds == IDLE
-        generating, training = ((self.kinds == kind).any(axis=0) for kind in (GENERATE, TRAIN))
+        generating = (self.kinds == GENERATE).any(axis=0)
+        training = (self.kinds == TRAIN).any(axis=0)
         # While both go on, an idle trainer lacks samples and an idle sampler lacks a new version.
         for_samples = idle & generating & (self.is_trainer | ~training)
         causes = {

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from html import escape
-from itertools import groupby
+from itertools import chain, groupby
 
 from rankshift.report.activity import KINDS, Activity
 
@@ -16,16 +16,22 @@ COLOURS = {
     "checkpoint": "#009e73",
     "judge": "#cc79a7",
 }
-WIDTH, _LEFT, _RIGHT, _TOP, _BOTTOM = 600, 56, 14, 8, 34
+WIDTH = 600
+# The margins around a plot.
+_LEFT = 56
+_RIGHT = 14
+_TOP = 8
+_BOTTOM = 34
 _PLOT = WIDTH - _LEFT - _RIGHT
 _RUN_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333")
 
 
 def _ticks(low: float, high: float, whole: bool = False) -> Iterator[float]:
-    """About five round values."""
+    """About five round values between `low` and `high`, for an axis."""
     power = 10 ** math.floor(math.log10((high - low) / 5))
     gap = next(n * power for n in (1, 2, 5, 10) if (high - low) / (n * power) <= 6)
-    gap = max(1, gap) if whole else gap
+    if whole:
+        gap = max(1, gap)
     return (n * gap for n in range(math.ceil(low / gap), math.floor(high / gap) + 1))
 
 
@@ -47,23 +53,24 @@ def _framed(label: str, plot: list[str], height: float, x_end: float, unit: str)
     axis = [f'<path d="M{_LEFT} {floor}h{_PLOT}" stroke="#888"/>']
     for value in _ticks(0, x_end, whole=unit == "step"):
         axis.append(text(_LEFT + _PLOT * value / x_end, floor + 15, f"{value:g}"))
-    return svg(label, floor + _BOTTOM, [*plot, *axis, text(_LEFT + _PLOT / 2, floor + 30, unit)])
+    axis.append(text(_LEFT + _PLOT / 2, floor + 30, unit))
+    return svg(label, floor + _BOTTOM, plot + axis)
 
 
 def timeline(activity: Activity, axis_s: float) -> str:
-    """A lane for each rank. `axis_s` lets several runs share one scale."""
+    """Draw each rank's work in a lane of its own. `axis_s` lets several runs share one scale."""
     ranks, moments = activity.kinds.shape
     lane = max(1.0, min(24.0, 400 / ranks))
     scale = _PLOT * activity.wall_seconds / axis_s / moments
     strokes = dict.fromkeys(KINDS, "")
     labels = []
     for rank, kinds in enumerate(activity.kinds.tolist()):
-        middle, start = _TOP + lane * (rank + 0.5), 0
+        middle = _TOP + lane * (rank + 0.5)
+        start = 0
         for kind, run in groupby(kinds):
             length = len(list(run))
-            strokes[KINDS[kind]] += (
-                f"M{_LEFT + start * scale:.2f} {middle:.1f}h{length * scale:.2f}"
-            )
+            x = _LEFT + start * scale
+            strokes[KINDS[kind]] += f"M{x:.2f} {middle:.1f}h{length * scale:.2f}"
             start += length
         if rank % math.ceil(14 / lane) == 0:
             labels.append(text(_LEFT - 5, middle + 4, f"rank {rank}", "end"))
@@ -73,18 +80,19 @@ def timeline(activity: Activity, axis_s: float) -> str:
         for kind, path in strokes.items()
         if path
     ]
-    return _framed("Each rank's work", [*paths, *labels], lane * ranks, axis_s, "seconds")
+    return _framed("Each rank's work", paths + labels, lane * ranks, axis_s, "seconds")
 
 
 def split(activity: Activity, axis_s: float) -> str:
-    """Trainers below, and rollout ranks above them."""
+    """Draw the ranks in each role over time: trainers below, and rollout ranks above them."""
     ranks, moments = activity.kinds.shape
-    height, width = 70, _PLOT * activity.wall_seconds / axis_s
+    height = 70
+    width = _PLOT * activity.wall_seconds / axis_s
     outline = f"M{_LEFT} {_TOP + height}"
     for trainers, run in groupby(activity.is_trainer.sum(axis=0).tolist()):
-        outline += (
-            f"V{_TOP + height * (1 - trainers / ranks):.1f}h{len(list(run)) * width / moments:.2f}"
-        )
+        y = _TOP + height * (1 - trainers / ranks)
+        length = len(list(run)) * width / moments
+        outline += f"V{y:.1f}h{length:.2f}"
     plot = [
         f'<path d="M{_LEFT} {_TOP}h{width:.1f}v{height}H{_LEFT}" fill="{COLOURS["generate"]}"/>',
         f'<path d="{outline}V{_TOP + height}" fill="{COLOURS["train"]}"/>',
@@ -99,10 +107,15 @@ def run_colour(number: int) -> str:
 
 
 def curves(label: str, series: Sequence[Sequence[tuple[int, float]]]) -> str:
-    """Each run's values by step, on shared axes."""
-    steps, values = zip(*([p for points in series for p in points] or [(0, 0.0)]), strict=True)
+    """Draw each run's values by step, on shared axes."""
+    every_point = list(chain.from_iterable(series)) or [(0, 0.0)]
+    values = [value for _, value in every_point]
+    # A flat curve needs some room too, even one that lies at 0.
     margin = 0.05 * (max(values) - min(values)) or 0.05 * abs(values[0]) or 1
-    low, high, height, end = min(values) - margin, max(values) + margin, 110, max(1, *steps)
+    low = min(values) - margin
+    high = max(values) + margin
+    height = 110
+    end = max(1, max(step for step, _ in every_point))
 
     def y_of(value: float) -> float:
         return _TOP + height * (high - value) / (high - low)

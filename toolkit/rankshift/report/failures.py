@@ -8,8 +8,12 @@ from rankshift.storage.run_folder import RunFolder
 
 
 def failures_of(folder: RunFolder) -> list[dict[str, Any]]:
-    """`seconds` is the work that was lost, and the time until the next began, without the queue."""
-    lines, found = attempts.read(folder), []
+    """Each failure's step, cause and cost.
+
+    `seconds` is the work that was lost, and the time until the next began, without the queue.
+    """
+    lines = attempts.read(folder)
+    found = []
     for at, line in enumerate(lines):
         if line["event"] != "failed":
             continue
@@ -25,13 +29,18 @@ def failures_of(folder: RunFolder) -> list[dict[str, Any]]:
 
 
 def useful_share(folder: RunFolder, is_running: bool = False) -> float | None:
-    """The steps that stand, over all the time that attempts have held their ranks."""
-    if not (held_s := attempts.held_seconds(folder, is_running)):
+    """The time of the steps that stand, over all the time that attempts have held their ranks."""
+    held_s = attempts.held_seconds(folder, is_running)
+    if not held_s:
         return None
     first = folder.first_step()
-    return min(1.0, sum(line["step_time"] for line in folder.read_metrics()[first:]) / held_s)
+    useful_s = sum(line["step_time"] for line in folder.read_metrics()[first:])
+    return min(1.0, useful_s / held_s)
 
 
 def _gist(cause: str) -> str:
-    first, *rest = cause.strip().splitlines() or [""]
-    return f"{first} {rest[-1]}" if first.endswith("failed:") and rest else first.split(". ")[0]
+    """A cause's first sentence or, for a traceback, its first and last lines."""
+    lines = cause.strip().splitlines() or [""]
+    if lines[0].endswith("failed:") and len(lines) > 1:
+        return f"{lines[0]} {lines[-1]}"
+    return lines[0].split(". ")[0]

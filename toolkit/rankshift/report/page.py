@@ -43,18 +43,7 @@ def write_report(folders: list[RunFolder], output: Path, metric: str = "reward")
     check_output(output)
     runs = [_describe(folder) for folder in folders]
     axis_s = max((run["activity"].wall_seconds for run in runs if run["activity"]), default=1)
-    lines = [run["metrics"] + run["evaluations"] for run in runs]
-    known = {"reward": None} | {key: None for each in lines for line in each for key in line}
-    if metric not in known:
-        raise InputError(f"--metric: the runs have no {metric}.{did_you_mean(metric, known)}")
-    held_out = (re.fullmatch(r"eval_(?:([\w-]+)_)?reward", key) for key in known)
-    titles = _CURVES | {"Held-out reward" + f": {m[1]}" * bool(m[1]): m[0] for m in held_out if m}
-    titles |= {} if metric in titles.values() else {metric: metric}
-    curves = {
-        title: charts.curves(title, [_points(each, key) for each in lines])
-        for title, key in titles.items()
-        if key in known
-    }
+    curves = _curves([run["metrics"] + run["evaluations"] for run in runs], metric)
     page = render(
         "page.html",
         runs=runs,
@@ -66,11 +55,39 @@ def write_report(folders: list[RunFolder], output: Path, metric: str = "reward")
     files.write_bytes(output, page.encode(errors="replace"))
 
 
+def _curves(lines_of_runs: list[list[dict[str, Any]]], metric: str) -> dict[str, str]:
+    """A chart, by its title, for `metric` and for each of the usual metrics that the runs have."""
+    known = {"reward": None}
+    for lines in lines_of_runs:
+        for line in lines:
+            known |= dict.fromkeys(line)
+    if metric not in known:
+        raise InputError(f"--metric: the runs have no {metric}.{did_you_mean(metric, known)}")
+    titles = dict(_CURVES)
+    for key in known:
+        held_out = re.fullmatch(r"eval_(?:([\w-]+)_)?reward", key)
+        if held_out:
+            set_name = held_out[1]
+            title = f"Held-out reward: {set_name}" if set_name else "Held-out reward"
+            titles[title] = key
+    if metric not in titles.values():
+        titles[metric] = metric
+    curves = {}
+    for title, key in titles.items():
+        if key in known:
+            curves[title] = charts.curves(title, [_points(lines, key) for lines in lines_of_runs])
+    return curves
+
+
 def _describe(folder: RunFolder) -> dict[str, Any]:
     folder.warn_of_lost_samples()
     config = folder.read_config()
     keep_secrets(config)
-    spans, schedule = folder.read_spans(), files.read_lines(folder.schedule)
+    spans = folder.read_spans()
+    moves = []
+    for line in files.read_lines(folder.schedule):
+        for move in line["moves"]:
+            moves.append(move | {"step": line["step"]})
     samples = [each for each in read_samples(folder.archives()[-1:]) if each["sequence"] == 0]
     samples.sort(key=lambda sample: -math.inf if sample["reward"] is None else sample["reward"])
     return {
@@ -80,7 +97,7 @@ def _describe(folder: RunFolder) -> dict[str, Any]:
         "metrics": folder.read_metrics(),
         "evaluations": folder.read_evaluations(),
         "activity": Activity(spans) if any(span["name"] == "update" for span in spans) else None,
-        "moves": [move | {"step": line["step"]} for line in schedule for move in line["moves"]],
+        "moves": moves,
         "failures": failures_of(folder),
         "useful_share": useful_share(folder),
         "slow_ranks": slow_ranks(spans),

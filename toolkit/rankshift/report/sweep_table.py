@@ -37,7 +37,7 @@ _LATEX = {
 class Row:
     settings: list[object]
     values: list[float]
-    """One for each seed that has finished."""
+    """A value for each seed that has finished."""
     missing: list[str]
 
     @property
@@ -51,7 +51,8 @@ class Row:
         return t_95(count - 1) * stdev(self.values) / math.sqrt(count) if count > 1 else None
 
     def words(self) -> list[str]:
-        result = " ± ".join(f"{n:.4g}" for n in (self.mean, self.margin) if n is not None) or "-"
+        numbers = [f"{number:.4g}" for number in (self.mean, self.margin) if number is not None]
+        result = " ± ".join(numbers) if numbers else "-"
         runs = f"{len(self.values)} of {len(self.values) + len(self.missing)}"
         return [*map(as_text, self.settings), result, runs]
 
@@ -63,7 +64,8 @@ def t_95(freedom: int) -> float:
     density = [math.cos(angle) ** (freedom - 1) for angle in angles]
     left = 0.95 * math.fsum(density)
     for angle, mass in zip(angles, density, strict=True):
-        if (left := left - mass) <= 0:
+        left -= mass
+        if left <= 0:
             return math.sqrt(freedom) * math.tan(angle)
     raise AssertionError
 
@@ -72,18 +74,22 @@ class Table:
     def __init__(self, root: Path, metric: str, last: int) -> None:
         """A run's value is a key of its summary, or a metric's mean over its `last` steps."""
         grid = sweep_folder.read(root)
-        self.root, self.metric, self.keys = root, metric, [key for key in grid if key != "seed"]
+        self.root = root
+        self.metric = metric
+        self.keys = [key for key in grid if key != "seed"]
         alike: defaultdict[str, list[Cell]] = defaultdict(list)
         for cell in sweep_folder.cells(root, grid):
             alike[as_text([cell.values[key] for key in self.keys])].append(cell)
         self.rows = []
+        self.missing: list[str] = []
         for cells in alike.values():
             found = {cell.folder.root.name: _value(cell.folder, metric, last) for cell in cells}
             values = [value for value in found.values() if value is not None]
             missing = [name for name, value in found.items() if value is None]
             self.rows.append(Row([cells[0].values[key] for key in self.keys], values, missing))
-        self.missing = [name for row in self.rows for name in row.missing]
-        self.lines = [[*self.keys, f"{metric} ± 95% CI", "runs"], *map(Row.words, self.rows)]
+            self.missing += missing
+        header = [*self.keys, f"{metric} ± 95% CI", "runs"]
+        self.lines = [header] + [row.words() for row in self.rows]
 
     def text(self) -> str:
         widths = [max(map(len, column)) for column in zip(*self.lines, strict=True)]
@@ -91,7 +97,7 @@ class Table:
         return "\n".join(table + [f"missing: {name}" for name in self.missing])
 
     def write(self, page: Path) -> list[Path]:
-        """The page, with the CSV and LaTeX files beside it."""
+        """Write the page, with the CSV and LaTeX files beside it."""
         contents = {
             page: render("sweep.html", table=self),
             page.with_suffix(".csv"): self._csv(),
@@ -106,13 +112,14 @@ class Table:
         return list(contents)
 
     def _csv(self) -> str:
-        writer = csv.writer(file := io.StringIO())
+        file = io.StringIO()
+        writer = csv.writer(file)
         writer.writerow(
             [*self.keys, f"{self.metric}_mean", f"{self.metric}_ci95", "runs", "missing"]
         )
         for row in self.rows:
-            counts = len(row.values), len(row.missing)
-            writer.writerow([*map(_inert, row.settings), row.mean, row.margin, *counts])
+            settings = [_inert(value) for value in row.settings]
+            writer.writerow([*settings, row.mean, row.margin, len(row.values), len(row.missing)])
         return file.getvalue()
 
     def _latex(self) -> str:
@@ -128,13 +135,14 @@ def _latex_row(words: Sequence[str]) -> str:
 
 
 def _inert(value: object) -> str:
-    """A spreadsheet would run text that starts like a formula."""
+    """A value as a CSV cell. A spreadsheet would run text that starts like a formula."""
     is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
-    return "'" * is_formula + as_text(value)
+    return f"'{value}" if is_formula else as_text(value)
 
 
 def _value(folder: RunFolder, metric: str, last: int) -> float | None:
-    if not (summary := folder.read_summary()):
+    summary = folder.read_summary()
+    if not summary:
         return None
     if isinstance(summary.get(metric), int | float):
         return summary[metric]
@@ -144,7 +152,9 @@ def _value(folder: RunFolder, metric: str, last: int) -> float | None:
     evaluations = [line for line in folder.read_evaluations() if line["step"] >= oldest]
     lines = evaluations if metric.startswith("eval_") and evaluations else steps
     if not any(metric in line for line in lines):
-        known = [*summary, *(name for line in steps + evaluations for name in line)]
+        known = list(summary)
+        for line in steps + evaluations:
+            known += line.keys()
         raise InputError(f"--metric: the runs have no {metric}.{did_you_mean(metric, known)}")
     values = [line[metric] for line in lines if line.get(metric) is not None]
     return fmean(values) if values else None
