@@ -18,6 +18,10 @@ class InputError(_ForUsers):
     exit_status = 2
 
 
+class UnsupportedError(InputError):
+    """A tool or an environment cannot be played rightly. Unlike a failure, that ends the job."""
+
+
 class JobError(_ForUsers):
     """A job started and did not finish."""
 
@@ -29,7 +33,9 @@ class StoppedError(JobError):
 
     def __init__(self, by: signal.Signals, steps: int) -> None:
         super().__init__(by, steps)
-        self.by, self.steps, self.exit_status = by, steps, 128 + by
+        self.by = by
+        self.steps = steps
+        self.exit_status = 128 + by
 
     def __str__(self) -> str:
         return f"by {self.by.name}, with {self.steps} steps saved. The same config again resumes."
@@ -47,8 +53,5 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 
 def first_line(error: BaseException) -> str:
     """The gist of a library's error, for use inside one of our messages."""
-    return (str(error).strip().splitlines() or [type(error).__name__])[0]
-
-
-class UnsupportedError(InputError):
-    """A tool or an environment cannot be played rightly. Unlike a failure, that ends the job."""
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__

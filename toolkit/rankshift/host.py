@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_CGROUPS = Path("/sys/fs/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
 def gib(size_bytes: float) -> str:
@@ -18,11 +19,17 @@ def physical_bytes() -> int:
 
 
 def total_bytes() -> int:
-    return min([physical_bytes(), *(limit for limit, _ in _cgroups())])
+    total = physical_bytes()
+    for limit, _ in _cgroups():
+        total = min(total, limit)
+    return total
 
 
 def available_bytes() -> int:
-    return min([_meminfo("MemAvailable"), *(limit - used for limit, used in _cgroups())])
+    available = _meminfo("MemAvailable")
+    for limit, used in _cgroups():
+        available = min(available, limit - used)
+    return available
 
 
 def shared_memory_bytes() -> int:
@@ -51,12 +58,14 @@ def _cgroups() -> list[tuple[int, int]]:
     """The limit and the use, without page cache, of each control group around this process."""
     groups = []
     for folder, is_version_1 in _cgroup_folders("memory"):
-        limit = "memory.limit_in_bytes" if is_version_1 else "memory.max"
+        limit_file = "memory.limit_in_bytes" if is_version_1 else "memory.max"
         # A group without a limit has no such file, or one that says "max".
         with suppress(OSError, ValueError):
             stat = (folder / "memory.stat").read_text()
-            used = re.findall(r"^(?:anon|total_rss) (\d+)", stat, re.MULTILINE)
-            groups.append((int((folder / limit).read_text()), sum(map(int, used))))
+            amounts = re.findall(r"^(?:anon|total_rss) (\d+)", stat, re.MULTILINE)
+            used = sum(map(int, amounts))
+            limit = int((folder / limit_file).read_text())
+            groups.append((limit, used))
     return groups
 
 

@@ -23,12 +23,12 @@ def keep_secret(key: str, value: str) -> None:
 
 
 def without_control_codes(text: str) -> str:
-    """Text from a model or from an environment must not steer the reader's terminal."""
+    """Escape control codes, so that a model's or an environment's text cannot steer a terminal."""
     return _CONTROL_CODE.sub(lambda code: ascii(code[0])[1:-1], text)
 
 
 def fit_to_show(text: str) -> str:
-    """For a warning or an error, either of which may quote what the user's code has raised."""
+    """Hide secrets and control codes. A warning or an error may quote what user code has raised."""
     for value in sorted(_secrets, key=len, reverse=True):
         text = text.replace(value, _secrets[value])
     return without_control_codes(text)
@@ -46,7 +46,8 @@ log.addFilter(_make_fit)
 
 class _Lines(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        print("warning: " * (record.levelno >= logging.WARNING) + record.getMessage(), flush=True)
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        print(prefix + record.getMessage(), flush=True)
 
 
 def print_log() -> None:
@@ -58,6 +59,8 @@ def print_log() -> None:
 
 
 class _Forgiving:
+    """A stream that escapes what it cannot encode, and goes to /dev/null once a write fails."""
+
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
 
@@ -86,7 +89,9 @@ class _Forgiving:
 
 @contextmanager
 def forgiving() -> Iterator[None]:
+    """Inside this block, no failure to write to standard output or error is raised."""
     # A stream that was closed at the start is None, to which `print` writes nothing.
-    out, err = (stream and _Forgiving(stream) for stream in (sys.stdout, sys.stderr))
+    out = _Forgiving(sys.stdout) if sys.stdout else None
+    err = _Forgiving(sys.stderr) if sys.stderr else None
     with redirect_stdout(out), redirect_stderr(err):
         yield

@@ -6,7 +6,7 @@ import re
 import signal
 
 FULL_SIZE = "RANKSHIFT_FULL_SIZE"
-"""In a restart inside an allocation: the nodes and tasks that it began with."""
+"""Set for a restart inside an allocation, to the nodes and tasks that the allocation began with."""
 BATCH_JOB = "RANKSHIFT_BATCH_JOB"
 """The batch job's id, for ranks that our own launcher starts without Slurm's variables."""
 
@@ -27,15 +27,20 @@ def launched_tasks() -> int | None:
     """How many tasks a launcher started beside this one, or None when none did."""
     names = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
     counts = [int(os.environ[name]) for name in names if name in os.environ]
+    for count in counts:
+        if count > 1:
+            return count
     # A Slurm step of one task is most often a shell, from which we start our own ranks.
     is_alone_under_mpiexec = counts and "SLURM_STEP_NUM_TASKS" not in os.environ
-    return next((count for count in counts if count > 1), 1 if is_alone_under_mpiexec else None)
+    return 1 if is_alone_under_mpiexec else None
 
 
 def launched_rank() -> int:
     """This task's number according to its launcher. It is known before MPI starts."""
-    names = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
-    return next((int(os.environ[name]) for name in names if name in os.environ), 0)
+    for name in ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"):
+        if name in os.environ:
+            return int(os.environ[name])
+    return 0
 
 
 def own_job_id() -> str | None:
@@ -48,8 +53,11 @@ def own_job_id() -> str | None:
 
 def batch_job_id() -> str | None:
     """The job's id if sbatch started it. An interactive allocation outlives what is run in it."""
+    passed_on = os.environ.get(BATCH_JOB)
+    if passed_on:
+        return passed_on
     is_batch = os.environ.get("ENVIRONMENT") == "BATCH"
-    return os.environ.get(BATCH_JOB) or (own_job_id() if is_batch else None)
+    return own_job_id() if is_batch else None
 
 
 def requeue_count() -> int:
@@ -80,7 +88,7 @@ _FIRST_PARENT = os.getppid()
 
 
 def die_if_orphaned() -> None:
-    """A launcher that is killed may leave its ranks running, holding the GPUs and the folder."""
+    """Kill this rank if its launcher has died. Left running, it would hold a GPU and the folder."""
     if launched_tasks() and os.getppid() != _FIRST_PARENT:
         os.kill(os.getpid(), signal.SIGKILL)
 

@@ -14,12 +14,18 @@ received: set[signal.Signals] = set()
 
 @contextmanager
 def handled(handler: Callable[[signal.Signals], object], *more: signal.Signals) -> Iterator[None]:
-    """Python lets only the main thread do this. In any other, nothing changes."""
-    is_main = threading.current_thread() is threading.main_thread()
-    earlier = {
-        number: signal.signal(number, lambda number, _: handler(signal.Signals(number)))
-        for number in ((*STOPPING, *more) if is_main else ())
-    }
+    """Call `handler` for the stopping signals, and for `more`, inside this block.
+
+    Python lets only the main thread set a handler. In any other thread, nothing changes.
+    """
+
+    def on_signal(number: int, frame: object) -> None:
+        handler(signal.Signals(number))
+
+    earlier = {}
+    if threading.current_thread() is threading.main_thread():
+        for number in STOPPING + more:
+            earlier[number] = signal.signal(number, on_signal)
     try:
         yield
     finally:
