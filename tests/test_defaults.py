@@ -9,6 +9,7 @@ import rankshift
 from rankshift import InputError, api, load_config
 from rankshift.commands import sweep
 from rankshift.commands.evaluate import evaluate
+from rankshift.preflight import check
 from rankshift.preflight.branch import warn_of_new_defaults
 from rankshift.preflight.resume import Resume
 from rankshift.storage import files, sweep_folder
@@ -80,7 +81,7 @@ def test_an_older_run_goes_on_with_its_own_defaults(file, command, monkeypatch):
     def check_inputs(config, *_, **__):
         raise InputError(f"it got {in_force(config)}")
 
-    monkeypatch.setattr(api, "check_inputs", check_inputs)
+    monkeypatch.setattr(check, "check_inputs", check_inputs)
     monkeypatch.setattr(api.slurm.Submission, "check", lambda _: None)
     store_as_released(file)
     with pytest.raises(InputError, match=re.escape(f"it got {FORMER}")):
@@ -161,11 +162,11 @@ def test_a_branch_gets_todays_defaults_and_is_told_of_its_parents(file, tmp_path
 def test_a_run_that_joins_an_older_sweep_gets_the_defaults_of_the_others(file, monkeypatch):
     seen = []
 
-    def check_inputs(config, **_):
+    def check_inputs(config, *_, **__):
         seen.append(in_force(config))
         raise InputError("far enough")
 
-    monkeypatch.setattr(sweep, "check_inputs", check_inputs)
+    monkeypatch.setattr(check, "check_inputs", check_inputs)
     root = file.with_name("sweep")
     path = file.with_name("sweep.yaml")
     path.write_text(json.dumps({"base": str(file), "output": str(root), "grid": {"seed": [1]}}))

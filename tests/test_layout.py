@@ -9,11 +9,26 @@ from rankshift.config.engines import SAMPLERS, TRAINERS
 SOURCE = jobs.ROOT / "toolkit/rankshift"
 FILES = {path.relative_to(SOURCE): path.read_text() for path in SOURCE.rglob("*.py")}
 PAGE = (jobs.ROOT / "docs/architecture.md").read_text().partition("## Layout")[2].split("\n## ")[0]
-ORDER = [
-    name
-    for row in re.findall(r"^\| (`.*?) \|", PAGE, re.MULTILINE)
-    for name in re.findall(r"`(\w+)", row)
-]
+FIRST_COLUMN = re.findall(r"^\| (`.*?) \|", PAGE, re.MULTILINE)
+ORDER = re.findall(r"`(\w+)", " ".join(FIRST_COLUMN))
+
+WAYS_IN = ("api.py", "cli.py", "commands/", "slurm/queued.py")
+MAKERS = ("config/", "preflight/", "commands/")
+# For each function that loads, checks or changes a config: the files that may call it.
+CALLERS = {
+    "load_config": (*WAYS_IN, "storage/run_folder.py"),
+    "load_changed": MAKERS,
+    "with_defaults": (*MAKERS, "storage/run_folder.py"),
+    "model_validate": MAKERS,
+    # An environment's library has pydantic models of its own.
+    "model_copy": (*MAKERS, "environments/"),
+    "with_variables": ("preflight/inputs.py", "launch/join.py"),
+    "check_run": ("api.py", "commands/sweep.py", "launch/claim.py"),
+    "Resume": ("preflight/check.py",),
+    "check_settings": ("preflight/resume.py",),
+    "check_inputs": ("preflight/check.py",),
+    "settle_config": ("preflight/check.py",),
+}
 
 
 def part_of(path):
@@ -21,11 +36,25 @@ def part_of(path):
 
 
 def imported(text):
+    """Yield the name of each part of rankshift that this source imports."""
     for node in ast.walk(ast.parse(text)):
-        if isinstance(node, ast.ImportFrom) and node.module.startswith("rankshift"):
-            yield from node.module.split(".")[1:2] or (alias.name for alias in node.names)
+        if isinstance(node, ast.ImportFrom):
+            names = [f"{node.module}.{alias.name}" for alias in node.names]
         elif isinstance(node, ast.Import):
-            yield from (a.name.split(".")[1] for a in node.names if a.name.startswith("rankshift."))
+            names = [alias.name for alias in node.names]
+        else:
+            continue
+        for name in names:
+            if name.startswith("rankshift."):
+                yield name.split(".")[1]
+
+
+def called(text):
+    for node in ast.walk(ast.parse(text)):
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
+            yield node.func.id
+        elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+            yield node.func.attr
 
 
 def test_the_docs_say_what_each_part_is_for():
@@ -33,14 +62,25 @@ def test_the_docs_say_what_each_part_is_for():
 
 
 def test_imports_run_down_that_list():
-    upward = [
-        f"{path} imports {other}"
-        for path, text in FILES.items()
-        for other in imported(text)
-        if part_of(path) in ORDER and other in ORDER[: ORDER.index(part_of(path))]
-    ]
+    upward = []
+    for path, text in FILES.items():
+        if part_of(path) in ORDER:
+            above = ORDER[: ORDER.index(part_of(path))]
+            upward += [f"{path} imports {other}" for other in imported(text) if other in above]
     assert not upward
     assert ORDER.index("engines") < ORDER.index("train")
+
+
+def test_a_config_is_checked_in_one_place_and_handed_down():
+    seen = set()
+    strays = []
+    for path, text in FILES.items():
+        for name in CALLERS.keys() & called(text):
+            seen.add(name)
+            if not str(path).startswith(CALLERS[name]):
+                strays.append(f"{path} calls {name}")
+    assert strays == []
+    assert seen == set(CALLERS)
 
 
 def test_only_the_table_of_engines_knows_them_by_name():

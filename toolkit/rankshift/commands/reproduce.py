@@ -12,7 +12,7 @@ from rankshift.config.private import public_values
 from rankshift.config.rules import OnResume
 from rankshift.config.settings import rule_of, without_idle_settings
 from rankshift.errors import InputError, JobError
-from rankshift.preflight.settings import as_it_runs
+from rankshift.preflight.replay import without_sampler_settings
 from rankshift.printing import log
 from rankshift.storage import code, new_folder, parent
 from rankshift.storage.archives import read_samples
@@ -33,16 +33,23 @@ _SCHEDULE_METRICS = (
 _SCHEDULE_FACTS = ("format", "defaults", "hardware.workers", "hardware.nodes")
 # A reproduction sets these itself, to what they came to in the original.
 _SET_ANEW = (
-    *("epochs", "rollout.replay_from", "checkpoint.start_from"),
-    *("ranks.threads", "offload.gpu_fraction"),
+    "epochs",
+    "rollout.replay_from",
+    "checkpoint.start_from",
+    "ranks.threads",
+    "offload.gpu_fraction",
 )
 _NOT_REPLAYED = ("sha256.rewards", "sha256.code", "sha256.eval", "sha256.frozen", "versions.vllm")
 
 
 def reproduce(root: Path, overrides: list[str], submit: bool, run: Callable[..., object]) -> None:
-    """`run` takes a config and its code. Raises JobError unless it gives the same weights."""
+    """Repeat a finished run, and raise JobError unless it ends on the same weights.
+
+    `run` takes a config and its code, and returns when the run has ended.
+    """
     original = RunFolder.existing(root)
-    if not (summary := original.read_summary()):
+    summary = original.read_summary()
+    if not summary:
         raise InputError(f"{root} has not finished, so there are no weights to compare with.")
     if not summary["steps"]:
         raise InputError(f"{root} holds an evaluation, so there are no weights to compare with.")
@@ -63,7 +70,8 @@ def reproduce(root: Path, overrides: list[str], submit: bool, run: Callable[...,
 
 
 def _compare(original: RunFolder, again: RunFolder) -> None:
-    expected, found = ((f.read_summary() or {})["weights_sha256"] for f in (original, again))
+    expected = (original.read_summary() or {})["weights_sha256"]
+    found = (again.read_summary() or {})["weights_sha256"]
     if found == expected:
         log.info(f"reproduced: the weights are the same bits (SHA-256 {expected})")
         return
@@ -76,13 +84,15 @@ def _compare(original: RunFolder, again: RunFolder) -> None:
     changes = list(_differences(_facts(original, is_replay), _facts(again, is_replay)))
     if is_replay:
         changes = [line for line in changes if not line.startswith(_NOT_REPLAYED)]
-    reason = "Inputs, settings, library versions and hardware are the same."
-    lines = ["What differs, as original -> now:", *changes] if changes else [reason]
-    raise JobError(f"not reproduced: {_first_difference(original, again)}. " + "\n  ".join(lines))
+    if changes:
+        reason = "\n  ".join(["What differs, as original -> now:", *changes])
+    else:
+        reason = "Inputs, settings, library versions and hardware are the same."
+    raise JobError(f"not reproduced: {_first_difference(original, again)}. {reason}")
 
 
 def _facts(folder: RunFolder, is_replay: bool) -> dict[str, Any]:
-    """Its manifest, with only those settings that bear on what is learned."""
+    """Return a run's manifest, with only those settings that bear on what is learned."""
     config = Config.model_validate(without_idle_settings(folder.read_config()))
     public = Config.model_validate(public_values(config))
     settings = {}
@@ -104,7 +114,8 @@ def _config_to_repeat(original: RunFolder, overrides: list[str], submit: bool) -
     values["ranks"] |= {"policy": "elastic", "trainers": None, "script": None}
     if not submit or config.slurm.gpus_per_node:
         values["ranks"]["workers"] = "auto"
-    if checkpoint := original.start_checkpoint():
+    checkpoint = original.start_checkpoint()
+    if checkpoint:
         values["checkpoint"]["start_from"] = str(parent.place_of(original, checkpoint).resolve())
     if config.reproducible:
         values["ranks"]["threads"] = manifest["threads"]
@@ -116,25 +127,17 @@ def _config_to_repeat(original: RunFolder, overrides: list[str], submit: bool) -
     if any(override.startswith("slurm.site=") for override in overrides):
         # A profile fills only the keys that are left out.
         values["slurm"] = {key: values["slurm"][key] for key in ("nodes", "time")}
-    return as_it_runs(load_config(values, overrides))
+    return without_sampler_settings(load_config(values, overrides))
 
 
 def _first_difference(first: RunFolder, second: RunFolder) -> str:
+    """Say at which step two runs part, and in what."""
     pairs = itertools.zip_longest(first.read_metrics(), second.read_metrics())
     for step, (before, after) in enumerate(pairs):
         if before is None or after is None:
             return f"step {step} is the first that differs: only one of the runs has it"
-        archives = first.archive(step), second.archive(step)
-        samples = [
-            list(read_samples([path])) for path in archives if all(map(Path.exists, archives))
-        ]
-        fields = [
-            key
-            for a, b in zip(*samples, strict=False)
-            for key in a
-            if a[key] not in (b.get(key), None, {})
-        ]
-        learned = (k for k in before if k in after and not k.startswith(_SCHEDULE_METRICS))
+        fields = _differing_fields(first.archive(step), second.archive(step))
+        learned = [key for key in before if key in after and not key.startswith(_SCHEDULE_METRICS)]
         metrics = [key for key in learned if before[key] != after[key]]
         if fields or metrics:
             where = f"the samples' {fields[0]}" if fields else metrics[0]
@@ -142,7 +145,20 @@ def _first_difference(first: RunFolder, second: RunFolder) -> str:
     return "every step's samples and metrics agree, and the last update's weights do not"
 
 
+def _differing_fields(first: Path, second: Path) -> list[str]:
+    """List the fields in which two archives' samples differ, but for those empty in the first."""
+    if not (first.exists() and second.exists()):
+        return []
+    fields = []
+    for before, after in zip(read_samples([first]), read_samples([second]), strict=False):
+        for key, value in before.items():
+            if value not in (after.get(key), None, {}):
+                fields.append(key)
+    return fields
+
+
 def _differences(before: Any, after: Any, key: str = "") -> Iterator[str]:
+    """Yield a line for each value in which two manifests differ."""
     if key in _SCHEDULE_FACTS or before == after:
         return
     if isinstance(before, dict) and isinstance(after, dict):

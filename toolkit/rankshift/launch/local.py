@@ -1,7 +1,7 @@
 """Starts a job's ranks on this host, and passes on what they print."""
 
+import math
 import os
-import pickle
 import signal
 import subprocess
 import sys
@@ -16,9 +16,9 @@ from rankshift import signals
 from rankshift.config import Config
 from rankshift.config.loading import dump_config
 from rankshift.errors import InputError, JobError, StoppedError
-from rankshift.hub.start import Inputs
+from rankshift.launch.handoff import OWN_LAUNCH, Handoff
 from rankshift.launch.mpi_library import local_launcher
-from rankshift.launch.task import OWN_LAUNCH
+from rankshift.preflight.check import CheckedRun
 from rankshift.processes import (
     BATCH_JOB,
     allowed_cores,
@@ -41,43 +41,48 @@ ONE_HOST = {
 
 
 def local_workers(config: Config) -> int:
-    """`per_gpu` ranks for each GPU, or one for each core where there is no GPU."""
+    """Count the ranks to start: `per_gpu` for each GPU, or one for each core without GPUs."""
     from rankshift.device import visible_gpus  # torch takes seconds to import
 
-    gpus, ranks = visible_gpus(), config.ranks
+    gpus = visible_gpus()
+    ranks = config.ranks
     if ranks.workers == "auto":
-        threads = 1 if ranks.threads == "auto" else ranks.threads
-        # A rank without a group to generate would only cost memory.
-        useful = max(2, config.rollout.prompts_per_step)
-        cell = config.rollout.tensor_parallel
-        cells = max(1, min(len(allowed_cores()) // threads // cell, useful))
-        return gpus * ranks.per_gpu or cells * cell
-    if 0 < gpus * ranks.per_gpu < ranks.workers:
+        return gpus * ranks.per_gpu if gpus else _cpu_workers(config)
+    if gpus and gpus * ranks.per_gpu < ranks.workers:
+        needed = math.ceil(ranks.workers / gpus)
         raise InputError(
             f"ranks.workers is {ranks.workers}, and the {gpus} GPUs here take {ranks.per_gpu} "
-            f"each. To share them, set ranks.per_gpu={-(-ranks.workers // gpus)}. To run on the "
+            f"each. To share them, set ranks.per_gpu={needed}. To run on the "
             "CPU, set CUDA_VISIBLE_DEVICES to nothing."
         )
     return ranks.workers
+
+
+def _cpu_workers(config: Config) -> int:
+    threads = 1 if config.ranks.threads == "auto" else config.ranks.threads
+    cell = config.rollout.tensor_parallel
+    possible_cells = len(allowed_cores()) // threads // cell
+    # A rank without a group to generate would only cost memory.
+    useful_cells = max(2, config.rollout.prompts_per_step)
+    return max(1, min(possible_cells, useful_cells)) * cell
 
 
 @contextmanager
 def _started(
     workers: int, rank: list[str], env: dict[str, str], pipe: str
 ) -> Iterator[tuple[subprocess.Popen[bytes], Iterator[str]]]:
-    """The launcher, and the lines that it and its ranks print.
+    """Start the launcher. Yields its process, and the lines that it and its ranks print.
 
     Ranks write to a named pipe of ours, since mpiexec.gforker (MPICH 5.0) closes their output at
     its first byte outside ASCII.
     """
     os.mkfifo(pipe)
+    into_the_pipe = ["/bin/sh", "-c", 'exec "$@" >"$0" 2>&1', pipe]
+    command = [*local_launcher(), "-n", str(workers), *into_the_pipe, *rank]
     with (
         open(os.open(pipe, os.O_RDWR), errors="replace") as output,
         subprocess.Popen(
-            [
-                *(*local_launcher(), "-n", str(workers)),
-                *("/bin/sh", "-c", 'exec "$@" >"$0" 2>&1', pipe, *rank),
-            ],
+            command,
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
@@ -94,8 +99,10 @@ def _started(
                 file.write(_END)
 
         def lines() -> Iterator[str]:
-            while not (line := output.readline()).endswith(_END):
+            line = output.readline()
+            while not line.endswith(_END):
                 yield line
+                line = output.readline()
             yield from line.removesuffix(_END).splitlines()
 
         threading.Thread(target=mark_the_end, args=[os.dup(output.fileno())], daemon=True).start()
@@ -107,14 +114,14 @@ def _started(
             raise
 
 
-def launch(config: Config, inputs: Inputs, workers: int, show: Callable[[str], None]) -> None:
+def launch(run: CheckedRun, workers: int, show: Callable[[str], None]) -> None:
     """Run the job to its end, giving each line of its output to `show`."""
-    folder = RunFolder(config.output)
+    folder = RunFolder(run.config.output)
     earlier = len(attempts.read(folder))
     caught: list[signal.Signals] = []
 
     def pass_on(launcher: int, number: signal.Signals) -> None:
-        """Rank 0 has all ranks save. A repeated signal kills, as does one before the start."""
+        """Ask rank 0 to save and stop. A repeated signal kills, as does one before the start."""
         starts = attempts.read(folder)[earlier:]
         with suppress(ProcessLookupError):
             if starts and number not in caught:
@@ -124,29 +131,49 @@ def launch(config: Config, inputs: Inputs, workers: int, show: Callable[[str], N
         caught.append(number)
 
     with tempfile.TemporaryDirectory(prefix="rankshift-") as private:
-        Path(settings := f"{private}/config.yaml").write_text(dump_config(config))
-        Path(private, "inputs").write_bytes(pickle.dumps(inputs))
-        rank = [sys.executable, "-P", "-u", "-m", "rankshift", "run", settings]
-        env = (
-            clean_environment() | ONE_HOST | {OWN_LAUNCH: private, BATCH_JOB: batch_job_id() or ""}
-        )
+        handoff = Handoff(Path(private))
+        handoff.write_run(run)
+        config_file = Path(private, "config.yaml")
+        config_file.write_text(dump_config(run.config))
+        rank = [sys.executable, "-P", "-u", "-m", "rankshift", "run", str(config_file)]
+        env = clean_environment() | ONE_HOST
+        env[OWN_LAUNCH] = private
+        env[BATCH_JOB] = batch_job_id() or ""
         with (
             _started(workers, rank, env, f"{private}/output") as (job, output),
             signals.handled(partial(pass_on, job.pid), signal.SIGINT),
         ):
             for line in output:
                 show(line.rstrip("\n"))
-        if (refusal := Path(private, "refusal")).exists():
-            raise pickle.loads(refusal.read_bytes())
-    if len(lines := attempts.read(folder)) > earlier and lines[-1]["event"] == "stopped":
-        caught.insert(0, signal.Signals[lines[-1]["signal"]])
-    if caught and (job.returncode or not folder.summary.exists()):
-        stop = StoppedError(caught[-1], folder.saved_steps())
-        if len(lines) > earlier and lines[-1]["event"] == "start":
-            attempts.note(folder, "stopped", signal=stop.by.name, steps=stop.steps)
-        if stop.by == signal.SIGINT:
-            show(f"stopped: {stop}")
-            raise KeyboardInterrupt
-        raise stop
-    if job.returncode or not folder.summary.exists():
+        handoff.raise_refusal()
+
+    if job.returncode == 0 and folder.summary.exists():
+        return
+    stop = _find_stop(folder, earlier, caught)
+    if stop is None:
         raise JobError(folder.describe_failure(f"the job ended with status {job.returncode}"))
+    if stop.by == signal.SIGINT:
+        show(f"stopped: {stop}")
+        raise KeyboardInterrupt
+    raise stop
+
+
+def _find_stop(
+    folder: RunFolder, earlier: int, caught: list[signal.Signals]
+) -> StoppedError | None:
+    """Find the signal that has ended a job early, and record it if the ranks could not.
+
+    The first `earlier` lines of the attempts are other jobs'. `caught` holds our own signals.
+    """
+    lines = attempts.read(folder)[earlier:]
+    last_event = lines[-1]["event"] if lines else None
+    if caught:
+        by = caught[-1]
+    elif last_event == "stopped":
+        by = signal.Signals[lines[-1]["signal"]]
+    else:
+        return None
+    stop = StoppedError(by, folder.saved_steps())
+    if last_event == "start":
+        attempts.note(folder, "stopped", signal=stop.by.name, steps=stop.steps)
+    return stop

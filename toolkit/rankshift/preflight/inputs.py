@@ -14,28 +14,33 @@ from rankshift.data.rows import Row
 from rankshift.errors import InputError
 from rankshift.hub.start import Inputs
 from rankshift.models.files import ModelFiles, locate
-from rankshift.preflight import internals, libraries
-from rankshift.preflight.branch import weights_in
+from rankshift.preflight import internals, libraries, replay
 from rankshift.preflight.frozen_models import find_frozen
 from rankshift.preflight.own_code import OwnCode
-from rankshift.preflight.resume import Resume
-from rankshift.preflight.settings import as_it_runs
 from rankshift.scoring.references import doubter
 from rankshift.storage import files
 from rankshift.storage.code import Code
-from rankshift.storage.run_folder import RunFolder
 
 _TRAINING = "data.path"
 
 
 def check_inputs(
-    config: Config, code: Code | None = None, with_weights: bool = True, keep_rows: bool = True
+    config: Config,
+    code: Code | None = None,
+    revision: str | None = None,
+    with_weights: bool = True,
+    keep_rows: bool = True,
 ) -> Inputs:
-    """A dry run needs no weights, and only a job that starts on this host needs the rows."""
-    config = with_variables(as_it_runs(config))
+    """Find and check the model, the data and the user's code.
+
+    `revision` is the model's commit, where the config names none. A dry run needs no weights, and
+    only a job that starts on this host needs the rows.
+    """
+    config = with_variables(config)
+    revision = config.model.revision or revision
     libraries.check(config)
     if config.rollout.replay_from:
-        return _of_replay(config, code or {}, with_weights)
+        return _inputs_of_replay(config, code or {}, revision, with_weights)
     views = _views_with_data(config)
     readers = {}
     for key, view in views.items():
@@ -44,8 +49,8 @@ def check_inputs(
                 readers[key] = Reader(view.data, needs_prompts=not config.has_environments)
     with closing(OwnCode(config, code or {}, runs_here=keep_rows)) as own:
         hashes = own.check()
-        model = _locate(config, with_weights)
-        tokenizer = _tokenizer(config, model, own.tool_schemas)
+        model = locate(config.model.name, with_weights, revision)
+        tokenizer = _check_model(config, model, own.tool_schemas)
         frozen = find_frozen(config, model, tokenizer, with_weights)
         datasets = {
             key: _read(key, view, readers.get(key), tokenizer, own, keep_rows)
@@ -60,14 +65,15 @@ def check_inputs(
         hashes["eval"] = " ".join(each.sha256 for each in eval_data)
     if with_weights and frozen:
         hashes["frozen"] = {name: each.sha256() for name, each in frozen.items()}
-    hashes = _with_model(config, model, hashes) if with_weights else hashes
+    if with_weights:
+        hashes["model"] = _model_hashes(config, model)
     return Inputs(
         model, data, eval_data, own.tool_schemas, own.code, hashes, frozen, frozenset(own.modules)
     )
 
 
 def _views_with_data(config: Config) -> dict[str, Config]:
-    """The run as its training data and each held-out set see it, by the key that names them."""
+    """Return the config as the training data and each held-out set see it, by their keys."""
     views = {} if config.eval.only else {_TRAINING: config}
     for name, view in config.eval_sets.items():
         views[f"eval.sets.{name}" if name else "eval.path"] = view
@@ -105,59 +111,41 @@ def _own_tasks(view: Config, own: OwnCode, most: int | None) -> Dataset:
     return Dataset.of_tasks(None)
 
 
-def check_disk(config: Config, inputs: Inputs) -> None:
-    """Before a settled config is queued. The job checks again as it starts."""
-    from rankshift.models.shape import Shape  # torch takes seconds to import
-    from rankshift.preflight.disk_plan import DiskPlan
-
-    shape = Shape.of(inputs.model.folder, config, inputs.frozen)
-    DiskPlan(config, shape, config.slurm.gpus_per_node > 0).check()
-
-
-def _of_replay(config: Config, code: Code, with_weights: bool) -> Inputs:
-    """It needs neither the data nor the rewards and tools."""
-    with _about("rollout.replay_from"):
-        source = RunFolder.existing(config.rollout.replay_from or "")
-    stored = (source.read_manifest() or {})["sha256"]
+def _inputs_of_replay(
+    config: Config, code: Code, revision: str | None, with_weights: bool
+) -> Inputs:
+    """Check a replay's inputs, among which are neither the data nor the rewards and tools."""
+    manifest = replay.source_of(config).read_manifest() or {}
     with closing(OwnCode(config, code)) as own:
-        hashes = own.check() | {"data": stored["data"]}
+        hashes = own.check()
+    hashes["data"] = manifest["sha256"]["data"]
     internals.check(config)
-    model = _locate(config, with_weights)
+    model = locate(config.model.name, with_weights, revision)
     if with_weights:
-        hashes = _with_model(config, model, hashes)
-        if weights_in(hashes["model"]) != weights_in(stored["model"]):
-            raise InputError(
-                f"model.name: {config.model.name} is not the model from which {source.root} "
-                "started. A replay trains that model on its own samples."
-            )
+        hashes["model"] = _model_hashes(config, model)
     return Inputs(model, None, [], [], own.code, hashes, modules=frozenset(own.modules))
 
 
-def _locate(config: Config, with_weights: bool) -> ModelFiles:
-    """A resume stays with its commit, wherever the hub's branch has moved."""
-    revision = config.model.revision or Resume(config).revision
-    return locate(config.model.name, with_weights, revision)
-
-
-def _with_model(config: Config, model: ModelFiles, hashes: dict[str, Any]) -> dict[str, Any]:
-    """Refuses a resume with other inputs."""
-    hashes = hashes | {"model": model.sha256()}
-    if template := config.model.chat_template:
-        hashes["model"]["model.chat_template"] = files.sha256(Path(template))
-    Resume(config).check_unchanged(hashes)
+def _model_hashes(config: Config, model: ModelFiles) -> dict[str, str]:
+    hashes = model.sha256()
+    if config.model.chat_template:
+        hashes["model.chat_template"] = files.sha256(Path(config.model.chat_template))
     return hashes
 
 
 @contextmanager
 def _about(key: str) -> Iterator[None]:
+    """Put this key before the message of a refusal, unless that names a key of `data` itself."""
     try:
         yield
     except InputError as error:
-        raise InputError(error if str(error).startswith("data.") else f"{key}: {error}") from None
+        if str(error).startswith("data."):
+            raise InputError(error) from None
+        raise InputError(f"{key}: {error}") from None
 
 
-def _tokenizer(config: Config, model: ModelFiles, tools: list[dict[str, Any]]) -> Any:
-    """Once the model has been found fit for the tools, the adapter and the engine."""
+def _check_model(config: Config, model: ModelFiles, tools: list[dict[str, Any]]) -> Any:
+    """Refuse a model that is unfit for the tools, adapter or engine. Returns its tokenizer."""
     internals.check(config)
     # transformers takes seconds to import.
     from rankshift.chat.format import ChatFormat
@@ -170,6 +158,7 @@ def _tokenizer(config: Config, model: ModelFiles, tools: list[dict[str, Any]]) -
         with _about(next(filter(config.get, keys))):
             ChatFormat(tokenizer).check()
     check_model(model.folder, config)
-    if check := config.rollout.traits.check:
-        pkgutil.resolve_name(check)(model.folder, config.rollout)
+    if config.rollout.traits.check:
+        check_engine = pkgutil.resolve_name(config.rollout.traits.check)
+        check_engine(model.folder, config.rollout)
     return tokenizer

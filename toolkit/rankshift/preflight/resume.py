@@ -17,9 +17,12 @@ _CHANGED = "has changed since the run started"
 
 
 class Resume:
+    """Compares a config with what its output folder holds, which may be nothing."""
+
     def __init__(self, config: Config) -> None:
-        self._folder = folder = RunFolder(config.output)
+        folder = RunFolder(config.output)
         manifest = folder.read_manifest()
+        self._folder = folder
         self._summary = folder.read_summary() if manifest else None
         self._manifest: dict[str, Any] = {}
         self.earlier: Config | None = None
@@ -34,28 +37,36 @@ class Resume:
         self.config = with_defaults(config, self.defaults)
         """The config to go on with."""
         self._config = self.config
+        """The same config with its steps filled in, as soon as they are known."""
         lacks_steps = config.epochs and not config.steps
         if lacks_steps and self.earlier and self.earlier.epochs == config.epochs:
-            self._config = self.config.model_copy(update={"steps": self.earlier.steps})
+            self._note_steps(self.earlier.steps)
 
     @property
     def revision(self) -> str | None:
+        """The model's commit that the run began with, wherever the hub's branch has moved since."""
         if self.earlier and self.earlier.model.name == self._config.model.name:
             return self.earlier.model.revision
         return None
 
     @property
-    def frozen(self) -> dict[str, Any]:
-        """The thread count and GPU fraction that a reproducible run started with, and must keep."""
-        if not (self.earlier and self._config.reproducible):
-            return {}
-        return {
-            "threads": self._manifest["threads"],
-            "fraction": self._manifest.get("gpu_fraction", 0.0),
-        }
+    def earlier_threads(self) -> int | None:
+        """The thread count that a reproducible run began with, and must keep."""
+        if self.earlier and self._config.reproducible:
+            return self._manifest["threads"]
+        return None
+
+    @property
+    def earlier_gpu_fraction(self) -> float | None:
+        """The GPU's share of the update that a reproducible run began with, and must keep."""
+        if self.earlier and self._config.reproducible:
+            return self._manifest.get("gpu_fraction", 0.0)
+        return None
 
     def check_settings(self) -> None:
-        config, earlier = self._config, self.earlier
+        """Refuse a setting that has no effect, or that a resume may not change."""
+        config = self._config
+        earlier = self.earlier
         if earlier and earlier.eval.only != config.eval.only:
             kind = "an evaluation" if earlier.eval.only else "a trained run"
             raise InputError(
@@ -65,13 +76,27 @@ class Resume:
         check_settings(config, earlier)
         if earlier:
             self._check_parent()
-        if earlier and config.steps:
-            self._check_effects(earlier)
+        self._check_effects()
 
     def is_finished(self) -> bool:
-        """Whether the folder holds all the steps. Refuses one that the run may not write in."""
-        config, folder, summary = self._config, self._folder, self._summary
+        """Check the settings and the folder, and return whether the folder holds all the steps."""
         self.check_settings()
+        return self._holds_all_steps()
+
+    def is_finished_at(self, steps: int) -> bool:
+        """Repeat those parts of `is_finished` that need the steps, once the data has given them."""
+        self._note_steps(steps)
+        self._check_effects()
+        return self._holds_all_steps()
+
+    def _note_steps(self, steps: int) -> None:
+        self._config = self.config.model_copy(update={"steps": steps})
+
+    def _holds_all_steps(self) -> bool:
+        """Whether no step is left. If one is, refuses a folder that the run may not write in."""
+        config = self._config
+        folder = self._folder
+        summary = self._summary
         done = summary["steps"] if summary else folder.saved_steps()
         if self.earlier and 0 < config.steps < done:
             raise InputError(
@@ -79,7 +104,10 @@ class Resume:
                 "Choose another output."
             )
         if summary and summary["steps"] == config.steps and (config.steps or config.eval.only):
-            if config.eval.only or not (damage := folder.damage_to_model()):
+            if config.eval.only:
+                return True
+            damage = folder.damage_to_model()
+            if not damage:
                 return True
             if folder.saved_steps() != config.steps:
                 log.warning(f"{damage} No checkpoint is left to write it from.")
@@ -96,7 +124,7 @@ class Resume:
         return False
 
     def _would_start_over(self, earlier: Config) -> bool:
-        """Steps since the last checkpoint are done again. Those that were once safe are not."""
+        """Whether the run would have to repeat steps that a checkpoint once held."""
         folder = self._folder
         if self._summary:
             return folder.saved_steps() < self._summary["steps"]
@@ -121,9 +149,12 @@ class Resume:
             "would have no effect. To branch, choose another output."
         )
 
-    def _check_effects(self, earlier: Config) -> None:
-        """Of the keys that a resume may change as long as nothing follows from it."""
+    def _check_effects(self) -> None:
+        """Check the keys that a resume may change only as long as nothing follows from it."""
         config = self._config
+        earlier = self.earlier
+        if not (earlier and config.steps):
+            return
         # It may be named for the first time: Unicode stays Unicode, and release 0.1.0 guessed it.
         if earlier.data.encoding not in (None, config.data.encoding):
             raise InputError(
@@ -155,9 +186,11 @@ class Resume:
             )
 
     def check_unchanged(self, hashes: dict[str, Any]) -> None:
-        """Refuse other inputs."""
-        config, earlier = self._config, self._manifest.get("sha256", {})
-        if len({each.get("eval") for each in (earlier, hashes)} - {None}) > 1:
+        """Refuse inputs that differ from those which the run began with, or warn of them."""
+        config = self._config
+        earlier = self._manifest.get("sha256", {})
+        held_out = {earlier.get("eval"), hashes.get("eval")} - {None}
+        if len(held_out) > 1:
             log.warning("the held-out prompts have changed. eval.jsonl keeps the earlier results.")
         if earlier and not are_the_same(hashes["model"], earlier["model"]):
             raise InputError(f"{config.model.name} {_CHANGED}. {_RESTORE}")
@@ -167,7 +200,8 @@ class Resume:
         for name, found in earlier.get("frozen", {}).items():
             if not are_the_same(hashes["frozen"][name], found):
                 raise InputError(f"{config.frozen_models[name]} {_CHANGED}. Restore it.")
-        if any(hashes[part] != earlier[part] for part in earlier.keys() & {"rewards", "code"}):
+        code_parts = earlier.keys() & {"rewards", "code"}
+        if any(hashes[part] != earlier[part] for part in code_parts):
             change = f"the code of the rewards, tools, loss or advantage {_CHANGED}."
             if config.reproducible:
                 raise InputError(f"{change} {_RESTORE}")

@@ -9,24 +9,15 @@ from rankshift.config.private import HIDDEN, private_settings, public_values
 from rankshift.config.rules import OnResume, Scope
 from rankshift.config.settings import Setting, settings_of, why_idle, without_idle_settings
 from rankshift.errors import InputError
-from rankshift.storage.run_folder import RunFolder
-
-_NO_SAMPLER = {"engine", "engine_args", "tensor_parallel", "order", "max_age"}
-
-
-def as_it_runs(config: Config) -> Config:
-    """A replay trains on the stored steps as they are, whichever engine and order made them."""
-    if not config.rollout.replay_from:
-        return config
-    fields = type(config.rollout).model_fields
-    defaults = {name: fields[name].get_default(call_default_factory=True) for name in _NO_SAMPLER}
-    return config.model_copy(update={"rollout": config.rollout.model_copy(update=defaults)})
+from rankshift.preflight import replay
 
 
 def check_settings(config: Config, earlier: Config | None) -> None:
-    """`earlier` is the config of the run that this one resumes."""
+    """Refuse a setting that would not be obeyed. `earlier` is the config of the run to resume."""
     if earlier:
-        _check_resume(as_it_runs(config), as_it_runs(earlier))
+        _check_resume(
+            replay.without_sampler_settings(config), replay.without_sampler_settings(earlier)
+        )
     elif config.rollout.replay_from:
         _check_replay(config)
     else:
@@ -37,7 +28,7 @@ def check_settings(config: Config, earlier: Config | None) -> None:
 
 
 class _Comparison:
-    """With the config of a stored run, whose private values this user may not be able to read."""
+    """Compares a config with a stored run's, whose private values may be hidden from this user."""
 
     def __init__(self, config: Config, stored: Config) -> None:
         self._ours = config.model_dump()
@@ -58,7 +49,7 @@ class _Comparison:
 
 
 def _value(values: dict[str, Any], setting: Setting) -> Any:
-    """Of the setting's key. For one inside a reward or a set, that is the whole list's."""
+    """Look up a setting's value. For a key inside a reward or a set, that is the whole list."""
     return reduce(getitem, setting.schema_key.split("."), values)
 
 
@@ -66,7 +57,8 @@ def _check_has_effect(setting: Setting, config: Config) -> None:
     # The config.yaml of an older run names every key, with the defaults of its time.
     if setting.is_default or setting.is_former_default or setting.field.is_required():
         return
-    if reason := why_idle(setting, config):
+    reason = why_idle(setting, config)
+    if reason:
         raise InputError(f"{setting.key} has no effect {reason}. Leave it out.")
 
 
@@ -89,10 +81,7 @@ def _check_resume(config: Config, earlier: Config) -> None:
 
 
 def _check_replay(config: Config) -> None:
-    try:
-        source = RunFolder.existing(config.rollout.replay_from or "")
-    except InputError as error:
-        raise InputError(f"rollout.replay_from: {error}") from None
+    source = replay.source_of(config)
     comparison = _Comparison(config, source.read_config())
     for setting in settings_of(config):
         rule = setting.rule

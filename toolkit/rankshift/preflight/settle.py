@@ -2,49 +2,38 @@
 
 import math
 from pathlib import Path
-from typing import NamedTuple
 
 from rankshift.config import Config
 from rankshift.errors import InputError
 from rankshift.hub.start import Inputs, Origin
-from rankshift.preflight.branch import find_origin, warn_of_new_defaults
-from rankshift.preflight.resume import Resume
-from rankshift.preflight.settings import as_it_runs
+from rankshift.preflight.branch import warn_of_new_defaults
 from rankshift.printing import log
 from rankshift.storage.run_folder import RunFolder
 
 
-class Settled(NamedTuple):
-    config: Config
-    origin: Origin
+def settle_config(config: Config, inputs: Inputs, origin: Origin, earlier: Config | None) -> Config:
+    """Fill in what the config leaves open. Settling the result again changes nothing.
 
-
-def settle(config: Config, inputs: Inputs) -> Settled:
-    """A settled config settles as itself."""
-    resume = Resume(config)
-    resume.check_settings()
-    origin = find_origin(config, inputs, is_resume=bool(resume.earlier))
-    if origin.checkpoint and not resume.earlier:
+    `earlier` is the config of the run that this one resumes.
+    """
+    if origin.checkpoint and not earlier:
         warn_of_new_defaults(config, Path(origin.checkpoint))
     revision = inputs.model.commit or config.model.revision
     settled = {
-        "steps": _steps(config, inputs, origin, resume.earlier),
+        "steps": _count_steps(config, inputs, origin, earlier),
         "model": config.model.model_copy(update={"revision": revision}),
         "checkpoint": config.checkpoint.model_copy(update={"start_from": origin.checkpoint}),
     }
-    config = as_it_runs(config).model_copy(update=settled)
+    config = config.model_copy(update=settled)
     if origin.checkpoint and origin.step >= config.steps:
         raise InputError(
             f"steps is {config.steps}, and {origin.checkpoint} already holds {origin.step}. A "
             "branch counts on from there."
         )
-    # Its refusals may have waited for the steps.
-    if not Resume(config).is_finished() and config.rollout.replay_from:
-        _check_stored_steps(config, origin)
-    return Settled(config, origin)
+    return config
 
 
-def _steps(config: Config, inputs: Inputs, origin: Origin, earlier: Config | None) -> int:
+def _count_steps(config: Config, inputs: Inputs, origin: Origin, earlier: Config | None) -> int:
     if not config.epochs:
         return config.steps
     if not inputs.data:
@@ -61,14 +50,8 @@ def _steps(config: Config, inputs: Inputs, origin: Origin, earlier: Config | Non
     )
 
 
-def _check_stored_steps(config: Config, origin: Origin) -> None:
-    source = RunFolder(config.rollout.replay_from or "")
-    for step in range(origin.step, config.steps):
-        if not source.archive(step).exists():
-            raise InputError(f"rollout.replay_from: {source.archive(step)} is missing.")
-
-
 def warn_of_idle_steps(config: Config) -> None:
+    """Warn if the learning rate reaches 0 before the run's last step."""
     until = config.decay_until
     if until and until < config.steps and not config.train.min_rate_ratio:
         log.warning(

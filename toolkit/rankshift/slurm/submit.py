@@ -13,11 +13,11 @@ import submitit
 from submitit.core.utils import FailedJobError
 
 from rankshift.config import Config
-from rankshift.config.job import RanksConfig
-from rankshift.config.learning import RolloutConfig
 from rankshift.config.private import keep_secrets
 from rankshift.errors import InputError, JobError
 from rankshift.hub.start import Inputs
+from rankshift.preflight.check import CheckedRun
+from rankshift.preflight.fewer_ranks import for_one_task
 from rankshift.printing import fit_to_show
 from rankshift.slurm import queue, queued, restart, status, variables
 from rankshift.slurm.request import request, slurm_workers, task_python
@@ -41,13 +41,14 @@ class QueueFullError(InputError):
 
 
 class _Executor(submitit.SlurmExecutor):
-    """submitit 1.5, able to show its script, and to do so on a machine without Slurm."""
+    """Extends submitit 1.5's executor to show its script, even on a machine without Slurm."""
 
     at_cluster = ""
-    """Where sbatch says that it has sent the job, if that is another cluster."""
+    """The suffix `@CLUSTER` for the job's id, if sbatch has sent it to another cluster."""
 
     def _get_job_id_from_submission_command(self, string: Any) -> str:  # type: ignore[override]
-        self.at_cluster = "".join(f"@{c}" for c in re.findall(r"on cluster ([\w.-]+)", str(string)))
+        clusters = re.findall(r"on cluster ([\w.-]+)", str(string))
+        self.at_cluster = "".join(f"@{cluster}" for cluster in clusters)
         return super()._get_job_id_from_submission_command(string)
 
     @classmethod
@@ -59,10 +60,12 @@ class _Executor(submitit.SlurmExecutor):
 
 
 class Submission:
+    """One call of sbatch: a job for one config, or an array for several."""
+
     def __init__(
         self, configs: Sequence[Config], home: Path | None = None, parallel: int = 1
     ) -> None:
-        """Several configs make an array, whose script and logs go under `home`."""
+        """An array's script and logs go under `home`, and `parallel` of its jobs run at once."""
         self._configs = configs
         first = configs[0]
         for config in configs:
@@ -88,7 +91,8 @@ class Submission:
         """Refuse a request that Slurm can never meet."""
         if not shutil.which("sbatch"):
             raise InputError("sbatch is not on PATH. To run without Slurm, use `rankshift run`.")
-        with _as_the_script_says(script := self.script()):
+        script = self.script()
+        with _as_the_script_says(script):
             command = ["sbatch", "--test-only"]
             trial = subprocess.run(command, input=script, capture_output=True, text=True)
         if trial.returncode:
@@ -118,14 +122,10 @@ class Submission:
 
 def call_on_a_node(config: Config, function: Callable[..., None], *arguments: Any) -> None:
     """Make one call in a job of one task, with the config's partition and memory, and wait."""
-    gpus = min(1, config.slurm.gpus_per_node)
-    one = config.slurm.model_copy(update={"nodes": 1, "min_nodes": None, "gpus_per_node": gpus})
-    config = config.model_copy(
-        update={"slurm": one, "ranks": RanksConfig(), "rollout": RolloutConfig()}
-    )
+    config = for_one_task(config)
     Submission([config]).check()
     logs = RunFolder(config.output).logs / "slurm"
-    executor = _Executor(logs, python=task_python(one))
+    executor = _Executor(logs, python=task_python(config.slurm))
     executor.update_parameters(**request(config), job_name=f"rankshift-{function.__name__}")
     with _private(logs), _as_the_script_says(executor.script()):
         job = executor.submit(queued.call, function, *arguments)
@@ -136,8 +136,35 @@ def call_on_a_node(config: Config, function: Callable[..., None], *arguments: An
         raise JobError(f"job {job.job_id} ended as {ending}. Its log is {job.paths.stdout}.")
 
 
+def check_request(config: Config) -> None:
+    """Refuse a config for which no batch script can be written. Slurm is not asked."""
+    Submission([config])
+
+
+def check_can_queue(config: Config) -> None:
+    """Refuse a run that is in the queue already, or whose request Slurm can never meet."""
+    folder = RunFolder(config.output)
+    (job,) = status.jobs_of([folder])
+    if job and job.is_live:
+        raise InputError(
+            f"job {job.id} is already queued or running for {folder.root}. "
+            f"Wait for it, or run: scancel {job.id.replace('@', ' --clusters=')}"
+        )
+    Submission([config]).check()
+
+
+def check_fits(run: CheckedRun) -> None:
+    """Refuse a run that lacks memory or disk, before it is queued. The job checks again."""
+    from rankshift.models.shape import Shape  # torch takes seconds to import
+    from rankshift.preflight.disk_plan import DiskPlan
+
+    plan_memory(run.config, run.inputs)
+    shape = Shape.of(run.inputs.model.folder, run.config, run.inputs.frozen)
+    DiskPlan(run.config, shape, has_gpus=run.config.slurm.gpus_per_node > 0).check()
+
+
 def plan_memory(config: Config, inputs: Inputs) -> list[str]:
-    """Refuse a job that cannot fit on the nodes that it asks for, as far as they are known."""
+    """Return the memory plan's lines, or refuse a job that cannot fit the nodes it asks for."""
     from rankshift.models.shape import Shape  # torch takes seconds to import
     from rankshift.preflight import live_processes
     from rankshift.preflight.memory_plan import Machine, MemoryPlan
@@ -151,15 +178,6 @@ def plan_memory(config: Config, inputs: Inputs) -> list[str]:
     plan.check()
     plan.check_warning(asked.warning_delay)
     return plan.lines()
-
-
-def check_not_queued(folder: RunFolder) -> None:
-    (job,) = status.jobs_of([folder])
-    if job and job.is_live:
-        raise InputError(
-            f"job {job.id} is already queued or running for {folder.root}. "
-            f"Wait for it, or run: scancel {job.id.replace('@', ' --clusters=')}"
-        )
 
 
 def wait(config: Config, job_id: str, show: Callable[[str], None]) -> None:
@@ -230,9 +248,12 @@ def _as_the_script_says(script: str) -> Iterator[None]:
 
     submitit's way hides SLURM_CONF, and the user's other settings for Slurm, too.
     """
-    options = [*re.findall(r"(?m)^#SBATCH --([\w-]+)", script), "export", "array", "wait", "error"]
-    names = [n for o in options for n in _VARIABLES.get(o, [o.upper().replace("-", "_")])]
-    overruling = {f"{prefix}_{name}" for prefix in ("SBATCH", "SLURM") for name in names}
+    options = re.findall(r"(?m)^#SBATCH --([\w-]+)", script)
+    options += ["export", "array", "wait", "error"]
+    overruling = set()
+    for option in options:
+        for name in _VARIABLES.get(option, [option.upper().replace("-", "_")]):
+            overruling |= {f"SBATCH_{name}", f"SLURM_{name}"}
     kept = variables.for_a_new_job().keys() - overruling
     hidden = {name: os.environ.pop(name) for name in os.environ.keys() - kept}
     try:
