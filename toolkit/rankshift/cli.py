@@ -88,7 +88,8 @@ def batch_loop(config: ConfigFile, overrides: Overrides = None) -> None:
     """For your own batch script: print a shell function `srun` that restarts failed ranks."""
     settings = load_config(config, overrides or ())
     keys = settings.slurm.model_dump_json(include={"min_nodes", "retries", "warning_seconds"})
-    print(restart.shell(shlex.join([sys.executable, "-P"]), True, settings.output, keys))
+    python = shlex.join([sys.executable, "-P"])
+    print(restart.shell(python, True, settings.output, keys))
 
 
 @app.command("sweep")
@@ -149,7 +150,8 @@ def status_command(
     """Show the queue state, step, time left, GPU-hours, and the first cause of a failure."""
     if not sweep_folder.is_sweep(folder):
         found = status.of_run(folder)
-        return print(json.dumps(asdict(found)) if as_json else found.text())
+        print(json.dumps(asdict(found)) if as_json else found.text())
+        return
     for name, found in sweep.overview(folder).items():
         line = f"{found.state:10}{found.step:6} of {found.steps or '?':<6} {name}"
         print(json.dumps({"run": name} | asdict(found)) if as_json else line)
@@ -167,8 +169,9 @@ def doctor(
     has_failed = False
     for finding in examine(settings):
         print(finding, flush=True)
-        has_failed |= bool(finding.remedy)
-    raise typer.Exit(int(has_failed))
+        if finding.remedy:
+            has_failed = True
+    raise typer.Exit(1 if has_failed else 0)
 
 
 @app.command()
@@ -185,10 +188,18 @@ def samples(
     # End quietly when the reader, such as `head`, has had enough.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     with redirect_stdout(sys.stderr):
-        (found := RunFolder.existing(folder)).warn_of_lost_samples()
-    archives = found.archives("eval" if held_out else "dropped" if dropped else "step")
-    if step is not None and not (archives := [a for a in archives if step_of(a) == step]):
-        raise InputError(f"--step: {folder} has no such samples of step {step}.")
+        found = RunFolder.existing(folder)
+        found.warn_of_lost_samples()
+    if held_out:
+        archives = found.archives("eval")
+    elif dropped:
+        archives = found.archives("dropped")
+    else:
+        archives = found.archives("step")
+    if step is not None:
+        archives = [archive for archive in archives if step_of(archive) == step]
+        if not archives:
+            raise InputError(f"--step: {folder} has no such samples of step {step}.")
     for sample in read_samples(archives):
         if not text:
             print(json.dumps(sample))
@@ -211,10 +222,15 @@ def report(
     last: Annotated[int, typer.Option(min=1, help="For a sweep: final steps to average.")] = 1,
 ) -> None:
     """Write one HTML page with the runs' timelines and curves, or a sweep's table over seeds."""
-    output = output or (folders[0] if len(folders) == 1 else Path()) / "report.html"
+    if output is None:
+        home = folders[0] if len(folders) == 1 else Path()
+        output = home / "report.html"
     if len(folders) == 1 and sweep_folder.is_sweep(folders[0]):
         table = Table(folders[0], metric, last)
-        return print(f"{table.text()}\nwrote {', '.join(map(str, table.write(output)))}")
+        text = table.text()
+        written = ", ".join(str(path) for path in table.write(output))
+        print(f"{text}\nwrote {written}")
+        return
     write_report([RunFolder.existing(folder) for folder in folders], output, metric)
     print(f"wrote {output}")
 

@@ -14,7 +14,7 @@ _STEP_LINE = re.compile(r"step (\d+)/(\d+)  reward ")
 
 @contextmanager
 def display() -> Iterator[Callable[[str], None]]:
-    """Gives a function that shows one line of the job's output."""
+    """Yield a function that shows one line of the job's output."""
     if not sys.stdout.isatty():
         yield partial(print, flush=True)
         return
@@ -24,7 +24,8 @@ def display() -> Iterator[Callable[[str], None]]:
         task = bar.add_task("starting", total=None)
 
         def show(line: str) -> None:
-            if step := _STEP_LINE.match(line):
+            step = _STEP_LINE.match(line)
+            if step:
                 bar.update(task, completed=int(step[1]), total=int(step[2]), description=line)
             else:
                 console.print(line)

@@ -15,7 +15,10 @@ from rankshift.storage.run_folder import RunFolder
 
 
 def evaluate(path: Path, overrides: list[str], run: Callable[..., object]) -> dict[str, Any] | None:
-    """`run` takes a config and its code. Returns the line of eval.jsonl, on the first rank."""
+    """Evaluate the config's model. Returns the line of eval.jsonl, on the first rank.
+
+    `run` takes a config and its code, and returns when the job has ended.
+    """
     named = {override.partition("=")[0] for override in overrides}
     if "data.path" in named:
         raise InputError("data.path has no effect in an evaluation. Set eval.path.")

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from rankshift.config import Config
 from rankshift.errors import InputError
 from rankshift.models.files import ModelFiles, are_the_same, locate
 from rankshift.slurm.submit import call_on_a_node
@@ -27,10 +28,17 @@ def export_step(root: Path, step: int | None, output: Path, submit: bool = False
     config = folder.read_config()
     files = locate(config.model.name, revision=config.model.revision)
     if submit:
-        return call_on_a_node(config, export_step, root.resolve(), step, output)
+        call_on_a_node(config, export_step, root.resolve(), step, output)
+        return
     if config.lora.rank:
         _check_base(files, manifest["sha256"]["model"], config.model.name)
+    _write_model(config, files, kept[step], manifest["hardware"]["device"], output)
 
+
+def _write_model(
+    config: Config, files: ModelFiles, path: Path, trained_on: str, output: Path
+) -> None:
+    """Export the checkpoint at `path`, in the dtype that the run had on the device `trained_on`."""
     import torch  # it takes seconds to import
     import transformers
 
@@ -42,14 +50,14 @@ def export_step(root: Path, step: int | None, output: Path, submit: bool = False
     from rankshift.storage.checkpoints import Checkpoint
 
     transformers.logging.disable_progress_bar()
-    usual = "float32" if manifest["hardware"]["device"] == "cpu" else "bfloat16"
+    usual = "float32" if trained_on == "cpu" else "bfloat16"
     dtype = getattr(torch, usual if config.model.dtype == "auto" else config.model.dtype)
     model = Model(files, dtype, Device(), run=config)
-    checkpoint = Checkpoint(kept[step])
+    checkpoint = Checkpoint(path)
     checkpoint.check_fits(model.layout.describe(), "model.name")
     flat = torch.empty(model.layout.elements, dtype=dtype)
     checkpoint.read("master", 0, flat)
-    model.view(Weights(step, flat, model.layout))
+    model.view(Weights(step_of(path), flat, model.layout))
     export_to(config, model, Tokenizer(files, config).backend, output)
 
 
@@ -67,7 +75,7 @@ def _check_output(output: Path) -> None:
 
 
 def _check_base(files: ModelFiles, trained_on: dict[str, str], name: str) -> None:
-    """A checkpoint of LoRA holds only the adapter, which would fit any model of that shape."""
+    """Refuse another base model, which a LoRA checkpoint would fit if it had the same shape."""
     hashes = {file: digest for file, digest in trained_on.items() if file != "model.chat_template"}
     if not are_the_same(files.sha256(), hashes):
         raise InputError(

@@ -76,8 +76,9 @@ class Config(Section):
     @property
     def decay_until(self) -> int | None:
         """The step at which the rate reaches 0, if it decays."""
-        until = self.steps if self.train.decay_until == "auto" else self.train.decay_until
-        return None if self.train.decay == "none" else until
+        if self.train.decay == "none":
+            return None
+        return self.steps if self.train.decay_until == "auto" else self.train.decay_until
 
     @property
     def warmup_steps(self) -> int:
@@ -86,7 +87,7 @@ class Config(Section):
 
     @property
     def eval_sets(self) -> dict[str, "Config"]:
-        """The run as each held-out set sees it, by name. That of `eval.path` is empty."""
+        """The config as each held-out set sees it, by the set's name. `eval.path` has no name."""
         if self._evaluates_own_tasks:
             return {"": self._view_for(self.eval.model_dump(exclude_none=True))}
         unnamed = {"": EvalSet(path=self.eval.path)} if self.eval.path else {}
@@ -107,7 +108,7 @@ class Config(Section):
         return self.eval.only and bool(self.tools.environment) and not names_data
 
     def _view_for(self, values: dict[str, Any]) -> "Config":
-        """A copy in which a held-out set's values replace those of the same names."""
+        """Make a copy in which a held-out set's values replace those of the same names."""
         update = {}
         for key in ("data", "rollout", "eval"):
             section = getattr(self, key)
@@ -137,13 +138,19 @@ class Config(Section):
     @property
     def named_rewards(self) -> dict[str, RewardConfig]:
         """Each reward in its long form, by the name that its metrics have."""
-        named, seen = {}, Counter[str]()
-        needs_none = self.train.teacher or self.tools.environment
-        for entry in self.rewards or ([] if needs_none else ["by_data_source"]):
+        entries = self.rewards
+        if not (entries or self.train.teacher or self.tools.environment):
+            entries = ["by_data_source"]
+        named = {}
+        seen = Counter[str]()
+        for entry in entries:
             reward = RewardConfig(function=entry) if isinstance(entry, str) else entry
             usual = reward.function.rpartition(":")[2] or str(reward.model).rpartition("/")[2]
-            seen[name := reward.name or usual] += 1
-            named[name if seen[name] == 1 else f"{name}_{seen[name]}"] = reward
+            name = reward.name or usual
+            seen[name] += 1
+            if seen[name] > 1:
+                name = f"{name}_{seen[name]}"
+            named[name] = reward
         return named
 
     @property
@@ -152,10 +159,12 @@ class Config(Section):
 
     @property
     def frozen_models(self) -> dict[str, str]:
-        """Those that run over each group: a reward's by its name, and a teacher as TEACHER."""
+        """The models that score each group: a reward's by its name, and a teacher as TEACHER."""
+        if self.rollout.replay_from:
+            return {}
         models = {name: reward.model for name, reward in self.named_rewards.items()}
         models[TEACHER] = self.train.teacher
-        return {k: name for k, name in models.items() if name and not self.rollout.replay_from}
+        return {key: name for key, name in models.items() if name}
 
     @property
     def has_turns(self) -> bool:
@@ -168,17 +177,17 @@ class Config(Section):
 
     @property
     def engines(self) -> dict[str, Engine]:
-        """By the key that chooses each."""
+        """The rollout engine and the training backend, by the key that chooses each."""
         return {"rollout.engine": self.rollout.traits, "train.backend": self.train.traits}
 
     def check_split(self, workers: int) -> None:
         """Refuse a policy, or cells, that this many workers cannot have."""
-        ranks, cell = self.ranks, self.rollout.tensor_parallel
-        ranks.check_split(workers)
-        named = {"static": [ranks.trainers], "scripted": ranks.script}.get(ranks.policy) or []
-        counts = [(workers, "workers"), *((count, "trainers") for count in named)]
+        self.ranks.check_split(workers)
+        cell = self.rollout.tensor_parallel
+        counts = [(workers, "workers")]
+        counts += [(count, "trainers") for count in self.ranks.named_trainers]
         for count, what in counts:
-            if count and count % cell:
+            if count % cell:
                 raise InputError(
                     f"rollout.tensor_parallel is {cell}, which does not divide {count} {what}."
                 )
@@ -195,7 +204,7 @@ class Config(Section):
     @model_validator(mode="before")
     @classmethod
     def _allow_shorthand(cls, values: Any) -> Any:
-        """An empty section means its defaults."""
+        """Read an empty section as its defaults, and `steps: 0` as no steps given."""
         if not isinstance(values, dict):
             return values
         empty: dict[str, Any] = {name: {} for name in sections() if values.get(name) is None}
@@ -213,15 +222,7 @@ class Config(Section):
             raise ValueError("steps is required, or else epochs")
         if self.eval.only and not self.eval_sets:
             raise ValueError("there is nothing to evaluate. Set eval.path or eval.sets")
-        names = [*self.named_rewards, *filter(None, [self.tools.environment_name])]
-        judges = {
-            "eval.pass_reward": self.eval.pass_reward,
-            "rollout.flat_reward": self.rollout.flat_reward,
-        }
-        judges |= {f"eval.sets.{n}.pass_reward": s.pass_reward for n, s in self.eval.sets.items()}
-        for key, judge in judges.items():
-            if judge and judge not in names:
-                raise ValueError(f"{key} is {judge}, and the rewards are {', '.join(names)}")
+        self._check_reward_names()
         if self.rollout.prompts_per_step % self.train.updates_per_step:
             raise ValueError(
                 f"train.updates_per_step is {self.train.updates_per_step}, which does not cut the "
@@ -250,10 +251,25 @@ class Config(Section):
             )
         return self
 
+    def _check_reward_names(self) -> None:
+        """Refuse a key that names a reward which the run does not have."""
+        names = list(self.named_rewards)
+        if self.tools.environment_name:
+            names.append(self.tools.environment_name)
+        chosen = {
+            "eval.pass_reward": self.eval.pass_reward,
+            "rollout.flat_reward": self.rollout.flat_reward,
+        }
+        for set_name, held_out in self.eval.sets.items():
+            chosen[f"eval.sets.{set_name}.pass_reward"] = held_out.pass_reward
+        for key, name in chosen.items():
+            if name and name not in names:
+                raise ValueError(f"{key} is {name}, and the rewards are {', '.join(names)}")
+
 
 @cache
 def sections(schema: type[Section] = Config) -> dict[str, type[Section]]:
-    """A schema's sections, by key."""
+    """Return a schema's sections, by key."""
     return {
         name: field.annotation
         for name, field in schema.model_fields.items()
@@ -262,8 +278,9 @@ def sections(schema: type[Section] = Config) -> dict[str, type[Section]]:
 
 
 def dotted_keys(schema: type[Section] = Config) -> list[str]:
-    """Every setting, as an override names it."""
+    """List every setting, as an override names it."""
     nested = sections(schema)
-    return [name for name in schema.model_fields if name not in nested] + [
-        f"{name}.{key}" for name, section in nested.items() for key in section.model_fields
-    ]
+    keys = [name for name in schema.model_fields if name not in nested]
+    for name, section in nested.items():
+        keys += [f"{name}.{key}" for key in section.model_fields]
+    return keys

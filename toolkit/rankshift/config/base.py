@@ -9,7 +9,7 @@ from rankshift.errors import did_you_mean
 
 
 def as_text(value: Any) -> Any:
-    """YAML reads `output: 2027` as a number, and Python callers pass paths."""
+    """Turn an integer or a path into text, since YAML reads `output: 2027` as a number."""
     return str(value) if type(value) is int or isinstance(value, os.PathLike) else value
 
 
@@ -29,7 +29,7 @@ def _in_a_fixed_place(name: str) -> str:
 
 
 def built_in_or_own(form: str, *names: str) -> AfterValidator:
-    """For a `Function` that is one of these names, or a `form` of the user's."""
+    """Make a validator for a `Function` that is one of these names, or a `form` of the user's."""
 
     def check(name: str) -> str:
         if name not in names and ":" not in name:
@@ -43,7 +43,7 @@ def built_in_or_own(form: str, *names: str) -> AfterValidator:
 
 
 def in_a_list(value: Any) -> Any:
-    """A single entry needs no list."""
+    """Wrap a single entry in a list."""
     return [value] if isinstance(value, str | dict) else value
 
 

@@ -19,13 +19,13 @@ def current_defaults() -> Defaults:
 
 
 def stored_defaults(stored: dict[str, Any]) -> Defaults:
-    """The defaults of a run or a sweep, from the contents of its manifest.json or sweep.json."""
+    """Read the defaults of a run or a sweep from the contents of manifest.json or sweep.json."""
     recorded = stored.get("defaults", {})
     return {key: recorded.get(key, former) for key, former in former_defaults().items()}
 
 
 def changed_settings(config: Config, defaults: Defaults) -> list[Setting]:
-    """The settings that are left out, have an effect, and would differ under these defaults."""
+    """List the settings that are left out, have an effect, and differ under these defaults."""
     found = []
     for setting in settings_of(config):
         if setting.key not in defaults or setting.value == defaults[setting.key]:
@@ -36,7 +36,7 @@ def changed_settings(config: Config, defaults: Defaults) -> list[Setting]:
 
 
 def with_defaults(config: Config, defaults: Defaults) -> Config:
-    """The config as it reads under these defaults. What its author has written stays."""
+    """Return the config as it reads under these defaults. What its author has written stays."""
     changes = [(each.key, defaults[each.key]) for each in changed_settings(config, defaults)]
     if not changes:
         return config

@@ -4,12 +4,14 @@ from typing import NamedTuple
 
 
 class Engine(NamedTuple):
+    """The traits of a rollout engine or of a training backend."""
+
     adapter: str
     """The class that is a `RolloutEngine` or a `Trainer`."""
     extra: str | None = None
-    """Its library. With one, it has weights and kernels of its own, and cannot repeat its bits."""
+    """The library that it needs, which has its own weights and kernels and cannot repeat bits."""
     versions: str = ""
-    """Those of its library against which the adapter has been read, as pip writes a range."""
+    """The library's versions against which the adapter has been read, as pip writes a range."""
     check: str | None = None
     """A function of the model's folder and the `rollout` section, which refuses what cannot run."""
     is_sharded: bool = False
@@ -21,10 +23,11 @@ class Engine(NamedTuple):
     fixes_long_rope: bool = False
     """Whether it chooses between LongRoPE's two rotations once, by its context's length."""
     keeps_streams: bool = False
-    """Whether a sample that it hands back keeps its stream of random numbers."""
+    """Whether a sample that it preempts keeps its stream of random numbers."""
     host_gib: float = 0.0
+    """An estimate of the host memory that its library takes."""
     gpu_gib: float = 0.0
-    """Estimates of its library on the host, and of what it keeps on a GPU even while it sleeps."""
+    """An estimate of the GPU memory that it keeps even while it sleeps."""
 
 
 SAMPLERS = {

@@ -39,9 +39,11 @@ _DATA_FILE = re.compile(r"\.(jsonl?|ndjson|parquet|[ct]sv|txt|arrow|gz|bz2|xz|zs
 
 
 def _path_or_dataset(name: str) -> str:
-    """`owner/name` stays as it is, and means the hub, unless there is a folder `owner` here."""
+    """Make a path absolute. `owner/name` means the hub, unless there is a folder `owner` here."""
     looks_like_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not _DATA_FILE.search(name)
-    return name if looks_like_id and not os.path.exists(name.split("/")[0]) else absolute(name)
+    if looks_like_id and not os.path.exists(name.split("/")[0]):
+        return name
+    return absolute(name)
 
 
 _Source = Annotated[Text, AfterValidator(_path_or_dataset)]
@@ -56,7 +58,10 @@ ModelName = Annotated[Text, AfterValidator(_folder_or_id)]
 
 
 def _has_splits(sources: str | list[str] | None) -> bool:
-    names = [sources] if isinstance(sources, str) else sources or []
+    """Whether any of these is a folder or a hub dataset, and not a plain file."""
+    if sources is None:
+        return False
+    names = [sources] if isinstance(sources, str) else sources
     # A path that is not there is left to the reader of the data, who says so.
     return not all(os.path.isfile(name) or _DATA_FILE.search(name) for name in names)
 
@@ -196,8 +201,8 @@ class ToolsConfig(Section):
 
     @property
     def environment_name(self) -> str | None:
-        """Of its own reward, in the metrics."""
-        return self.environment and self.environment.rpartition(":")[2]
+        """The name that the environment's own reward has in the metrics."""
+        return self.environment.rpartition(":")[2] if self.environment else None
 
 
 _Samples = Annotated[int, Field(ge=1, le=2**16)]
@@ -205,7 +210,7 @@ _SetName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w-]{0,63}$"), BeforeVali
 
 
 class EvalSet(Section):
-    """What it leaves out comes from the `eval` section, or else from `data` and `rollout`."""
+    """A held-out set. What it leaves out comes from `eval`, or else from `data` and `rollout`."""
 
     path: Sources
     subset: Annotated[Text | None, _ITS_DATASET] = None

@@ -1,6 +1,5 @@
 """The sections that say where and how a job runs."""
 
-import operator
 import os
 import re
 from typing import Annotated, Any, Literal
@@ -76,6 +75,15 @@ class RanksConfig(Section):
 
     silence_seconds: Annotated[Positive, JOB] = 60.0
     """End the job when a rank's process shows no sign of life for this long."""
+
+    @property
+    def named_trainers(self) -> list[int]:
+        """The counts of trainers that a `static` or a `scripted` policy has been given."""
+        if self.policy == "static" and self.trainers:
+            return [self.trainers]
+        if self.policy == "scripted" and self.script:
+            return self.script
+        return []
 
     def check_split(self, workers: int) -> None:
         """Refuse a policy that cannot run on this many workers."""
@@ -189,9 +197,12 @@ class SlurmConfig(Section):
         if not isinstance(site, str) or values.keys() >= cls.model_fields.keys():
             return values
         profile = sites.read(site, cls.model_fields)
-        envs = profile.get("env", {}), values.get("env", {})
-        merged = {"env": envs[0] | envs[1]} if all(isinstance(env, dict) for env in envs) else {}
-        return profile | values | merged
+        site_env = profile.get("env", {})
+        own_env = values.get("env", {})
+        merged = profile | values
+        if isinstance(site_env, dict) and isinstance(own_env, dict):
+            merged["env"] = site_env | own_env
+        return merged
 
     @field_validator("env")
     @classmethod
@@ -211,24 +222,28 @@ class SlurmConfig(Section):
 
     @property
     def time_seconds(self) -> int:
-        """0 means no limit."""
+        """The time limit in seconds, where 0 means that there is none."""
         days, _, clock = self.time.rpartition("-")
         parts = list(map(int, clock.split(":")))
         units = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
-        return 86400 * int(days or 0) + sum(map(operator.mul, parts, units))
+        seconds = sum(part * unit for part, unit in zip(parts, units, strict=False))
+        return 86400 * int(days or 0) + seconds
 
     @property
     def warning_delay(self) -> int:
-        """A warning as long as the job would come before its first step."""
-        return min(self.warning_seconds, self.time_seconds // 4 or self.warning_seconds)
+        """The seconds before the time limit at which Slurm warns the job."""
+        # A warning as long as the job would come before its first step.
+        quarter = self.time_seconds // 4
+        return min(self.warning_seconds, quarter) if quarter else self.warning_seconds
 
     @property
     def mem_bytes(self) -> int | None:
-        """`mem` as Slurm reads it. 0 there means all of a node's."""
+        """The bytes that Slurm reads `mem` as, if known. To Slurm, 0 means all of a node's."""
         found = re.fullmatch(r"(\d+)([KMGT]?)B?", (self.mem or "").upper())
-        return (
-            int(found[1]) * 1024 ** (1 + "KMGT".index(found[2] or "M")) or None if found else None
-        )
+        if not found or int(found[1]) == 0:
+            return None
+        unit = found[2] or "M"
+        return int(found[1]) * 1024 ** (1 + "KMGT".index(unit))
 
     @field_validator("time")
     @classmethod

@@ -117,10 +117,8 @@ class RolloutConfig(Section):
 
     @model_validator(mode="after")
     def _fits_in_memory(self) -> Self:
-        if (
-            self.prompts_per_step * self.samples_per_prompt * (self.lag + 1)
-            > _MOST_SAMPLES_IN_FLIGHT
-        ):
+        in_flight = self.prompts_per_step * self.samples_per_prompt * (self.lag + 1)
+        if in_flight > _MOST_SAMPLES_IN_FLIGHT:
             raise ValueError(
                 f"prompts_per_step x samples_per_prompt x (lag + 1) is over the limit of "
                 f"{_MOST_SAMPLES_IN_FLIGHT:,} samples"
@@ -162,11 +160,12 @@ class RolloutConfig(Section):
 
     @property
     def fixed_unit(self) -> int:
-        """Groups in a reproducible run's rollout unit. It must not depend on the worker count."""
+        """The groups in a reproducible run's rollout unit, whatever the worker count."""
         if self.prompts_per_unit != "auto":
             return self.prompts_per_unit
         # Near the square root, a step has as many units to share out as a unit has to batch.
-        return min(self.max_groups, 1 << (self.prompts_per_step.bit_length() - 1) // 2)
+        log2_of_prompts = self.prompts_per_step.bit_length() - 1
+        return min(self.max_groups, 1 << (log2_of_prompts // 2))
 
 
 class TrainConfig(Section):
@@ -242,7 +241,8 @@ class TrainConfig(Section):
 
     @property
     def frozen_batch_tokens(self) -> int:
-        """A frozen model keeps no activations, and each pass copies all its weights."""
+        """The tokens in one pass of a teacher or a reward model."""
+        # A frozen model keeps no activations, and each pass copies all its weights.
         return 8 * self.micro_batch_tokens
 
     @field_validator("loss", mode="before")

@@ -1,4 +1,4 @@
-"""Reads a config from YAML and overrides, and turns each mistake into one message."""
+"""Reads a config from YAML and overrides."""
 
 import copy
 import os
@@ -9,12 +9,10 @@ from typing import Any, TypeVar, get_origin
 
 from pydantic import ValidationError
 
-from rankshift.config import FORM, Config, dotted_keys, sections, yaml_file
+from rankshift.config import Config, dotted_keys, mistakes, sections, yaml_file
 from rankshift.config.base import Section
-from rankshift.config.inputs import EvalSet, RewardConfig
-from rankshift.config.private import PRIVATE_NAMES
 from rankshift.config.settings import Setting, former_defaults, settings_of
-from rankshift.errors import InputError, did_you_mean
+from rankshift.errors import InputError
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
 Schema = TypeVar("Schema", bound=Section)
@@ -34,7 +32,7 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
 
 
 def written_values(config: Config) -> dict[str, Any]:
-    """A config's mapping. What a site's profile or an older run may yet fill in stays left out."""
+    """Return a config's mapping, without what a site's profile or an older run may yet fill in."""
     values = config.model_dump() | {"slurm": config.slurm.model_dump(exclude_unset=True)}
     for key in filter(config.leaves_out, former_defaults()):
         _delete_key(values, key)
@@ -68,13 +66,14 @@ def load_changed(base: dict[str, Any], new_values: Iterable[tuple[str, Any]]) ->
 
 
 def _keys_in(dotted_key: str, value: Any) -> list[str]:
-    """The config's own keys that a change names, without what lies inside their values."""
+    """List the config's own keys that a change names, without what lies inside their values."""
     if dotted_key in sections() and isinstance(value, dict):
         return [f"{dotted_key}.{name}" for name in value]
     return [".".join(dotted_key.split(".")[:2])]
 
 
 def _is_ended(setting: Setting, config: Config, changes: Changes) -> bool:
+    """Whether the changes have turned off the thing that this setting is for."""
     if setting.is_default or setting.field.is_required():
         return False
     need = setting.unmet_need
@@ -90,12 +89,14 @@ def _is_ended(setting: Setting, config: Config, changes: Changes) -> bool:
 
 
 def validate(schema: type[Schema], values: dict[str, Any], overrides: Iterable[str]) -> Schema:
+    """Apply the overrides to `values` in place, and build the schema from them."""
     for override in overrides:
-        set_key(values, *_read_override(schema, override))
+        key, value = _read_override(schema, override)
+        set_key(values, key, value)
     try:
         return schema.model_validate(values)
     except ValidationError as error:
-        raise InputError(_explain(schema, error)) from None
+        raise InputError(mistakes.explain(schema, error)) from None
 
 
 def dump_config(config: Config) -> str:
@@ -119,11 +120,11 @@ def check_key(schema: type[Section], key: str) -> None:
         # A mapping has keys of the user's choice.
         if field and get_origin(field.annotation) is dict:
             return
-    raise InputError(_unknown(schema, key))
+    raise InputError(mistakes.unknown_key(schema, key))
 
 
 def set_key(values: dict[str, Any], dotted_key: str, value: Any) -> None:
-    """A mapping is merged into the one that is there."""
+    """Set a key in a config's mapping. A mapping is merged into the one that is there."""
     *outer, key = dotted_key.split(".")
     for name in outer:
         values[name] = dict(values[name]) if isinstance(values.get(name), dict) else {}
@@ -134,52 +135,5 @@ def set_key(values: dict[str, Any], dotted_key: str, value: Any) -> None:
 
 def _delete_key(values: dict[str, Any], dotted_key: str) -> None:
     section, _, name = dotted_key.rpartition(".")
-    del (values[section] if section else values)[name]
-
-
-def _unknown(schema: type[Section], key: str) -> str:
-    keys = dotted_keys(schema)
-    if key in keys and "." in key:
-        section, name = key.split(".")
-        return f"unknown key {key}. In a file, write {name} inside the section {section}."
-    # A right name in the wrong section is the likelier mistake.
-    moved = [known for known in keys if known.split(".")[-1] == key.split(".")[-1]]
-    hint = f" Did you mean {moved[0]}?" if moved else did_you_mean(key, [*keys, *sections(schema)])
-    return f"unknown key {key}.{hint or ' The docs list the keys.'}"
-
-
-def _explain(schema: type[Section], error: ValidationError) -> str:
-    def key_of(location: tuple[int | str, ...]) -> str:
-        location = tuple(part for part in location if not str(part).startswith(FORM))
-        is_in_list = len(location) > 2 and isinstance(location[1], int)
-        field = schema.model_fields.get(str(location[0])) if location else None
-        has_keys = field and (
-            location[0] in sections(schema) or get_origin(field.annotation) is dict
-        )
-        depth = 4 if location[:2] == ("eval", "sets") else 3 if is_in_list else 1 + bool(has_keys)
-        return ".".join(map(str, location[:depth]))
-
-    # A misspelt key also makes the right one missing, so unknown keys come first.
-    problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-    first, key = problems[0], key_of(problems[0]["loc"])
-    match first["type"]:
-        case "extra_forbidden" if key.startswith("rewards."):
-            return f"unknown key {key}. A reward has {', '.join(RewardConfig.model_fields)}."
-        case "extra_forbidden" if key.startswith("eval.sets."):
-            return f"unknown key {key}. A set has {', '.join(EvalSet.model_fields)}."
-        case "extra_forbidden":
-            return _unknown(schema, key)
-        case "missing":
-            return f"{key} is required."
-        case "value_error":
-            return f"{key}: {first['ctx']['error']}.".removeprefix(": ")
-        case "model_type" if section := sections(schema).get(key):
-            return f"{key} is a section, with the keys {', '.join(section.model_fields)}."
-    allowed = [
-        p["msg"].removeprefix("Input should be ") for p in problems if key_of(p["loc"]) == key
-    ]
-    verb = "It should be " if first["msg"].startswith("Input should be ") else ""
-    shown = f"{first['input']!r:.80}"
-    if PRIVATE_NAMES.intersection(first["loc"]):
-        shown = "not valid"
-    return f"{key} is {shown}. {verb}{' or '.join(dict.fromkeys(allowed))}."
+    owner = values[section] if section else values
+    del owner[name]

@@ -18,14 +18,21 @@ from rankshift.config.settings import Setting, put, settings_of
 from rankshift.errors import InputError
 
 HIDDEN = "(hidden)"
-_SCHEMAS: list[type[Section]] = [*sections().values(), RewardConfig]
-PRIVATE_NAMES = {
-    name
-    for schema in _SCHEMAS
-    for name, field in schema.model_fields.items()
-    if PRIVATE in field.metadata
-}
 _OPTION = re.compile(r"--[a-z][a-z-]*(=|$)")
+
+
+def _private_names() -> set[str]:
+    schemas: list[type[Section]] = [*sections().values(), RewardConfig]
+    names = set()
+    for schema in schemas:
+        for name, field in schema.model_fields.items():
+            if PRIVATE in field.metadata:
+                names.add(name)
+    return names
+
+
+PRIVATE_NAMES = _private_names()
+"""The last part of each private key, such as `env`."""
 
 
 def private_settings(config: Config) -> list[Setting]:
@@ -33,7 +40,7 @@ def private_settings(config: Config) -> list[Setting]:
 
 
 def public_values(config: Config) -> dict[str, Any]:
-    """The config's mapping, for a manifest, a report or a tracker. It still loads as a config."""
+    """Return the config's mapping for a manifest, report or tracker. It still loads as a config."""
     values = config.model_dump()
     for setting in private_settings(config):
         put(values, setting.path, names_only(setting.value))
@@ -47,7 +54,7 @@ def names_only(values: dict[str, Any] | list[str]) -> Any:
 
 
 def label(dotted_key: str, value: Any) -> Any:
-    """A value of a sweep's grid, fit for a folder's name and a table.
+    """Make a value of a sweep's grid fit for a folder's name and a table.
 
     Text inside a private setting gives way to a short hash. A key that names one entry, such as
     `tools.environment_args.game`, is what the sweep compares, and so keeps its values.
@@ -89,7 +96,7 @@ def _variable_of(value: Any) -> str | None:
 
 
 def with_variables(config: Config) -> Config:
-    """The config that a job works with, and never stores: each `{from_env: NAME}` is filled in.
+    """Fill in each `{from_env: NAME}`. A job works with the result, and never stores it.
 
     A task takes those of slurm.env itself, and a replay runs nothing that could use one.
     """
@@ -108,14 +115,15 @@ def with_variables(config: Config) -> Config:
 
 
 def keep_secrets(config: Config) -> None:
-    """From now on, this process leaves the private values out of its warnings and errors."""
+    """Leave the private values out of this process's warnings and errors from now on."""
     for setting in private_settings(config):
         for key, text in _texts(setting.key, setting.value):
             printing.keep_secret(key, text)
 
 
 def _filled(key: str, value: Any, variables: dict[str, str]) -> Any:
-    if name := _variable_of(value):
+    name = _variable_of(value)
+    if name:
         if name not in variables:
             raise InputError(f"{key} comes from the variable {name}, which is not set. Export it.")
         return variables[name]
@@ -127,8 +135,10 @@ def _filled(key: str, value: Any, variables: dict[str, str]) -> Any:
 
 
 def _texts(key: str, value: Any) -> Iterator[tuple[str, str]]:
-    if name := _variable_of(value):
-        yield key, os.environ.get(name, "")
+    """Yield each piece of text inside a private value, with the key that it stands under."""
+    variable = _variable_of(value)
+    if variable:
+        yield key, os.environ.get(variable, "")
     elif isinstance(value, dict):
         for name, each in value.items():
             yield from _texts(f"{key}.{name}", each)

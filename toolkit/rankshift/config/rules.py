@@ -15,15 +15,15 @@ class Scope(Enum):
     """The modes in which a key counts. All count in a plain run, a branch and a resume."""
 
     JOB = "job"
-    """In every mode."""
+    """The key counts in every mode."""
     TRAINING = "training"
-    """Also in a replay."""
+    """The key also counts in a replay."""
     HELD_OUT = "held-out"
-    """Also in an evaluation. A replay has no held-out sets."""
+    """The key also counts in an evaluation. A replay has no held-out sets."""
     SAMPLING = "sampling"
-    """Also in an evaluation. A replay may only repeat the value of the run that it replays."""
+    """The key also counts in an evaluation. A replay may only repeat its source's value."""
     TRAINING_SAMPLES = "training samples"
-    """In a replay as SAMPLING, and not in an evaluation."""
+    """The key does not count in an evaluation. A replay may only repeat its source's value."""
 
     @property
     def counts_in_evaluation(self) -> bool:
@@ -35,19 +35,23 @@ class Scope(Enum):
 
 
 class OnResume(Enum):
+    """Whether a resume may change a key."""
+
     FIXED = "fixed"
     FREE = "free"
     ROUNDING = "fixed if reproducible"
     BY_EFFECT = "by its effect"
-    """It may change as long as what follows from it does not. preflight/resume.py checks that."""
+    """The key may change if what follows from it does not. preflight/resume.py checks that."""
 
 
 @dataclass(frozen=True)
 class Rule:
+    """Says in which modes a key counts, and whether a resume may change it."""
+
     scope: Scope
     on_resume: OnResume
     describes_samples: bool = False
-    """Training reads it as a fact about the samples. So a replay cannot leave it out either."""
+    """Whether training reads the key as a fact about the samples, so that a replay needs it too."""
 
 
 @dataclass(frozen=True)
@@ -56,9 +60,9 @@ class Need:
 
     text: str
     switches: tuple[str, ...]
-    """The keys that decide it."""
+    """The keys that decide whether the need is met."""
     is_met: Callable[[Any], object]
-    """It gets the config. For a key of a reward or of an evaluation set, it gets that entry."""
+    """A test of the config, or of the reward or evaluation set that the key belongs to."""
 
 
 @dataclass(frozen=True)

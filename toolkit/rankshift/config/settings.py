@@ -33,7 +33,7 @@ def need_of(field: FieldInfo) -> Need | None:
 
 @cache
 def former_defaults() -> dict[str, Any]:
-    """The first default of each key whose default has changed."""
+    """Return the first default of each key whose default has changed."""
     found = {}
     for key in dotted_keys():
         for mark in field_of(key).metadata:
@@ -44,15 +44,17 @@ def former_defaults() -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Setting:
+    """One key of a config, with its value."""
+
     path: Path
-    """Where it lies in the config's mapping, as ("rewards", 0, "args")."""
+    """The setting's place in the config's mapping, as ("rewards", 0, "args")."""
     schema_key: str
     """The dotted key that has its rule, such as `rewards`."""
     value: Any
     field: FieldInfo
     rule: Rule
     owner: Section
-    """What its `Need` is asked about: the config, or else its reward or evaluation set."""
+    """The object that its `Need` tests: the config, or else its reward or evaluation set."""
 
     @property
     def key(self) -> str:
@@ -79,7 +81,7 @@ class Setting:
 
 
 def settings_of(config: Config) -> Iterator[Setting]:
-    """The keys of a reward or of an evaluation set follow their list, and share its rule."""
+    """Yield every setting. Those of a reward or a set follow their list, and share its rule."""
     for key in dotted_keys():
         path = tuple(key.split("."))
         value = config.get(key)
@@ -99,10 +101,11 @@ def _entries(value: Any) -> list[tuple[str | int, Section]]:
 
 
 def why_idle(setting: Setting, config: Config) -> str | None:
-    """What keeps a setting from having an effect, as the end of a sentence."""
+    """Say what keeps a setting from having an effect, as the end of a sentence."""
     if config.eval.only and not setting.rule.scope.counts_in_evaluation:
         return "in an evaluation, which trains nothing"
-    if need := setting.unmet_need:
+    need = setting.unmet_need
+    if need:
         return f"without {need.text}"
     return None
 
@@ -115,7 +118,7 @@ def put(values: Any, path: Path, value: Any) -> None:
 
 
 def without_idle_settings(config: Config) -> dict[str, Any]:
-    """The config's mapping, with a default in the place of each value that has no effect."""
+    """Return the config's mapping, with a default in place of each value that has no effect."""
     values = config.model_dump()
     for setting in settings_of(config):
         if why_idle(setting, config) and not setting.field.is_required():

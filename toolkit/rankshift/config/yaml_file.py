@@ -1,5 +1,6 @@
 """YAML as people mean it, with limits on what a file can make us hold."""
 
+import itertools
 import math
 import re
 from pathlib import Path
@@ -10,23 +11,30 @@ import yaml
 from rankshift.config import yaml_traps
 from rankshift.errors import InputError
 
-_MAX_BYTES, _MAX_VALUES = 2**20, 100_000
+_MAX_BYTES = 2**20
+_MAX_VALUES = 100_000
 _TAG = "tag:yaml.org,2002:"
 _INTEGER = re.compile(r"[-+]?(0|[1-9][\d_]*)$")
 _FLOAT = re.compile(r"[-+]?((\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+)$")
 
 
+def _without_numbers_and_dates(rules: list[Any]) -> list[Any]:
+    return [rule for rule in rules if not rule[0].endswith((":int", ":float", ":timestamp"))]
+
+
 class _Loader(yaml.SafeLoader):
-    """YAML as people mean it: `2e-5` is a number; `12:00:00`, `007` and dates are text."""
+    """Reads `2e-5` as a number, and `12:00:00`, `007` and dates as text."""
 
     yaml_implicit_resolvers = {  # noqa: RUF012
-        first: [rule for rule in rules if not rule[0].endswith((":int", ":float", ":timestamp"))]
+        first: _without_numbers_and_dates(rules)
         for first, rules in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
-        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+        for key, _ in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                continue
             if key.value in seen:
                 problem = f"{key.value} is given twice"
                 raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
@@ -35,7 +43,7 @@ class _Loader(yaml.SafeLoader):
 
 
 class _Dumper(yaml.SafeDumper):
-    """Also quotes the text that only `_Loader` would take for a number."""
+    """Writes YAML, and also quotes the text that only `_Loader` would take for a number."""
 
     # Any other control character is written by its number, which no one mistakes for LaTeX.
     ESCAPE_REPLACEMENTS = {"\n": "n", '"': '"', "\\": "\\"}  # type: ignore[misc]  # noqa: RUF012
@@ -51,7 +59,7 @@ def dump(values: dict[str, Any]) -> str:
 
 
 def as_override(value: Any) -> str:
-    """On one line, as it would stand after `key=`."""
+    """Write a value on one line, as it would stand after `key=`."""
     in_a_list = yaml.dump(
         [value], Dumper=_Dumper, default_flow_style=True, allow_unicode=True, width=math.inf
     )
@@ -66,13 +74,14 @@ def read(path: Path) -> dict[str, Any]:
         raise InputError(f"cannot read {path}: {error.strerror}.") from None
     if len(text) > _MAX_BYTES:
         raise InputError(f"{path} is over 1 MiB, which no config is. Is it the right file?")
-    if not isinstance(values := parse(text, str(path)), dict):
+    values = parse(text, str(path))
+    if not isinstance(values, dict):
         raise InputError(f"{path} must hold keys and values, one `key: value` a line.")
     return values
 
 
 def parse_value(text: str, dotted_key: str) -> Any:
-    """An override's value. On a command line, `#` begins no comment."""
+    """Parse an override's value. On a command line, `#` begins no comment."""
     if "#" in text and not text.lstrip().startswith(("'", '"', "[", "{")):
         return text
     return parse(text, f"the value of {dotted_key}", dotted_key)
@@ -97,10 +106,12 @@ def parse(text: str | bytes, origin: str, dotted_key: str = "") -> Any:
 
 
 def _values_in(node: yaml.Node | None, known: dict[int, int]) -> int:
+    """Count the values that a node has once its aliases are expanded."""
     if not isinstance(node, yaml.CollectionNode):
         return 1
     if id(node) not in known:
-        is_mapping = isinstance(node, yaml.MappingNode)
-        children = [child for pair in node.value for child in pair] if is_mapping else node.value
+        children = node.value
+        if isinstance(node, yaml.MappingNode):
+            children = list(itertools.chain.from_iterable(node.value))
         known[id(node)] = 1 + sum(_values_in(child, known) for child in children)
     return known[id(node)]

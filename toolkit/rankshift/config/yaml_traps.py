@@ -28,8 +28,10 @@ def check(node: yaml.Node | None, origin: str, dotted_key: str) -> None:
     elif isinstance(node, yaml.SequenceNode):
         for entry in node.value:
             check(entry, origin, dotted_key)
-    elif isinstance(node, yaml.ScalarNode) and (trap := _trap(node, dotted_key)):
-        raise InputError(f"{origin}, line {node.start_mark.line + 1}: {trap}")
+    elif isinstance(node, yaml.ScalarNode):
+        trap = _trap(node, dotted_key)
+        if trap:
+            raise InputError(f"{origin}, line {node.start_mark.line + 1}: {trap}")
 
 
 def _trap(node: yaml.ScalarNode, key: str) -> str | None:
@@ -52,7 +54,8 @@ def _trap(node: yaml.ScalarNode, key: str) -> str | None:
             f"{key} would be cut at its #. Put the text in single quotes, or begin a comment "
             "with two spaces, a # and a space."
         )
-    if names & _UNTYPED and (meaning := _other_meaning(node.value)):
+    meaning = _other_meaning(node.value) if names & _UNTYPED else None
+    if meaning:
         return f"{key} is {node.value}. For that text write '{node.value}', and else {meaning}."
     return None
 

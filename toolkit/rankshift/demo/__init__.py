@@ -6,6 +6,7 @@ from typing import Any
 
 
 def demo_config() -> dict[str, Any]:
+    """Return the config of `rankshift demo`, as a mapping."""
     return {
         "output": "runs/demo",
         "steps": 30,
@@ -21,8 +22,9 @@ def demo_config() -> dict[str, Any]:
 
 
 def repeats_word(completions: list[str], word: list[str], **_: Any) -> list[float]:
-    """1 when a completion's first word is the row's word."""
-    return [
-        float(re.findall(r"\w+", completion)[:1] == [expected])
-        for completion, expected in zip(completions, word, strict=True)
-    ]
+    """Score 1 where a completion's first word is the row's word, and else 0."""
+    scores = []
+    for completion, expected in zip(completions, word, strict=True):
+        first_word = re.findall(r"\w+", completion)[:1]
+        scores.append(1.0 if first_word == [expected] else 0.0)
+    return scores

@@ -15,14 +15,15 @@ class Inputs:
 
     model: ModelFiles
     data: Dataset | None
-    """None for a run that trains on another's samples."""
+    """The training rows, or None for a run that trains on another's samples."""
     eval_data: list[Dataset]
     tool_schemas: list[dict[str, Any]]
     code: Code
     hashes: dict[str, Any]
     frozen: dict[str, ModelFiles] = field(default_factory=dict)
+    """The teacher and the reward models, by their names in `Config.frozen_models`."""
     modules: frozenset[str] = frozenset()
-    """Those that importing the user's code has loaded."""
+    """The modules that importing the user's code has loaded."""
 
 
 @dataclass(frozen=True)
@@ -38,14 +39,18 @@ class Origin:
 
 @dataclass(frozen=True)
 class Start:
+    """What rank 0 tells every rank once the run is checked and its folder is claimed."""
+
     config: Config
     inputs: Inputs
     origin: Origin
     threads: int | None
-    """None lets each rank use its share of the cores."""
+    """The CPU threads of each rank. None lets it use its share of the cores."""
     gpu_fraction: float | Literal["auto"]
+    """The GPU's share of the update."""
     smallest_team: int | None
+    """The fewest ranks that can hold the model between them, if training shards it."""
     gpu_share: float
-    """What the memory plan leaves to an engine that takes its memory at once."""
+    """The share of a GPU that the memory plan leaves to an engine which reserves it at once."""
     resident_bytes: float
-    """What it leaves to a trainer's `auto` residents."""
+    """The GPU memory that the memory plan leaves to a trainer's `auto` residents."""

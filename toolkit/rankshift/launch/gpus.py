@@ -19,7 +19,8 @@ _MISSING_ON = "GPUs are missing on "
 
 
 def identify(device: "Device") -> str | None:
-    """The rank's GPU. One that has dropped off its bus may still be counted, and then raises."""
+    """Name the rank's GPU, if it has one that answers."""
+    # A GPU that has dropped off its bus may still be counted, and then raises.
     try:
         return device.identity
     except RuntimeError as error:
@@ -61,6 +62,6 @@ def _has_had_gpus(folder: RunFolder) -> bool:
 
 
 def bad_nodes(cause: str) -> list[str]:
-    """The nodes that a refusal of `check` names."""
+    """List the nodes that a refusal of `check` names."""
     found = re.search(rf"{_MISSING_ON}(\S+):", cause)
     return found[1].split(",") if found else []

@@ -1,4 +1,4 @@
-"""Keeps PyPI's mpich from spoiling the libfabric that NCCL's network plugin needs.
+"""Keeps PyPI's mpich from displacing the libfabric that NCCL's network plugin needs.
 
 A process has one libfabric, the first that loads, and FI_PROVIDER binds all its users. mpich brings
 its own, which lacks Slingshot's provider.
@@ -15,7 +15,7 @@ _PLUGINS = ("libnccl-net.so", "libnccl-net-ofi.so", "librccl-net.so")
 
 
 def choose() -> None:
-    """Call it before MPI loads."""
+    """Choose the libfabric that this process will use. Call it before MPI loads."""
     folders = os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)
     if any(os.path.exists(os.path.join(folder, "libfabric.so.1")) for folder in folders):
         # The site's own is the one that loads.
@@ -29,9 +29,12 @@ def choose() -> None:
 
 
 def _plugins() -> list[str]:
-    """The names under which NCCL and RCCL look for a network plugin."""
-    named = filter(None, os.environ.get("NCCL_NET_PLUGIN", "").split(","))
-    return [*(form for name in named for form in (name, f"libnccl-net-{name}.so")), *_PLUGINS]
+    """List the names under which NCCL and RCCL look for a network plugin."""
+    names = []
+    for name in os.environ.get("NCCL_NET_PLUGIN", "").split(","):
+        if name:
+            names += [name, f"libnccl-net-{name}.so"]
+    return [*names, *_PLUGINS]
 
 
 def _libfabric_of(libraries: list[str]) -> str | None:
@@ -40,14 +43,14 @@ def _libfabric_of(libraries: list[str]) -> str | None:
 
 
 def _suits_mpich(libfabric: str) -> bool:
-    """One that is older than mpich's own may lack a version of a symbol, and MPI would not load."""
+    """Whether MPI loads with this libfabric. One older than mpich's own may lack a symbol."""
     installed = importlib.metadata.files("mpich") or []
     mpi = [str(path.locate()) for path in installed if path.name == "libmpi.so.12"]
     return "not found (required by" not in _trace([libfabric, *mpi])
 
 
 def _trace(libraries: list[str]) -> str:
-    """What the loader would load with these libraries, as `ldd` prints it. Nothing of them runs."""
+    """Ask the loader what it would load with these libraries, as `ldd` does. None of them runs."""
     env = os.environ | {"LD_TRACE_LOADED_OBJECTS": "1", "LD_PRELOAD": ":".join(libraries)}
     traced = subprocess.run([sys.executable, "-V"], env=env, capture_output=True, text=True)
     return traced.stdout + traced.stderr

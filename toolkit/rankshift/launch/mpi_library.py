@@ -21,11 +21,12 @@ _SRUN_PLUGINS = {"Open MPI": "pmix", "CRAY MPICH": "cray_shasta", "ParaStation":
 
 @functools.cache
 def library_version() -> str:
-    """Asked of another process, so that this one never loads MPI."""
+    """Ask another process for the MPI library's version, so that this one never loads MPI."""
     command = [sys.executable, "-P", "-c", _ASK]
     asked = subprocess.run(command, capture_output=True, text=True, env=clean_environment())
     if asked.returncode:
-        reason = (asked.stderr.strip().splitlines() or ["no message"])[-1]
+        lines = asked.stderr.strip().splitlines()
+        reason = lines[-1] if lines else "no message"
         raise InputError(
             f"mpi4py cannot load an MPI library ({reason}). "
             "Load your site's MPI module, or run: pip install mpich"
@@ -34,11 +35,15 @@ def library_version() -> str:
 
 
 def srun_plugin(version: str) -> str:
-    return next((plugin for name, plugin in _SRUN_PLUGINS.items() if name in version), "pmi2")
+    """Choose the value of `srun --mpi` for the library that has this version text."""
+    for name, plugin in _SRUN_PLUGINS.items():
+        if name in version:
+            return plugin
+    return "pmi2"
 
 
 def local_launcher() -> list[str]:
-    """The command that starts ranks on this host."""
+    """Return the command that starts ranks on this host."""
     version = library_version()
     if "pypi.org/p/mpich" in version:
         # MPICH's usual mpiexec listens on every interface. This one opens no socket.
@@ -53,5 +58,7 @@ def local_launcher() -> list[str]:
     launcher = shutil.which("mpiexec", path=os.pathsep.join(folders)) or shutil.which("mpiexec")
     if launcher is None:
         raise InputError("your MPI library has no mpiexec on PATH. Use: srun rankshift run ...")
-    # Left alone, Open MPI ties each rank to one core and refuses more ranks than cores.
-    return [launcher, *(["--oversubscribe", "--bind-to", "none"] if "Open MPI" in version else [])]
+    if "Open MPI" in version:
+        # Left alone, Open MPI ties each rank to one core and refuses more ranks than cores.
+        return [launcher, "--oversubscribe", "--bind-to", "none"]
+    return [launcher]

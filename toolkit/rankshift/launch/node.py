@@ -17,7 +17,7 @@ GPU_LISTS = (
 )
 """The variables in which Slurm names a task's GPUs, whatever the batch script has set them to."""
 FOR_THE_TASK = "RANKSHIFT_TASK_"
-"""With this before its name, the script's value for one of them reaches the task."""
+"""The prefix under which the script's value for one of `GPU_LISTS` reaches the task."""
 
 # Their defaults lie in the home folder, which all nodes share and some cannot write to.
 _CACHES = (
@@ -36,6 +36,7 @@ _AMD_DRIVER = Path("/dev/kfd")
 
 
 def prepare() -> None:
+    """Set the variables and limits that torch, MPI and the GPU libraries read as they load."""
     # Huge pages for large tensors. torch reads this once, at its first allocation.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     root = _private_folder()
@@ -50,7 +51,8 @@ def prepare() -> None:
         os.environ.setdefault("MPIR_CVAR_CH4_NETMOD", "ofi")
         libfabric.choose()
     # Slurm names the granted GPUs in all three. ROCm would apply one list to the result of another.
-    if _AMD_DRIVER.exists() and (granted := os.environ.get("ROCR_VISIBLE_DEVICES")):
+    granted = os.environ.get("ROCR_VISIBLE_DEVICES")
+    if granted and _AMD_DRIVER.exists():
         for name in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"):
             if os.environ.get(name) == granted:
                 del os.environ[name]
@@ -64,7 +66,7 @@ def prepare() -> None:
 
 
 def _granted_among(wanted: str, name: str) -> str:
-    """The wanted GPUs in their order, but for those that Slurm has not given to this task."""
+    """Keep those of the wanted GPUs that Slurm has given to this task, in their order."""
     granted = os.environ.get(name, "").split(",")
     listed = [gpu.strip() for gpu in wanted.split(",")]
     if not all(gpu.isdigit() for gpu in [*listed, *granted]):
@@ -79,19 +81,19 @@ def _granted_among(wanted: str, name: str) -> str:
 
 
 def _let_segments_expand() -> None:
-    """Micro-batches of changing lengths leave GiBs unusable between segments of fixed sizes.
+    """Turn on the CUDA allocator's expandable segments, unless the user has chosen otherwise.
 
-    The user's other settings of the allocator stay, and so does their own choice on this one.
+    Micro-batches of changing lengths leave GiBs unusable between segments of fixed sizes.
     """
-    name = next((name for name in _ALLOCATOR_SETTINGS if name in os.environ), None)
-    name = name or _ALLOCATOR_SETTINGS[0]
+    in_use = [name for name in _ALLOCATOR_SETTINGS if name in os.environ]
+    name = in_use[0] if in_use else _ALLOCATOR_SETTINGS[0]
     settings = os.environ.get(name, "")
     if "expandable_segments" not in settings and "backend" not in settings:
         os.environ[name] = f"{settings},expandable_segments:True".lstrip(",")
 
 
 def _private_folder() -> Path:
-    """Compiled code is loaded from here, so it must not be a folder that someone else has made."""
+    """Make a folder for the caches. Code is loaded from it, so no one else may have made it."""
     folder = Path(tempfile.gettempdir(), f"rankshift-cache-{os.getuid()}")
     folder.mkdir(mode=0o700, exist_ok=True)
     facts = folder.lstat()

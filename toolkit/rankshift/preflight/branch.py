@@ -14,6 +14,7 @@ _KEY = "checkpoint.start_from"
 
 
 def find_origin(config: Config, inputs: Inputs, is_resume: bool) -> Origin:
+    """Find where the run begins, and refuse a checkpoint that it cannot branch from."""
     folder = RunFolder(config.output)
     if is_resume:
         recorded = folder.start_checkpoint()
@@ -42,7 +43,7 @@ def find_origin(config: Config, inputs: Inputs, is_resume: bool) -> Origin:
 
 
 def warn_of_new_defaults(config: Config, checkpoint: Path) -> None:
-    """A branch is a new run, so the very config of its parent may mean something else in it."""
+    """Warn where a branch, being a new run, gets another default than its parent had."""
     theirs = RunFolder(parent.place_of(RunFolder(config.output), checkpoint).parents[1])
     defaults = theirs.read_defaults()
     for setting in changed_settings(config, defaults):
@@ -55,10 +56,12 @@ def warn_of_new_defaults(config: Config, checkpoint: Path) -> None:
 
 
 def _choose(folder: RunFolder, path: Path) -> Path:
+    """Return the checkpoint that `path` names: itself, or the newest of the run in it."""
     is_kept_here = parent.place_of(folder, path) != path
     if is_kept_here or path in RunFolder(path.parent.parent).checkpoints():
         return path
-    if checkpoints := RunFolder(path).checkpoints():
+    checkpoints = RunFolder(path).checkpoints()
+    if checkpoints:
         return checkpoints[-1]
     raise InputError(f"{_KEY}: {path} is no checkpoint, and no run that has one.")
 
@@ -72,7 +75,7 @@ def _check_fits(config: Config, inputs: Inputs, checkpoint: Path) -> None:
 
 
 def _check_same_base(config: Config, inputs: Inputs, theirs: dict[str, str]) -> None:
-    """A checkpoint under LoRA holds only the adapter, which means nothing on other weights."""
+    """Refuse a LoRA checkpoint of another base model, since it holds only the adapter."""
     # A dry run has read no weights.
     if not config.lora.rank or "model" not in inputs.hashes:
         return
@@ -84,5 +87,5 @@ def _check_same_base(config: Config, inputs: Inputs, theirs: dict[str, str]) -> 
 
 
 def weights_in(hashes: dict[str, str]) -> dict[str, str]:
-    """Of a model's hashes, those of its weights."""
+    """Keep only the hashes of a model's weight files."""
     return {name: sha for name, sha in hashes.items() if name.endswith((".safetensors", ".bin"))}

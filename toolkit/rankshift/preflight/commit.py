@@ -4,7 +4,7 @@ import subprocess
 from pathlib import Path
 
 STAMP = "commit.txt"
-"""A file in the package, which a build from a checkout or from a git URL leaves."""
+"""The file in the package in which a build from a checkout or a git URL leaves its commit."""
 _PACKAGE = Path(__file__).parents[1]
 
 
@@ -14,7 +14,7 @@ def own_commit() -> str:
 
 
 def commit_of_checkout() -> str:
-    """It ends in -dirty where the package's files differ from that commit's."""
+    """Ask git for the commit. It ends in -dirty where the package's files differ from it."""
     try:
         # An installed copy may lie inside a repository of the user's, which does not track it.
         _git("ls-files", "--error-unmatch", "__init__.py")

@@ -21,16 +21,20 @@ _TOKEN_BYTES = 12
 
 
 def most_checkpoints(config: Config, first_step: int) -> int:
-    """How many lie on disk while the last is being written."""
+    """Count the checkpoints that lie on disk while the last is being written."""
     settings = config.checkpoint
 
     def multiples(of: int | None) -> range:
-        return range(first_step - first_step % of + of, config.steps, of) if of else range(0)
+        if not of:
+            return range(0)
+        return range(first_step - first_step % of + of, config.steps, of)
 
     for_good = multiples(settings.keep_every)
-    newest = {*multiples(settings.every)[-settings.keep :], *for_good[-settings.keep :]}
+    regular = multiples(settings.every)
+    newest = set(regular[-settings.keep :]) | set(for_good[-settings.keep :])
     kept = sorted(newest)[-settings.keep :]
-    count = len(for_good) + sum(step not in for_good for step in kept) + 1
+    for_now = [step for step in kept if step not in for_good]
+    count = len(for_good) + len(for_now) + 1
     if settings.every_minutes and 1 not in (settings.every, settings.keep_every):
         # The clock's fill the places that are left, and its newest stays in any case.
         count += max(1, settings.keep - len(kept))
@@ -38,7 +42,7 @@ def most_checkpoints(config: Config, first_step: int) -> int:
 
 
 class DiskPlan:
-    """Of what is still to be written. The config must be settled."""
+    """The bytes that a run has still to write, by part. The config must be settled."""
 
     def __init__(self, config: Config, shape: Shape, has_gpus: bool) -> None:
         self._folder = RunFolder(config.output)
@@ -91,7 +95,10 @@ class DiskPlan:
             )
 
     def _half_written_bytes(self) -> int:
-        """What a job that was killed in a save has left, and the next one removes as it starts."""
+        """Measure what a job that was killed in a save has left, which the next one removes."""
         checkpoints = self._folder.checkpoint(0).parent
         halves = [*checkpoints.glob(".*.partial"), files.partial_path(self._folder.model)]
-        return sum(path.stat().st_size for half in halves for path in half.glob("*"))
+        total = 0
+        for half in halves:
+            total += sum(path.stat().st_size for path in half.glob("*"))
+        return total

@@ -43,6 +43,8 @@ def _about_the_environment() -> Iterator[None]:
 
 
 class EnvironmentCheck:
+    """Holds an environment in a helper process, for as long as it is being checked."""
+
     def __init__(self, config: Config, code: Code, runs_here: bool) -> None:
         """Nothing is reset unless the job `runs_here`, since a server may start only with it."""
         self._config = config
@@ -77,7 +79,10 @@ class EnvironmentCheck:
             self._described.ask("check_columns", list(data.columns))
 
     def try_out(self, data: Dataset) -> None:
-        """Call it last. A reset can cost time or money, so most classes get no trial."""
+        """Reset the environment a few times, as the last of the checks.
+
+        A reset can cost time or money, so most classes get no trial.
+        """
         # The object that was described may hold a server's only session.
         self._forks.end(self._described)
         if not self._runs_here:
@@ -93,7 +98,7 @@ class EnvironmentCheck:
         self._forks.close()
 
     def _check_begins(self, data: Dataset) -> None:
-        """Refuse it if no episode begins, or if the model would be given nothing to read."""
+        """Refuse an environment in which no episode begins, or the model has nothing to read."""
         for number in range(_FAILED_TRIALS):
             try:
                 beginnings = self._trial(data, number)
@@ -114,7 +119,7 @@ class EnvironmentCheck:
         )
 
     def _check_tasks_differ(self, data: Dataset) -> None:
-        """Refuse one that gives a new task at each reset, and always begins with the same."""
+        """Refuse an environment that has a new task at each reset, yet always the same first."""
         try:
             beginnings = self._trial(data, 0, resets=2)
             if not beginnings:

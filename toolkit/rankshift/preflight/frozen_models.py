@@ -10,10 +10,11 @@ from rankshift.models.files import ModelFiles, locate
 def find_frozen(
     config: Config, student: ModelFiles, tokenizer: Any, with_weights: bool
 ) -> dict[str, ModelFiles]:
+    """Return the files of each model in `Config.frozen_models`, once it is found fit."""
     found = {}
     for key, name in config.frozen_models.items():
         try:
-            found[key] = files = locate(name, with_weights)
+            files = locate(name, with_weights)
             if key == TEACHER:
                 _check_teacher(config, files, student, tokenizer)
             else:
@@ -21,6 +22,7 @@ def find_frozen(
         except InputError as error:
             cause = str(error).removeprefix("model.name: ")
             raise InputError(f"{key if key == TEACHER else 'rewards'}: {cause}") from None
+        found[key] = files
     return found
 
 
@@ -28,7 +30,8 @@ def _check_teacher(config: Config, files: ModelFiles, student: ModelFiles, ours:
     from rankshift.chat.tokenizer import Tokenizer
     from rankshift.models.shape import Shape  # torch takes seconds to import
 
-    theirs, name = Tokenizer(files, config), config.train.teacher
+    theirs = Tokenizer(files, config)
+    name = config.train.teacher
     vocabulary = theirs.backend.get_vocab()
     for token, number in sorted(ours.backend.get_vocab().items()):
         if vocabulary.get(token) != number:

@@ -53,10 +53,14 @@ _FOR_ZERO_3 = (
 
 
 def check(config: Config) -> None:
-    """It imports torch and transformers, so let the checks that need neither go first."""
+    """Refuse a library that lacks what this run needs of it.
+
+    This imports torch and transformers, so let the checks that need neither go first.
+    """
     for name in _names(config):
         if not _exists(name):
-            raise _refusal(name.partition(":")[0].partition(".")[0], name.replace(":", "."))
+            dotted = name.replace(":", ".")
+            raise _refusal(dotted.partition(".")[0], dotted)
     _try("torch", "a torch._fused_adamw_ that divides by its grad_scale", _adamw_is_as_expected)
     if config.lora.rank:
         _try("peft", "the names and the scaling of a LoRA layer", _lora_is_as_expected)
@@ -73,7 +77,7 @@ def _names(config: Config) -> Iterator[str]:
 
 
 def _can_import_deepspeed() -> bool:
-    """A login node may lack the modules that it needs. The job's first rank checks again."""
+    """Whether DeepSpeed imports, which it may not on a login node. Rank 0 checks again."""
     try:
         importlib.import_module("deepspeed")
     except Exception:

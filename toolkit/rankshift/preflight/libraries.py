@@ -23,6 +23,7 @@ _ALWAYS = ("torch", "transformers", "tokenizers", "numpy", "mpi4py", "h5py", "su
 
 
 def check(config: Config) -> None:
+    """Refuse a run whose optional library is missing, and warn of an untried version."""
     extras = {key: engine.extra for key, engine in config.engines.items()}
     extras["tracking.report_to"] = "wandb" if "wandb" in config.tracking.report_to else None
     for key, name in extras.items():
@@ -42,11 +43,18 @@ def check(config: Config) -> None:
 def versions(
     config: Config, code: Code | None = None, loaded: Iterable[str] = ()
 ) -> dict[str, str]:
-    """`code` is the user's own, and `loaded` the modules that importing it has loaded."""
+    """Return the version of each library that the run uses.
+
+    `code` is the user's own, and `loaded` names the modules that importing it has loaded.
+    """
     has_math = any(
         reward.function in ("math", "by_data_source") for reward in config.named_rewards.values()
     )
-    names = [*_ALWAYS, *["peft"] * bool(config.lora.rank), *["math-verify", "sympy"] * has_math]
+    names = list(_ALWAYS)
+    if config.lora.rank:
+        names.append("peft")
+    if has_math:
+        names += ["math-verify", "sympy"]
     names += [engine.extra for engine in config.engines.values() if engine.extra]
     modules = {name.partition(".")[0] for name in (*loaded, *_imports_in(code or {}))}
     for module in sorted(modules - sys.stdlib_module_names):
@@ -60,7 +68,7 @@ def versions(
 
 
 def _imports_in(code: Code) -> Iterator[str]:
-    """Also those inside functions, which have not run yet."""
+    """Yield the modules that the code imports, even inside functions that have not run yet."""
     for source in code.values():
         for node in ast.walk(ast.parse(source.content)):
             if isinstance(node, ast.Import):
@@ -71,7 +79,7 @@ def _imports_in(code: Code) -> Iterator[str]:
 
 @functools.cache
 def _distributions() -> Mapping[str, list[str]]:
-    """The installed packages that provide each top-level module."""
+    """Find the installed packages that provide each top-level module."""
     found = importlib.metadata.packages_distributions()
     # What is left of a broken installation has no name.
     return {module: list(filter(None, names)) for module, names in found.items()}

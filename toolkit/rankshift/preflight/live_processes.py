@@ -9,7 +9,7 @@ from rankshift import host
 from rankshift.config import Config
 from rankshift.errors import InputError
 
-# Measured on one that holds nothing: the pages that it cannot share, and its two threads.
+# Measured on an empty environment: the pages that it cannot share, and its two threads.
 LEAST_BYTES = 2 * 2**20
 _THREADS = 2
 REMEDY = (
@@ -18,10 +18,11 @@ REMEDY = (
 
 
 def count(config: Config, eval_data: Sequence[Sized]) -> int:
-    """In the whole job. All samples of the steps within the lag begin together, as do a set's."""
+    """Count the environments that can be live at once, in the whole job."""
     if not config.has_environments:
         return 0
     rollout = config.rollout
+    # All samples of the steps within the lag begin together, as do a held-out set's.
     steps = 0 if config.eval.only else min(config.steps, rollout.lag + 1)
     sets = zip(eval_data, config.eval_sets.values(), strict=True)
     evaluated = sum(len(data) * view.eval.samples_per_prompt for data, view in sets)
@@ -29,7 +30,7 @@ def count(config: Config, eval_data: Sequence[Sized]) -> int:
 
 
 def check(environments: int, workers: int, nodes: int) -> None:
-    """Call it on a node of the job. A login node has other limits."""
+    """Refuse more environments than this node allows. A login node's limits would not do."""
     on_a_node = math.ceil(environments / nodes)
     on_a_rank = math.ceil(environments / workers)
     limits = host.thread_limits()

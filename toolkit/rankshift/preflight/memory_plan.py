@@ -22,17 +22,19 @@ Parts = dict[str, float]
 # An estimate of a rank's interpreter and torch. benchmarks/memory_plan.py checks the total.
 _RANK_GIB = 0.45
 # An allowance that no one has measured: the context, NCCL's buffers and the allocator's gaps.
-ALLOWANCE, _CUDA_GIB = "CUDA and NCCL~", 4
+_CUDA_GIB = 4
+ALLOWANCE = "CUDA and NCCL~"
 _USUAL_GPU_BYTES = 79 * 2**30
 # The share of a GPU that a trainer may plan to fill.
 _FULL = 0.95
 # A checkpoint that needs a faster file system than this may not fit the time-limit warning.
 _WRITE_BYTES_PER_S = 1e9
+_USUAL_TO_LOWER = "train.micro_batch_tokens or rollout.max_sequences"
 
 
 @dataclass(frozen=True)
 class Machine:
-    """Sizes that are not known are not checked."""
+    """The ranks and the memory that a job has. A size that is not known is not checked."""
 
     workers: int
     nodes: int
@@ -54,7 +56,7 @@ def weight_bytes(config: Config, has_gpus: bool) -> int:
 
 
 def checkpoint_bytes(config: Config, shape: Shape, width: int) -> int:
-    """Masters and two moments in fp32, and the older versions that are still sampled from."""
+    """Count the master weights and two moments in fp32, and the versions still sampled from."""
     return (shape.adapter or shape.parameters) * (12 + width * (config.versions_kept - 1))
 
 
@@ -62,23 +64,36 @@ def _exact(parts: Parts) -> float:
     return sum(size for name, size in parts.items() if not name.endswith("~"))
 
 
-def _check(place: str, parts: Parts, limit: float | None, remedy: str, lower: str = "") -> None:
+def _total(parts: Parts) -> float:
+    return sum(parts.values())
+
+
+def _check(
+    place: str, parts: Parts, limit: float | None, remedy: str, lower: str = _USUAL_TO_LOWER
+) -> None:
+    """Refuse exact parts over the limit, naming `remedy`. Warn of estimates, naming `lower`."""
+    if not limit:
+        return
     exact = _exact(parts)
-    if limit and exact > limit:
+    if exact > limit:
         raise InputError(f"{place} needs at least {gib(exact)}, and has {gib(limit)}. {remedy}.")
-    if limit and (total := sum(parts.values())) > limit:
+    total = _total(parts)
+    if total > limit:
         log.warning(
-            f"{place} may need {gib(total)}, and has {gib(limit)}. If it runs out, lower "
-            f"{lower or 'train.micro_batch_tokens or rollout.max_sequences'}."
+            f"{place} may need {gib(total)}, and has {gib(limit)}. If it runs out, lower {lower}."
         )
 
 
 class MemoryPlan:
+    """The bytes that a trainer's GPU, a rollout GPU and a node need, and what follows from them."""
+
     def __init__(
         self, config: Config, shape: Shape, machine: Machine, environments: int = 0
     ) -> None:
         """`environments` is how many are live at once, in the whole job."""
-        self._config, self._shape, self._machine = config, shape, machine
+        self._config = config
+        self._shape = shape
+        self._machine = machine
         self._environments = environments
         self._width = weight_bytes(config, machine.has_gpus)
         self._sum_width = 8 if config.reproducible else 4
@@ -90,7 +105,7 @@ class MemoryPlan:
         self._subgroup = auto_size(self._trained) if size == "auto" else size
         self._gpu_bytes = machine.gpu_bytes or _USUAL_GPU_BYTES
         # Ranks that share a GPU each get an equal part.
-        self._limit = machine.gpu_bytes and machine.gpu_bytes / config.ranks.per_gpu
+        self._limit = machine.gpu_bytes / config.ranks.per_gpu if machine.gpu_bytes else None
         chunk = logits_per_chunk(self._gpu_bytes if machine.has_gpus else None)
         self._activations = Activations(config, shape, self._width, chunk, machine.has_gpus)
         self.host_sum_fraction = 0.0
@@ -98,40 +113,51 @@ class MemoryPlan:
         self.gpu_share = self._engines_share()
         self.team = self._smallest_team()
         self.host_sum_fraction = self._sum_on_host()
-        self.trainer, self.sampler = self._trainer(self.team), self._sampler()
+        self.trainer = self._trainer(self.team)
+        self.sampler = self._sampler()
         self.host = self._host(self.trainer)
         self.resident_bytes = self._left_for_residents()
 
     def lines(self) -> list[str]:
-        places = {"host, each node": self.host}
+        """Describe the plan, with a line for each place."""
+        places = {}
         if self._machine.has_gpus:
             team = f", one of {self.team}" if self._is_sharded else ""
-            places = {f"trainer GPU{team}": self.trainer, "rollout GPU": self.sampler} | places
-        return [f"memory plan in GiB, for {self._shape.parameters / 1e6:,.0f}M parameters"] + [
-            f"  {place}: {sum(parts.values()) / 2**30:.1f} = "
-            + " + ".join(f"{name} {size / 2**30:.1f}" for name, size in parts.items())
-            for place, parts in places.items()
-        ]
+            places[f"trainer GPU{team}"] = self.trainer
+            places["rollout GPU"] = self.sampler
+        places["host, each node"] = self.host
+        lines = [f"memory plan in GiB, for {self._shape.parameters / 1e6:,.0f}M parameters"]
+        for place, parts in places.items():
+            terms = " + ".join(f"{name} {size / 2**30:.1f}" for name, size in parts.items())
+            lines.append(f"  {place}: {_total(parts) / 2**30:.1f} = {terms}")
+        return lines
 
     def check(self) -> None:
         """Refuse what cannot fit, and warn of what may not."""
-        machine, store = self._machine, {"weights": self.host["weight store"]}
-        sharding = "Use more trainers" if self._is_sharded else "Use train.backend=deepspeed"
-        spreading = "Use more nodes or memory, or a lower rollout.lag"
-        splitting = "Use rollout.engine=vllm with a larger rollout.tensor_parallel"
-        lower = "gpu_memory_utilization" * self._reserves
+        self._check_gpus()
+        self._check_nodes()
+
+    def _check_gpus(self) -> None:
         sharers = self._config.ranks.per_gpu
-        part = f" (one of {sharers} parts, by ranks.per_gpu)" * (sharers > 1)
-        _check(f"a rollout GPU{part}", self.sampler, self._limit, splitting, lower)
+        part = f" (one of {sharers} parts, by ranks.per_gpu)" if sharers > 1 else ""
+        remedy = "Use rollout.engine=vllm with a larger rollout.tensor_parallel"
+        lower = "gpu_memory_utilization" if self._reserves else _USUAL_TO_LOWER
+        _check(f"a rollout GPU{part}", self.sampler, self._limit, remedy, lower)
         if not self._config.eval.only:
-            _check(f"a trainer's GPU{part}", self.trainer, self._limit, sharding)
+            remedy = "Use more trainers" if self._is_sharded else "Use train.backend=deepspeed"
+            _check(f"a trainer's GPU{part}", self.trainer, self._limit, remedy)
+
+    def _check_nodes(self) -> None:
+        machine = self._machine
+        remedy = "Use more nodes or memory, or a lower rollout.lag"
         if self._environments:
-            spreading = f"Use more nodes or memory, or {live_processes.REMEDY}"
-        _check("each node", self.host, machine.host_bytes, spreading)
+            remedy = f"Use more nodes or memory, or {live_processes.REMEDY}"
+        _check("each node", self.host, machine.host_bytes, remedy)
         one_memory = "each node, whose host and GPUs share one memory,"
-        _check(one_memory, self._host_and_gpus(), machine.unified_bytes, spreading)
+        _check(one_memory, self._host_and_gpus(), machine.unified_bytes, remedy)
         # A rank that has a node to itself shares nothing.
         if machine.workers > machine.nodes:
+            store = {"weights": self.host["weight store"]}
             _check("/dev/shm", store, machine.shared_bytes, "Enlarge it, or lower rollout.lag")
 
     def check_warning(self, seconds: int) -> None:
@@ -145,72 +171,85 @@ class MemoryPlan:
             )
 
     def _room_of_a_rank(self) -> float:
-        """What the plan may fill of a GPU."""
+        """Return the bytes of a GPU that the plan may fill for one rank."""
         machine = self._machine
         room = self._gpu_bytes / self._config.ranks.per_gpu
         if machine.unified_bytes:
-            on_the_host = sum(self._host(self._trainer(machine.workers)).values())
+            on_the_host = _total(self._host(self._trainer(machine.workers)))
             room = min(room, (machine.unified_bytes - on_the_host) / machine.ranks_per_node)
         return room
 
     def _host_and_gpus(self) -> Parts:
-        """Of a node whose ranks are all in the larger role."""
+        """Add the GPUs to the parts of a node, with all its ranks in the larger role."""
         roles = [self.sampler] if self._config.eval.only else [self.sampler, self.trainer]
         exact = max(map(_exact, roles))
-        estimated = max(sum(parts.values()) for parts in roles) - exact
+        estimated = max(map(_total, roles)) - exact
         ranks = self._machine.ranks_per_node
         return self.host | {"GPUs": ranks * exact, "GPUs~": ranks * estimated}
 
     def _left_for_residents(self) -> float:
-        """What a trainer's largest step leaves free, however short the steps so far have been."""
+        """Return what a trainer's largest step leaves free, however short its steps so far."""
         # On a shared GPU, what looks spare may be what another rank is about to need. In one
         # memory with the host, a resident is a second copy.
         if self._config.ranks.per_gpu > 1 or self._machine.unified_bytes:
             return 0.0
-        return max(0.0, _FULL * self._room - sum(self.trainer.values()))
+        return max(0.0, _FULL * self._room - _total(self.trainer))
 
     def _engines_share(self) -> float:
-        """Of the whole GPU: what the config says, or else what the rest leaves."""
+        """Return the engine's share of a GPU: what the config says, or what the rest leaves."""
         share = self._config.rollout.engine_args.get("gpu_memory_utilization")
         if isinstance(share, int | float):
             return share
-        room = self._room - sum(self._beside_engine().values())
+        room = self._room - _total(self._beside_engine())
         return min(max(math.floor(100 * room / self._gpu_bytes) / 100, 0.01), 0.9)
 
     def _sum_on_host(self) -> float:
-        asked, parts = self._config.offload.host_sum_fraction, self._trainer(self.team)
+        """Return the share of a trainer's gradient sum that stays in host memory."""
         if not (self._config.reproducible and self._machine.has_gpus):
             return 0.0
-        if asked == "auto" and self._machine.unified_bytes:
+        asked = self._config.offload.host_sum_fraction
+        if asked != "auto":
+            return asked
+        if self._machine.unified_bytes:
             return 0.0
-        over = sum(parts.values()) - _FULL * self._room
-        return min(max(0.0, over / parts["gradient sum"]), 1.0) if asked == "auto" else asked
+        parts = self._trainer(self.team)
+        over = _total(parts) - _FULL * self._room
+        return min(max(0.0, over / parts["gradient sum"]), 1.0)
 
     def _smallest_team(self) -> int:
-        ranks, workers, limit = self._config.ranks, self._machine.workers, self._limit
+        """Return the fewest trainers that the policy names, or else the fewest that fit."""
+        ranks = self._config.ranks
+        workers = self._machine.workers
         if ranks.policy in ("static", "scripted", "colocated"):
-            named = {"static": [ranks.trainers], "scripted": ranks.script}.get(ranks.policy)
-            return min(filter(None, named or [workers]))
-        sizes = range(self._cell, workers + 1, self._cell)
-        most = _FULL * self._room
-        fitting = (n for n in sizes if not limit or sum(self._trainer(n).values()) <= most)
-        return next(fitting, workers)
+            return min(ranks.named_trainers, default=workers)
+        for team in range(self._cell, workers + 1, self._cell):
+            if not self._limit or _total(self._trainer(team)) <= _FULL * self._room:
+                return team
+        return workers
 
     @property
     def _in_flight_bytes(self) -> int:
-        """Gradients on their way between ranks, the one that has just landed, and that in fp32."""
+        """The bytes of the gradients between ranks, of the one just landed, and of that in fp32."""
         return self._subgroup * ((IN_FLIGHT + 1) * self._sum_width + 4)
 
     def _on_any_gpu(self, in_flight_bytes: int) -> Parts:
+        """Return the parts that a GPU holds in either role."""
+        parts: Parts = {}
         if not self._machine.has_gpus:
-            return {}
+            return parts
+        if self._shape.frozen:
+            parts["frozen models~"] = self._activations.of_scoring()
         ring = 4 * 4 * RING * self._subgroup if self._config.offload.gpu_fraction else 0
-        allowance = 2**30 * (_CUDA_GIB + self._config.rollout.traits.gpu_gib)
-        judging = {"frozen models~": self._activations.of_judging()} if self._shape.frozen else {}
-        return judging | {"update buffers": ring + in_flight_bytes, ALLOWANCE: allowance}
+        parts["update buffers"] = ring + in_flight_bytes
+        parts[ALLOWANCE] = 2**30 * (_CUDA_GIB + self._config.rollout.traits.gpu_gib)
+        return parts
 
     def _trainer(self, team: int) -> Parts:
-        config, shape, width, machine = self._config, self._shape, self._width, self._machine
+        """Return the parts of one trainer in a team of this size."""
+        config = self._config
+        shape = self._shape
+        width = self._width
+        machine = self._machine
         parts: Parts = {
             "weights": width * (shape.parameters + shape.adapter),
             "gradient sum": self._sum_width * self._trained * (1 - self.host_sum_fraction),
@@ -229,48 +268,58 @@ class MemoryPlan:
         parts["activations~"] = activations
         if not machine.has_gpus:
             return parts
-        fraction, residents = config.offload.gpu_fraction, config.offload.residents
-        owned = self._subgroup * math.ceil(self._trained / self._subgroup / machine.workers)
+        return parts | self._in_an_update(activations) | self._on_any_gpu(0)
+
+    def _in_an_update(self, activations: float) -> Parts:
+        """Return what the update adds to a trainer's GPU, beyond the room of its activations."""
+        parts: Parts = {}
+        fraction = self._config.offload.gpu_fraction
+        residents = self._config.offload.residents
+        owned = self._subgroup * math.ceil(self._trained / self._subgroup / self._machine.workers)
         on_gpu = owned if fraction == "auto" else min(owned, fraction * owned + self._subgroup)
         if residents != "auto" and residents and fraction:
             parts["residents"] = 12 * min(residents * self._subgroup, on_gpu)
-        # In an update, gradients take the place of the activations. Those that a trainer applies
-        # on its GPU wait there, unless they are views of a whole fp32 sum.
-        waiting = 4 * on_gpu if fraction and (self._is_sharded or config.reproducible) else 0
-        if (more := waiting + self._in_flight_bytes - activations) > 0:
+        # Gradients that a trainer applies on its GPU wait there, unless they are views of a whole
+        # fp32 sum.
+        waiting = 4 * on_gpu if fraction and (self._is_sharded or self._config.reproducible) else 0
+        more = waiting + self._in_flight_bytes - activations
+        if more > 0:
             parts["gradients to apply~"] = more
-        return parts | self._on_any_gpu(0)
+        return parts
 
     def _beside_engine(self) -> Parts:
+        """Return the parts that a GPU holds outside the share which its engine reserves."""
         # A version arrives a parameter at a time, and an adapter is merged in fp32.
-        width = self._width + 12 * bool(self._shape.adapter)
+        width = self._width + 12 if self._shape.adapter else self._width
         loading: Parts = {"loading~": width * self._shape.largest_parameter}
         return loading | self._on_any_gpu(self._in_flight_bytes)
 
     def _sampler(self) -> Parts:
-        rollout, shape = self._config.rollout, self._shape
+        """Return the parts of one rollout rank."""
+        shape = self._shape
         if not self._reserves:
             weights: float = self._width * (shape.parameters + shape.adapter)
-            cache, rest = self._activations.of_decoding(), self._on_any_gpu(self._in_flight_bytes)
+            cache = self._activations.of_decoding()
+            rest = self._on_any_gpu(self._in_flight_bytes)
         elif self._machine.has_gpus:
-            weights, rest = self._width * shape.parameters / self._cell, self._beside_engine()
+            weights = self._width * shape.parameters / self._cell
             cache = max(0, self.gpu_share * self._gpu_bytes - weights)
+            rest = self._beside_engine()
         else:
-            weights, rest = self._width * shape.parameters / self._cell, {}
-            cache = shape.cpu_cache_bytes(self._width, rollout)
+            weights = self._width * shape.parameters / self._cell
+            cache = shape.cpu_cache_bytes(self._width, self._config.rollout)
+            rest = {}
         return {"weights": weights, "keys and values~": cache} | rest
 
     def _host(self, trainer: Parts) -> Parts:
-        config, machine, parameters = self._config, self._machine, self._trained
+        """Return the parts of one node's host memory, given those of a trainer."""
+        config = self._config
+        machine = self._machine
         ranks = machine.ranks_per_node
-        base = self._shape.parameters if config.keeps_pretrained else 0
-        base += sum(shape.parameters for shape in self._shape.frozen)
-        state_bytes = 0 if config.eval.only else 16 if machine.has_gpus else 12
         libraries = _RANK_GIB + sum(engine.host_gib for engine in config.engines.values())
         parts: Parts = {
-            "optimizer state": state_bytes * parameters * ranks / machine.workers,
-            "weight store": self._width
-            * (parameters * (config.versions_kept + config.has_interim_weights) + base),
+            "optimizer state": self._state_width() * self._trained * ranks / machine.workers,
+            "weight store": self._weight_store_bytes(),
             "libraries~": ranks * 2**30 * libraries,
         }
         if self._environments:
@@ -278,15 +327,38 @@ class MemoryPlan:
             parts["live environments"] = on_a_node * live_processes.LEAST_BYTES
         if self._shape.in_experts:
             parts["experts, while loading~"] = ranks * self._width * self._shape.in_experts
-        if machine.has_gpus:
-            if share := self.host_sum_fraction:
-                parts["gradient sums~"] = ranks * share * (8 + self._width) * parameters
-            if not self._is_sharded and config.ranks.policy not in ("static", "colocated"):
-                parts["parked gradients~"] = ranks * trainer["gradient sum"]
+        if not machine.has_gpus:
+            parts["engines~"] = ranks * self._cpu_engines_bytes(trainer)
             return parts
-        # On a CPU the `torch` engines read the store, and a rank keeps the most that it has used.
-        training = sum(trainer.values()) - (0 if self._is_sharded else trainer["weights"])
-        sampler = self.sampler["keys and values~"]
+        share = self.host_sum_fraction
+        if share:
+            parts["gradient sums~"] = ranks * share * (8 + self._width) * self._trained
+        if not self._is_sharded and config.ranks.policy not in ("static", "colocated"):
+            parts["offloaded gradients~"] = ranks * trainer["gradient sum"]
+        return parts
+
+    def _state_width(self) -> int:
+        """Return the optimizer's bytes on the host for each trained parameter."""
+        if self._config.eval.only:
+            return 0
+        return 16 if self._machine.has_gpus else 12
+
+    def _weight_store_bytes(self) -> int:
+        versions = self._config.versions_kept
+        if self._config.has_interim_weights:
+            versions += 1
+        frozen = sum(shape.parameters for shape in self._shape.frozen)
+        if self._config.keeps_pretrained:
+            frozen += self._shape.parameters
+        return self._width * (self._trained * versions + frozen)
+
+    def _cpu_engines_bytes(self, trainer: Parts) -> float:
+        """Estimate both roles of a CPU rank, which keeps the most memory that it has used."""
+        # The `torch` engines read their weights from the store.
+        training = _total(trainer)
+        if not self._is_sharded:
+            training -= trainer["weights"]
+        sampling = self.sampler["keys and values~"]
         if self._reserves:
-            sampler += self.sampler["weights"]
-        return parts | {"engines~": ranks * (training + sampler)}
+            sampling += self.sampler["weights"]
+        return training + sampling

@@ -19,6 +19,8 @@ from rankshift.usercode.helper import Helper, Service
 
 
 class OwnCode:
+    """Checks the user's code, and gathers its sources and the modules that it loads."""
+
     def __init__(self, config: Config, frozen: Code, runs_here: bool = False) -> None:
         """`frozen` stands in for the files that it was read from."""
         self._config = config
@@ -26,18 +28,21 @@ class OwnCode:
         self._runs_here = runs_here
         self.environment: EnvironmentCheck | None = None
         self.tool_schemas: list[dict[str, Any]] = []
-        # A replay calls no reward.
         service = reward_service(config)
-        service = service._replace(settings={}) if config.rollout.replay_from else service
+        if config.rollout.replay_from:
+            # A replay calls no reward.
+            service = service._replace(settings={})
         with as_bad_input("rewards"):
             self._rewards = Helper(service, frozen)
         self.code = self._rewards.code
         self.modules = set(self._rewards.modules)
 
     def check(self) -> dict[str, Any]:
-        """Returns the hashes of each reward's file, and of all that shapes what is learned."""
-        config, algorithm = self._config, Algorithm.of(self._config)
-        if (functions := config.tools.functions) and not config.rollout.replay_from:
+        """Try each kind of function. Returns the hashes of all code that shapes what is learned."""
+        config = self._config
+        algorithm = Algorithm.of(config)
+        functions = config.tools.functions
+        if functions and not config.rollout.replay_from:
             self.tool_schemas = self._ask("tools.functions", tool_service(functions), "schemas")
         if config.has_environments:
             self._check_environment()
@@ -48,12 +53,15 @@ class OwnCode:
         if algorithm.is_users:
             loss = Service("rankshift.train.objective:Objective", algorithm, algorithm.loss)
             self._ask("train.loss", loss, "try_out")
-        if ":" in (name := algorithm.advantage):
+        if ":" in algorithm.advantage:
+            name = algorithm.advantage
             advantage = Service("rankshift.algorithm.advantages:Advantage", name, name)
             rewards = [float(at % 2) for at in range(config.rollout.samples_per_prompt)]
             self._ask("train.advantage", advantage, "of", rewards)
+        # A policy changes nothing that is learned, so the hashes leave its code out.
         hashes = self._hashes()
-        if ":" in (name := config.ranks.policy):
+        if ":" in config.ranks.policy:
+            name = config.ranks.policy
             policy = Service("rankshift.usercode.policy:OwnPolicy", name, name)
             self._ask("ranks.policy", policy, "__str__")
         return hashes
@@ -83,10 +91,14 @@ class OwnCode:
 
     def _hashes(self) -> dict[str, Any]:
         own = {path: hashlib.sha256(each.content).hexdigest() for path, each in self.code.items()}
-        rewards = {
-            name: path and (own.get(path) or files.sha256(Path(path)))
-            for name, path in self._rewards.ask("sources").items()
-        }
+        rewards = {}
+        for name, path in self._rewards.ask("sources").items():
+            if not path:
+                rewards[name] = path
+            elif path in own:
+                rewards[name] = own[path]
+            else:
+                rewards[name] = files.sha256(Path(path))
         return {"rewards": rewards, "code": {self.code[path].module: own[path] for path in own}}
 
     def close(self) -> None:

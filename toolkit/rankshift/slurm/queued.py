@@ -27,11 +27,12 @@ _QUEUED_BY = "RANKSHIFT_QUEUED_BY"
 
 
 def version_line() -> str:
-    """The line with which a batch script records this version."""
+    """Return the line with which a batch script records this version."""
     return f"export {_QUEUED_BY}={shlex.quote(rankshift.__version__)}"
 
 
 def check_version() -> None:
+    """Refuse to run a job that another version of rankshift has queued."""
     queued_by = os.environ.get(_QUEUED_BY, "an earlier version")
     if queued_by != rankshift.__version__:
         raise InputError(
@@ -65,7 +66,7 @@ def train(values: dict[str, Any], code: Code, hashes: dict[str, str]) -> None:
 
 
 def call(function: Callable[..., None], *arguments: Any) -> None:
-    """Make the one call of a job that is no run."""
+    """Call one function as a whole job, such as an export."""
     _keep_the_log_private()
     printing.print_log()
     with errors_as_exit_status():
@@ -82,6 +83,6 @@ def record_refusal(folder: RunFolder, error: InputError) -> None:
 
 
 def _keep_the_log_private() -> None:
-    """Slurm makes it with the user's umask, and whatever a task prints may hold a secret."""
+    """Hide the job's log from other users, since whatever a task prints may hold a secret."""
     with suppress(OSError):
         submitit.JobEnvironment().paths.stdout.chmod(0o600)

@@ -13,7 +13,7 @@ def shipped() -> dict[str, Path]:
 
 
 def read(site: str, keys: Collection[str]) -> dict[str, Any]:
-    """`site` is a shipped profile's name, or a file."""
+    """Read a profile, given a shipped one's name or a file. It may hold only these `keys`."""
     path = shipped().get(site) or Path(site).expanduser()
     if not path.is_file():
         raise InputError(
