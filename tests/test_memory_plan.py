@@ -139,6 +139,15 @@ def test_a_checkpoint_that_may_not_fit_the_warning_is_named(models, warnings):
     assert re.match(r"a checkpoint has 393 GB, .* 300 s .* raise slurm.warning_seconds", *warnings)
 
 
+def test_waiting_samples_that_may_overfill_shared_memory_only_warn(models, make_config, warnings):
+    step = "rollout={prompts_per_step: 512, samples_per_prompt: 16, max_new_tokens: 8000, lag: 1}"
+    machine = Machine(2, 2, has_gpus=True, shared_bytes=2**30)
+    plan = MemoryPlan(make_config(step), Shape.read(models["1.5b"]), machine)
+    assert plan.host["waiting samples~"] == pytest.approx(1.114e9, rel=0.001)
+    plan.check()
+    assert re.fullmatch(r"/dev/shm may need .* or rollout\.prompts_per_step\.", *warnings)
+
+
 def test_a_sample_longer_than_a_micro_batch_counts_whole(models, make_config):
     def activations(tokens):
         config = make_config(f"rollout.max_new_tokens={tokens}")

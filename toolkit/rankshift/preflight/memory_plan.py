@@ -29,6 +29,9 @@ _USUAL_GPU_BYTES = 79 * 2**30
 _FULL = 0.95
 # A checkpoint that needs a faster file system than this may not fit the time-limit warning.
 _WRITE_BYTES_PER_S = 1e9
+# The columns of one token of a sample that waits to be trained.
+_WAITING_TOKEN_BYTES = 17
+_WAITING = "waiting samples~"
 _USUAL_TO_LOWER = "train.micro_batch_tokens or rollout.max_sequences"
 
 
@@ -155,10 +158,13 @@ class MemoryPlan:
         _check("each node", self.host, machine.host_bytes, remedy)
         one_memory = "each node, whose host and GPUs share one memory,"
         _check(one_memory, self._host_and_gpus(), machine.unified_bytes, remedy)
-        # A rank that has a node to itself shares nothing.
+        shared = {_WAITING: self.host[_WAITING]}
+        # A rank that has a node to itself keeps the weights in its own memory.
         if machine.workers > machine.nodes:
-            store = {"weights": self.host["weight store"]}
-            _check("/dev/shm", store, machine.shared_bytes, "Enlarge it, or lower rollout.lag")
+            shared["weights"] = self.host["weight store"]
+        remedy = "Enlarge it, or lower rollout.lag"
+        lower = "rollout.lag or rollout.prompts_per_step"
+        _check("/dev/shm", shared, machine.shared_bytes, remedy, lower)
 
     def check_warning(self, seconds: int) -> None:
         """Warn when a checkpoint may take longer than Slurm's warning leaves."""
@@ -320,6 +326,7 @@ class MemoryPlan:
         parts: Parts = {
             "optimizer state": self._state_width() * self._trained * ranks / machine.workers,
             "weight store": self._weight_store_bytes(),
+            _WAITING: self._waiting_bytes() / machine.nodes,
             "libraries~": ranks * 2**30 * libraries,
         }
         if self._environments:
@@ -351,6 +358,14 @@ class MemoryPlan:
         if self._config.keeps_pretrained:
             frozen += self._shape.parameters
         return self._width * (self._trained * versions + frozen)
+
+    def _waiting_bytes(self) -> int:
+        """Estimate the whole job's scored samples that wait to be trained, at full length."""
+        rollout = self._config.rollout
+        samples = (rollout.lag + 1) * rollout.prompts_per_step * rollout.samples_per_prompt
+        tokens = samples * min(rollout.max_new_tokens, self._shape.context)
+        of_routes = 2 * self._shape.routes if self._config.train.replay_routing else 0
+        return tokens * (_WAITING_TOKEN_BYTES + of_routes)
 
     def _cpu_engines_bytes(self, trainer: Parts) -> float:
         """Estimate both roles of a CPU rank, which keeps the most memory that it has used."""
