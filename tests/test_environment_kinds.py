@@ -1,5 +1,6 @@
 """How a class draws its tasks and what it returns, in its own processes and without a job."""
 
+import asyncio
 import json
 import random
 import time
@@ -10,6 +11,7 @@ import pytest
 import tiny
 from rankshift import InputError, load_config
 from rankshift.data.dataset import Dataset, Reader
+from rankshift.environments import live
 from rankshift.environments.adapter import Turn
 from rankshift.preflight.environment import EnvironmentCheck
 from rankshift.tools.functions import Tools
@@ -145,6 +147,25 @@ def chat(*pairs):
 )
 def test_what_reset_returns_joins_the_prompt(prompt, observation, system_prompt, expected):
     assert with_observation(prompt, observation, system_prompt) == expected
+
+
+def test_more_samples_can_wait_for_a_session_than_a_rank_has_threads(monkeypatch, tmp_path):
+    monkeypatch.setattr(live, "_MOST_WAITING", 2)
+    kiosk = f"tools.environment={FILE.with_name('environments.py')}:Kiosk"
+    config = load_config(config_of("Kiosk", folder=str(tmp_path), places=1), [kiosk])
+
+    async def episode(seed):
+        async with environments.start({}, seed) as environment:
+            await asyncio.sleep(0.1)
+            score, _ = await environment.finish(Turn(1, ""), seed)
+            return score
+
+    async def all_episodes():
+        return await asyncio.wait_for(asyncio.gather(*map(episode, range(8))), timeout=60)
+
+    with closing(live.LiveEnvironments(config, {}, None, False, lambda: None)) as environments:
+        scores = asyncio.run(all_episodes())
+    assert scores == [random.Random(seed).randrange(10, 1000) / 1000 for seed in range(8)]
 
 
 def test_an_environments_own_tasks_go_on_while_the_model_generates():

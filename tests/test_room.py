@@ -150,7 +150,7 @@ main()
 def test_a_job_that_cannot_fit_is_refused_before_it_writes(make_config):
     games = f"data.path={jobs.ROOT}/examples/simon/games.csv"
     sizes = "rollout={prompts_per_step: 4096, samples_per_prompt: 32}"
-    crowded = make_config(ENVIRONMENT, games, sizes)
+    crowded = make_config(ENVIRONMENT, games, "rewards=[]", sizes)
     endless = make_config("steps=1000000000", "checkpoint.keep_every=1")
     arguments = ["run", jobs.config_file(endless), jobs.config_file(crowded)]
     status, output = jobs.finish(jobs.start_python(1, "-c", TWO_JOBS, *arguments))

@@ -55,7 +55,7 @@ class LiveEnvironments:
         """Build one, and reset it. Its process ends with the block."""
         environment = LiveEnvironment(self)
         try:
-            await self.in_a_thread(environment.reset, row, seed)
+            await environment.reset(row, seed)
             yield environment
         finally:
             if environment.is_live and not self.processes.is_closed:
@@ -83,8 +83,8 @@ class LiveEnvironment:
     def is_live(self) -> bool:
         return self._process is not None
 
-    def reset(self, row: Row, seed: int) -> None:
-        """It blocks until its server has room."""
+    async def reset(self, row: Row, seed: int) -> None:
+        """It waits until its server has room."""
 
         def attempt() -> Any:
             self._process = self._owner.processes.start()
@@ -93,7 +93,7 @@ class LiveEnvironment:
                 self.end()
             return answer
 
-        self._observation = self._when_there_is_room(attempt)
+        self._observation = await self._when_there_is_room(attempt)
 
     def prompt(self, row_prompt: Prompt, escape: Callable[[str], str] = str) -> Prompt:
         """The row's prompt, with what `reset` has returned."""
@@ -125,11 +125,10 @@ class LiveEnvironment:
 
     async def _ask(self, method: str, arguments: tuple[Any, ...], seed: int) -> Any:
         attempt = partial(self._ask_once, method, arguments, seed)
-        return await self._owner.in_a_thread(self._when_there_is_room, attempt)
+        return await self._when_there_is_room(attempt)
 
-    def _when_there_is_room(self, attempt: Callable[[], Any]) -> Any:
-        answer = attempt()
-        return self._owner.line.wait(answer, attempt) if isinstance(answer, NoRoom) else answer
+    async def _when_there_is_room(self, attempt: Callable[[], Any]) -> Any:
+        return await self._owner.line.call(partial(self._owner.in_a_thread, attempt))
 
     def _ask_once(self, method: str, arguments: tuple[Any, ...], seed: int) -> Any:
         assert self._process

@@ -1,8 +1,8 @@
 """Where a rank's samples wait while their environment's server has no session for them."""
 
-import threading
+import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from rankshift.config import Config
@@ -22,26 +22,29 @@ def sessions_wanted(config: Config) -> int:
 
 
 class WaitingLine:
-    """Only the first in line asks the server again. Safe to call from several threads."""
+    """Only the first in line asks the server again. Waiting holds no thread, which others need."""
 
     def __init__(self, config: Config, on_crowded: Callable[[], object]) -> None:
         self._config = config
         self._on_crowded = on_crowded
-        self._front = threading.Lock()
+        self._front = asyncio.Lock()
         self._has_warned = False
 
-    def wait(self, refusal: NoRoom, attempt: Callable[[], Any]) -> Any:
-        """Repeat a call that was refused until it is not, and return its answer."""
+    async def call(self, attempt: Callable[[], Awaitable[Any]]) -> Any:
+        """Repeat a call for as long as the server has no room for it, and return its answer."""
+        answer = await attempt()
+        if not isinstance(answer, NoRoom):
+            return answer
         began = time.monotonic()
-        with self._front:
-            self._warn(refusal)
+        async with self._front:
+            self._warn(answer)
             pause_s = _FIRST_PAUSE_S
             while True:
-                answer = attempt()
+                answer = await attempt()
                 if not isinstance(answer, NoRoom):
                     return answer
                 self._check_may_wait(answer, time.monotonic() - began)
-                time.sleep(pause_s)
+                await asyncio.sleep(pause_s)
                 pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
 
     def _warn(self, refusal: NoRoom) -> None:
