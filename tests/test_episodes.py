@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+from contextlib import suppress
 
 import h5py
 import numpy as np
@@ -13,9 +14,11 @@ from chat_templates import base_tokenizer, tool, with_template
 from groups import ScriptedSampler, group_of, sample_of
 from rankshift.chat.format import ChatFormat
 from rankshift.episodes.chat import Chat
+from rankshift.episodes.group_state import GroupState, SampleSampler
 from rankshift.preflight.inputs import check_inputs
 from rankshift.samples.group import Group
 from rankshift.samples.task import TOOL_USE, SamplingParams, Task
+from rankshift.schedule.messages import GroupId
 from rankshift.storage import trajectories
 
 QUESTION = [{"role": "user", "content": "What is 5 + 7?"}]
@@ -139,6 +142,19 @@ def test_a_function_that_is_no_episode_is_refused_before_step_0(make_config, tmp
     (tmp_path / "mine.py").write_text(source)
     with pytest.raises(rankshift.InputError, match=r"as `async def f\(task, sampler, seed\)`"):
         check_inputs(make_config(f"rollout.episode={tmp_path}/mine.py:f"))
+
+
+def test_an_episode_that_gives_up_a_turn_is_named(base):
+    group = GroupState(GroupId(0, 0), TASK, version=0, home=0, on_change=id)
+    sampler = SampleSampler(group, 0, ChatFormat(with_template(base, "qwen3")))
+
+    async def impatient():
+        with suppress(TimeoutError):
+            await asyncio.wait_for(Chat(TASK, sampler, 7).sample(), 0.01)
+        await Chat(TASK, sampler, 7).sample()
+
+    with pytest.raises(rankshift.JobError, match="has given up a turn"):
+        asyncio.run(impatient())
 
 
 def test_the_example_of_an_episode_is_one_short_file():

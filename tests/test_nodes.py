@@ -109,6 +109,8 @@ def test_a_replay_reads_each_nodes_part_and_ends_on_the_same_bits(runs):
     original, replay = runs["first done"], runs["replay"]
     assert jobs.samples(replay) == jobs.samples(original)
     assert jobs.summary(replay)["weights_sha256"] == jobs.summary(original)["weights_sha256"]
+    schedule = RunFolder(replay.output).schedule.read_text().splitlines()
+    assert [json.loads(line)["moves"] for line in schedule] == [[]] * STEPS
     assert any(line["rewards"]["judge"] is not None for line in jobs.samples(original))
 
 

@@ -55,17 +55,19 @@ class GroupState:
         return len(self._unsent) == self.size
 
     def request(self, request: TurnRequest) -> asyncio.Future[TurnResult]:
+        self._check_is_not_waiting(request.number)
         self._waiting[request.number] = asyncio.get_running_loop().create_future()
         self._unsent.append(request)
         self._on_change(self)
         return self._waiting[request.number]
 
     def deliver(self, result: TurnResult) -> None:
+        if self._waiting[result.number].cancelled():
+            self._check_is_not_waiting(result.number)
         self._waiting.pop(result.number).set_result(result)
 
     def finish(self, number: int, sample: Sample) -> None:
-        if number in self._waiting:
-            raise JobError(f"the episode {self.task.episode} returned while it waited for a turn.")
+        self._check_is_not_waiting(number)
         self.samples[number] = sample
         self._unreported_ends += 1
         self._on_change(self)
@@ -78,6 +80,14 @@ class GroupState:
         self._unreported_ends = 0
         self.has_begun |= bool(requests)
         return requests, ended
+
+    def _check_is_not_waiting(self, number: int) -> None:
+        """An engine has the sample's turn, and cannot be told to drop it."""
+        if number in self._waiting:
+            raise JobError(
+                f"the episode {self.task.episode} has given up a turn. It must wait for each one "
+                "that it asks for, with no time limit."
+            )
 
 
 class SampleSampler:

@@ -1,7 +1,7 @@
 """The episode of a replay: it samples nothing, and returns what another run has stored."""
 
 from dataclasses import replace
-from functools import lru_cache
+from functools import cache, lru_cache
 
 from rankshift.episodes.sampler import Sampler
 from rankshift.samples.sample import Sample
@@ -14,12 +14,13 @@ from rankshift.storage.run_folder import RunFolder
 class Replay:
     def __init__(self, source: RunFolder) -> None:
         self._list_groups = lru_cache(2)(lambda step: archives.list_groups(source.archive(step)))
-        self._read_file = lru_cache(2)(archives.read_file)
+        # A replay has no lag, so it needs the files of one step at a time.
+        self._reader_for = lru_cache(1)(lambda step: cache(archives.read_file))
 
     async def __call__(self, task: Task, sampler: Sampler, seed: int) -> Sample:
         """Here a sample's seed is its number."""
         path = self._list_groups(task.step)[task.position].file
-        group = self._read_file(path)[task.position]
+        group = self._reader_for(task.step)(path)[task.position]
         sample = group.samples[seed]
         sequences = []
         for stored in sample.sequences:

@@ -112,7 +112,7 @@ class EpisodeRunner:
             sample = await episode(group.task, sampler, group.task.seeds[number])
             sample.counts += sampler.counts
             group.finish(number, sample)
-        except Exception:
+        except (Exception, asyncio.CancelledError):
             if not self._is_closed:
                 with self._failures.end_the_job():
                     raise

@@ -34,7 +34,7 @@ def make_hub(
     held_out = []
     epoch = None
     if inputs.data is None:
-        training = ReplayTasks(RunFolder(config.rollout.replay_from or ""))
+        training = ReplayTasks(RunFolder(config.rollout.replay_from or ""), world.size)
     else:
         training = TrainingTasks(config, inputs.data, start.origin.data_offset)
         epoch = training.epoch

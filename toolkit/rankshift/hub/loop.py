@@ -13,7 +13,7 @@ from rankshift.comm.mail import HubMail
 from rankshift.comm.messages import Address, Message, Report, ScoredGroup
 from rankshift.hub.recorder import Recorder, StepRecord
 from rankshift.hub.tasks import Tasks
-from rankshift.samples.task import REPLAY, Task
+from rankshift.samples.task import Task
 from rankshift.schedule.coordinator import Coordinator, Orders
 from rankshift.schedule.messages import (
     Close,
@@ -62,6 +62,8 @@ class Hub(threading.Thread):
         self._yet_to_leave = 2 * self._plan.ranks
         """Each rank's worker, and its server thread."""
         self._is_stopping = False
+        self._roles_are_real = True
+        """In a replay, ranks that the coordinator has moved to rollout go on training."""
 
     def run(self) -> None:
         with self._failures.end_the_job():
@@ -144,12 +146,12 @@ class Hub(threading.Thread):
                 self._close(command)
                 continue
             payload = self._payload(command)
-            if payload and isinstance(payload[0], Task) and payload[0].episode == REPLAY:
+            if payload and isinstance(payload[0], Task) and payload[0].home is not None:
                 assert isinstance(command, Generate)
                 self._begin_without_an_engine(cell, command, payload)
                 continue
             self._mail.send(cell * size, Message(for_ranks(command, size), payload))
-            if isinstance(command, Generate | Train) and command.reason:
+            if isinstance(command, Generate | Train) and command.reason and self._roles_are_real:
                 state = self._coordinator.state
                 move = {"rank": cell * size, "to": state.ranks[cell].role, "reason": command.reason}
                 self._records[state.step].moves.append(move)
@@ -176,11 +178,12 @@ class Hub(threading.Thread):
     def _begin_without_an_engine(
         self, cell: int, command: Generate, tasks: tuple[Task, ...]
     ) -> None:
-        """No rank has to change its role for stored samples, and all take turns at reading them."""
+        """No rank has to change its role to read stored samples."""
+        self._roles_are_real = False
         self._own_events.append(Generated(cell, 0.0, command.parts))
         for part, task in zip(command.parts, tasks, strict=True):
-            rank = task.position % self._plan.ranks
-            self._mail.send_errand(rank, messages.Begin(part.group, task))
+            assert task.home is not None
+            self._mail.send_errand(task.home, messages.Begin(part.group, task))
 
     def _close(self, command: Close) -> None:
         record = self._records[command.step]

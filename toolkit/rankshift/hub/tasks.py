@@ -70,12 +70,17 @@ class HeldOutTasks:
 
 
 class ReplayTasks:
-    def __init__(self, source: RunFolder) -> None:
+    def __init__(self, source: RunFolder, ranks: int) -> None:
         self._list_groups = lru_cache(2)(lambda step: archives.list_groups(source.archive(step)))
+        self._ranks = ranks
 
     def at(self, step: int, position: int, draw: int) -> Task:
-        stored = self._list_groups(step)[position]
-        return Task(REPLAY, step, position, stored.row, seeds=list(range(stored.samples)))
+        listed = self._list_groups(step)
+        stored = listed[position]
+        # One rank reads each file. They are spread over the job, from its last rank down.
+        files = sorted({each.file for each in listed})
+        home = self._ranks - 1 - files.index(stored.file) * self._ranks // len(files)
+        return Task(REPLAY, step, position, stored.row, list(range(stored.samples)), home=home)
 
 
 def _task(

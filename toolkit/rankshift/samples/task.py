@@ -47,6 +47,8 @@ class Task:
     max_turns: int | None = None
     max_turn_tokens: int | None = None
     is_held_out: bool = False
+    home: int | None = None
+    """For an episode that needs no engine: the rank on which it runs."""
     progress: dict[str, Any] = field(default_factory=dict)
     """The attributes of TRL's `trainer_state`."""
 
