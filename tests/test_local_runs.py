@@ -120,8 +120,8 @@ def test_samples_prints_what_the_metrics_were_made_from(pair):
     samples = [json.loads(line) for line in output.splitlines()]
     assert (status, len(samples)) == (0, 4 * 5 * 3)
     assert list(samples[0]) == [
-        *("step", "row", "sample", "policy_version", "prompt_ids", "completion_ids", "logprobs"),
-        *("reward", "completion", "token_versions", "prompt", "rewards"),
+        *("step", "row", "sample", "sequence", "policy_version", "prompt_ids", "completion_ids"),
+        *("logprobs", "reward", "completion", "token_versions", "prompt", "rewards"),
     ]
     status, text = jobs.cli("samples", config.output, "--step=2", "--text")
     assert (status, text.count("=== step 2,"), text.count("=== step")) == (0, 15, 15)

@@ -143,14 +143,18 @@ def check_request(config: Config) -> None:
 
 def check_can_queue(config: Config) -> None:
     """Refuse a run that is in the queue already, or whose request Slurm can never meet."""
-    folder = RunFolder(config.output)
+    check_not_queued(RunFolder(config.output))
+    Submission([config]).check()
+
+
+def check_not_queued(folder: RunFolder) -> None:
+    """Refuse a folder whose job is queued or running."""
     (job,) = status.jobs_of([folder])
     if job and job.is_live:
         raise InputError(
             f"job {job.id} is already queued or running for {folder.root}. "
             f"Wait for it, or run: scancel {job.id.replace('@', ' --clusters=')}"
         )
-    Submission([config]).check()
 
 
 def check_fits(run: CheckedRun) -> None:
