@@ -37,7 +37,14 @@ ABSENT = "not installed"
 def tests(scratch: Path) -> dict[str, str]:
     """Each test's outcome."""
     gpus = {"RANKSHIFT_TEST_GPUS": os.environ.get("CUDA_VISIBLE_DEVICES", "all")}
-    command = [sys.executable, "-m", "pytest", "-q", "tests/test_gpu.py", f"--junitxml={scratch}/x"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "tests/device/test_gpu.py",
+        f"--junitxml={scratch}/x",
+    ]
     subprocess.run(command, cwd=ROOT, env=os.environ | gpus | {"CUDA_VISIBLE_DEVICES": ""})
     cases = ElementTree.parse(scratch / "x").iter("testcase")
     return {case.attrib["name"]: outcome(case) for case in cases}

@@ -25,6 +25,11 @@ os.environ.update(
 )
 
 
+def pytest_collection_modifyitems(items):
+    """An engine of vLLM's changes torch for its whole process, so those tests come last."""
+    items.sort(key=lambda item: item.path.name.startswith("test_vllm_"))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def nothing_is_left_behind():
     """Every process that a test starts inherits the session's mark."""

@@ -16,7 +16,8 @@ from rankshift.launch.mpi_library import local_launcher
 from rankshift.storage.archives import read_samples
 from rankshift.storage.run_folder import RunFolder
 
-ROOT = Path(__file__).parent.parent
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
 RANKSHIFT = str(Path(sys.executable).with_name("rankshift"))
 
 

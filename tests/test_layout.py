@@ -61,6 +61,26 @@ def test_the_docs_say_what_each_part_is_for():
     assert sorted(ORDER) == sorted(set(map(part_of, FILES)) - {"__init__", "__main__"})
 
 
+def test_tests_lie_in_folders_that_are_named_after_the_parts():
+    folders = {path.parent.name for path in jobs.TESTS.glob("*/test_*.py")}
+    assert folders <= set(ORDER)
+
+
+def test_the_source_has_one_statement_a_line():
+    def is_dense(node):
+        if isinstance(node, ast.Assign):
+            return isinstance(node.targets[0], ast.Tuple) and isinstance(node.value, ast.Tuple)
+        return isinstance(node, ast.NamedExpr)
+
+    found = [
+        f"{path}:{node.lineno}"
+        for path, text in FILES.items()
+        for node in ast.walk(ast.parse(text))
+        if is_dense(node)
+    ]
+    assert found == []
+
+
 def test_imports_run_down_that_list():
     upward = []
     for path, text in FILES.items():

@@ -43,7 +43,8 @@ class Tools:
     def __init__(self, paths: list[str], code: Code) -> None:
         self._functions: dict[str, Any] = {}
         for path in paths:
-            if (name := path.rpartition(":")[2]) in self._functions:
+            name = path.rpartition(":")[2]
+            if name in self._functions:
                 raise InputError(f"tools.functions: two tools are called {name}.")
             self._functions[name] = find(path, code, "tools.functions").call
 

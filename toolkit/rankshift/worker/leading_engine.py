@@ -11,7 +11,8 @@ class LeadingEngine:
     """The others make each call that changes the batch. Each loads and sleeps with its role."""
 
     def __init__(self, engine: Any, cell: Cell) -> None:
-        self._engine, self._cell = engine, cell
+        self._engine = engine
+        self._cell = cell
 
     def add(self, request: Request) -> None:
         self._together("add", request)

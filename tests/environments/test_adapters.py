@@ -259,7 +259,7 @@ def own_tasks(**settings):
 def by_the_library(plays, folder):
     path = folder / "plays.json"
     path.write_text(json.dumps(plays))
-    script = Path(__file__).with_name("verifiers_library.py")
+    script = jobs.TESTS / "verifiers_library.py"
     status, output = jobs.finish(jobs.start(sys.executable, script, path), 900)
     assert status == 0, output
     return json.loads(Path(f"{path}.out").read_text())

@@ -20,7 +20,7 @@ from rankshift.report.page import write_report
 from rankshift.storage.run_folder import RunFolder
 
 pytestmark = [pytest.mark.engines, pytest.mark.filterwarnings("ignore:fan_in_fan_out")]
-OWN = Path(__file__).with_name("own_work")
+OWN = jobs.TESTS / "own_work"
 THREE = "ranks={policy: scripted, script: [3]}"
 LORA = "lora={rank: 4, alpha: 8}", "train.learning_rate=1e-2"
 # Each runs on 1 and on 3 workers. Every preset has another option beside it.

@@ -4,10 +4,10 @@ from contextlib import closing
 
 import pytest
 
+from in_process import load
 from rankshift import JobError
 from rankshift.config.learning import RolloutConfig
 from rankshift.models.weights import Weights
-from test_engines import load
 
 pytestmark = pytest.mark.engines
 

@@ -2,7 +2,6 @@
 
 import json
 import re
-from pathlib import Path
 
 import pytest
 
@@ -14,9 +13,7 @@ pytestmark = pytest.mark.engines
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     folder = tmp_path_factory.mktemp("zero3")
-    status, output = jobs.finish(
-        jobs.start_python(2, Path(__file__).with_name("zero3_ranks.py"), folder)
-    )
+    status, output = jobs.finish(jobs.start_python(2, jobs.TESTS / "zero3_ranks.py", folder))
     assert status == 0, output
     return json.loads((folder / "results.json").read_text())
 

@@ -3,7 +3,6 @@
 import json
 import os
 import stat
-from pathlib import Path
 
 import pytest
 
@@ -16,7 +15,7 @@ from rankshift.report.page import write_report
 from rankshift.storage.run_folder import RunFolder
 
 MARK = "s3cr3t"
-LEAKY = Path(__file__).with_name("leaky.py")
+LEAKY = jobs.TESTS / "leaky.py"
 SETTINGS = {
     "rewards": [
         {

@@ -16,8 +16,8 @@ import pandas
 import pyarrow
 import pytest
 
-import hub
 import jobs
+import model_hub
 import tiny
 from rankshift import InputError
 from rankshift.chat.tokenizer import Tokenizer
@@ -236,7 +236,10 @@ print(ascii(Reader(DataConfig(path="someone/words", subset="main")).read()[1].ro
 
 
 def test_a_dataset_of_the_hub_is_fetched_once_and_then_needs_no_network(tmp_path):
-    with hub.serving({"README.md": CARD, "main/train.parquet": FRAME.to_parquet()}) as (url, asked):
+    with model_hub.serving({"README.md": CARD, "main/train.parquet": FRAME.to_parquet()}) as (
+        url,
+        asked,
+    ):
         env = {"HF_ENDPOINT": url, "HF_HOME": str(tmp_path), "NO_PROXY": "127.0.0.1"}
         for is_cached in (False, True):
             asked.clear()

@@ -35,7 +35,7 @@ def start(workers, plan):
     """`plan` has each config with its mishap."""
     path = Path(tempfile.mkdtemp(dir=Path(plan[0][0].output).parent), "plan")
     path.write_text(json.dumps([(config.model_dump(), mishap) for config, mishap in plan]))
-    return path, jobs.start_python(workers, Path(__file__).with_name("mishaps.py"), path)
+    return path, jobs.start_python(workers, jobs.TESTS / "mishaps.py", path)
 
 
 def run(workers, plan):

@@ -17,8 +17,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-import hub
 import jobs
+import model_hub
 import rankshift
 import tiny
 from rankshift import console
@@ -193,7 +193,7 @@ def test_a_model_comes_from_a_mirror_that_lists_no_tree_and_lacks_trainers_logs(
     files = {path.name: path.read_bytes() for path in tiny_model().iterdir()}
     code = "from rankshift.models.files import locate; print(locate('someone/words').folder)"
     unused = {"pytorch_model.bin": b"", "onnx/config.json": b"", "all_results.json": None}
-    with hub.serving(files | unused) as (url, asked):
+    with model_hub.serving(files | unused) as (url, asked):
         env = {"HF_ENDPOINT": url, "HF_HUB_CACHE": str(tmp_path)}
         status, output = jobs.finish(jobs.start(sys.executable, "-c", code, env=env))
     assert status == 0, output

@@ -10,13 +10,13 @@ import torch
 
 import reference
 import tiny
+from in_process import check_cached_logprobs, generate, load, plain, request
 from rankshift import InputError, JobError
 from rankshift.config.learning import RolloutConfig
 from rankshift.device import Device
 from rankshift.models.files import locate
 from rankshift.models.module import Model
 from rankshift.models.weights import PRETRAINED, Weights
-from test_engines import check_cached_logprobs, generate, load, plain, request
 
 pytestmark = pytest.mark.engines
 # Longer than two of the cache's blocks.

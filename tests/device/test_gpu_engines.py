@@ -11,14 +11,7 @@ import groups as by_hand
 import reference
 import standin
 import tiny
-from rankshift import device
-from rankshift.device import Device, Pace, graphs, kernels
-from rankshift.models.shape import Shape, head_gives_logits
-from rankshift.offload import InterleavedAdamW
-from rankshift.preflight.activations import Activations
-from rankshift.train import packing
-from standin import kernels as standin_kernels
-from test_engines import (
+from in_process import (
     count_logits,
     count_rows,
     expected_gradient,
@@ -30,6 +23,13 @@ from test_engines import (
     plain,
     request,
 )
+from rankshift import device
+from rankshift.device import Device, Pace, graphs, kernels
+from rankshift.models.shape import Shape, head_gives_logits
+from rankshift.offload import InterleavedAdamW
+from rankshift.preflight.activations import Activations
+from rankshift.train import packing
+from standin import kernels as standin_kernels
 
 
 @pytest.fixture(autouse=True)
