@@ -45,8 +45,7 @@ def runs(make, tmp_path_factory):
         log = tmp_path_factory.mktemp("log") / "calls.jsonl"
         settings = *RESIZING, f"rollout.order={order}"
         runs["till", order] = make("Till", counted, *settings, log=log)
-        short = ("tools.max_turn_tokens=6", "rollout.keep_special_tokens=false")
-        runs["parrot", order] = make("Parrot", *short, *settings)
+        runs["parrot", order] = make("Parrot", "tools.max_turn_tokens=6", *settings)
     for fault in FAULTS:
         sizes = "rollout={prompts_per_step: 1, samples_per_prompt: 8, lag: 0}", "steps=2"
         limits = "tools={timeout_seconds: 3, max_observation_chars: 9, max_turn_tokens: 4}"
@@ -116,7 +115,7 @@ def test_plain_text_answers_follow_each_samples_own_start(runs, order):
         said = []
         for ids in own:
             spoken = ids[:-1] if ids[-1] in tiny.EOS_IDS else ids
-            heard += len(tokenizer.decode(spoken, skip_special_tokens=True))
+            heard += len(tokenizer.decode(spoken))
             said.append(str(heard))
         assert re.findall(r"\[user\](\d+)</s>", whole) == said[:-1]
         assert sample["reward"] == heard / 100 or sample["row"] == 5  # which has one token
