@@ -16,7 +16,9 @@ from statistics import mean
 
 TEMPLATE = (
     "Tools: {{ tools | map(attribute='function.name') | join(' ') }}"
-    "{% for m in messages %} {{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
+    "{% for m in messages %} {{ m.role }}: {{ m.content }}"
+    "{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
+    "{{ eos_token }}{% endfor %}"
     "{{ ' assistant:' if add_generation_prompt }}"
 )
 

@@ -14,7 +14,9 @@ from groups import scored, scores_of, unscored
 from rankshift import InputError
 from rankshift.chat import trial
 from rankshift.chat.format import ChatFormat
+from rankshift.chat.tokenizer import Tokenizer
 from rankshift.hub.alarms import Alarms
+from rankshift.models.files import ModelFiles
 
 ADD = tool("add", a="integer", b="integer", note="string")
 QUESTION = [{"role": "user", "content": "What is 5 + 7?"}]
@@ -407,3 +409,18 @@ def test_reading_takes_linear_time_up_to_a_million_characters(base, name, flood_
             turn[:start] + piece * (length // len(piece)) + turn[end:] for length in (10**5, 10**6)
         )
         assert cpu_seconds(reader, long) < 30 * cpu_seconds(reader, short) + 0.2, (start, piece)
+
+
+def test_a_template_that_writes_no_calls_is_read_if_the_system_prompt_names_their_form(
+    make_config, tiny_model, tmp_path
+):
+    source = "{{ tools }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+    (tmp_path / "own.jinja").write_text(source)
+
+    def tokenizer_with(*overrides):
+        config = make_config(f"model.chat_template={tmp_path}/own.jinja", *overrides)
+        return Tokenizer(ModelFiles(tiny_model()), config, [ADD])
+
+    with pytest.raises(InputError, match="does not show how the model calls a tool"):
+        ChatFormat(tokenizer_with())
+    assert read(tokenizer_with("data.system_prompt=Call in <tool_call> tags."), GOOD).calls == ADDS

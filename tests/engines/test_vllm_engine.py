@@ -55,7 +55,7 @@ def sampled(engine, model, requests):
     for sample in samples:
         expected = reference.logprobs(model, sample, 1.3)
         assert sample["logprobs"] == pytest.approx(expected.tolist(), abs=1e-3)
-    return [tuple(sample["ids"]) for sample in samples]
+    return [tuple(sample["completion_ids"]) for sample in samples]
 
 
 def test_one_system_prompt_across_three_versions_never_hits_older_weights(
@@ -101,7 +101,7 @@ def test_more_prompts_than_a_step_can_read_are_read_in_parts(served, version):
 def test_running_samples_take_a_new_version_and_no_new_prompt_hits_their_cache(served, version):
     engine, versions = served[0], [version(), version()]
     models = {weights.version: model for weights, model in versions}
-    early, late = (replace(request(0, SYSTEM_PROMPT, limit=9), group=name) for name in "ab")
+    early, late = (replace(request(0, SYSTEM_PROMPT, limit=9), key=name) for name in "ab")
     engine.load(versions[0][0])
     engine.add(early)
     finished = {seat: s for _ in range(3) for seat, s in engine.step().finished.items()}

@@ -85,9 +85,11 @@ def test_a_reward_models_scores_are_transformers_own(runs, kind):
     for sample in jobs.samples(config) + jobs.samples(config, "eval"):
         prompt = rows[sample["row"]]["prompt"]
         chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        chat = [*chat, {"role": "assistant", "content": sample["completion"]}]
-        text = tokenizer.apply_chat_template(chat, tokenize=False)
-        logits = model(**tokenizer(text, add_special_tokens=False, return_tensors="pt")).logits
+        before = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+        # A special token that the model has sampled is text to a reward model.
+        as_text = {"add_special_tokens": False, "split_special_tokens": True}
+        ids = before + tokenizer.encode(sample["completion"], **as_text)
+        logits = model(torch.tensor([ids])).logits
         assert sample["rewards"][kind] == pytest.approx(logits[0, 0].item(), abs=1e-5)
         a, b, c = (sample["rewards"][name] for name in ("llama", "bert", "checksum"))
         assert sample["reward"] == pytest.approx(a / 2 + b / 2 + c)

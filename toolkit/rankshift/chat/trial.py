@@ -108,7 +108,7 @@ def _form_without_an_example(tokenizer: Tokenizer) -> CallForm:
     """
     if not tokenizer.shows_tools:
         raise InputError(f"the chat template does not show the model its tools. {REMEDY}")
-    if "<tool_call>" in tokenizer.render([USER_TURN]):
+    if "<tool_call>" in tokenizer.render(tokenizer.as_chat(QUESTION)):
         return HERMES
     for form in published_call_forms(tokenizer.backend, tokenizer.tools):
         return form
