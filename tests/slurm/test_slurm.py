@@ -212,6 +212,17 @@ def test_a_job_comes_back_from_a_warning_and_from_losing_its_batch_node_or_one_t
 ):
     # The guards look once a minute.
     monkeypatch.setenv("BASH_FUNC_sleep%%", '() { [ "$1" = 60 ] && command sleep 2; }')
+    # Slurm refuses each guard's requeue, as the other guard has always been a moment earlier.
+    monkeypatch.setenv(
+        "BASH_FUNC_scontrol%%",
+        """() {
+            if [ "$1" = requeue ]; then
+                trap "" TERM
+                command scontrol "$@"
+            fi
+            command scontrol "$@"
+        }""",
+    )
     rewards = Path(shutil.copy(tiny.REWARDS, tmp_path))
     config = repeat(*ON_THREE, f"rewards={rewards}:gated", f"slurm.min_nodes={least}")
     gate(config, 1)

@@ -58,10 +58,15 @@ rankshift_guard_from() {
     "$(type -P srun)" --job-name=rankshift-guard --overlap --gres=none --mpi=none --nodelist="$1" \
         --nodes=1 --ntasks=1 --ntasks-per-node=1 bash -c '
         trap "" USR2 PIPE
+        refusals=0
         while sleep 60; do
-            nodes=$(squeue -h -j "$0" -o %N) && [ -n "$nodes" ] &&
+            nodes=$(squeue -h -j "$0" -t RUNNING -o %N) && [ -n "$nodes" ] &&
                 nodes=$(scontrol show hostnames "$nodes") || continue
-            grep -qxF "$1" <<<"$nodes" || { scontrol requeue "$0" || scancel "$0"; }
+            grep -qxF "$1" <<<"$nodes" && continue
+            scontrol requeue "$0" && continue
+            # Slurm also refuses when it is busy, and when the other guard has just been first.
+            refusals=$((refusals + 1))
+            [ "$refusals" -lt 3 ] || scancel --state=RUNNING "$0"
         done' "$job" "$SLURMD_NODENAME" 2>"$errors" &
     wait $! || :
     last_words=$(tail -n 1 "$errors")
