@@ -170,7 +170,11 @@ class RolloutConfig(Section):
 
 class TrainConfig(Section):
     backend: Annotated[Literal["torch", "deepspeed"], LEARNING] = "torch"
-    """`torch`, or [`deepspeed`](large-models.md) for ZeRO-3."""
+    """What holds the weights: `torch`, which shards them with FSDP2, or `deepspeed`, with
+    ZeRO-3."""
+    shards: Annotated[Count | Auto, TRAINING_JOB] = "auto"
+    """The neighbouring ranks that [hold one model between them](large-models.md#cells) when they
+    train. `auto` is the fewest that the memory plan allows."""
     loss: Annotated[Function, base.built_in_or_own("function", *PRESETS), LEARNING] = "dapo"
     """`dapo`, `grpo`, `dr_grpo`, `gspo`, `cispo`, `rloo`, or a function of your own. See
     [Algorithms](algorithms.md)."""
@@ -232,8 +236,12 @@ class TrainConfig(Section):
     replay_routing: Annotated[bool, TRAINING_SAMPLES] = False
     """For a [model with experts](models.md#mixture-of-experts): train each token on those that
     sampled it."""
-    activation_checkpointing: Annotated[bool, TRAINING_JOB] = False
-    """Compute each layer again in the backward pass, to save memory."""
+    activation_checkpointing: Annotated[bool | Literal["host", "auto"], TRAINING_JOB] = "auto"
+    """`true` computes each layer again in the backward pass, to save memory. `host` also keeps the
+    layers' inputs in host memory. With `auto` the memory plan chooses. It changes no bit."""
+    max_rank_tokens: Annotated[Count | Auto, Rule(Scope.TRAINING, OnResume.ROUNDING)] = "auto"
+    """A longer sample is [split over 2, 4 or more ranks](large-models.md#long-samples). `auto` is
+    what one GPU has room for."""
 
     @property
     def traits(self) -> Engine:

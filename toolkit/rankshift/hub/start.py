@@ -7,6 +7,7 @@ from rankshift.config import Config
 from rankshift.data.dataset import Dataset
 from rankshift.models.files import ModelFiles
 from rankshift.storage.code import Code
+from rankshift.train.setup import TrainingSetup
 
 
 @dataclass(frozen=True)
@@ -48,8 +49,7 @@ class Start:
     """The CPU threads of each rank. None lets it use its share of the cores."""
     gpu_fraction: float | Literal["auto"]
     """The GPU's share of the update."""
-    smallest_team: int | None
-    """The fewest ranks that can hold the model between them, if training shards it."""
+    training: TrainingSetup
     gpu_share: float
     """The share of a GPU that the memory plan leaves to an engine which reserves it at once."""
     resident_bytes: float

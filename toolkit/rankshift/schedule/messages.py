@@ -2,6 +2,8 @@
 
 A step is a batch of samples, an update is a step of the optimizer, and a version is a published
 set of weights. Each has its own count, and no rank works out one from another.
+
+Commands go to engines, and events name them: engine `n` is ranks `n * tensor_parallel` and on.
 """
 
 from dataclasses import dataclass
@@ -45,11 +47,27 @@ class Part(NamedTuple):
     samples: tuple[int, ...]
 
 
-class Team(NamedTuple):
-    """Trainers that move in lockstep. The number changes whenever they must shard anew."""
+class BatchId(NamedTuple):
+    """One of a group's micro-batches. How a group is cut follows from its data alone."""
 
+    group: GroupId
     number: int
-    members: tuple[int, ...]
+
+
+class BatchSize(NamedTuple):
+    """What the coordinator knows of a micro-batch."""
+
+    tokens: int
+    cost: float
+    """Its arithmetic, in tokens. That is more than `tokens` by the share of attention."""
+    ranks: int = 1
+    """How many neighbouring ranks of a shard group compute it between them: 1, 2, 4 or more."""
+
+
+Seat = tuple[BatchId, ...]
+"""What one rank computes in one pass. It is empty for a rank that only lends its shard."""
+Round = tuple[Seat, ...]
+"""A seat for each rank of a cell. A micro-batch that is split has the seat of each of its ranks."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,19 +113,20 @@ class Rewarded:
 
 @dataclass(frozen=True, slots=True)
 class Scored:
-    """A group is in the buffer. `train_tokens` is 0 when it has no gradient to give."""
+    """A group is in the buffer. It has no `batches` when it has no gradient to give."""
 
     group: GroupId
     divisor: int
-    train_tokens: int
+    batches: tuple[BatchSize, ...]
     is_flat: bool = False
     rewards: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
 class Trained:
+    """A cell has finished its oldest `Train`. `rank` is the number of its first engine."""
+
     rank: int
-    groups: tuple[GroupId, ...]
     seconds: float
 
 
@@ -128,12 +147,14 @@ class Generate:
 
 @dataclass(frozen=True, slots=True)
 class Train:
-    """Add these groups' gradient to the next update's sum. A sampler is first preempted."""
+    """Add these micro-batches' gradients to the next update's sum. A sampler is first preempted.
 
-    groups: tuple[GroupId, ...]
+    Each engine of a cell gets the same command.
+    """
+
+    rounds: tuple[Round, ...]
     version: int
     reason: str = ""
-    team: Team | None = None
     interim: int | None = None
     """Set after the step's first update: train on what the update of this number has left."""
     reward_std: float = 0.0
@@ -145,13 +166,6 @@ class Score:
     """Run the frozen models over this group, in whatever role."""
 
     group: GroupId
-
-
-@dataclass(frozen=True, slots=True)
-class Disband:
-    """End an earlier team's process group. All its members get this at once."""
-
-    members: tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -185,4 +199,4 @@ class Stop:
 
 
 Event = Switched | Generated | Resumed | Crowded | Rewarded | Scored | Trained | Tick
-Command = Generate | Train | Score | Disband | Update | Close | Stop
+Command = Generate | Train | Score | Update | Close | Stop
