@@ -14,7 +14,8 @@ import standin
 import tiny
 from rankshift.models.files import locate
 from rankshift.models.shape import Shape
-from rankshift.preflight.memory_plan import ALLOWANCE, Machine, MemoryPlan
+from rankshift.preflight.memory_parts import ALLOWANCE, Machine
+from rankshift.preflight.memory_plan import MemoryPlan
 
 pytestmark = pytest.mark.standin
 RESIZING = ("ranks={policy: scripted, script: [1, 3, 2]}", "model.dtype=float32", "steps=3")

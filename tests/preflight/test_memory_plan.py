@@ -19,7 +19,8 @@ from rankshift.offload.accelerator import Cuda
 from rankshift.offload.performance import Traffic
 from rankshift.offload.subgroups import states_of
 from rankshift.offload.updater import Updater
-from rankshift.preflight.memory_plan import Machine, MemoryPlan
+from rankshift.preflight.memory_parts import Machine
+from rankshift.preflight.memory_plan import MemoryPlan
 from rankshift.slurm.submit import plan_memory
 
 # Billions of parameters; then hidden size, MLP size, layers, heads, key heads and vocabulary.

@@ -13,7 +13,8 @@ from rankshift import host
 from rankshift.models.shape import Shape
 from rankshift.preflight import live_processes
 from rankshift.preflight.disk_plan import DiskPlan, most_checkpoints
-from rankshift.preflight.memory_plan import Machine, MemoryPlan
+from rankshift.preflight.memory_parts import Machine
+from rankshift.preflight.memory_plan import MemoryPlan
 from rankshift.storage import files
 from rankshift.storage.run_folder import TIMED, RunFolder
 

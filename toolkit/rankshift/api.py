@@ -84,6 +84,6 @@ def batch_script(config: Config) -> str:
     checked = check_run(config, {}, Purpose.DRY_RUN, slurm.check_request)
     assert checked
     script = slurm.Submission([checked.config]).script()
-    plan = slurm.plan_memory(checked.config, checked.inputs)
+    plan = slurm.plan_memory(checked.config, checked.inputs, checked.kept_split)
     comments = [f"# {line}" for line in plan]
     return "\n".join([script, "", *comments])

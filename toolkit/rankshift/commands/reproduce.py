@@ -30,7 +30,7 @@ _SCHEDULE_METRICS = (
     "lost_samples",
     "sampling/handed_back",
 )
-_SCHEDULE_FACTS = ("format", "defaults", "hardware.workers", "hardware.nodes")
+_SCHEDULE_FACTS = ("format", "defaults", "shards", "hardware.workers", "hardware.nodes")
 # A reproduction sets these itself, to what they came to in the original.
 _SET_ANEW = (
     "epochs",
@@ -38,6 +38,7 @@ _SET_ANEW = (
     "checkpoint.start_from",
     "ranks.threads",
     "offload.gpu_fraction",
+    "train.max_rank_tokens",
 )
 _NOT_REPLAYED = ("sha256.rewards", "sha256.code", "sha256.eval", "sha256.frozen", "versions.vllm")
 
@@ -110,8 +111,9 @@ def _config_to_repeat(original: RunFolder, overrides: list[str], submit: bool) -
     config = original.read_config()
     values = without_idle_settings(config)
     values["epochs"] = None
-    # `elastic` runs on any number of workers.
+    # `elastic` and `auto` run on any number of workers.
     values["ranks"] |= {"policy": "elastic", "trainers": None, "script": None}
+    values["train"]["shards"] = "auto"
     if not submit or config.slurm.gpus_per_node:
         values["ranks"]["workers"] = "auto"
     checkpoint = original.start_checkpoint()
@@ -120,6 +122,7 @@ def _config_to_repeat(original: RunFolder, overrides: list[str], submit: bool) -
     if config.reproducible:
         values["ranks"]["threads"] = manifest["threads"]
         values["offload"]["gpu_fraction"] = manifest.get("gpu_fraction", 0)
+        values["train"]["max_rank_tokens"] = manifest.get("max_rank_tokens")
     if config.reproducible == "replay":
         values["rollout"]["replay_from"] = str(original.root.resolve())
     if values["rollout"]["replay_from"]:

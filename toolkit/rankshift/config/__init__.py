@@ -180,17 +180,35 @@ class Config(Section):
         """The rollout engine and the training backend, by the key that chooses each."""
         return {"rollout.engine": self.rollout.traits, "train.backend": self.train.traits}
 
+    @property
+    def cell_size(self) -> int:
+        """The ranks of a cell. With `train.shards: auto` the memory plan may make it larger."""
+        shards = 1 if self.train.shards == "auto" else self.train.shards
+        return math.lcm(shards, self.rollout.tensor_parallel)
+
     def check_split(self, workers: int) -> None:
         """Refuse a policy, or cells, that this many workers cannot have."""
         self.ranks.check_split(workers)
-        cell = self.rollout.tensor_parallel
+        engine = self.rollout.tensor_parallel
         counts = [(workers, "workers")]
         counts += [(count, "trainers") for count in self.ranks.named_trainers]
         for count, what in counts:
-            if count % cell:
+            if count % engine:
                 raise InputError(
-                    f"rollout.tensor_parallel is {cell}, which does not divide {count} {what}."
+                    f"rollout.tensor_parallel is {engine}, which does not divide {count} {what}."
                 )
+        cell = self.cell_size
+        cause = f"train.shards is {self.train.shards}"
+        if cell != self.train.shards:
+            cause += f" and rollout.tensor_parallel is {engine}"
+        cause += f", so a cell has {cell} ranks"
+        if cell > workers:
+            raise InputError(
+                f"{cause}, and this job has {workers}. Use more ranks, or train.shards=auto."
+            )
+        for trainers in self.ranks.named_trainers:
+            if trainers % cell:
+                raise InputError(f"{cause}. That does not divide {trainers} trainers.")
 
     def get(self, dotted_key: str) -> Any:
         return operator.attrgetter(dotted_key)(self)
@@ -243,11 +261,6 @@ class Config(Section):
             raise ValueError(
                 f"{self.rollout.engine} cannot promise the same samples. Set reproducible=replay, "
                 "or rollout.engine=torch"
-            )
-        if self.reproducible and self.train.traits.extra:
-            raise ValueError(
-                f"{self.train.backend} cannot promise the same bits. Set reproducible=false, or "
-                "train.backend=torch"
             )
         return self
 

@@ -7,19 +7,17 @@ class Engine(NamedTuple):
     """The traits of a rollout engine or of a training backend."""
 
     adapter: str
-    """The class that is a `RolloutEngine` or a `Trainer`."""
+    """The class that is a `RolloutEngine`, or the function that holds a trainer's weights."""
     extra: str | None = None
-    """The library that it needs, which has its own weights and kernels and cannot repeat bits."""
+    """The library that it needs. A rollout engine with one has its own weights and kernels."""
     versions: str = ""
     """The library's versions against which the adapter has been read, as pip writes a range."""
     check: str | None = None
     """A function of the model's folder and the `rollout` section, which refuses what cannot run."""
-    is_sharded: bool = False
-    """Whether a team of trainers holds the model between them, and moves in lockstep."""
     reserves_memory: bool = False
     """Whether it takes its share of a GPU at once, and sizes its own cache, by `engine_args`."""
     splits_layers: bool = False
-    """Whether the ranks of a cell can hold it between them."""
+    """Whether several ranks can hold it between them."""
     fixes_long_rope: bool = False
     """Whether it chooses between LongRoPE's two rotations once, by its context's length."""
     keeps_streams: bool = False
@@ -45,12 +43,11 @@ SAMPLERS = {
     ),
 }
 TRAINERS = {
-    "torch": Engine("rankshift.train.torch_trainer:TorchTrainer"),
+    "torch": Engine("rankshift.train.fsdp2:hold"),
     "deepspeed": Engine(
-        "rankshift.train.zero3_trainer:Zero3Trainer",
+        "rankshift.train.zero3:hold",
         extra="deepspeed",
         versions=">=0.19.9,<0.21",
-        is_sharded=True,
         host_gib=0.1,
     ),
 }

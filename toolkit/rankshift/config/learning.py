@@ -67,8 +67,8 @@ class RolloutConfig(Section):
     """vLLM's engine arguments, by name. An override can set one, as in
     `rollout.engine_args.max_model_len=4096`."""
     tensor_parallel: Annotated[Count, SAMPLER] = 1
-    """For `vllm`: the ranks of a [cell](large-models.md#cells), which hold one engine between
-    them."""
+    """For `vllm`: the neighbouring ranks that [hold one engine between
+    them](large-models.md#cells)."""
     episode: Annotated[base.Function | None, SAMPLES, _NO_TOOLS] = None
     """[An episode of your own](extending.md#an-episode), as `file.py:function`."""
     prompts_per_step: Annotated[Count, _OF_THE_SAMPLES] = 32
@@ -169,7 +169,7 @@ class RolloutConfig(Section):
 
 
 class TrainConfig(Section):
-    backend: Annotated[Literal["torch", "deepspeed"], LEARNING] = "torch"
+    backend: Annotated[Literal["torch", "deepspeed"], TRAINING_JOB] = "torch"
     """What holds the weights: `torch`, which shards them with FSDP2, or `deepspeed`, with
     ZeRO-3."""
     shards: Annotated[Count | Auto, TRAINING_JOB] = "auto"
@@ -232,16 +232,21 @@ class TrainConfig(Section):
     max_grad_norm: Annotated[NotNegative | None, LEARNING] = 1.0
     """`null` or 0 turns clipping off."""
     micro_batch_tokens: Annotated[Count, Rule(Scope.JOB, OnResume.ROUNDING)] = 4096
-    """Tokens in one forward and backward pass. Lower it to save memory. A sample is never split."""
+    """Tokens in one forward and backward pass. Lower it to save memory. A longer sample has a
+    pass to itself."""
     replay_routing: Annotated[bool, TRAINING_SAMPLES] = False
     """For a [model with experts](models.md#mixture-of-experts): train each token on those that
     sampled it."""
-    activation_checkpointing: Annotated[bool | Literal["host", "auto"], TRAINING_JOB] = "auto"
+    activation_checkpointing: Annotated[
+        bool | Literal["host", "auto"], TRAINING_JOB, FormerDefault(False)
+    ] = "auto"
     """`true` computes each layer again in the backward pass, to save memory. `host` also keeps the
     layers' inputs in host memory. With `auto` the memory plan chooses. It changes no bit."""
-    max_rank_tokens: Annotated[Count | Auto, Rule(Scope.TRAINING, OnResume.ROUNDING)] = "auto"
-    """A longer sample is [split over 2, 4 or more ranks](large-models.md#long-samples). `auto` is
-    what one GPU has room for."""
+    max_rank_tokens: Annotated[Count | Auto | None, Rule(Scope.TRAINING, OnResume.ROUNDING)] = (
+        "auto"
+    )
+    """A longer sample is [split over 2, 4 or more ranks](large-models.md#long-samples). `auto`
+    splits only if one GPU has no room for the longest sample, and `null` never does."""
 
     @property
     def traits(self) -> Engine:

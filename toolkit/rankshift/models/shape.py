@@ -14,15 +14,11 @@ from rankshift.device.kernels import is_plain_rms_norm
 from rankshift.models.files import ModelFiles
 from rankshift.models.lora import Adapter
 from rankshift.models.routing import expert_blocks
+from rankshift.models.sharing import why_not_shared
 from rankshift.models.weights import Layout
 
 # Prompts are not tokenised before a run, so estimates take them to be this long.
 PROMPT_TOKENS = 256
-
-
-def zero3_bucket(parameters: int) -> int:
-    """How many values ZeRO-3 gathers ahead, and reduces at once."""
-    return min(2**26, parameters // 4)
 
 
 def empty_module(folder: Path, classifies: bool = False) -> Any:
@@ -66,6 +62,18 @@ def head_gives_logits(folder: Path) -> bool:
     return is_heads and logits.shape[:-1] == ids.shape
 
 
+def _count(module: torch.nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def _layer_sizes(module: torch.nn.Module, layers: int) -> list[int]:
+    """Count each layer's parameters. A model without a list of layers is taken as one layer."""
+    for stack in module.modules():
+        if isinstance(stack, torch.nn.ModuleList) and len(stack) == layers:
+            return [_count(layer) for layer in stack]
+    return [_count(module)]
+
+
 @dataclass(frozen=True)
 class Shape:
     parameters: int
@@ -81,8 +89,15 @@ class Shape:
     is_like_llama: bool
     norms_heads: bool
     is_tied: bool
-    in_experts: int = 0
-    """Parameters that transformers joins from many tensors, and so copies as it loads them."""
+    heads: int
+    """The attention heads of the queries."""
+    in_a_layer: int
+    """The parameters of the largest layer."""
+    outside_layers: int
+    """The parameters that no layer has: the embedding, the head and the last norm."""
+    why_not_packed: str | None
+    """What keeps the model off the packed path, as far as its config tells."""
+    experts_per_token: int = 0
     routes: int = 0
     """The experts that one token goes to, over all layers."""
     adapter: int = 0
@@ -116,6 +131,7 @@ class Shape:
         hidden = size("hidden_size", 1)
         heads = size("num_attention_heads", 1)
         head_size = size("head_dim", hidden // heads)
+        in_layers = _layer_sizes(module, layers)
         return cls(
             parameters=Layout(module.named_parameters()).elements,
             largest_parameter=max(parameter.numel() for parameter in module.parameters()),
@@ -129,7 +145,11 @@ class Shape:
             is_like_llama=any(map(is_plain_rms_norm, module.modules())),
             norms_heads=any(name.endswith(".q_norm") for name, _ in module.named_modules()),
             is_tied=bool(getattr(module.config, "tie_word_embeddings", False)),
-            in_experts=sum(p.numel() for block in blocks for p in block.experts.parameters()),
+            heads=heads,
+            in_a_layer=max(in_layers),
+            outside_layers=_count(module) - sum(in_layers),
+            why_not_packed=why_not_shared(module.config),
+            experts_per_token=size("num_experts_per_tok", 1) if blocks else 0,
             routes=len(blocks) * size("num_experts_per_tok", 1),
         )
 

@@ -4,10 +4,16 @@ On a GPU the terms follow Llama's, Mistral's and Qwen's layers tensor by tensor,
 them against a counted peak. For other models, and on a CPU, they are rough.
 """
 
+import math
+
 from rankshift.config import Config
 from rankshift.device import GPU_PACE
 from rankshift.models.shape import PROMPT_TOKENS, Shape
 from rankshift.train.packing import MOST_KEYS_A_TOKEN, MOST_MASKED_TOKENS
+from rankshift.train.setup import TrainingSetup
+
+# The layers' inputs that are on the GPU at once, while the others wait in host memory.
+_INPUTS_IN_FLIGHT = 3
 
 
 class Activations:
@@ -23,61 +29,80 @@ class Activations:
         self._prompt = config.data.max_prompt_tokens or PROMPT_TOKENS
         self._answer = config.rollout.max_new_tokens
 
-    def of_training(self, groups: int) -> float:
-        """Estimate the peak of a micro-batch that is cut from so many groups."""
+    @property
+    def longest_sample(self) -> int:
+        """The tokens of the longest sample that the config allows, with its prompt."""
+        return self._prompt + self._answer
+
+    def pass_tokens(self, setup: TrainingSetup) -> int:
+        """Return the most tokens that one rank has in one pass."""
+        config = self._config
+        rollout = config.rollout
+        budget = config.train.micro_batch_tokens
+        longest = self.longest_sample
+        if setup.max_rank_tokens:
+            budget = min(budget, setup.max_rank_tokens)
+            longest = min(longest, self._shape.context)
+            on_a_rank = math.ceil(longest / setup.most_split_ranks)
+            longest = max(on_a_rank, min(longest, setup.max_rank_tokens))
+        # A reproducible run never computes two groups in one pass.
+        groups = 1 if config.reproducible else rollout.prompts_per_step
+        all_tokens = groups * (self._prompt + rollout.samples_per_prompt * self._answer)
+        return min(max(budget, longest), all_tokens)
+
+    def of_saved_inputs(self, tokens: int) -> int:
+        """Return the bytes of all layers' inputs, which activation checkpointing keeps."""
+        return self._shape.layers * self._width * tokens * self._shape.hidden
+
+    def of_training(self, tokens: int, setup: TrainingSetup) -> float:
+        """Estimate the peak of a pass over so many tokens."""
         shape = self._shape
         width = self._width
-        train = self._config.train
-        answers = groups * self._config.rollout.samples_per_prompt * self._answer
-        # A sample is never split.
-        limit = max(train.micro_batch_tokens, self._prompt + max(self._answer, self._prompt))
-        tokens = min(limit, groups * self._prompt + answers)
-        answers = min(answers, max(train.micro_batch_tokens, limit - self._prompt))
         states = width * tokens * shape.hidden
         layer = width * tokens * self._kept_by_a_layer()
-        kept = shape.layers * (states if train.activation_checkpointing else layer)
+        kept: float
+        if setup.activation_checkpointing == "host":
+            kept = min(shape.layers, _INPUTS_IN_FLIGHT) * states
+        elif setup.activation_checkpointing:
+            kept = self.of_saved_inputs(tokens)
+        else:
+            kept = shape.layers * layer
         if width == 4 and self._is_tuned:
             kept += 4 * tokens * (self._prompt + min(self._answer, MOST_MASKED_TOKENS))
 
-        gradient = width * self._largest_gradient()
-        at_the_head = 4 * states + self._at_the_head(answers)
-        recomputed = layer if train.activation_checkpointing else 0
+        gradient = width * self._largest_gradient(setup)
+        at_the_head = 4 * states + self._at_the_head(tokens, setup)
+        recomputed = layer if setup.activation_checkpointing else 0
         in_a_layer = recomputed + gradient + 2 * states + 2 * width * tokens * shape.mlp
         of_the_tied_head = 2 * gradient if shape.is_tied else 0
-        at_the_embedding = gradient + max(self._summing_bytes(), of_the_tied_head)
+        at_the_embedding = gradient + max(self._summing_bytes(setup), of_the_tied_head)
         return max(kept + max(at_the_head, in_a_layer), at_the_embedding)
 
-    def _largest_gradient(self) -> int:
+    def _largest_gradient(self, setup: TrainingSetup) -> int:
         """Count the values of the head's or the embedding's gradient, if it exists by itself."""
-        is_sharded = self._config.train.traits.is_sharded
-        is_in_place = self._width == 4 and not (self._config.reproducible or is_sharded)
+        is_in_place = self._width == 4 and setup.shards == 1 and not self._config.reproducible
         if is_in_place or self._shape.adapter:
             return 0
         return self._shape.largest_parameter
 
-    def _summing_bytes(self) -> int:
+    def _summing_bytes(self, setup: TrainingSetup) -> int:
         """Estimate what it takes to add the largest gradient to the sum."""
-        if self._config.train.traits.is_sharded:
-            # ZeRO-3 reduces it in fp32.
-            return 8 * self._largest_gradient()
         if self._config.reproducible:
-            return 8 * min(2**24, self._largest_gradient())
+            return 8 * min(2**24, self._largest_gradient(setup))
         return 0
 
-    def _at_the_head(self, answer_tokens: int) -> int:
+    def _at_the_head(self, tokens: int, setup: TrainingSetup) -> int:
         """Estimate the peak of the logits and of the head's gradient."""
-        train = self._config.train
-        gradient = self._width * self._largest_gradient()
-        logits = min(self._chunk, answer_tokens * self._shape.vocabulary)
+        gradient = self._width * self._largest_gradient(setup)
+        logits = min(self._chunk, tokens * self._shape.vocabulary)
         bytes_per_logit = 4 if self._width == 4 else 4 + self._width
-        if train.entropy_coef:
+        if self._config.train.entropy_coef:
             bytes_per_logit += 8
         chunks = 2 if logits == self._chunk else 1
         with_logits = bytes_per_logit * logits + chunks * gradient
         if self._shape.is_tied:
             return with_logits
-        copies = 2 if train.traits.is_sharded else 1
-        return max(with_logits, copies * gradient + self._summing_bytes())
+        return max(with_logits, gradient + self._summing_bytes(setup))
 
     def _kept_by_a_layer(self) -> float:
         """Count the values that one layer keeps of each token for the backward pass."""
@@ -93,12 +118,14 @@ class Activations:
             is_masked = self._answer <= MOST_MASKED_TOKENS
             attention = shape.queries * (2 + 2 * copies + (1 if is_masked else 2 * copies))
         norms = shape.queries + shape.keys if shape.norms_heads else 0
-        return 4 * shape.hidden + attention + norms + 4 * shape.mlp + lora
+        # Each of a token's experts has its own copy of the input, and its own output.
+        routed = 2 * shape.experts_per_token * shape.hidden
+        return 4 * shape.hidden + attention + norms + 4 * shape.mlp + routed + lora
 
     def of_scoring(self) -> float:
         """Estimate the most that a frozen model needs: its largest layer, and a batch's work."""
         config = self._config
-        longest = self._prompt + self._answer
+        longest = self.longest_sample
         tokens = min(config.train.frozen_batch_tokens, config.rollout.samples_per_prompt * longest)
         tokens = max(tokens, longest)
         peaks = []

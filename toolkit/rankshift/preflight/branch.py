@@ -4,6 +4,7 @@ from pathlib import Path
 
 from rankshift.config import Config, yaml_file
 from rankshift.config.defaults import changed_settings
+from rankshift.config.rules import OnResume
 from rankshift.errors import InputError
 from rankshift.hub.start import Inputs, Origin
 from rankshift.printing import log
@@ -47,6 +48,8 @@ def warn_of_new_defaults(config: Config, checkpoint: Path) -> None:
     theirs = RunFolder(parent.place_of(RunFolder(config.output), checkpoint).parents[1])
     defaults = theirs.read_defaults()
     for setting in changed_settings(config, defaults):
+        if setting.rule.on_resume is OnResume.FREE:
+            continue
         former = defaults[setting.key]
         if theirs.read_config().get(setting.key) == former:
             log.warning(

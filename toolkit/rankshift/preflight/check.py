@@ -17,6 +17,7 @@ from rankshift.preflight.branch import find_origin
 from rankshift.preflight.inputs import check_inputs
 from rankshift.preflight.resume import Resume
 from rankshift.preflight.settle import settle_config
+from rankshift.preflight.splitting import Split
 from rankshift.storage import attempts
 from rankshift.storage.code import Code
 from rankshift.storage.run_folder import RunFolder
@@ -47,6 +48,8 @@ class CheckedRun:
     """The thread count that a reproducible run began with, and must keep."""
     earlier_gpu_fraction: float | None
     """The GPU's share of the update that a reproducible run began with, and must keep."""
+    kept_split: Split | None
+    """How long samples were split in the reproducible run that this one resumes or replays."""
     earlier_attempts: list[dict[str, Any]]
     """The folder's attempts at the time of the check, which holds only while none is added."""
 
@@ -101,5 +104,6 @@ def check_run(
         defaults=resume.defaults,
         earlier_threads=resume.earlier_threads,
         earlier_gpu_fraction=resume.earlier_gpu_fraction,
+        kept_split=resume.earlier_split or replay.split_of_source(config),
         earlier_attempts=earlier_attempts,
     )

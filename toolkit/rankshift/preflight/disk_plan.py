@@ -11,7 +11,8 @@ from rankshift.config import Config
 from rankshift.errors import InputError
 from rankshift.host import gib
 from rankshift.models.shape import Shape
-from rankshift.preflight.memory_plan import checkpoint_bytes, weight_bytes
+from rankshift.preflight.memory_parts import weight_bytes
+from rankshift.preflight.memory_plan import checkpoint_bytes
 from rankshift.printing import log
 from rankshift.storage import files
 from rankshift.storage.run_folder import RunFolder, step_of

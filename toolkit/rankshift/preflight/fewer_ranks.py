@@ -1,12 +1,15 @@
 """Fits a config to a job that has fewer ranks than the config names."""
 
+import math
 import os
 from typing import Any
 
 from rankshift.config import Config
 from rankshift.config.job import RanksConfig
-from rankshift.config.learning import RolloutConfig
+from rankshift.config.learning import RolloutConfig, TrainConfig
+from rankshift.errors import InputError
 from rankshift.processes import FULL_SIZE, launched_tasks
+from rankshift.storage.run_folder import RunFolder
 
 
 def for_remaining_ranks(config: Config) -> Config:
@@ -19,7 +22,12 @@ def for_remaining_ranks(config: Config) -> Config:
     if ranks_now == ranks_before:
         return config
     ranks = config.ranks
-    cell = config.rollout.tensor_parallel
+    if ranks_now < config.cell_size:
+        raise InputError(
+            f"{ranks_now} of {ranks_before} ranks are left, and a cell has {config.cell_size}. "
+            "Raise slurm.min_nodes, or set train.shards=auto."
+        )
+    cell = min(_cell_so_far(config), ranks_now)
 
     def scaled(trainers: int) -> int:
         cells = trainers * ranks_now // ranks_before // cell
@@ -37,10 +45,17 @@ def for_remaining_ranks(config: Config) -> Config:
     return config.model_copy(update={"ranks": ranks.model_copy(update=changes)})
 
 
+def _cell_so_far(config: Config) -> int:
+    """Return the size of the run's cells, with the shards that the plan has last chosen."""
+    if config.train.shards != "auto":
+        return config.cell_size
+    manifest = RunFolder(config.output).read_manifest() or {}
+    return math.lcm(manifest.get("shards", 1), config.rollout.tensor_parallel)
+
+
 def for_one_task(config: Config) -> Config:
     """Shrink a run's request to one task with at most one GPU, for a job that trains nothing."""
     gpus = min(1, config.slurm.gpus_per_node)
     slurm = config.slurm.model_copy(update={"nodes": 1, "min_nodes": None, "gpus_per_node": gpus})
-    return config.model_copy(
-        update={"slurm": slurm, "ranks": RanksConfig(), "rollout": RolloutConfig()}
-    )
+    defaults = {"ranks": RanksConfig(), "rollout": RolloutConfig(), "train": TrainConfig()}
+    return config.model_copy(update={"slurm": slurm, **defaults})

@@ -4,6 +4,7 @@ from rankshift.config import Config
 from rankshift.errors import InputError
 from rankshift.hub.start import Inputs, Origin
 from rankshift.preflight.branch import weights_in
+from rankshift.preflight.splitting import Split
 from rankshift.storage.run_folder import RunFolder
 
 _SAMPLER_KEYS = ("engine", "engine_args", "tensor_parallel", "order", "max_age")
@@ -25,6 +26,16 @@ def without_sampler_settings(config: Config) -> Config:
     defaults = {name: fields[name].get_default(call_default_factory=True) for name in _SAMPLER_KEYS}
     rollout = config.rollout.model_copy(update=defaults)
     return config.model_copy(update={"rollout": rollout})
+
+
+def split_of_source(config: Config) -> Split | None:
+    """Return how a reproducible replay's source split long samples, unless it asks otherwise."""
+    if not (config.rollout.replay_from and config.reproducible):
+        return None
+    split = Split.stored_in(source_of(config).read_manifest() or {})
+    if config.train.max_rank_tokens in ("auto", split.max_rank_tokens):
+        return split
+    return None
 
 
 def check_same_model(config: Config, inputs: Inputs) -> None:

@@ -8,6 +8,7 @@ from rankshift.config.defaults import current_defaults, with_defaults
 from rankshift.errors import InputError
 from rankshift.models.files import are_the_same
 from rankshift.preflight.settings import check_settings
+from rankshift.preflight.splitting import Split
 from rankshift.printing import log
 from rankshift.storage import attempts, sweep_folder
 from rankshift.storage.run_folder import RunFolder
@@ -61,6 +62,13 @@ class Resume:
         """The GPU's share of the update that a reproducible run began with, and must keep."""
         if self.earlier and self._config.reproducible:
             return self._manifest.get("gpu_fraction", 0.0)
+        return None
+
+    @property
+    def earlier_split(self) -> Split | None:
+        """How a reproducible run began to split long samples, which it must keep."""
+        if self.earlier and self._config.reproducible:
+            return Split.stored_in(self._manifest)
         return None
 
     def check_settings(self) -> None:

@@ -11,7 +11,8 @@ from rankshift.models.shape import Shape
 from rankshift.preflight import live_processes
 from rankshift.preflight.check import CheckedRun
 from rankshift.preflight.disk_plan import DiskPlan
-from rankshift.preflight.memory_plan import Machine, MemoryPlan
+from rankshift.preflight.memory_parts import Machine
+from rankshift.preflight.memory_plan import MemoryPlan
 
 
 @dataclass(frozen=True)
@@ -35,20 +36,19 @@ def plan_start(run: CheckedRun, world: World, device: Device) -> StartPlan:
     )
     shape = Shape.of(run.inputs.model.folder, config, run.inputs.frozen)
     environments = live_processes.count(config, run.inputs.eval_data)
-    memory = MemoryPlan(config, shape, machine, environments)
+    memory = MemoryPlan(config, shape, machine, environments, run.kept_split)
     memory.check()
     live_processes.check(environments, world.size, world.nodes)
     disk = DiskPlan(config, shape, device.is_gpu)
     disk.check()
 
-    offload = config.offload.model_copy(update={"host_sum_fraction": memory.host_sum_fraction})
     start = Start(
-        config=config.model_copy(update={"offload": offload}),
+        config=config,
         inputs=run.inputs,
         origin=run.origin,
         threads=_threads(run, device),
         gpu_fraction=_gpu_fraction(run, device),
-        smallest_team=memory.team if config.train.traits.is_sharded else None,
+        training=memory.setup,
         gpu_share=memory.gpu_share,
         resident_bytes=memory.resident_bytes,
     )

@@ -21,14 +21,15 @@ def slurm_workers(config: Config) -> int:
     workers = config.ranks.workers
     gpus = slurm.nodes * slurm.gpus_per_node
     per_gpu = config.ranks.per_gpu
-    cell = config.rollout.tensor_parallel
+    engine = config.rollout.tensor_parallel
     on_a_node = slurm.gpus_per_node * per_gpu
-    if on_a_node % cell:
+    if on_a_node % engine:
         raise InputError(
-            f"rollout.tensor_parallel is {cell}, which does not divide a node's {on_a_node} ranks."
+            f"rollout.tensor_parallel is {engine}, which does not divide a node's {on_a_node} "
+            "ranks."
         )
     if workers == "auto":
-        return gpus * per_gpu if gpus else slurm.nodes * cell
+        return gpus * per_gpu if gpus else slurm.nodes * engine
     if gpus and workers != gpus * per_gpu:
         share = "a rank" if per_gpu == 1 else f"{per_gpu} ranks"
         raise InputError(

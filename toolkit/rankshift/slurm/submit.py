@@ -18,6 +18,7 @@ from rankshift.errors import InputError, JobError
 from rankshift.hub.start import Inputs
 from rankshift.preflight.check import CheckedRun
 from rankshift.preflight.fewer_ranks import for_one_task
+from rankshift.preflight.splitting import Split
 from rankshift.printing import fit_to_show
 from rankshift.slurm import queue, queued, restart, status, variables
 from rankshift.slurm.request import request, slurm_workers, task_python
@@ -162,23 +163,25 @@ def check_fits(run: CheckedRun) -> None:
     from rankshift.models.shape import Shape  # torch takes seconds to import
     from rankshift.preflight.disk_plan import DiskPlan
 
-    plan_memory(run.config, run.inputs)
+    plan_memory(run.config, run.inputs, run.kept_split)
     shape = Shape.of(run.inputs.model.folder, run.config, run.inputs.frozen)
     DiskPlan(run.config, shape, has_gpus=run.config.slurm.gpus_per_node > 0).check()
 
 
-def plan_memory(config: Config, inputs: Inputs) -> list[str]:
+def plan_memory(config: Config, inputs: Inputs, kept_split: Split | None = None) -> list[str]:
     """Return the memory plan's lines, or refuse a job that cannot fit the nodes it asks for."""
     from rankshift.models.shape import Shape  # torch takes seconds to import
     from rankshift.preflight import live_processes
-    from rankshift.preflight.memory_plan import Machine, MemoryPlan
+    from rankshift.preflight.memory_parts import Machine
+    from rankshift.preflight.memory_plan import MemoryPlan
 
     asked = config.slurm
     has_gpus = asked.gpus_per_node > 0
     gpu_bytes = asked.gpu_memory_gib * 2**30 if has_gpus and asked.gpu_memory_gib else None
     machine = Machine(slurm_workers(config), asked.nodes, has_gpus, gpu_bytes, asked.mem_bytes)
     shape = Shape.of(inputs.model.folder, config, inputs.frozen)
-    plan = MemoryPlan(config, shape, machine, live_processes.count(config, inputs.eval_data))
+    environments = live_processes.count(config, inputs.eval_data)
+    plan = MemoryPlan(config, shape, machine, environments, kept_split)
     plan.check()
     plan.check_warning(asked.warning_delay)
     return plan.lines()
