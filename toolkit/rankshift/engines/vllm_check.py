@@ -2,7 +2,7 @@
 
 Comparing its parameters would miss a stale copy that a kernel has packed for itself. So each layer
 multiplies a one-hot vector, which gives back a column of its weights exactly, in any dtype.
-A cell's ranks join their parts of it.
+An engine's ranks join their parts of it.
 """
 
 import re
@@ -86,7 +86,7 @@ def check_weights(served: Any, stored: dict[str, torch.Tensor], weights: Weights
         # A layer that vLLM names or shapes in a way of its own goes unchecked.
         if not keys or not all(each in stored for each in keys):
             continue
-        # Where a cell has more ranks than there are key heads, several hold each.
+        # Where an engine has more ranks than there are key heads, several hold each.
         copies = getattr(owner, "num_kv_head_replicas", 1)
         if copies > 1:
             keys += keys[1:] * (copies - 1)
@@ -114,7 +114,7 @@ def _fused_parts(key: str) -> list[str]:
 
 
 def _joined(part: torch.Tensor, owner: Any) -> torch.Tensor:
-    """Gather a column from the ranks of the cell, if its layer is split between them."""
+    """Gather a column from the ranks of the engine, if its layer is split between them."""
     is_split = getattr(owner, "tp_size", 2) > 1
     return get_tp_group().all_gather(part.contiguous(), dim=0) if is_split else part
 
@@ -136,8 +136,8 @@ def stored_columns(module: Any, name: str, tensor: torch.Tensor) -> dict[str, to
     if tensor.dim() == 2:
         is_transposed = isinstance(getattr(layer, "base_layer", layer), Conv1D)
         inputs = tensor if is_transposed else tensor.t()
-        cell = get_tp_group()
-        own = inputs[len(inputs) // cell.world_size * cell.rank_in_group]
+        ranks = get_tp_group()
+        own = inputs[len(inputs) // ranks.world_size * ranks.rank_in_group]
         columns = {_key(name): inputs[0], _key(name) + _OWN: own}
         if is_head:
             columns[_HEAD] = inputs[0]

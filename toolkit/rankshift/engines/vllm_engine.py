@@ -24,6 +24,7 @@ os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
 os.environ.setdefault("VLLM_RELOAD_MODE", "layerwise")
 
 import torch
+import torch.distributed as dist
 from transformers.core_model_loading import revert_weight_conversion
 from vllm import EngineArgs, LLMEngine, envs
 from vllm import SamplingParams as VllmParams
@@ -111,9 +112,8 @@ def engine_arguments(model: Model, config: RolloutConfig, gpu_share: float) -> d
         cache_bytes = Shape.read(model.folder).cpu_cache_bytes(dtype.itemsize, config)
         defaults |= {"enforce_eager": True, "kv_cache_memory_bytes": cache_bytes}
     ours = {"model": str(model.folder), "dtype": dtype, "enable_sleep_mode": is_gpu}
-    cell = config.tensor_parallel
-    ours["tensor_parallel_size"] = cell
-    ours["distributed_executor_backend"] = "external_launcher" if cell > 1 else "uni"
+    ours["tensor_parallel_size"] = config.tensor_parallel
+    ours["distributed_executor_backend"] = "external_launcher" if dist.is_initialized() else "uni"
     if model.routing.replays:
         ours["enable_return_routed_experts"] = True
     if default_params(config).is_truncated:
@@ -172,7 +172,7 @@ class VllmEngine:
         self._eos_ids = eos_ids
         warnings.filterwarnings("ignore", "`torch.distributed.reduce_op`", FutureWarning)
         arguments = engine_arguments(model, config, gpu_share)
-        if config.tensor_parallel > 1:
+        if dist.is_initialized():
             _join_the_cell(model.device.torch)
         # Each cell is the whole world to its vLLM, and a compiled graph holds its device's number.
         own = f"rank-{launched_rank()}-{model.device.torch}".replace(":", "")
@@ -359,6 +359,7 @@ class VllmEngine:
         return self._fingerprint
 
     def close(self) -> None:
+        """Shut vLLM down. It destroys torch's default group, and with it every other of torch's."""
         # On CUDA, freeing what sleep has unmapped would unmap it a second time.
         if self._is_asleep:
             self.llm.wake_up()
@@ -376,9 +377,13 @@ def _layer_number(parameter: tuple[str, torch.Tensor]) -> str | None:
 
 
 def _join_the_cell(device: torch.device) -> None:
-    """Tell vLLM this rank's place in its cell, which is torch's default group already."""
-    os.environ.update(RANK=str(torch.distributed.get_rank()), LOCAL_RANK=str(device.index or 0))
-    # On a CPU, all cells of a host would give their shared memory one name. They use gloo.
+    """Tell vLLM this rank's place in its cell, which is torch's default group already.
+
+    vLLM cuts that group into engines of neighbouring ranks. They must all start together, since
+    they make their groups and agree on the cache's size. After that, none waits for another.
+    """
+    os.environ.update(RANK=str(dist.get_rank()), LOCAL_RANK=str(device.index or 0))
+    # On a CPU, all engines of a host would give their shared memory one name. They use gloo.
     CpuCommunicator._all_group_ranks_share_shm_group_name = lambda _: False
 
 

@@ -118,16 +118,16 @@ def _unfit(fault: str) -> InputError:
     )
 
 
-def _check_model(folder: Path, cell: int) -> None:
+def _check_model(folder: Path, ranks: int) -> None:
     from vllm import ModelRegistry
 
     shape = AutoConfig.from_pretrained(folder)
     text = shape.get_text_config()
     heads = text.num_attention_heads
-    keys = getattr(text, "num_key_value_heads", None) or cell
-    if heads % cell or (keys % cell and cell % keys):
+    keys = getattr(text, "num_key_value_heads", None) or ranks
+    if heads % ranks or (keys % ranks and ranks % keys):
         raise InputError(
-            f"rollout.tensor_parallel is {cell}, which does not divide the model's {heads} heads "
+            f"rollout.tensor_parallel is {ranks}, which does not divide the model's {heads} heads "
             f"and {keys} key heads."
         )
     kind: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(shape)]
