@@ -7,17 +7,16 @@ class Raises(Policy):
     def recruit(self, role, state):
         return 1 / 0
 
-    def team_size(self, state):
-        return 1 / 0
-
 
 class NeverTrains(Policy):
     def recruit(self, role, state):
         rank = state.longest_idle(Role.ROLLOUT)
         return Recruit(rank) if rank and role is Role.ROLLOUT else None
 
+
+class SizesTeams(NeverTrains):
     def team_size(self, state):
-        return 0, "none"
+        return 1, "one is enough"
 
 
 class AlwaysLater(NeverTrains):

@@ -5,16 +5,20 @@ import random
 import subprocess
 import sys
 from collections import Counter, deque
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rankshift import Policy, Recruit, Role
 from rankshift.config.job import RanksConfig
-from rankshift.schedule.lockstep import MOST_KEPT_TEAMS, make_coordinator
+from rankshift.schedule.cells import Cells
+from rankshift.schedule.coordinator import Coordinator
 from rankshift.schedule.messages import (
     HUB,
-    Disband,
+    BatchId,
+    BatchSize,
     Generate,
     Generated,
     GroupId,
@@ -34,12 +38,12 @@ from rankshift.usercode.policy import make_policy
 
 
 class FakeRank:
+    """An engine."""
+
     def __init__(self):
         self.inbox, self.outbox = deque(), deque()
         self.batch, self.calling = [], []
-        self.role = self.version = self.team = None
-        self.groups = set()
-        """The teams whose process groups it is in, also while it generates."""
+        self.role = self.version = None
         self.stopped = False
 
 
@@ -47,13 +51,30 @@ def parts_of(samples):
     return tuple(Part(group, (number,)) for group, number in samples)
 
 
+class Stubborn(Policy):
+    """A user's policy that knows nothing of bars. It wants the first free rank for everything."""
+
+    def __init__(self, favourite):
+        self.favourite = favourite
+
+    def recruit(self, role, state):
+        rank = next((rank for rank in state.ranks if rank.is_free), None)
+        if rank and (role is self.favourite or not state.backlog(self.favourite)):
+            return Recruit(rank, "it is the first")
+        return None
+
+
 class FakeJob:
     """Ranks that check each command against the design's invariants as they carry it out."""
 
-    def __init__(self, plan, ranks_config, rng):
-        self.plan, self.config, self.rng = plan, ranks_config, rng
-        self.coordinator = make_coordinator(plan, make_policy(ranks_config, {}))
-        self.ranks = [FakeRank() for _ in range(plan.workers)]
+    def __init__(self, plan, ranks_config, rng, own_policy=None):
+        self.plan, self.rng = plan, rng
+        self.config = RanksConfig() if own_policy else ranks_config
+        self.coordinator = Coordinator(
+            plan, own_policy or make_policy(ranks_config, {}, plan.cells)
+        )
+        self.ranks = [FakeRank() for _ in range(plan.cells.engines)]
+        self.sent_roles, self.rounds = {}, 0
         self.version, self.now = plan.first_step, 0.0
         self.first_version, self.scored, self.steps, self.trained = {}, {}, {}, {}
         self.away, self.ended, self.heard_ended, self.unscored = set(), set(), Counter(), []
@@ -86,7 +107,8 @@ class FakeJob:
             assert moves, "deadlock"
             ((kind, index),) = self.rng.choices(moves, [self.speed[kind] for kind, _ in moves])
             getattr(self, kind)(index, self.ranks[index])
-        assert not any(r.inbox or r.outbox or r.batch or r.calling for r in self.ranks)
+        assert not any(r.inbox or r.batch or r.calling for r in self.ranks)
+        assert all(isinstance(event, Switched) for r in self.ranks for event in r.outbox)
         assert not self.away
 
     def may_end(self, rank):
@@ -96,7 +118,7 @@ class FakeJob:
         all_at_update = all(r.inbox and isinstance(r.inbox[0], Update) for r in self.ranks)
         for index, rank in enumerate(self.ranks):
             in_update = rank.inbox and isinstance(rank.inbox[0], Update)
-            if rank.inbox and (all_at_update or not in_update) and self.team_is_ready(rank):
+            if rank.inbox and (all_at_update or not in_update) and self.cell_is_ready(index):
                 yield "obey", index
             if self.may_end(rank) and not in_update:
                 yield "end", index
@@ -107,17 +129,30 @@ class FakeJob:
             if rank.outbox:
                 yield "tell", index
 
-    def team_is_ready(self, rank):
-        """A round of a team starts, and its group ends, only when every member has come to it."""
-        if isinstance(rank.inbox[0], Disband):
-            heads = [self.ranks[index].inbox for index in rank.inbox[0].members]
-            return all(inbox and isinstance(inbox[0], Disband) for inbox in heads)
-        team = getattr(rank.inbox[0], "team", None)
-        heads = [self.ranks[index].inbox for index in team.members] if team else []
-        return all(inbox and getattr(inbox[0], "team", None) == team for inbox in heads)
+    def cell_of(self, index):
+        """The engines of this engine's cell."""
+        width = self.plan.cells.tensor_parallel
+        return tuple(rank // width for rank in self.plan.cells.around(index * width)[::width])
+
+    def cell_is_ready(self, index):
+        """A cell trains only when each of its engines has come to the command."""
+        if not isinstance(self.ranks[index].inbox[0], Train):
+            return True
+        inboxes = [self.ranks[member].inbox for member in self.cell_of(index)]
+        return all(inbox and isinstance(inbox[0], Train) for inbox in inboxes)
+
+    def note_move(self, index, command):
+        """Only the first command of a cell's move has a reason."""
+        cell = self.cell_of(index)
+        is_move = self.sent_roles.get(cell, type(command)) is not type(command)
+        assert bool(command.reason) == is_move
+        assert not (is_move and self.config.policy == "static")
+        self.sent_roles[cell] = type(command)
 
     def send(self, orders):
         for index, command in orders:
+            if isinstance(command, Generate | Train):
+                self.note_move(index, command)
             if index == HUB:
                 assert all(group in self.scored for group in command.groups)
                 self.steps[command.step] = [g for g in command.groups if g.kind is Kind.TRAINING]
@@ -162,56 +197,28 @@ class FakeJob:
     def score(self, index, rank):
         group = self.unscored.pop(self.rng.randrange(len(self.unscored)))
         trains = group.kind is Kind.TRAINING
-        cost = self.rng.randint(1, 60) * (self.rng.random() < self.informative_share)
-        self.scored[group] = Scored(
-            group, trains * self.rng.randint(1, 99), trains * cost, not cost
-        )
+        count = self.rng.choice([1, 1, 2, 5]) * (self.rng.random() < self.informative_share)
+        batches = tuple(self.draw_batch() for _ in range(trains * count))
+        self.scored[group] = Scored(group, trains * self.rng.randint(1, 99), batches, not count)
         self.rng.choice(self.ranks).outbox.append(self.scored[group])
 
-    def obey(self, index, rank):
-        team = getattr(rank.inbox[0], "team", None)
-        assert bool(team) == (bool(self.plan.smallest_team) and isinstance(rank.inbox[0], Train))
-        if isinstance(rank.inbox[0], Disband):
-            for member in rank.inbox[0].members:
-                self.carry_out(member, self.ranks[member])
-            return
-        if team:
-            # Either all members shard anew or none does, and never while they hold a gradient.
-            (rebuilds,) = {self.ranks[member].team != team for member in team.members}
-            assert not (rebuilds and self.trainers)
-            assert len(team.members) >= self.plan.smallest_team or self.config.policy != "elastic"
-        for member in team.members if team else [index]:
-            self.carry_out(member, self.ranks[member])
+    def draw_batch(self):
+        ranks = self.rng.choice([n for n in (1, 1, 1, 2, 4) if self.plan.cells.shards % n == 0])
+        tokens = self.rng.randint(1, 120)
+        return BatchSize(tokens, tokens * (1 + self.rng.random()), ranks)
 
-    def carry_out(self, index, rank):
+    def obey(self, index, rank):
         match command := rank.inbox.popleft():
             case Generate(parts, version):
+                assert self.plan.may_leave_in_mid_step or index not in self.trainers
                 self.generate(rank, parts, version)
-                self.become(index, rank, "rollout", command.reason)
-                assert not (rank.team and index in self.trainers)
-                rank.version, rank.team = version, None
-            case Train(groups, version):
-                assert version == self.version
-                if rank.batch:
-                    assert self.plan.preempts
-                    rank.outbox.append(Generated(index, 0.1, preempted=parts_of(rank.batch)))
-                    self.away.update(rank.batch)
-                    rank.batch = []
-                assert groups or command.team
-                rank.team = command.team
-                rank.groups |= {command.team.members} if command.team else set()
-                assert len(rank.groups) <= MOST_KEPT_TEAMS
-                assert all(self.scored[group].train_tokens for group in groups)
-                assert len(groups) == 1 or not self.plan.trains_singly
-                self.become(index, rank, "training", command.reason)
-                is_first = self.updates % self.plan.updates_per_step == 0
-                assert command.interim == (None if is_first else self.updates - 1)
-                self.since_update += groups
-                self.trainers.add(index)
-                rank.outbox.append(Trained(index, groups, self.rng.random()))
-            case Disband(members):
-                assert index not in self.trainers
-                rank.groups.remove(members)
+                self.become(index, "rollout")
+                rank.version = version
+            case Train():
+                for member in self.cell_of(index):
+                    same = command if member == index else self.ranks[member].inbox.popleft()
+                    assert replace(same, reason="") == replace(command, reason="")
+                self.train(self.cell_of(index), command)
             case Update():
                 assert all(
                     other is rank or other.inbox.popleft() == command for other in self.ranks
@@ -220,6 +227,43 @@ class FakeJob:
             case Stop():
                 assert self.version == self.plan.steps
                 rank.stopped = True
+
+    def train(self, cell, command):
+        cells = self.plan.cells
+        assert cell[0] * cells.tensor_parallel >= cells.spare_ranks
+        assert command.version == self.version
+        is_first = self.updates % self.plan.updates_per_step == 0
+        assert command.interim == (None if is_first else self.updates - 1)
+        for index in cell:
+            rank = self.ranks[index]
+            if rank.batch:
+                assert self.plan.preempts
+                rank.outbox.append(Generated(index, 0.1, preempted=parts_of(rank.batch)))
+                self.away.update(rank.batch)
+                rank.batch = []
+            self.become(index, "training")
+        for seats in command.rounds:
+            self.compute(seats)
+        self.rounds += 1
+        self.trainers.update(cell)
+        self.ranks[cell[0]].outbox.append(Trained(cell[0], self.rng.random()))
+
+    def compute(self, seats):
+        plan = self.plan
+        assert len(seats) == plan.cells.size
+        assert any(seats)
+        at = 0
+        while at < len(seats):
+            sizes = [self.scored[group].batches[number] for group, number in seats[at]]
+            width = max((size.ranks for size in sizes), default=1)
+            assert at % width == 0
+            assert seats[at : at + width] == (seats[at],) * width
+            if len(sizes) > 1:
+                assert width == 1
+                assert not plan.trains_singly
+                assert sum(size.tokens for size in sizes) <= plan.micro_batch_tokens
+            self.since_update += seats[at]
+            at += width
 
     def generate(self, rank, parts, version):
         plan, new = self.plan, [g for g, _ in parts if g not in self.first_version]
@@ -244,10 +288,9 @@ class FakeJob:
             self.units.append(tuple(new))
         assert not plan.fixed_unit or len(new) == len(parts) or len(parts) == 1
 
-    def become(self, index, rank, role, reason):
-        assert bool(reason) == (rank.role not in (None, role))
+    def become(self, index, role):
+        rank = self.ranks[index]
         if rank.role not in (None, role):
-            assert self.config.policy != "static"
             rank.outbox.append(Switched(index, self.switch_s))
         rank.role = role
 
@@ -260,11 +303,9 @@ class FakeJob:
         assert set(command.trainers) == self.trainers
         if self.config.policy == "scripted":
             wanted = self.config.script[step % len(self.config.script)]
-            full = (
-                wanted * bool(self.since_update) if plan.smallest_team else len(self.since_update)
-            )
-            least = full if plan.smallest_team else math.ceil(full / plan.cell)
-            assert min(wanted, least) <= len(self.trainers) <= min(wanted, full)
+            cells = {self.cell_of(index) for index in self.trainers}
+            assert len(cells) == min(wanted // plan.cells.size, self.rounds)
+        self.rounds = 0
         self.trained.setdefault(step, []).append((sorted(self.since_update), command.divisor))
         self.trainers, self.since_update = set(), []
         if is_last:
@@ -276,10 +317,11 @@ class FakeJob:
         assert len(groups) == plan.groups_per_step
         size = len(groups) // plan.parts
         parts = [groups[at : at + size] for at in range(0, len(groups), size)] * plan.epochs
-        assert self.trained[step] == [
-            (sorted(g.group for g in part if g.train_tokens), sum(g.divisor for g in part))
-            for part in parts
-        ]
+        for part, (batches, divisor) in zip(parts, self.trained[step], strict=True):
+            assert batches == sorted(
+                BatchId(g.group, n) for g in part for n in range(len(g.batches))
+            )
+            assert divisor == sum(g.divisor for g in part)
         for event in groups:
             assert not event.is_flat or event.group.draw == plan.max_redraws
             oldest = plan.max_age if plan.is_first_done else plan.lag
@@ -293,8 +335,11 @@ class FakeJob:
 
 @st.composite
 def fake_jobs(draw):
-    workers, steps = draw(st.integers(1, 6)), draw(st.integers(1, 6))
-    max_groups, team = draw(st.integers(1, 8)), draw(st.none() | st.integers(1, workers))
+    shards, width = draw(st.sampled_from([1, 1, 2, 3, 4])), draw(st.sampled_from([1, 1, 2, 4]))
+    cell = math.lcm(shards, width)
+    spare = draw(st.just(0) | st.sampled_from(range(0, cell, width)))
+    workers, steps = draw(st.integers(1, 6 if cell == 1 else 3)), draw(st.integers(1, 6))
+    max_groups = draw(st.integers(1, 8))
     sizes = st.builds(Sizes, st.integers(1, 7), st.integers(1, max_groups), st.integers(1, 2))
     sizes = st.lists(sizes, min_size=1, max_size=2), st.integers(1, 3), st.integers(0, 2)
     lag, size, first = (
@@ -303,11 +348,11 @@ def fake_jobs(draw):
         draw(st.just(0) | st.integers(0, steps)),
     )
     max_age = draw(st.none() | st.integers(lag, lag + 2))
-    unit = None if team or max_age is not None else draw(st.none() | st.integers(1, max_groups))
+    unit = None if max_age is not None else draw(st.none() | st.integers(1, max_groups))
     has_passed = first and max_age is not None
     plan = Plan(
         evaluation=draw(st.none() | st.builds(Evaluation, *sizes)),
-        workers=workers,
+        cells=Cells(workers * cell + spare, shards, width),
         steps=steps,
         groups_per_step=size,
         samples=draw(st.integers(1, 3)),
@@ -315,25 +360,26 @@ def fake_jobs(draw):
         max_age=max_age,
         max_groups=max_groups,
         micro_batch_tokens=100,
-        smallest_team=team,
+        may_leave_in_mid_step=draw(st.booleans()),
         fixed_unit=unit,
-        trains_singly=bool(unit),
+        trains_singly=bool(unit) or draw(st.booleans()),
         preempts=max_age is not None or (not unit and draw(st.booleans())),
         first_step=first,
-        cell=1 if unit else draw(st.sampled_from([1, 1, 2, 4])),
         parts=draw(st.sampled_from([n for n in (1, 2, 3) if size % n == 0])),
         epochs=draw(st.integers(1, 2)),
         needs_whole_step=draw(st.booleans()),
         max_redraws=draw(st.sampled_from([0, 0, 2])),
         passed_over=(0,) if has_passed and first < steps and draw(st.booleans()) else (),
     )
-    policies = ["elastic", "colocated", "scripted", "static"][: 3 if workers == 1 else 4]
+    most_static = workers if spare else workers - 1
+    policies = ["elastic", "colocated", "scripted", "static"][: 4 if most_static else 3]
     config = RanksConfig(
         policy=draw(st.sampled_from(policies)),
-        trainers=draw(st.integers(1, max(1, workers - 1))),
-        script=draw(st.lists(st.integers(1, workers), min_size=1, max_size=4)),
+        trainers=cell * draw(st.integers(1, max(1, most_static))),
+        script=[cell * n for n in draw(st.lists(st.integers(1, workers), min_size=1, max_size=4))],
     )
-    return FakeJob(plan, config, random.Random(draw(st.integers(0, 2**32))))
+    own_policy = draw(st.sampled_from([None] * 6 + [Stubborn(role) for role in Role]))
+    return FakeJob(plan, config, random.Random(draw(st.integers(0, 2**32))), own_policy)
 
 
 @settings(max_examples=1000, derandomize=True, deadline=None, database=None)
@@ -370,7 +416,7 @@ def test_no_order_of_events_breaks_an_invariant_or_deadlocks(job):
 
 @pytest.mark.parametrize("max_age", [1, 3, 9])
 def test_a_sample_that_never_ends_holds_up_no_step_until_it_would_grow_too_old(max_age):
-    plan = Plan(2, 8, 3, 1, 8, 100, samples=2, max_age=max_age, preempts=True)
+    plan = Plan(Cells(2), 8, 3, 1, 8, 100, samples=2, max_age=max_age, preempts=True)
     job = FakeJob(plan, RanksConfig(policy="static", trainers=1), random.Random(0))
     job.straggler = GroupId(0, 0)
     job.run()

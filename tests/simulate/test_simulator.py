@@ -144,20 +144,20 @@ def test_the_search_finds_a_static_split_as_good_as_trying_all():
     assert found.wall_seconds < 1.02 * min(every)
 
 
-@pytest.mark.parametrize("lockstep", [False, True])
+@pytest.mark.parametrize("shards", [1, 2])
 @pytest.mark.parametrize(
     ("name", "message"),
     [
         ("Raises", "(?s)the policy .*ideas.py:Raises failed.*ideas.py.*ZeroDivisionError"),
-        ("NeverTrains", r"ideas.py:NeverTrains(: team_size| starves the job.* none for training)"),
-        ("AlwaysLater", r"ideas.py:AlwaysLater( starves the job|: team_size must)"),
-        ("TakesTheBusy", r"ideas.py:TakesTheBusy: (recruit|team_size) must return"),
+        ("NeverTrains", r"ideas.py:NeverTrains starves the job.* none for training"),
+        ("AlwaysLater", r"ideas.py:AlwaysLater starves the job"),
+        ("TakesTheBusy", r"ideas.py:TakesTheBusy: recruit must return"),
     ],
 )
-def test_a_policy_that_raises_or_starves_the_job_is_named_by_its_file(name, message, lockstep):
-    settings = [f"ranks.policy={tiny.TOOLS.parent}/ideas.py:{name}", f"lockstep={lockstep}"]
+def test_a_policy_that_raises_or_starves_the_job_is_named_by_its_file(name, message, shards):
+    settings = [f"ranks.policy={tiny.TOOLS.parent}/ideas.py:{name}", f"shards={shards}"]
     with pytest.raises(JobError, match=message):
-        forecast.compare_policies(*forecast.load(EXAMPLE, ["steps=2", *settings]), 2)
+        forecast.compare_policies(*forecast.load(EXAMPLE, ["steps=2", *settings]), 2 * shards)
 
 
 def test_the_command_answers_for_each_worker_count():

@@ -69,16 +69,3 @@ def _move_a_sampler(state: State) -> Recruit | None:
 
 def _reason(needed: float, trainers: int) -> str:
     return f"scored groups arrive for {needed:.1f} trainers, and there are {trainers}"
-
-
-def team_size(state: State) -> tuple[int, str]:
-    plan = state.plan
-    size = state.team_size
-    needed = trainers_needed(state)
-    reread_s = max(rank.reread_s for rank in state.ranks) if needed > size else 0
-    # Every member shards anew when one comes or goes.
-    reshard_s = size * state.rates.switch_s.value
-    if pays(abs(needed - size), reread_s + reshard_s, state):
-        size = min(round(needed), plan.workers - 1)
-        size = max(size, plan.smallest_team or 1)
-    return size, f"scored groups arrive for {needed:.1f} trainers"

@@ -33,6 +33,18 @@ class Cells(NamedTuple):
     def engines(self) -> int:
         return self.ranks // self.tensor_parallel
 
+    @property
+    def engines_per_cell(self) -> int:
+        return self.size // self.tensor_parallel
+
+    @property
+    def spare_engines(self) -> int:
+        return self.spare_ranks // self.tensor_parallel
+
+    def engines_of(self, cell: int) -> range:
+        first = self.spare_engines + cell * self.engines_per_cell
+        return range(first, first + self.engines_per_cell)
+
     def around(self, rank: int) -> range:
         """Return the ranks of this rank's cell or, for a spare rank, those of its engine."""
         if rank < self.spare_ranks:

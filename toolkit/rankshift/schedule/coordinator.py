@@ -1,37 +1,30 @@
 """The coordinator: an event goes in, and commands come out.
 
-Whatever the policy and the order of events, each sample is generated to its end, and each group is
-trained once, in the step that its order gives it and at that step's version.
+Whatever the policy and the order of events, each sample is generated to its end, and each
+micro-batch is trained once an epoch, in the step that its order gives it, at that step's version.
 
 A rank carries out its commands in order, so the coordinator never waits for an update to end:
 the next step's work queues behind it.
 """
 
 import math
-from bisect import insort
 from collections import defaultdict
+from dataclasses import replace
 from statistics import stdev
 
 from rankshift.errors import JobError
 from rankshift.schedule import messages
 from rankshift.schedule.device_scoring import DeviceScoring
-from rankshift.schedule.messages import (
-    Command,
-    Event,
-    GroupId,
-    Kind,
-    Role,
-    Scored,
-    Team,
-    Train,
-    Update,
-)
+from rankshift.schedule.messages import Command, Event, GroupId, Kind, Role, Scored, Train, Update
 from rankshift.schedule.orders import FirstDone, Fixed
 from rankshift.schedule.policies import Policy
+from rankshift.schedule.rounds import Deal
 from rankshift.schedule.sampling import Sampling
 from rankshift.schedule.state import Plan, Rank, State
+from rankshift.schedule.training import Training
 
 Orders = list[tuple[int, Command]]
+"""Commands, each with the number of the engine that it goes to."""
 # How often in a row a policy may put off all work while none is under way.
 _MOST_DELAYS = 100
 
@@ -46,17 +39,14 @@ class Coordinator:
         """When the coordinator wants a Tick, if no other event comes first."""
         order_class = FirstDone if plan.is_first_done else Fixed
         self._order = order_class(plan, self.state)
-        self._sampling = Sampling(self.state, self._order, self._samplers_per_step)
+        self._sampling = Sampling(self.state, self._order, lambda: policy.samplers(self.state))
+        self._training = Training(self.state)
         self._device_scoring = DeviceScoring(self.state)
         self._evaluated: defaultdict[int, list[GroupId]] = defaultdict(list)
         self._dropped: defaultdict[int, list[GroupId]] = defaultdict(list)
-        self._tokens: dict[GroupId, int] = {}
-        """The tokens to train in each group that a trainer has taken and not yet reported."""
         self._places = range(0)
         """The places, among the step's groups, of those that the coming update trains."""
         self._reward_std = 0.0
-        self._unsettled = 0
-        """The coming update's groups that are neither trained nor known to need no training."""
         self._delays = 0
         """How often in a row the policy has put off all work while none was under way."""
 
@@ -80,13 +70,12 @@ class Coordinator:
         match event:
             case messages.Generated(index):
                 self._sampling.note_generated(event)
-                return self._advance(state.ranks[index])
-            case messages.Trained(index, groups):
-                state.ranks[index].training -= 1
-                self._unsettled -= len(groups)
-                tokens = sum(map(self._tokens.pop, groups))
-                state.rates.note_trained(event, tokens)
-                return self._advance(state.ranks[index])
+                return self._advance(state.engines[index].cell)
+            case messages.Trained(index):
+                cell = state.engines[index].cell
+                assert cell, "spare ranks never train"
+                self._training.note_trained(event, cell)
+                return self._advance(cell)
             case messages.Resumed():
                 self._sampling.note_resumed(event)
             case messages.Crowded():
@@ -113,21 +102,14 @@ class Coordinator:
             self._sampling.redraw(group)
         else:
             self.state.rates.note_scored(event, self.state.now)
-            self.state.untaken_tokens += event.train_tokens
+            self.state.untaken_tokens += event.cost
             place = self._order.place(event)
             if place is None:
                 return
             if plan.needs_whole_step:
                 self._enter_update()
             elif place in self._places:
-                self._make_ready(event)
-
-    def _make_ready(self, event: Scored) -> None:
-        if event.train_tokens:
-            # The longest first, so that the trainers finish together.
-            insort(self.state.ready, event, key=lambda other: -other.train_tokens)
-        else:
-            self._unsettled -= 1
+                self._training.offer(event)
 
     def _enter_step(self) -> None:
         step = self.state.step
@@ -143,7 +125,7 @@ class Coordinator:
         count = plan.count(state.step, Kind.TRAINING)
         size = count // plan.parts
         start = (state.updates % plan.parts) * size
-        self._unsettled = size
+        self._training.unscored = size
         self._places = range(start, start + size)
         if plan.needs_whole_step:
             if len(members) < count:
@@ -151,7 +133,7 @@ class Coordinator:
             rewards = [reward for event in members.values() for reward in event.rewards]
             self._reward_std = stdev(rewards) if len(rewards) > 1 else 0.0
         for place in members.keys() & self._places:
-            self._make_ready(members[place])
+            self._training.offer(members[place])
 
     @property
     def _is_last_update(self) -> bool:
@@ -179,13 +161,36 @@ class Coordinator:
             return orders + self._to_all(messages.Stop())
         orders += self._hand_out(reporter)
         orders += self._device_scoring.hand_out()
+        if self._is_stalled and self.wake_at == math.inf:
+            orders += self._overrule()
         self._check_not_starved()
         return orders
 
+    @property
+    def _is_stalled(self) -> bool:
+        """Whether no work is under way, so that no event will come."""
+        free_cells = sum(map(len, self.state.free.values()))
+        return free_cells == self.plan.workers and not self._samples_are_under_way
+
+    @property
+    def _samples_are_under_way(self) -> bool:
+        return self._sampling.generating > 0 or self._sampling.off_rank > 0
+
+    def _overrule(self) -> Orders:
+        """Keep the job going where the cell that the policy wants may be barred from its role."""
+        state = self.state
+        if not any(state.is_barred(rank, role) for rank in state.ranks for role in Role):
+            return []
+        role = Role.TRAINING if state.ready else Role.ROLLOUT
+        if not any(state.can_take(rank, role) for rank in state.ranks):
+            role = role.other
+        allowed = (rank for rank in state.ranks if state.can_take(rank, role))
+        rank = min(allowed, key=lambda rank: rank.role is not role)
+        return self._employ(rank, role, "a cell that has trained may not leave before the update")
+
     def _check_not_starved(self) -> None:
         state = self.state
-        free_ranks = sum(map(len, state.free.values()))
-        if free_ranks != self.plan.workers or self._sampling.off_rank:
+        if not self._is_stalled:
             self._delays = 0
             return
         self._delays += 1
@@ -198,7 +203,7 @@ class Coordinator:
 
     def _update_is_due(self) -> bool:
         """Whether the coming update's groups are trained, and its step's evaluation allows it."""
-        if self._unsettled:
+        if not self._training.is_done:
             return False
         if not self._is_last_update:
             return True
@@ -208,26 +213,27 @@ class Coordinator:
 
     def _hand_out(self, reporter: Rank | None) -> Orders:
         state = self.state
-        orders: Orders = []
-        # Free ranks are served first, so that nothing queues on one rank while another idles.
+
+        def keeps(rank: Rank) -> bool:
+            return self.policy.keeps(rank, state)
+
+        orders: Orders = [*self._sampling.refill(keeps)]
+        # Free cells are served first, so that nothing queues on one while another idles.
         served = [reporter] if reporter else []
-        while True:
-            order = self._recruit(Role.ROLLOUT) or self._recruit(Role.TRAINING)
-            if order is None:
-                break
-            orders.append(order)
-            index, _ = order
-            served.append(state.ranks[index])
+        while recruit := self._recruit(Role.ROLLOUT) or self._recruit(Role.TRAINING):
+            rank, role, reason = recruit
+            orders += self._employ(rank, role, reason)
+            served.append(rank)
         for rank in served:
-            # One unit queues ahead, unless a rank that comes free sooner could be left without any.
-            has_room = rank.training == 1 and state.backlog(Role.TRAINING) > 2 * self.plan.ranks
-            if has_room and self.policy.keeps(rank, state):
-                orders.append((rank.index, self._train(rank)))
-        orders += self._sampling.top_up(lambda rank: self.policy.keeps(rank, state))
+            # One round queues ahead, unless a cell that comes free sooner could be left without.
+            is_plenty = state.backlog(Role.TRAINING) > 2 * self.plan.cells.ranks
+            if rank.training == 1 and is_plenty and keeps(rank):
+                orders += self._train(rank)
+        orders += self._sampling.top_up(keeps)
         return orders
 
     def _to_all(self, command: Command) -> Orders:
-        return [(index, command) for index in range(self.plan.workers)]
+        return [(index, command) for index in range(self.plan.cells.engines)]
 
     def _next_update(self) -> Update:
         state = self.state
@@ -237,7 +243,8 @@ class Coordinator:
         if self._is_last_update:
             state.version += 1
             version = state.version
-        trainers = tuple(sorted(state.trainers))
+        engines_of = self.plan.cells.engines_of
+        trainers = tuple(index for cell in sorted(state.trainers) for index in engines_of(cell))
         samplers = self._sampling.take_samplers()
         update = Update(state.step, state.updates, version, divisor, trainers, samplers)
         state.updates += 1
@@ -257,39 +264,27 @@ class Coordinator:
         self._enter_step()
         return close
 
-    @property
-    def _unit_is_filling(self) -> bool:
-        """Whether some of a cell's ranks would get no group, and more groups are on their way."""
-        state = self.state
-        untaken = self._unsettled - len(self._tokens)
-        wanted = min(self.plan.cell, untaken)
-        if not 0 < len(state.ready) < wanted:
-            return False
-        return self._sampling.off_rank > 0 or any(rank.generating for rank in state.ranks)
+    def _next_deal(self) -> Deal | None:
+        return self._training.next_deal(self._samples_are_under_way)
 
-    def _recruit(self, role: Role) -> tuple[int, Command] | None:
-        """Ask the policy for a rank in this role, and give that rank its next work."""
+    def _recruit(self, role: Role) -> tuple[Rank, Role, str] | None:
+        """Ask the policy which cell takes this role's next work now, and why."""
         state = self.state
-        if role is Role.TRAINING and self._unit_is_filling:
-            return None
         if not state.backlog(role):
             return None
+        if role is Role.TRAINING and not self._next_deal():
+            return None
+        state.recruiting = role
         recruit = self.policy.recruit(role, state)
-        if not recruit:
+        if not recruit or state.is_barred(recruit.rank, role):
             return None
-        rank, reason, not_before = recruit
-        if not_before > state.now:
-            self.wake_at = min(self.wake_at, not_before)
+        if recruit.not_before > state.now:
+            self.wake_at = min(self.wake_at, recruit.not_before)
             return None
-        is_move = self._employ(rank, role)
-        if not is_move:
-            reason = ""
-        if role is Role.ROLLOUT:
-            return rank.index, self._sampling.begin(rank, reason)
-        return rank.index, self._train(rank, reason)
+        return recruit.rank, role, recruit.reason
 
-    def _employ(self, rank: Rank, role: Role) -> bool:
-        """Give a rank a role. Returns whether that is a change of role."""
+    def _employ(self, rank: Rank, role: Role, reason: str) -> Orders:
+        """Give a cell a role, and its next work in it. A move's first command has the reason."""
         state = self.state
         is_move = rank.has_worked and rank.role is not role
         state.free[rank.role].pop(rank.index, None)
@@ -297,37 +292,24 @@ class Coordinator:
         state.members[role] += 1
         rank.role = role
         rank.has_worked = True
-        return is_move
+        work = self._train(rank) if role is Role.TRAINING else self._generate(rank)
+        orders: Orders = [*work]
+        if is_move:
+            index, command = work[0]
+            orders[0] = (index, replace(command, reason=reason))
+        return orders
 
-    def _samplers_per_step(self) -> float:
-        return self.policy.samplers(self.state)
+    def _generate(self, rank: Rank) -> list[tuple[int, messages.Generate]]:
+        return self._sampling.begin(self.state.engines_of(rank))
 
-    def _train(self, rank: Rank, reason: str = "") -> Train:
-        # Units shrink as the step runs out, so that the trainers finish together.
-        limit = 1 if self.plan.trains_singly else len(self.state.ready) // (4 * self.plan.ranks)
-        return self._take_unit(rank, max(1, limit), reason)
-
-    def _take_unit(self, rank: Rank, limit: int, reason: str, team: Team | None = None) -> Train:
-        """Give a worker its next unit of ready groups.
-
-        Each of its ranks gets up to `limit` groups that fit a micro-batch, or one that is larger.
-        """
+    def _train(self, rank: Rank) -> list[tuple[int, Train]]:
+        """Send the next round to each engine of a cell, unless that round had better wait."""
         state = self.state
-        plan = self.plan
-        most_groups = limit * plan.cell
-        room = plan.micro_batch_tokens * plan.cell
-        unit: list[GroupId] = []
-        while state.ready and len(unit) < most_groups:
-            tokens = state.ready[0].train_tokens
-            if len(unit) >= plan.cell and tokens > room:
-                break
-            group = state.ready.popleft().group
-            unit.append(group)
-            room -= tokens
-            state.untaken_tokens -= tokens / plan.epochs
-            self._tokens[group] = tokens
-        rank.training += 1
-        state.trainers.add(rank.index)
-        is_first_update = state.updates % plan.updates_per_step == 0
+        deal = self._next_deal()
+        if not deal:
+            return []
+        seats = self._training.take(deal, rank)
+        is_first_update = state.updates % self.plan.updates_per_step == 0
         interim = None if is_first_update else state.updates - 1
-        return Train(tuple(unit), state.version, reason, team, interim, self._reward_std)
+        command = Train((seats,), state.version, interim=interim, reward_std=self._reward_std)
+        return [(index, command) for index in self.plan.cells.engines_of(rank.index)]

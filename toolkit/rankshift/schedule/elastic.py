@@ -18,8 +18,6 @@ _SLOW_REWARD_SHARE = 0.05
 _HORIZON_STEPS = 16
 # A step on at most this many ranks gains more from large batches than it loses to its slowest.
 _FEW_RANKS = 4
-# When all ranks generate and then all train, they also wait for the slowest sample.
-_TAIL_FACTOR = 1.25
 
 
 class Elastic(Policy):
@@ -54,22 +52,6 @@ class Elastic(Policy):
         own_ranks = plan.workers / (plan.lag + 1)
         return own_ranks if own_ranks <= _FEW_RANKS else max(own_ranks, balanced)
 
-    def team_size(self, state: State) -> tuple[int, str]:
-        plan = state.plan
-        size = state.team_size
-        if _keeps_balance(state) and state.step > plan.first_step:
-            return balance.team_size(state)
-        smallest = plan.smallest_team or 1
-        largest_first = range(plan.workers, smallest - 1, -1)
-        best = min(largest_first, key=lambda trainers: _lockstep_s(trainers, state))
-        gain_per_step_s = _lockstep_s(size, state) - _lockstep_s(best, state)
-        if _repays(gain_per_step_s, state):
-            size = best
-        step_s = _lockstep_s(size, state)
-        if not step_s:
-            return size, "nothing is measured yet, so all ranks take each role in turn"
-        return size, f"a step takes {step_s:.3g} s with {size} trainers, and no change would pay"
-
 
 def _keeps_balance(state: State) -> bool:
     """Whether balance.py decides the split."""
@@ -80,20 +62,6 @@ def _keeps_balance(state: State) -> bool:
     is_measured = bool(state.rates.switch_s.units)
     takes_turns = plan.workers <= _FEW_RANKS and (_is_cheap(state) or not is_measured)
     return not takes_turns
-
-
-def _lockstep_s(trainers: int, state: State) -> float:
-    """How long a step takes with a team of this size."""
-    plan = state.plan
-    rollout_s = state.rates.step_work_s(Role.ROLLOUT)
-    train_s = state.rates.step_work_s(Role.TRAINING)
-    if trainers == plan.workers:
-        switches_s = 2 * state.rates.switch_s.value
-        return (_TAIL_FACTOR * rollout_s + train_s) / trainers + switches_s
-    samplers_s = rollout_s / (plan.workers - trainers)
-    trainers_s = train_s / trainers
-    # With a lag, the two sides work at the same time.
-    return max(samplers_s, trainers_s) if plan.lag else samplers_s + trainers_s
 
 
 def _repays(gain_per_step_s: float, state: State) -> bool:
@@ -153,10 +121,10 @@ def _work_s(role: Role, state: State) -> float:
     rates = state.rates
     members = state.members[role]
     if role is Role.TRAINING:
-        # Trainers do not finish together: most wait for a good part of the last group.
-        return rates.step_work_s(role) + 0.75 * rates.train_group_s * members
+        # Trainers do not finish together: most wait for a good part of the last round.
+        return rates.step_work_s(role) + 0.75 * rates.round_s * members
     # No more than `lag + 1` steps can be on their way, however long their slowest samples take.
-    latency_s = (rates.latency_s.value + rates.train_group_s) / (state.plan.lag + 1)
+    latency_s = (rates.latency_s.value + rates.round_s) / (state.plan.lag + 1)
     return max(rates.step_work_s(role), latency_s * members)
 
 

@@ -121,6 +121,10 @@ class Scored:
     is_flat: bool = False
     rewards: tuple[float, ...] = ()
 
+    @property
+    def cost(self) -> float:
+        return sum(size.cost for size in self.batches)
+
 
 @dataclass(frozen=True, slots=True)
 class Trained:

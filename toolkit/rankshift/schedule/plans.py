@@ -1,18 +1,25 @@
 """Turns settings into a plan, for a job and for the simulator alike."""
 
 from rankshift.config.learning import RolloutConfig, TrainConfig
+from rankshift.schedule.cells import Cells
 from rankshift.schedule.state import Plan
 
 
 def plan_for(
-    rollout: RolloutConfig, train: TrainConfig, reproducible: bool | str, workers: int, steps: int
+    rollout: RolloutConfig,
+    train: TrainConfig,
+    reproducible: bool | str,
+    workers: int,
+    steps: int,
+    shards: int = 1,
 ) -> Plan:
+    """Make the plan of a job of `workers` ranks."""
     repeats_rollout = reproducible is True
     # In fixed order a sample's seed alone decides its tokens, wherever it is handed.
     may_preempt = rollout.is_first_done or (rollout.traits.keeps_streams and not repeats_rollout)
     may_redraw = rollout.drop_flat_groups and not rollout.replay_from
     return Plan(
-        workers=workers // rollout.tensor_parallel,
+        cells=Cells(workers, shards, rollout.tensor_parallel),
         steps=steps,
         groups_per_step=rollout.prompts_per_step,
         lag=0 if rollout.replay_from else rollout.lag,
@@ -27,5 +34,4 @@ def plan_for(
         epochs=train.epochs,
         needs_whole_step=train.advantage == "batch_normalized",
         max_redraws=rollout.max_redraws if may_redraw else 0,
-        cell=rollout.tensor_parallel,
     )

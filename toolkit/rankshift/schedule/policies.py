@@ -1,4 +1,4 @@
-"""Policies decide roles and nothing else."""
+"""Policies decide roles and nothing else. A `Rank` here is a whole cell."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -35,10 +35,6 @@ class Policy(ABC):
         """How many ranks share one step's generation."""
         return state.plan.workers
 
-    def team_size(self, state: State) -> tuple[int, str]:
-        """How many ranks train this step, and why. With lockstep trainers, only this is asked."""
-        return state.plan.workers, f"all ranks generate step {state.step}, and then all train it"
-
 
 @dataclass(frozen=True)
 class Static(Policy):
@@ -55,9 +51,6 @@ class Static(Policy):
 
     def samplers(self, state: State) -> float:
         return state.members[Role.ROLLOUT]
-
-    def team_size(self, state: State) -> tuple[int, str]:
-        return self.trainers, "the split is static"
 
 
 class Colocated(Policy):
@@ -89,28 +82,30 @@ class Scripted(Policy):
     def recruit(self, role: Role, state: State) -> Recruit | None:
         for rank in state.ranks:
             if state.can_take(rank, role) and self._role(rank, state) is role:
-                _, reason = self.team_size(state)
-                return Recruit(rank, reason)
+                trainers = self._trainers(state) * state.plan.cells.size
+                return Recruit(rank, f"the script gives step {state.step} {trainers} trainers")
         return None
-
-    def team_size(self, state: State) -> tuple[int, str]:
-        trainers = self._trainers(state)
-        return trainers, f"the script gives step {state.step} {trainers} trainers"
 
     def keeps(self, rank: Rank, state: State) -> bool:
         return rank.role is self._role(rank, state)
 
     def samplers(self, state: State) -> float:
-        others = state.plan.workers - self._trainers(state)
-        return others or state.plan.workers
+        if self._all_take_turns(state):
+            return state.plan.workers
+        return state.plan.workers - self._trainers(state)
+
+    def _all_take_turns(self, state: State) -> bool:
+        """Whether the script leaves no rank to generate, so that the trainers must do it."""
+        cells = state.plan.cells
+        return self._trainers(state) * cells.size >= cells.ranks
 
     def _role(self, rank: Rank, state: State) -> Role | None:
         trainers = self._trainers(state)
-        if trainers == state.plan.workers and state.step_is_waiting:
+        if self._all_take_turns(state) and state.step_is_waiting:
             return Role.ROLLOUT
         if rank.index < state.plan.workers - trainers:
             return Role.ROLLOUT
-        # Every trainer gets a first unit before any gets a second, so the script is what happens.
+        # Every trainer gets a first round before any gets a second, so the script is what happens.
         must_wait = rank.index in state.trainers and len(state.trainers) < trainers
         return None if must_wait else Role.TRAINING
 

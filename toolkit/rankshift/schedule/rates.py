@@ -3,7 +3,8 @@
 import math
 from collections import Counter, deque
 
-from rankshift.schedule.messages import Generated, GroupId, Role, Scored, Trained
+from rankshift.schedule.cells import Cells
+from rankshift.schedule.messages import Generated, GroupId, Role, Scored
 
 
 class Average:
@@ -24,8 +25,9 @@ class Average:
 
 class Rates:
     def __init__(
-        self, workers: int, groups_per_step: int, samples: int, epochs: int, lag: int
+        self, cells: Cells, groups_per_step: int, samples: int, epochs: int, lag: int
     ) -> None:
+        self._cells = cells
         self._groups = groups_per_step
         self._samples = samples
         self._epochs = epochs
@@ -33,14 +35,15 @@ class Rates:
         self._rollout_s_per_group = Average(half_a_step)
         self._train_s_per_token = Average(half_a_step)
         self._train_tokens_per_group = Average(half_a_step)
+        self._train_tokens_per_batch = Average(half_a_step)
         self._informative_share = Average(half_a_step)
         self.wait_s = Average(4 * groups_per_step)
         """How long a group waits for its tools or its rewards."""
         self.latency_s = Average(2)
         """The time from a step's first group being handed out to its last being scored."""
-        self.switch_s = Average(max(4.0, workers / 4))
+        self.switch_s = Average(max(4.0, cells.engines / 4))
         self._batches: dict[int, tuple[float, int]] = {}
-        """By rank, the seconds and the ended samples of a batch that is not yet empty."""
+        """By engine, the seconds and the ended samples of a batch that is not yet empty."""
         self._started_at: dict[int, float] = {}
         # The steps in flight begin together, and so their groups arrive in waves of that length.
         wave = max(2, lag + 1) * groups_per_step
@@ -50,18 +53,18 @@ class Rates:
         self._scored: Counter[int] = Counter()
 
     def step_work_s(self, role: Role) -> float:
-        """How long one rank would take for this role's part of a step."""
+        """How long one cell would take for this role's part of a step."""
         if role is Role.ROLLOUT:
-            return self._groups * self._rollout_s_per_group.value
+            return self._groups * self._rollout_s_per_group.value / self._cells.engines_per_cell
         if not self._train_s_per_token.units:
             # Until a group has been trained, guess that this costs as much as generating it did.
             return self._informative_share.value * self.step_work_s(Role.ROLLOUT)
         return self.training_s(self._groups * self._train_tokens_per_group.value)
 
     @property
-    def train_group_s(self) -> float:
-        """How long a group takes to train, when it is not skipped."""
-        tokens = self._train_tokens_per_group.value / (self._informative_share.value or 1)
+    def round_s(self) -> float:
+        """How long a round takes that has a micro-batch in each seat."""
+        tokens = self._cells.size * self._train_tokens_per_batch.value
         return tokens * self._train_s_per_token.value
 
     def note_started(self, step: int, now: float) -> None:
@@ -101,15 +104,17 @@ class Rates:
             self.wait_s.add(now - since)
 
     def note_scored(self, event: Scored, now: float) -> None:
-        self._train_tokens_per_group.add(event.train_tokens)
-        self._informative_share.add(1 if event.train_tokens else 0)
+        self._train_tokens_per_group.add(event.cost)
+        self._informative_share.add(1 if event.batches else 0)
+        if event.batches:
+            self._train_tokens_per_batch.add(event.cost, sum(size.ranks for size in event.batches))
         _, tokens_so_far = self._arrivals[-1]
-        self._arrivals.append((now, tokens_so_far + event.train_tokens))
+        self._arrivals.append((now, tokens_so_far + event.cost))
         step = event.group.step
         self._scored[step] += 1
         if self._scored[step] == self._groups:
             del self._scored[step]
             self.latency_s.add(now - self._started_at.pop(step))
 
-    def note_trained(self, event: Trained, tokens: int) -> None:
-        self._train_s_per_token.add(event.seconds, tokens, events=len(event.groups))
+    def note_trained(self, seconds: float, tokens: float, groups: float) -> None:
+        self._train_s_per_token.add(seconds, tokens, events=groups)

@@ -1,28 +1,32 @@
-"""The coordinator's books on rollout: which samples wait, and how many a rank gets."""
+"""The coordinator's books on rollout: which samples wait, and how many an engine gets."""
 
 import heapq
 import math
 from bisect import bisect_left, bisect_right
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 
 from rankshift.schedule.messages import Generate, Generated, GroupId, Kind, Part, Resumed, Role
 from rankshift.schedule.orders import Fixed
-from rankshift.schedule.state import Rank, State
+from rankshift.schedule.state import Engine, Rank, State
 
 
 class Sampling:
     def __init__(self, state: State, order: Fixed, samplers: Callable[[], float]) -> None:
-        """`samplers` says how many ranks share a step's generation."""
+        """`samplers` says how many cells share a step's generation."""
         self._state = state
         self._plan = state.plan
         self._order = order
         self._samplers = samplers
         self.off_rank = 0
         """How many samples wait for tools, plus how many groups wait for rewards."""
+        self.generating = 0
+        """How many samples the engines have been sent, and have not reported."""
         self._have_sampled: set[int] = set()
-        self._may_have_room: defaultdict[int | None, dict[int, Rank]] = defaultdict(dict)
-        """Busy samplers by their version, so that no event has to look at every rank."""
+        self._may_have_room: defaultdict[int | None, dict[int, Engine]] = defaultdict(dict)
+        """Busy engines by their version, so that no event has to look at every one."""
+        self._idle = {engine.index: engine for engine in state.engines if not engine.cell}
+        """Engines without samples that no policy will recruit: spare, or in a busy cell."""
 
     def open(self, step: int, kind: Kind) -> None:
         """Let a step's groups of this kind begin. They queue behind those of no later step."""
@@ -48,21 +52,21 @@ class Sampling:
         return Part(group, tuple(range(self._plan.sizes(group).samples)))
 
     def take_samplers(self) -> tuple[int, ...]:
-        """Return the ranks that have generated since the last call. All may now get more."""
+        """Return the engines that have generated since the last call. All may now get more."""
         samplers = tuple(sorted(self._have_sampled))
         self._have_sampled = set()
         self._may_have_room.clear()
-        for rank in self._state.ranks:
-            self._note_room(rank)
+        for engine in self._state.engines:
+            self._note_room(engine)
         return samplers
 
     def note_generated(self, event: Generated) -> None:
         state = self._state
-        rank = state.ranks[event.rank]
+        engine = state.engines[event.rank]
         left = (*event.ended, *event.paused, *event.preempted)
-        rank.generating -= sum(len(part.samples) for part in left)
-        rank.reread_s = event.reread_s
-        self._note_room(rank)
+        self._count(engine, -sum(len(part.samples) for part in left))
+        self._note_reread(engine, event.reread_s)
+        self._note_room(engine)
         for group, samples in event.ended:
             self._note_ended(group, len(samples))
         for part in event.paused:
@@ -70,7 +74,7 @@ class Sampling:
             state.rates.note_waiting(part.group, state.now)
         for part in reversed(event.preempted):
             self._put_back(part)
-        state.rates.note_generated(event, batch_is_empty=not rank.generating)
+        state.rates.note_generated(event, batch_is_empty=not engine.generating)
 
     def note_resumed(self, event: Resumed) -> None:
         self.off_rank -= len(event.part.samples) + event.ended
@@ -83,48 +87,85 @@ class Sampling:
         self.off_rank -= 1
         self._state.rates.note_answered(group, self._state.now)
 
-    def begin(self, rank: Rank, reason: str = "") -> Generate:
-        """Give a free rank a new batch."""
-        first = self._state.waiting[0].group
-        rank.version = self._plan.version_for(first.step)
-        rank.reread_s = 0.0
-        if self._plan.fixed_unit:
-            unit = [self._give(rank) for _ in range(self._fixed_unit(first))]
-        else:
-            unit = [self._give(rank)]
-            while self._fits(rank):
-                unit.append(self._give(rank))
-        self._note_room(rank)
-        return self._command(rank, unit, reason)
+    def begin(self, engines: list[Engine]) -> list[tuple[int, Generate]]:
+        """Give idle engines new batches, as equal as can be. Some may be left without."""
+        waiting = self._state.waiting
+        units: dict[int, list[Part]] = {}
+        for engine in engines:
+            if not waiting:
+                break
+            first = waiting[0].group
+            engine.version = self._plan.version_for(first.step)
+            self._note_reread(engine, 0.0)
+            count = self._fixed_unit(first) if self._plan.fixed_unit else 1
+            units[engine.index] = [self._give(engine) for _ in range(count)]
+        turns = deque(() if self._plan.fixed_unit else engines[: len(units)])
+        while turns:
+            engine = turns.popleft()
+            if self._fits(engine):
+                units[engine.index].append(self._give(engine))
+                turns.append(engine)
+        for engine in engines:
+            self._note_room(engine)
+        return self._commands(units)
+
+    def refill(self, may_go_on: Callable[[Rank], bool]) -> list[tuple[int, Generate]]:
+        """Give new batches to the idle engines of busy samplers, and to those of spare ranks."""
+        if not self._state.waiting:
+            return []
+        engines = []
+        for engine in list(self._idle.values()):
+            cell = engine.cell
+            if cell and (cell.is_free or cell.role is Role.TRAINING):
+                del self._idle[engine.index]
+            elif not cell or may_go_on(cell):
+                engines.append(engine)
+                if len(engines) == len(self._state.waiting):
+                    break
+        return self.begin(engines)
 
     def top_up(self, may_go_on: Callable[[Rank], bool]) -> list[tuple[int, Generate]]:
-        """Give what still waits to the busy samplers, the least loaded first."""
+        """Give what still waits to the busy engines, the least loaded first."""
         waiting = self._state.waiting
         units: defaultdict[int, list[Part]] = defaultdict(list)
         while waiting and not self._plan.fixed_unit:
             version = self._plan.version_for(_step(waiting[0]))
             waiting_before = len(waiting)
-            ranks = self._may_have_room[version]
-            loads = [(rank.generating, index) for index, rank in ranks.items()]
+            engines = self._may_have_room[version]
+            loads = [(engine.generating, index) for index, engine in engines.items()]
             heapq.heapify(loads)
             while loads and waiting and self._plan.version_for(_step(waiting[0])) == version:
                 _, index = heapq.heappop(loads)
-                rank = ranks[index]
-                if _is_sampling(rank) and self._fits(rank) and may_go_on(rank):
-                    units[rank.index].append(self._give(rank))
-                    heapq.heappush(loads, (rank.generating, rank.index))
+                engine = engines[index]
+                has_room = _is_sampling(engine) and self._fits(engine)
+                if has_room and (not engine.cell or may_go_on(engine.cell)):
+                    units[index].append(self._give(engine))
+                    heapq.heappush(loads, (engine.generating, index))
                 else:
-                    del ranks[rank.index]
+                    del engines[index]
             if len(waiting) == waiting_before:
                 break
-        orders = []
-        for index, unit in units.items():
-            orders.append((index, self._command(self._state.ranks[index], unit)))
-        return orders
+        return self._commands(units)
 
-    def _note_room(self, rank: Rank) -> None:
-        if _is_sampling(rank):
-            self._may_have_room[rank.version][rank.index] = rank
+    def _note_room(self, engine: Engine) -> None:
+        if _is_sampling(engine):
+            self._may_have_room[engine.version][engine.index] = engine
+            self._idle.pop(engine.index, None)
+        elif engine.role is Role.ROLLOUT:
+            self._idle[engine.index] = engine
+
+    def _note_reread(self, engine: Engine, seconds: float) -> None:
+        engine.reread_s = seconds
+        if engine.cell:
+            engines = self._state.engines_of(engine.cell)
+            engine.cell.reread_s = sum(each.reread_s for each in engines) / len(engines)
+
+    def _count(self, engine: Engine, samples: int) -> None:
+        """Add samples to those that an engine holds."""
+        self.generating += samples
+        engine.generating += samples
+        if engine.cell:
+            engine.cell.generating += samples
 
     def _note_ended(self, group: GroupId, samples: int) -> None:
         state = self._state
@@ -151,20 +192,21 @@ class Sampling:
         groups, most, _ = self._plan.sizes(first)
         return min(most, groups - first.position)
 
-    def _fits(self, rank: Rank) -> bool:
-        """Whether the next waiting part can join this rank's batch."""
+    def _fits(self, engine: Engine) -> bool:
+        """Whether the next waiting part can join this engine's batch."""
         plan = self._plan
         waiting = self._state.waiting
-        if not waiting or plan.version_for(_step(waiting[0])) != rank.version:
+        if not waiting or plan.version_for(_step(waiting[0])) != engine.version:
             return False
         groups, most, samples = plan.sizes(waiting[0].group)
         # In first_done order all steps in flight share the same ranks.
         groups *= 1 + plan.lag - plan.version_lag
-        share = min(math.ceil(groups / self._samplers()), most)
-        return rank.generating + len(waiting[0].samples) <= share * samples
+        engines = self._samplers() * plan.cells.engines_per_cell + plan.cells.spare_engines
+        share = min(math.ceil(groups / engines), most)
+        return engine.generating + len(waiting[0].samples) <= share * samples
 
-    def _give(self, rank: Rank) -> Part:
-        """Take the next waiting part off the queue, and count it as this rank's."""
+    def _give(self, engine: Engine) -> Part:
+        """Take the next waiting part off the queue, and count it as this engine's."""
         state = self._state
         part = state.waiting.popleft()
         if part.group not in state.unfinished:
@@ -172,18 +214,24 @@ class Sampling:
             if part.group.kind is Kind.TRAINING:
                 self._order.note_begun(part.group)
                 state.rates.note_started(part.group.step, state.now)
-        rank.generating += len(part.samples)
+        self._count(engine, len(part.samples))
         return part
 
-    def _command(self, rank: Rank, unit: list[Part], reason: str = "") -> Generate:
-        self._have_sampled.add(rank.index)
-        version = self._state.version if rank.version is None else rank.version
-        return Generate(tuple(unit), version, reason)
+    def _commands(self, units: dict[int, list[Part]]) -> list[tuple[int, Generate]]:
+        """Make the commands that send each engine its parts."""
+        state = self._state
+        self._have_sampled.update(units)
+        orders = []
+        for index, unit in units.items():
+            pinned = state.engines[index].version
+            version = state.version if pinned is None else pinned
+            orders.append((index, Generate(tuple(unit), version)))
+        return orders
 
 
 def _step(part: Part) -> int:
     return part.group.step
 
 
-def _is_sampling(rank: Rank) -> bool:
-    return rank.role is Role.ROLLOUT and rank.generating > 0
+def _is_sampling(engine: Engine) -> bool:
+    return engine.role is Role.ROLLOUT and engine.generating > 0

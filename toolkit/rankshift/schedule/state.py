@@ -4,7 +4,8 @@ from collections import Counter, OrderedDict, deque
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rankshift.schedule.messages import GroupId, Kind, Part, Role, Scored
+from rankshift.schedule.cells import Cells
+from rankshift.schedule.messages import GroupId, Kind, Part, Role
 from rankshift.schedule.rates import Rates
 
 
@@ -13,7 +14,7 @@ class Sizes(NamedTuple):
 
     groups: int
     max_groups: int
-    """How many one rank decodes at once or, in a reproducible run, always together."""
+    """How many one engine decodes at once or, in a reproducible run, always together."""
     samples: int
 
 
@@ -31,18 +32,17 @@ class Evaluation:
 class Plan:
     """The shape of a job."""
 
-    workers: int
+    cells: Cells
     steps: int
     groups_per_step: int
     lag: int
     max_groups: int
-    """Groups that one rank decodes at once."""
+    """Groups that one engine decodes at once."""
     micro_batch_tokens: int
+    """The most tokens of a seat that several micro-batches share."""
     fixed_unit: int | None = None
     """Set where samples must be the same bits: the groups that are always decoded together."""
     first_step: int = 0
-    smallest_team: int | None = None
-    """Set where trainers move in lockstep: the fewest that can hold the model between them."""
     evaluation: Evaluation | None = None
     samples: int = 1
     """The samples in a group."""
@@ -53,7 +53,7 @@ class Plan:
     preempts: bool = False
     """Whether a rank may be taken for training while it generates."""
     trains_singly: bool = False
-    """Whether a training unit is always one group, as the same bits need."""
+    """Whether each micro-batch has a pass of its own, as the same bits need."""
     parts: int = 1
     epochs: int = 1
     """A step makes an update for each of its parts, in each epoch."""
@@ -62,12 +62,13 @@ class Plan:
     max_redraws: int = 0
     oldest_version: int = 0
     """The first version that exists. A run that branches from another has no earlier one."""
-    cell: int = 1
-    """The ranks behind each of the `workers`. They generate as one, and train a unit's groups."""
+    may_leave_in_mid_step: bool = True
+    """Whether a cell that has trained towards an update may generate before that update."""
 
     @property
-    def ranks(self) -> int:
-        return self.workers * self.cell
+    def workers(self) -> int:
+        """The number of whole cells, which are what a policy gives roles to."""
+        return self.cells.count
 
     @property
     def updates_per_step(self) -> int:
@@ -116,16 +117,17 @@ class Plan:
 
 @dataclass(slots=True)
 class Rank:
+    """A cell, as a policy sees it. Without sharding and tensor parallelism that is one rank."""
+
     index: int
     role: Role
     has_worked: bool = False
-    version: int | None = None
-    """The version that the rank's samples need, in fixed order."""
     generating: int = 0
-    """Samples that the rank has been sent, and has not reported."""
+    """Samples that its engines have been sent, and have not reported."""
     reread_s: float = 0.0
+    """How long another cell would take to read those samples."""
     training: int = 0
-    """Training units that the rank has been sent and has not finished."""
+    """Rounds that it has been sent and has not finished."""
     free_since: float = 0.0
 
     @property
@@ -133,10 +135,29 @@ class Rank:
         return not (self.generating or self.training)
 
 
+@dataclass(slots=True)
+class Engine:
+    index: int
+    cell: Rank | None
+    """None for an engine of spare ranks. It only generates, and no policy sees it."""
+    version: int | None = None
+    """The version that its samples need, in fixed order."""
+    generating: int = 0
+    reread_s: float = 0.0
+
+    @property
+    def role(self) -> Role:
+        return self.cell.role if self.cell else Role.ROLLOUT
+
+    @property
+    def is_free(self) -> bool:
+        return not (self.generating or (self.cell and self.cell.training))
+
+
 class State:
     def __init__(self, plan: Plan, roles: list[Role]) -> None:
         self.plan = plan
-        self.rates = Rates(plan.workers, plan.groups_per_step, plan.samples, plan.epochs, plan.lag)
+        self.rates = Rates(plan.cells, plan.groups_per_step, plan.samples, plan.epochs, plan.lag)
         self.now = 0.0
         self.step = plan.first_step
         """The step being trained."""
@@ -145,6 +166,9 @@ class State:
         self.version = plan.first_step
         """The newest version that those updates publish."""
         self.ranks = [Rank(index, role) for index, role in enumerate(roles)]
+        self.engines = [Engine(index, None) for index in range(plan.cells.spare_engines)]
+        for rank in self.ranks:
+            self.engines += [Engine(index, rank) for index in plan.cells.engines_of(rank.index)]
         self.members = Counter(roles)
         self.free = {
             role: OrderedDict((rank.index, rank) for rank in self.ranks if rank.role is role)
@@ -157,14 +181,14 @@ class State:
         """For each group that has begun, its samples that have not ended."""
         self.generated: Counter[int] = Counter()
         """By step, the groups that it will train or evaluate and that need no sampler any more."""
-        self.ready: deque[Scored] = deque()
-        """The groups of the coming update that are scored, and that no trainer has taken."""
+        self.ready: dict[GroupId, int] = {}
+        """For each scored group of the coming update, its micro-batches that no cell has taken."""
         self.untaken_tokens = 0.0
-        """The tokens to train in all scored groups that no trainer has taken."""
+        """The cost, in tokens, of all scored micro-batches that no cell has taken."""
         self.trainers: set[int] = set()
-        """Ranks that have been given training work in this step."""
-        self.team_size = plan.workers
-        """This step's trainers, where they move in lockstep."""
+        """The cells that have been given training work for the coming update."""
+        self.recruiting = Role.ROLLOUT
+        """The role that the policy is being asked to find a cell for."""
         self.is_crowded = False
         """Whether samples take turns at a server, so that a later step's can hold up this one."""
 
@@ -183,17 +207,34 @@ class State:
         """Groups, or parts of groups, that a rank in this role could start now."""
         return len(self.waiting if role is Role.ROLLOUT else self.ready)
 
+    def engines_of(self, rank: Rank) -> list[Engine]:
+        return [self.engines[index] for index in self.plan.cells.engines_of(rank.index)]
+
     def longest_idle(self, role: Role) -> Rank | None:
-        return next(iter(self.free[role].values()), None)
+        """The free rank of this role that has waited longest, of those that may be recruited."""
+        ranks = self.free[role].values()
+        return next((rank for rank in ranks if not self.is_barred(rank, self.recruiting)), None)
 
     def can_take(self, rank: Rank, role: Role) -> bool:
         """Whether a rank may be recruited for this role now."""
         may_leave = self.plan.preempts and role is Role.TRAINING and rank.role is Role.ROLLOUT
-        return rank.is_free or may_leave
+        return (rank.is_free or may_leave) and not self.is_barred(rank, role)
+
+    def is_barred(self, rank: Rank, role: Role) -> bool:
+        """Whether a cell must keep out of this role, because trainers may not leave in mid-step."""
+        plan = self.plan
+        if plan.may_leave_in_mid_step:
+            return False
+        if rank.index in self.trainers:
+            return role is Role.ROLLOUT
+        # Some engine must stay able to generate what the step still needs.
+        is_last_sampler = len(self.trainers) == plan.workers - 1 and not plan.cells.spare_ranks
+        return role is Role.TRAINING and is_last_sampler and not self.step_is_generated
 
     def lightest_sampler(self) -> Rank | None:
         """The sampler that costs the least to preempt, or None where none may be preempted."""
         if not self.plan.preempts:
             return None
         samplers = (rank for rank in self.ranks if rank.role is Role.ROLLOUT)
-        return min(samplers, key=lambda rank: (rank.reread_s, rank.generating), default=None)
+        allowed = (rank for rank in samplers if not self.is_barred(rank, Role.TRAINING))
+        return min(allowed, key=lambda rank: (rank.reread_s, rank.generating), default=None)

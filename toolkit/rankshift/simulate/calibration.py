@@ -50,7 +50,7 @@ def scenario_of(folder: RunFolder) -> dict[str, Any]:
         "ranks_per_node": math.ceil(hardware["workers"] / hardware["nodes"]),
         "steps": config.steps,
         "reproducible": config.reproducible,
-        "lockstep": config.train.traits.is_sharded,
+        "shards": facts.get("shards", 1),
         **config.train.model_dump(include=OF_TRAIN),
         "rollout": config.rollout.model_dump(),
         "ranks": {"policy": config.ranks.policy},

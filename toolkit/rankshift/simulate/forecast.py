@@ -1,6 +1,7 @@
 """Answers "how long on N GPUs, under each policy?" with the simulator."""
 
 import json
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 from functools import cache
@@ -75,8 +76,9 @@ def static_splits(scenario: Scenario, steps: Steps, workers: int) -> dict[int, O
     def outcome(trainers: int) -> Outcome:
         return simulate(scenario, steps, workers, Static(trainers))
 
-    cell = scenario.rollout.tensor_parallel
-    cells = workers // cell
+    cell = scenario.plan(workers).cells.size
+    # Spare ranks generate, so with any of them all whole cells may train.
+    cells = math.ceil(workers / cell)
     if cells <= _EVERY_SPLIT_UP_TO:
         return {trainers * cell: outcome(trainers) for trainers in range(1, cells)}
     # More trainers help up to a point and then hurt, so look ever closer around the best so far.
@@ -120,13 +122,15 @@ def as_json(workers: int, outcomes: dict[str, Outcome], limit_s: float) -> str:
 def as_table(workers: int, outcomes: dict[str, Outcome], limit_s: float) -> str:
     fastest = min(outcome.wall_seconds for outcome in outcomes.values())
     title = f"simulated, {workers} workers"
-    lines = [f"{title:26}{'wall s':>10}{'x fastest':>11}{'GPU-hours':>11}{'busy':>6}{'moves':>8}"]
+    times = f"{'wall s':>10}{'x fastest':>11}{'GPU-hours':>11}"
+    lines = [f"{title:26}{times}{'busy':>6}{'moves':>8}{'wait in cells':>15}"]
     for name, outcome in outcomes.items():
         wall_s = outcome.wall_seconds
         gpu_hours = wall_s * workers / 3600
         lines.append(
             f"{name:26}{wall_s:10.1f}{wall_s / fastest:11.2f}"
             f"{gpu_hours:11.2f}{outcome.busy_fraction:6.0%}{outcome.resizes:8}"
+            f"{outcome.waiting_share:15.0%}"
         )
     lines.append(f"{'the limit, at full batches':26}{limit_s:10.1f}\n")
     return "\n".join(lines)

@@ -5,9 +5,9 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from rankshift.config.base import Count, NotNegative, Positive, Section, Share
 from rankshift.config.job import PolicyName
@@ -28,6 +28,7 @@ class Costs(Section):
     decode_row: NotNegative
     decode_context_token: NotNegative = 0.0
     train_group: NotNegative = 0.0
+    train_pass: NotNegative = 0.0
     train_prompt_token: NotNegative
     train_completion_token: NotNegative
     update: NotNegative
@@ -102,7 +103,9 @@ class Scenario(Section):
     workers: Count = 8
     steps: Count
     reproducible: bool | Literal["replay"] = False
-    lockstep: bool = False
+    shards: Count = 1
+    may_leave_in_mid_step: bool = True
+    max_rank_tokens: Count | None = None
     micro_batch_tokens: Count = 4096
     updates_per_step: Count = 1
     epochs: Count = 1
@@ -115,26 +118,52 @@ class Scenario(Section):
     costs: Costs
     phases: list[Phase] = Field(default_factory=list)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_lockstep(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        if values.get("lockstep"):
+            raise InputError(
+                "lockstep is no longer a key of a scenario. Replace it with `shards: N`, where N "
+                "is the number of ranks that hold one model between them."
+            )
+        return {key: value for key, value in values.items() if key != "lockstep"}
+
+    @property
+    def seat_tokens(self) -> int:
+        """The most tokens that samples may have between them, to share a rank's pass."""
+        return min(self.micro_batch_tokens, self.max_rank_tokens or self.micro_batch_tokens)
+
     @property
     def traffic(self) -> Traffic:
         gradient_bytes = 8 if self.reproducible else 4
         return Traffic(
-            self.parameters, self.ranks_per_node, self.weight_bytes, gradient_bytes, self.lockstep
+            self.parameters, self.ranks_per_node, self.weight_bytes, gradient_bytes, self.shards
         )
 
     def update_s(self, workers: int, trainers: int) -> float:
         costs = self.costs
-        moved = self.traffic.of_trainer(workers, max(1, trainers))
+        moved = self.traffic.of_trainer(workers, max(self.shards, trainers))
         adamw_s = costs.update_parameter * self.parameters / workers
         return costs.update + adamw_s + costs.update_byte * moved
 
     def plan(self, workers: int) -> Plan:
-        cell = self.rollout.tensor_parallel
-        if workers % cell:
-            raise InputError(f"rollout.tensor_parallel is {cell}, and does not divide {workers}.")
+        width = self.rollout.tensor_parallel
+        if workers % width:
+            raise InputError(f"rollout.tensor_parallel is {width}, and does not divide {workers}.")
         train = TrainConfig(**self.model_dump(include=OF_TRAIN))
-        plan = plan_for(self.rollout, train, self.reproducible, workers, self.steps)
-        return replace(plan, smallest_team=1 if self.lockstep else None)
+        plan = plan_for(self.rollout, train, self.reproducible, workers, self.steps, self.shards)
+        if not plan.cells.count:
+            raise InputError(
+                f"shards is {self.shards}, so a cell has {plan.cells.size} ranks, and {workers} "
+                "workers do not fill one. Simulate more workers, or fewer shards."
+            )
+        return replace(
+            plan,
+            micro_batch_tokens=self.seat_tokens,
+            may_leave_in_mid_step=self.may_leave_in_mid_step,
+        )
 
     def limit_s(self, steps: Steps, workers: int) -> float:
         """The run's least time: all work at full batches, divided by the ranks, plus updates."""

@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rankshift.schedule import messages
-from rankshift.schedule.coordinator import Orders
-from rankshift.schedule.lockstep import make_coordinator
-from rankshift.schedule.messages import Event, Generate, GroupId, Part, Role, Team, Train
+from rankshift.schedule.coordinator import Coordinator, Orders
+from rankshift.schedule.messages import BatchId, Event, Generate, GroupId, Part, Role, Train
 from rankshift.schedule.policies import Policy
+from rankshift.simulate import passes
 from rankshift.simulate.batch import Batch, Row
 from rankshift.simulate.scenario import GroupShape, Scenario, Steps
 
@@ -23,14 +23,15 @@ class Outcome:
     wall_seconds: float
     busy_fraction: float
     resizes: int
+    waiting_share: float
+    """The share of the trainers' time in rounds in which they wait for others of their cell."""
 
 
 @dataclass
-class _Rank:
+class _Engine:
     index: int
     batch: Batch
     role: Role | None = None
-    team: Team | None = None
     free_at: float = 0.0
     """When its queue of commands ends, and decoding can go on. Its batch stands as of then."""
     speed: float = 1.0
@@ -56,12 +57,14 @@ class Simulation:
 
     def __init__(self, scenario: Scenario, steps: Steps, workers: int, policy: Policy) -> None:
         plan = scenario.plan(workers)
-        self.coordinator = make_coordinator(plan, policy)
+        self.coordinator = Coordinator(plan, policy)
+        self._cells = plan.cells
         self._scenario = scenario
         self._costs = scenario.costs
         self._steps = steps
         cache = scenario.cache_tokens or math.inf
-        self._ranks = [_Rank(index, Batch(self._costs, cache)) for index in range(plan.workers)]
+        engines = range(plan.cells.engines)
+        self._engines = [_Engine(index, Batch(self._costs, cache)) for index in engines]
         self._agenda: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
         """A heap of what is yet to happen: its time, a tie-breaker, an action and its arguments."""
         self._order = itertools.count()
@@ -71,8 +74,13 @@ class Simulation:
         self._tokens: dict[tuple[GroupId, int], int] = {}
         """The tokens that each sample has generated, while it is between two ranks."""
         self._ended: Counter[GroupId] = Counter()
+        self._batches: dict[GroupId, list[passes.MicroBatch]] = {}
+        """The micro-batches of each scored group, until its step is closed."""
         self._now = 0.0
         self._busy_s = 0.0
+        """Summed over the engines, as are the next two."""
+        self._in_rounds_s = 0.0
+        self._waiting_s = 0.0
         self._updating_s = 0.0
         self._tick_at = math.inf
         self._resizes = 0
@@ -84,8 +92,10 @@ class Simulation:
             self._now, _, action, arguments = heapq.heappop(self._agenda)
             action(*arguments)
         wall_s = self._now + self._updating_s
-        busy_s = self._busy_s / plan.workers + self._updating_s
-        return Outcome(wall_s, busy_s / wall_s, self._resizes * plan.cell)
+        busy_s = self._busy_s / self._cells.engines + self._updating_s
+        resizes = self._resizes * self._cells.tensor_parallel
+        waiting_share = self._waiting_s / self._in_rounds_s if self._in_rounds_s else 0.0
+        return Outcome(wall_s, busy_s / wall_s, resizes, waiting_share)
 
     def _at(self, time: float, action: Callable[..., None], *arguments: Any) -> None:
         heapq.heappush(self._agenda, (time, next(self._order), action, arguments))
@@ -101,13 +111,19 @@ class Simulation:
             self._at(self._tick_at, self._tell, messages.Tick())
         for index, command in orders:
             if isinstance(command, Generate):
-                self._generate(self._ranks[index], command.parts)
-            elif isinstance(command, Train):
-                self._train(self._ranks[index], command)
+                self._generate(self._engines[index], command.parts)
+            elif isinstance(command, Train) and self._leads_cell(index):
+                self._train(self._engines[index : index + self._cells.engines_per_cell], command)
             elif isinstance(command, messages.Update) and index == 0:
-                plan = self.coordinator.plan
-                trainers = len(command.trainers) * plan.cell
-                self._updating_s += self._scenario.update_s(plan.ranks, trainers)
+                trainers = len(command.trainers) * self._cells.tensor_parallel
+                self._updating_s += self._scenario.update_s(self._cells.ranks, trainers)
+            elif isinstance(command, messages.Close):
+                for group in command.groups:
+                    del self._batches[group]
+
+    def _leads_cell(self, engine: int) -> bool:
+        rank = engine * self._cells.tensor_parallel
+        return rank == self._cells.around(rank).start
 
     def _draw_luck(self) -> list[list[float]]:
         """A factor on each group's time, by its step and its position."""
@@ -123,44 +139,46 @@ class Simulation:
     def _shape(self, group: GroupId) -> GroupShape:
         return self._steps[group.step][group.position]
 
-    def _become(self, rank: _Rank, role: Role, team: Team | None = None) -> None:
-        rank.free_at = max(rank.free_at, self._now + self._costs.message)
-        if rank.role and (rank.role, rank.team) != (role, team):
+    def _become(self, engine: _Engine, role: Role) -> None:
+        engine.free_at = max(engine.free_at, self._now + self._costs.message)
+        if engine.role and engine.role is not role:
             seconds = self._costs.switch * self._jitter()
-            rank.free_at += seconds
-            if rank.role is not role:
-                self._resizes += 1
-            self._at(rank.free_at, self._tell, messages.Switched(rank.index, seconds))
-        rank.role = role
-        rank.team = team
+            engine.free_at += seconds
+            self._resizes += 1
+            self._at(engine.free_at, self._tell, messages.Switched(engine.index, seconds))
+        engine.role = role
 
-    def _train(self, rank: _Rank, command: Train) -> None:
-        if rank.batch:
-            self._catch_up(rank)
-            rank.revision += 1
-            self._report(rank, rank.batch.preempt())
-        self._become(rank, Role.TRAINING, command.team)
-        luck = self._luck[Role.TRAINING]
-        cell = self.coordinator.plan.cell
-        each_s = [
-            luck[group.step][group.position] * self._costs.train_s(self._shape(group))
-            for group in command.groups
-        ]
-        # The groups are dealt out to the cell's ranks, and the slowest of those sets the time.
-        seconds = max(sum(each_s[member::cell]) for member in range(cell))
-        rank.free_at += seconds
-        self._busy_s += sum(each_s) / cell
-        self._at(rank.free_at, self._tell, messages.Trained(rank.index, command.groups, seconds))
+    def _train(self, cell: list[_Engine], command: Train) -> None:
+        """Begin when the cell's last engine is ready, and end with its slowest rank."""
+        for engine in cell:
+            if engine.batch:
+                self._catch_up(engine)
+                engine.revision += 1
+                self._report(engine, engine.batch.preempt())
+            self._become(engine, Role.TRAINING)
+        time = passes.time_rounds(command.rounds, self._batch_s, self._cells, self._costs)
+        end = max(engine.free_at for engine in cell) + time.seconds
+        for engine in cell:
+            self._in_rounds_s += end - engine.free_at
+            self._waiting_s += max(0.0, end - engine.free_at - time.working_s)
+            self._busy_s += time.working_s
+            engine.free_at = end
+        self._at(end, self._tell, messages.Trained(cell[0].index, time.seconds))
 
-    def _generate(self, rank: _Rank, parts: tuple[Part, ...]) -> None:
-        if rank.batch:
-            self._catch_up(rank)
+    def _batch_s(self, batch: BatchId) -> float:
+        group = batch.group
+        luck = self._luck[Role.TRAINING][group.step][group.position]
+        return luck * self._batches[group][batch.number].seconds
+
+    def _generate(self, engine: _Engine, parts: tuple[Part, ...]) -> None:
+        if engine.batch:
+            self._catch_up(engine)
         else:
-            self._become(rank, Role.ROLLOUT)
+            self._become(engine, Role.ROLLOUT)
             groups = (part.group for part in parts)
             longest = max(groups, key=lambda group: max(self._shape(group).lengths))
-            rank.speed = self._luck[Role.ROLLOUT][longest.step][longest.position]
-            rank.reported_at = rank.free_at
+            engine.speed = self._luck[Role.ROLLOUT][longest.step][longest.position]
+            engine.reported_at = engine.free_at
         for group, numbers in parts:
             shape = self._shape(group)
             prompt = shape.prompt_tokens
@@ -174,63 +192,63 @@ class Simulation:
                     to_read = unread_prompt
                     unread_prompt = 0
                 end = prompt + shape.end(number, generated)
-                rank.batch.waiting.append(Row(group, number, prompt + generated, end, to_read))
-            rank.rows[group] += len(numbers)
-        self._plan_next_change(rank)
+                engine.batch.waiting.append(Row(group, number, prompt + generated, end, to_read))
+            engine.rows[group] += len(numbers)
+        self._plan_next_change(engine)
 
-    def _catch_up(self, rank: _Rank) -> None:
-        """Decode up to the first moment from now on at which the rank looks at its mail."""
-        if self._now > rank.free_at:
-            self._decode(rank, rank.batch.steps_in((self._now - rank.free_at) / rank.speed))
+    def _catch_up(self, engine: _Engine) -> None:
+        """Decode up to the first moment from now on at which the engine looks at its mail."""
+        if self._now > engine.free_at:
+            self._decode(engine, engine.batch.steps_in((self._now - engine.free_at) / engine.speed))
 
-    def _decode(self, rank: _Rank, steps: int) -> None:
-        rank.free_at += rank.speed * rank.batch.seconds_for(steps)
-        rank.left += rank.batch.decode(steps)
+    def _decode(self, engine: _Engine, steps: int) -> None:
+        engine.free_at += engine.speed * engine.batch.seconds_for(steps)
+        engine.left += engine.batch.decode(steps)
 
-    def _plan_next_change(self, rank: _Rank) -> None:
-        rank.revision += 1
-        rank.free_at += rank.speed * rank.batch.admit()
-        steps = rank.batch.steps_to_next_change()
-        end = max(self._now, rank.free_at + rank.speed * rank.batch.seconds_for(steps))
-        self._at(end, self._change, rank, steps, rank.revision)
+    def _plan_next_change(self, engine: _Engine) -> None:
+        engine.revision += 1
+        engine.free_at += engine.speed * engine.batch.admit()
+        steps = engine.batch.steps_to_next_change()
+        end = max(self._now, engine.free_at + engine.speed * engine.batch.seconds_for(steps))
+        self._at(end, self._change, engine, steps, engine.revision)
 
-    def _change(self, rank: _Rank, steps: int, revision: int) -> None:
-        if revision != rank.revision:
+    def _change(self, engine: _Engine, steps: int, revision: int) -> None:
+        if revision != engine.revision:
             return
-        self._decode(rank, steps)
-        if rank.batch:
-            self._plan_next_change(rank)
+        self._decode(engine, steps)
+        if engine.batch:
+            self._plan_next_change(engine)
         # It reports when a real rank would: see worker/generation.py.
-        counts = Counter(row.group for row in rank.left)
-        a_group_has_left = any(counts[group] == rank.rows[group] for group in counts)
-        many_have_left = 4 * len(rank.left) >= self._scenario.rollout.max_sequences
-        if a_group_has_left or many_have_left or not all(map(self._is_last_turn, rank.left)):
-            self._report(rank, [])
+        counts = Counter(row.group for row in engine.left)
+        a_group_has_left = any(counts[group] == engine.rows[group] for group in counts)
+        many_have_left = 4 * len(engine.left) >= self._scenario.rollout.max_sequences
+        if a_group_has_left or many_have_left or not all(map(self._is_last_turn, engine.left)):
+            self._report(engine, [])
 
     def _is_last_turn(self, row: Row) -> bool:
         shape = self._shape(row.group)
         return row.tokens == shape.prompt_tokens + shape.lengths[row.number]
 
-    def _report(self, rank: _Rank, preempted: list[Row]) -> None:
-        """Tell the coordinator of the rows that have left a rank's batch."""
+    def _report(self, engine: _Engine, preempted: list[Row]) -> None:
+        """Tell the coordinator of the rows that have left an engine's batch."""
         ended = []
         paused = []
-        for row in rank.left:
+        for row in engine.left:
             if self._is_last_turn(row):
                 ended.append(row)
             else:
                 paused.append(row)
         for row in paused + preempted:
             self._tokens[row.group, row.number] = row.tokens - self._shape(row.group).prompt_tokens
-        rank.rows -= Counter(row.group for row in rank.left + preempted)
-        at = max(self._now, rank.free_at) if preempted else self._now
-        seconds = max(0, at - rank.reported_at)
-        rank.reported_at = at
-        rank.left = []
+        engine.rows -= Counter(row.group for row in engine.left + preempted)
+        at = max(self._now, engine.free_at) if preempted else self._now
+        seconds = max(0, at - engine.reported_at)
+        engine.reported_at = at
+        engine.left = []
         self._busy_s += seconds
-        reread_s = rank.batch.tokens * self._costs.prompt_token
+        reread_s = engine.batch.tokens * self._costs.prompt_token
         generated = messages.Generated(
-            rank.index, seconds, _parts(ended), _parts(paused), _parts(preempted), reread_s
+            engine.index, seconds, _parts(ended), _parts(paused), _parts(preempted), reread_s
         )
         self._at(at, self._tell, generated)
         for row in paused:
@@ -244,7 +262,7 @@ class Simulation:
 
     def _score(self, group: GroupId, ended_at: float) -> None:
         shape = self._shape(group)
-        tokens = sum(shape.lengths)
-        train_tokens = shape.prompt_tokens + tokens if shape.informative else 0
-        scored = messages.Scored(group, divisor=tokens, train_tokens=train_tokens)
+        self._batches[group] = passes.cut(shape, self._scenario)
+        sizes = tuple(batch.size for batch in self._batches[group])
+        scored = messages.Scored(group, divisor=sum(shape.lengths), batches=sizes)
         self._at(ended_at + shape.score_seconds, self._tell, scored)

@@ -5,6 +5,7 @@ from typing import Any
 
 from rankshift.config.job import RanksConfig
 from rankshift.errors import InputError, JobError
+from rankshift.schedule.cells import Cells
 from rankshift.schedule.elastic import Elastic
 from rankshift.schedule.messages import Role
 from rankshift.schedule.policies import Colocated, Policy, Recruit, Scripted, Static
@@ -16,13 +17,13 @@ from rankshift.usercode.functions import blamed_on, find
 _LONGEST_DELAY_S = 5.0
 
 
-def make_policy(config: RanksConfig, code: Code, cell: int = 1) -> Policy:
-    """Build the policy. The config counts ranks, and a policy counts cells of `cell` ranks."""
+def make_policy(config: RanksConfig, code: Code, cells: Cells) -> Policy:
+    """Build the policy. The config counts ranks, and a policy counts cells."""
     match config:
         case RanksConfig(policy="static", trainers=int(trainers)):
-            return Static(trainers // cell)
+            return Static(trainers // cells.size)
         case RanksConfig(policy="scripted", script=list(script)):
-            return Scripted([trainers // cell for trainers in script])
+            return Scripted([trainers // cells.size for trainers in script])
         case RanksConfig(policy="colocated"):
             return Colocated()
     return OwnPolicy(config.policy, code) if ":" in config.policy else Elastic()
@@ -36,6 +37,12 @@ class OwnPolicy(Policy):
         kind = find(name, code, "ranks.policy").call
         if not (isinstance(kind, type) and issubclass(kind, Policy)):
             raise InputError(f"ranks.policy: {name} is not a subclass of rankshift.Policy.")
+        if hasattr(kind, "team_size"):
+            raise InputError(
+                f"ranks.policy: {name} defines team_size, which is no longer asked. Delete that "
+                "method, and choose the trainers in recruit: each Rank is a whole cell of "
+                "train.shards ranks."
+            )
         with blamed_on(f"the policy {name}"):
             self._own = kind()
 
@@ -50,7 +57,8 @@ class OwnPolicy(Policy):
             if answer is None:
                 return None
             rank = state.ranks[answer.rank.index]
-            if not state.can_take(rank, role):
+            # The coordinator passes over a barred rank, which a policy need not know about.
+            if not (state.can_take(rank, role) or state.is_barred(rank, role)):
                 raise ValueError
             latest = state.now + _LONGEST_DELAY_S
             return Recruit(rank, str(answer.reason or self), min(answer.not_before, latest))
@@ -63,16 +71,6 @@ class OwnPolicy(Policy):
 
     def samplers(self, state: State) -> float:
         return self._ask("samplers", (state,), "a number", lambda n: min(max(1, n), 1e6))
-
-    def team_size(self, state: State) -> tuple[int, str]:
-        sizes = range(state.plan.smallest_team or 1, state.plan.workers + 1)
-
-        def checked(answer: tuple[int, str]) -> tuple[int, str]:
-            # This raises for a size that is not allowed, and makes an int of one such as 2.0.
-            size = sizes[sizes.index(answer[0])]
-            return size, str(answer[1] or self)
-
-        return self._ask("team_size", (state,), f"({sizes[0]} to {sizes[-1]}, a reason)", checked)
 
     def _ask(
         self, method: str, given: tuple[Any, ...], wanted: str, read: Callable[..., Any]

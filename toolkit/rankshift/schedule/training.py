@@ -1,0 +1,115 @@
+"""The coordinator's books on training: which micro-batches wait, and which make the next round."""
+
+import math
+from bisect import insort
+from collections import defaultdict, deque
+from typing import NamedTuple
+
+from rankshift.schedule.messages import BatchId, GroupId, Role, Round, Scored, Trained
+from rankshift.schedule.rounds import Batch, Deal, dearest_first
+from rankshift.schedule.state import Rank, State
+
+# While more micro-batches are on their way, a round waits until it is at least this even.
+_EVEN_ENOUGH = 0.9
+# How many of the dearest micro-batches are tried as the leader of an even round.
+_MOST_LEADERS = 16
+
+
+class _Taken(NamedTuple):
+    """A round that a cell has been sent."""
+
+    cost: float
+    groups: float
+    """How many groups its micro-batches amount to."""
+
+
+class Training:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._plan = state.plan
+        self.unscored = 0
+        """The coming update's groups that have not been offered yet."""
+        self._waiting: list[Batch] = []
+        self._batch_counts: dict[GroupId, int] = {}
+        self._under_way: defaultdict[int, deque[_Taken]] = defaultdict(deque)
+        """By cell, the rounds that it has not reported, oldest first."""
+        self._deals: dict[bool, Deal | None] = {}
+        """What `next_deal` has answered since the waiting micro-batches last changed."""
+
+    @property
+    def is_done(self) -> bool:
+        """Whether all of the coming update's micro-batches are trained."""
+        return not (self.unscored or self._waiting or self._under_way)
+
+    def offer(self, event: Scored) -> None:
+        """Let the trainers have a group of the coming update."""
+        self.unscored -= 1
+        if not event.batches:
+            return
+        self._state.ready[event.group] = len(event.batches)
+        self._batch_counts[event.group] = len(event.batches)
+        for number, size in enumerate(event.batches):
+            insort(self._waiting, Batch(BatchId(event.group, number), size), key=dearest_first)
+        self._deals.clear()
+
+    def next_deal(self, more_may_come: bool) -> Deal | None:
+        """Return the next round, or None if it had better wait for more micro-batches.
+
+        `more_may_come` says that some event is sure to follow, so that waiting cannot deadlock.
+        """
+        may_wait = more_may_come and self.unscored > 0
+        if may_wait not in self._deals:
+            self._deals[may_wait] = self._even_deal() if may_wait else self._deal(0)
+        return self._deals[may_wait]
+
+    def take(self, deal: Deal, rank: Rank) -> Round:
+        """Count a round as this cell's."""
+        state = self._state
+        cost = 0.0
+        groups = 0.0
+        for place in sorted(deal.taken, reverse=True):
+            batch = self._waiting.pop(place)
+            group = batch.id.group
+            cost += batch.size.cost
+            groups += 1 / self._batch_counts[group]
+            state.ready[group] -= 1
+            if not state.ready[group]:
+                del state.ready[group]
+                del self._batch_counts[group]
+        self._deals.clear()
+        self._under_way[rank.index].append(_Taken(cost, groups))
+        state.untaken_tokens -= cost / self._plan.epochs
+        state.trainers.add(rank.index)
+        rank.training += 1
+        return deal.round()
+
+    def note_trained(self, event: Trained, rank: Rank) -> None:
+        rounds = self._under_way[rank.index]
+        taken = rounds.popleft()
+        if not rounds:
+            del self._under_way[rank.index]
+        rank.training -= 1
+        self._state.rates.note_trained(event.seconds, taken.cost, taken.groups)
+
+    def _even_deal(self) -> Deal | None:
+        for first in range(min(len(self._waiting), _MOST_LEADERS)):
+            deal = self._deal(first)
+            if deal.evenness >= _EVEN_ENOUGH:
+                return deal
+        return None
+
+    def _deal(self, first: int) -> Deal:
+        plan = self._plan
+        most_tokens = 0 if plan.trains_singly else plan.micro_batch_tokens
+        return Deal(self._waiting, plan.cells.size, most_tokens, self._depth(), first)
+
+    def _depth(self) -> int:
+        """How many small micro-batches should share a seat."""
+        cells = self._plan.cells
+        if cells.shards == 1:
+            # Seats shrink as the step runs out, so that the trainers finish together.
+            return max(1, len(self._waiting) // (4 * cells.ranks))
+        # Each round gathers all weights, so there are as few as will occupy all trainers.
+        trainers = max(1, self._state.members[Role.TRAINING]) * cells.size
+        share = len(self._waiting) / trainers
+        return max(1, math.floor(share)) if self.unscored else math.ceil(share)
