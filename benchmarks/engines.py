@@ -72,6 +72,7 @@ def default_groups(device: Device, resources: ExitStack) -> object:
     # MPI starts as these are imported.
     os.environ.update(ONE_HOST)
     from rankshift.comm.default_groups import DefaultGroups
+
     from rankshift.comm.tensor_group import TensorGroup
     from rankshift.comm.world import World
 

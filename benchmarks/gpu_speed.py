@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from rankshift.train.torch_trainer import TorchTrainer
 from transformers import AutoModelForCausalLM, Qwen3Config
 
 import rankshift
@@ -35,7 +36,6 @@ from rankshift.samples.sequence import TokenSequence
 from rankshift.samples.task import sample_seeds
 from rankshift.train.batching import Example, Piece
 from rankshift.train.logprobs import LogprobOptions, completion_logprobs
-from rankshift.train.torch_trainer import TorchTrainer
 
 # Dense bf16, by the makers' data sheets. The first name that matches counts.
 PEAK_TFLOPS = {"H100 PCIe": 756, "NVL": 835, "H100": 989, "H200": 989, "A100": 312}

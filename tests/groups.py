@@ -12,6 +12,7 @@ from rankshift.samples.sample import Sample, Transcript
 from rankshift.samples.sequence import TRAINED, VERSION, TokenSequence
 from rankshift.samples.task import ONE_TURN, Task
 from rankshift.scoring.rewards import RewardFunctions
+from rankshift.train.batching import pieces_of
 
 
 def sample_of(ids, logprobs=None, ended=False, trained=None, **others):
@@ -74,3 +75,16 @@ class ScriptedSampler:
         turn = TokenSequence.sampled(ids, [-1.0] * len(ids), ids[-1] in self.format.stop_ids)
         turn.tokens[VERSION] = np.zeros(len(ids), np.int32)
         return turn
+
+
+def micro_batches(groups, algorithm, budget, is_packed=True):
+    """The groups' pieces, with as many together as fit the budget and the model's path."""
+    batches = []
+    for group in groups:
+        for piece in pieces_of(group, algorithm, budget, is_packed):
+            grown = [*batches[-1], piece] if batches and is_packed else None
+            if grown and sum(each.tokens() for each in grown) <= budget:
+                batches[-1] = grown
+            else:
+                batches.append([piece])
+    return batches

@@ -7,7 +7,9 @@ import torch
 
 import reference
 import tiny
-from groups import group_of, ids_of
+from groups import group_of, ids_of, micro_batches
+from rankshift.algorithm.presets import Algorithm
+from rankshift.comm.shard_group import ShardGroup
 from rankshift.config import RolloutConfig
 from rankshift.device import Device
 from rankshift.engines.engine import Request
@@ -18,7 +20,9 @@ from rankshift.models.weights import Weights
 from rankshift.samples.sample import Sample
 from rankshift.samples.task import sample_seeds
 from rankshift.schedule.messages import GroupId
-from rankshift.train.torch_trainer import TorchTrainer
+from rankshift.train.cut import Pass
+from rankshift.train.setup import TrainingSetup
+from rankshift.train.trainer import Trainer
 
 
 def load(folder, dtype=torch.float32):
@@ -29,8 +33,26 @@ def load(folder, dtype=torch.float32):
     return model
 
 
-def make_trainer(model, config):
-    return TorchTrainer(model, config, {})
+class GroupTrainer(Trainer):
+    """A rank on its own, which is given whole groups and fills its own seats."""
+
+    def accumulate(self, groups, first=None):
+        model, budget = self._model, self._config.train.micro_batch_tokens
+        if not self._holder:
+            self.load(model._loaded)
+        algorithm = Algorithm.of(self._config)
+        batches = micro_batches(groups, algorithm, budget, model.shares_prompts)
+        super().accumulate([Pass(pieces) for pieces in batches], first)
+
+
+def make_trainer(model, config, reference=None):
+    mode = config.train.activation_checkpointing
+    fraction = config.offload.host_sum_fraction
+    setup = TrainingSetup(
+        activation_checkpointing=False if mode == "auto" else mode,
+        host_sum_fraction=0.0 if fraction == "auto" else fraction,
+    )
+    return GroupTrainer(model, config, {}, setup, reference, ShardGroup())
 
 
 def make_engine(model, temperature=1.0, ends=tiny.EOS_IDS):

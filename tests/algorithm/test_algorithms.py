@@ -8,9 +8,8 @@ import pytest
 import torch
 
 import jobs
-from groups import group_of, sample_of
+from groups import group_of, micro_batches, sample_of
 from rankshift.algorithm.presets import Algorithm
-from rankshift.train.batching import micro_batches
 from rankshift.train.objective import Objective
 
 LENGTHS = torch.tensor([1, 2, 3, 10, 5, 8, 10, 4, 6, 2, 9, 7])

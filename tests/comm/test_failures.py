@@ -11,7 +11,7 @@ import rankshift
 import tiny
 
 LOADING = "rankshift.models.module:Model.__init__"
-SWITCHING = "rankshift.train.torch_trainer:TorchTrainer.sleep"
+SWITCHING = "rankshift.train.trainer:Trainer.sleep"
 SAVING = "rankshift.storage.checkpoints.write_shard"
 
 

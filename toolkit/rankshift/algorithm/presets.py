@@ -55,10 +55,16 @@ class Algorithm:
     def _advantage(self) -> Advantage:
         return Advantage(self.advantage, self.code)
 
+    def users_advantages(self, group: Group) -> list[float] | None:
+        """Ask the user's function, if the run has one."""
+        if ":" not in self.advantage:
+            return None
+        return self._advantage.of([sample.reward for sample in group.samples])
+
     def to_train(self, group: Group) -> list[tuple[Sample, float]]:
         """The samples that can give a gradient, each with its advantage."""
         rewards = [sample.reward for sample in group.samples]
-        advantages = self._advantage.of(rewards, group.step_reward_std)
+        advantages = group.advantages or self._advantage.of(rewards, group.step_reward_std)
         needs_all = self.kl_coef or self.entropy_coef or self.teacher_coef or self.is_users
         return [
             (sample, advantage)

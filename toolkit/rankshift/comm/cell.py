@@ -1,20 +1,22 @@
-"""Ranks that hold one vLLM between them. The coordinator knows only the cell, by its number.
+"""This rank's place in its cell, and in its engine. See schedule/cells.py for both.
 
-The leader gets its orders, and tells the others what to do: the same calls to their engines, and
-their share of each training unit. A cell of one is a plain rank.
+An engine's first rank leads it. That rank gets the coordinator's commands, and tells the others.
 """
 
 from dataclasses import replace
 
+import torch.distributed as dist
+
 from rankshift.comm.mail import WorkerMail
-from rankshift.comm.messages import Address, EngineCall, Message
+from rankshift.comm.messages import Message
 from rankshift.comm.world import World, sleep_until
 from rankshift.errors import InputError
-from rankshift.schedule.messages import Command, Disband, Train, Update
+from rankshift.schedule.cells import Cells
+from rankshift.schedule.messages import Command, Update
 
 
 def check_places(world: World, size: int) -> None:
-    """Refuse a job in which a cell of this size would span nodes."""
+    """Refuse a job in which an engine of this size would span nodes."""
     for first in range(0, world.size, size):
         if len({place.node for place in world.places[first : first + size]}) > 1:
             raise InputError(
@@ -23,52 +25,39 @@ def check_places(world: World, size: int) -> None:
             )
 
 
-def for_ranks(command: Command, size: int) -> Command:
-    """Return a command with its cells spelled out as ranks."""
-
-    def ranks(cells: tuple[int, ...]) -> tuple[int, ...]:
-        found: list[int] = []
-        for cell in cells:
-            found += range(cell * size, (cell + 1) * size)
-        return tuple(found)
-
-    match command:
-        case Update(trainers=trainers, samplers=samplers):
-            leaders = tuple(cell * size for cell in samplers)
-            return replace(command, trainers=ranks(trainers), samplers=leaders)
-        case Train(team=team) if team:
-            return replace(command, team=team._replace(members=ranks(team.members)))
-        case Disband(members):
-            return Disband(ranks(members))
-    return command
+def for_ranks(command: Command, cells: Cells) -> Command:
+    """Return a command with its engines spelled out as ranks."""
+    if not isinstance(command, Update):
+        return command
+    trainers = [rank for engine in command.trainers for rank in cells.engine_ranks(engine)]
+    leaders = [cells.engine_ranks(engine)[0] for engine in command.samplers]
+    return replace(command, trainers=tuple(trainers), samplers=tuple(leaders))
 
 
 class Cell:
-    """This rank's cell. Its first rank leads it."""
-
-    def __init__(self, world: World, size: int, mail: WorkerMail) -> None:
-        self.number, index = divmod(world.rank, size)
-        self.members = tuple(range(self.number * size, (self.number + 1) * size))
-        self.leads = index == 0
+    def __init__(self, world: World, cells: Cells, mail: WorkerMail) -> None:
+        self.members = cells.around(world.rank)
+        self.seat = self.members.index(world.rank)
+        self.is_spare = world.rank < cells.spare_ranks
+        self.engine = world.rank // cells.tensor_parallel
+        leader, *others = cells.engine_ranks(self.engine)
+        self.leads = world.rank == leader
+        self._followers = others if self.leads else []
         self._mail = mail
-        self._followers = self.members[1:] if self.leads else ()
-        self._comm = world.comm.Split(self.number, index)
+        self._comm = world.comm.Split(self.members[0], self.seat)
+        self._found_a_default_group = dist.is_initialized()
 
-    def tell(self, command: Command | EngineCall) -> None:
-        """Pass a command on to the cell's other ranks, if this one leads it."""
+    def tell(self, message: Message) -> None:
+        """Pass a message on to the engine's other ranks, if this one leads it."""
         for rank in self._followers:
-            self._mail.pass_on(rank, Message(command))
-
-    def deal(self, command: Train, groups: tuple[Address, ...]) -> tuple[Address, ...]:
-        """Send each follower its share of these groups, and return this rank's own."""
-        shares = 1 + len(self._followers)
-        for index, rank in enumerate(self._followers, 1):
-            self._mail.pass_on(rank, Message(command, groups[index::shares]))
-        return groups[::shares]
+            self._mail.pass_on(rank, message)
 
     def meet(self) -> None:
         """Wait until all of the cell's ranks have called this."""
         sleep_until(self._comm.Ibarrier().Test)
 
     def close(self) -> None:
+        """End the default group too, whether the job or vLLM has made it."""
+        if dist.is_initialized() and not self._found_a_default_group:
+            dist.destroy_process_group()
         self._comm.Free()

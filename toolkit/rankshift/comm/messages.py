@@ -46,6 +46,16 @@ class ScoredGroup:
     event: Scored
     address: Address
     summary: GroupSummary
+    advantages: list[float] | None = None
+    """The group's own, if it has any. Its trainers must cut it as its scorer has."""
+
+
+class ToTrain(NamedTuple):
+    """What a trainer needs to know of a `ScoredGroup`."""
+
+    name: GroupId
+    address: Address
+    advantages: list[float] | None
 
 
 @dataclass(frozen=True)
@@ -86,7 +96,7 @@ Report = (
 
 @dataclass(frozen=True)
 class EngineCall:
-    """From a cell's leader: what it is about to ask of its engine."""
+    """From an engine's leader: what it is about to ask of that engine."""
 
     method: str
     arguments: tuple[Any, ...]
@@ -98,7 +108,8 @@ class Message:
 
     command: Command | EngineCall
     payload: tuple[Any, ...] = ()
-    """For each part of a Generate, its task or its requests' addresses. Otherwise each group's."""
+    """For each part of a Generate, its task or its requests' addresses. For a Score, the group's
+    address. For a Train, a `ToTrain` for each group."""
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import socket
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
@@ -12,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from rankshift.comm import network
+from rankshift.comm.shard_group import connect
 from rankshift.comm.world import World
 from rankshift.device import Device
 from rankshift.offload.subgroups import IN_FLIGHT, Subgroup
@@ -155,15 +157,20 @@ class TensorGroup:
     def barrier(self) -> None:
         self.sum([0.0])
 
-    def make_default(self, name: str, members: Sequence[int]) -> None:
-        """Make torch's default group. No two in a job may have one name."""
+    def make_default(self, members: Sequence[int]) -> None:
+        """Make these ranks torch's default group, for vLLM, FSDP2 and DeepSpeed."""
+        # torch would put the group's own rank numbers before each line of a traceback.
+        hook = sys.excepthook
         dist.init_process_group(
             self._device.backend,
-            store=dist.PrefixStore(name, self._store),
+            store=dist.PrefixStore(f"cell {members[0]}", self._store),
             rank=members.index(self._rank),
             world_size=len(members),
             timeout=self._timeout,
         )
+        sys.excepthook = hook
+        assert dist.group.WORLD
+        connect(dist.group.WORLD, self._device.wire)
 
     def close(self) -> None:
         self._group.shutdown()

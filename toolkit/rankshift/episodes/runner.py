@@ -23,7 +23,7 @@ class EpisodeRunner:
     def __init__(
         self,
         rank: int,
-        cell: int,
+        engine_number: int,
         chat_format: ChatFormat,
         store: NodeStore,
         send: Callable[[Report], None],
@@ -35,7 +35,7 @@ class EpisodeRunner:
         self.episodes: Mapping[str, Episode] = {}
         """By the name that a task has for each."""
         self._rank = rank
-        self._cell = cell
+        self._engine_number = engine_number
         self._format = chat_format
         self._store = store
         self._send = send
@@ -102,7 +102,7 @@ class EpisodeRunner:
                 paused.append(Part(group.name, tuple(range(group.size))))
             self._note_change(group)
         if paused:
-            self._send(Generated(self._cell, 0.0, paused=tuple(paused)))
+            self._send(Generated(self._engine_number, 0.0, paused=tuple(paused)))
         return requests
 
     async def _run(self, group: GroupState, number: int) -> None:

@@ -12,7 +12,7 @@ from rankshift.hub.plan import make_plan
 from rankshift.hub.recorder import Recorder
 from rankshift.hub.start import Start
 from rankshift.hub.tasks import HeldOutTasks, ReplayTasks, Tasks, TrainingTasks
-from rankshift.schedule.lockstep import make_coordinator
+from rankshift.schedule.coordinator import Coordinator
 from rankshift.storage.checkpoints import Position
 from rankshift.storage.run_folder import RunFolder
 from rankshift.usercode.policy import make_policy
@@ -29,7 +29,7 @@ def make_hub(
     """Call it after the run folder has been rewound to this position."""
     inputs = start.inputs
     plan = make_plan(config, start, position, world.size)
-    coordinator = make_coordinator(plan, make_policy(config.ranks, inputs.code, plan.cell))
+    coordinator = Coordinator(plan, make_policy(config.ranks, inputs.code, plan.cells))
     training: Tasks
     held_out = []
     epoch = None

@@ -10,7 +10,7 @@ from rankshift.comm import messages
 from rankshift.comm.cell import for_ranks
 from rankshift.comm.failure import Failures
 from rankshift.comm.mail import HubMail
-from rankshift.comm.messages import Address, Message, Report, ScoredGroup
+from rankshift.comm.messages import Address, Message, Report, ScoredGroup, ToTrain
 from rankshift.hub.recorder import Recorder, StepRecord
 from rankshift.hub.tasks import Tasks
 from rankshift.samples.task import Task
@@ -25,6 +25,7 @@ from rankshift.schedule.messages import (
     Kind,
     Part,
     Rewarded,
+    Role,
     Score,
     Stop,
     Train,
@@ -46,6 +47,7 @@ class Hub(threading.Thread):
         self.recorder = recorder
         self._coordinator = coordinator
         self._plan = coordinator.plan
+        self._cells = coordinator.plan.cells
         self._training = training
         self._held_out = held_out
         self._mail = mail
@@ -59,7 +61,7 @@ class Hub(threading.Thread):
         self._archiving: dict[int, StepRecord] = {}
         """The steps of which some node has yet to write its part."""
         self._own_events: deque[Event] = deque()
-        self._yet_to_leave = 2 * self._plan.ranks
+        self._yet_to_leave = 2 * self._cells.ranks
         """Each rank's worker, and its server thread."""
         self._is_stopping = False
         self._roles_are_real = True
@@ -75,7 +77,7 @@ class Hub(threading.Thread):
                 # Steps can be reported by different ranks, and so out of order.
                 step = self._record_from(step)
                 self._handle(self._next_report())
-            for rank in range(self._plan.ranks):
+            for rank in range(self._cells.ranks):
                 self._mail.send_errand(rank, messages.Shutdown())
             self._mail.flush()
             self.recorder.wait_for(self._record_from(step))
@@ -117,7 +119,8 @@ class Hub(threading.Thread):
                 pass
             case messages.Interrupted():
                 # Every update that has been ordered comes before this, on every rank.
-                self._send([(cell, Stop(is_early=True)) for cell in range(self._plan.workers)])
+                stop = Stop(is_early=True)
+                self._send([(engine, stop) for engine in range(self._cells.engines)])
             case messages.EpisodeReport(event, requests, results):
                 self._requests |= requests
                 for home, address in results.items():
@@ -136,11 +139,11 @@ class Hub(threading.Thread):
         self._send(self._coordinator.handle(event, self._now()))
 
     def _send(self, orders: Orders) -> None:
-        size = self._plan.cell
-        for cell, command in orders:
+        for engine, command in orders:
+            ranks = self._cells.engine_ranks(engine)
             if isinstance(command, Stop):
                 self._is_stopping = True
-                for rank in range(cell * size, (cell + 1) * size):
+                for rank in ranks:
                     self._mail.send_errand(rank, messages.Finish())
             if isinstance(command, Close):
                 self._close(command)
@@ -148,13 +151,16 @@ class Hub(threading.Thread):
             payload = self._payload(command)
             if payload and isinstance(payload[0], Task) and payload[0].home is not None:
                 assert isinstance(command, Generate)
-                self._begin_without_an_engine(cell, command, payload)
+                self._begin_without_an_engine(engine, command, payload)
                 continue
-            self._mail.send(cell * size, Message(for_ranks(command, size), payload))
+            self._mail.send(ranks[0], Message(for_ranks(command, self._cells), payload))
             if isinstance(command, Generate | Train) and command.reason and self._roles_are_real:
-                state = self._coordinator.state
-                move = {"rank": cell * size, "to": state.ranks[cell].role, "reason": command.reason}
-                self._records[state.step].moves.append(move)
+                self._note_move(ranks[0], command)
+
+    def _note_move(self, rank: int, command: Generate | Train) -> None:
+        role = Role.TRAINING if isinstance(command, Train) else Role.ROLLOUT
+        move = {"rank": self._cells.around(rank)[0], "to": role, "reason": command.reason}
+        self._records[self._coordinator.state.step].moves.append(move)
 
     def _payload(self, command: Command) -> tuple[Any, ...]:
         match command:
@@ -162,8 +168,10 @@ class Hub(threading.Thread):
                 return tuple(self._work_for(part, version) for part in parts)
             case Score(group):
                 return (self._unscored.pop(group),)
-            case Train(groups):
-                return tuple(self._scored[group].address for group in groups)
+            case Train(rounds):
+                names = {batch.group for seats in rounds for seat in seats for batch in seat}
+                scored = [self._scored[name] for name in names]
+                return tuple(ToTrain(s.event.group, s.address, s.advantages) for s in scored)
         return ()
 
     def _work_for(self, part: Part, version: int) -> Task | list[Address]:
@@ -176,11 +184,11 @@ class Hub(threading.Thread):
         return self._training.at(name.step, name.position, name.draw)
 
     def _begin_without_an_engine(
-        self, cell: int, command: Generate, tasks: tuple[Task, ...]
+        self, engine: int, command: Generate, tasks: tuple[Task, ...]
     ) -> None:
         """No rank has to change its role to read stored samples."""
         self._roles_are_real = False
-        self._own_events.append(Generated(cell, 0.0, command.parts))
+        self._own_events.append(Generated(engine, 0.0, command.parts))
         for part, task in zip(command.parts, tasks, strict=True):
             assert task.home is not None
             self._mail.send_errand(task.home, messages.Begin(part.group, task))

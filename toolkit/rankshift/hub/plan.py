@@ -1,6 +1,5 @@
 """The coordinator's plan for one attempt at a run."""
 
-import math
 from dataclasses import replace
 
 from rankshift.config import Config
@@ -12,10 +11,14 @@ from rankshift.storage.run_folder import RunFolder
 
 
 def make_plan(config: Config, start: Start, position: Position, workers: int) -> Plan:
-    plan = plan_for(config.rollout, config.train, config.reproducible, workers, config.steps)
+    setup = start.training
+    plan = plan_for(
+        config.rollout, config.train, config.reproducible, workers, config.steps, setup.shards
+    )
     return replace(
         plan,
-        smallest_team=start.smallest_team and math.ceil(start.smallest_team / plan.cell),
+        micro_batch_tokens=setup.budget(config.train.micro_batch_tokens),
+        may_leave_in_mid_step=setup.may_leave_in_mid_step,
         evaluation=_evaluation(config, start, plan, position),
         first_step=position.step,
         passed_over=position.passed_over,

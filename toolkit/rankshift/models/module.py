@@ -1,13 +1,10 @@
 """The transformers module that a rank's engines compute with, or take their names from."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rankshift.config import Config
 from rankshift.device import Device, upload
@@ -20,12 +17,6 @@ from rankshift.models.routing import Routing
 from rankshift.models.shape import head_gives_logits
 from rankshift.models.sharing import Attention, packed, try_sharing
 from rankshift.models.weights import Layout, Weights, fingerprint
-
-
-def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if not torch.is_grad_enabled():
-        return forward(*args, **kwargs)
-    return checkpoint(forward, *args, use_reentrant=False, **kwargs)
 
 
 class Model:
@@ -64,15 +55,15 @@ class Model:
         self.adapter = Adapter(self.module, lora) if lora else None
         named: dict[str, torch.nn.Parameter] = dict(self.module.named_parameters())
         self.parameters: dict[str, torch.nn.Parameter] = {}
-        self._frozen: dict[str, torch.nn.Parameter] = {}
+        self.frozen: dict[str, torch.nn.Parameter] = {}
         for name, parameter in named.items():
             if lora and not parameter.requires_grad:
-                self._frozen[plain_name(name)] = parameter
+                self.frozen[plain_name(name)] = parameter
             else:
                 self.parameters[name] = parameter
         self.layout = Layout(self.parameters.items())
-        self.base_layout = Layout(self._frozen.items()) if lora else self.layout
-        self._base: Weights | None = None
+        self.base_layout = Layout(self.frozen.items()) if lora else self.layout
+        self.base: Weights | None = None
         self.head = self.module.get_output_embeddings()
         self._flat: torch.Tensor | None = None
         self._loaded: Weights | None = None
@@ -82,7 +73,7 @@ class Model:
     def read_pretrained(self, span: slice, out: torch.Tensor, base: bool = False) -> None:
         """Copy a slice of version 0, or of the base. Call it before any weights are given."""
         layout = self.base_layout if base else self.layout
-        parameters = self._frozen if base and self.adapter else self.parameters
+        parameters = self.frozen if base and self.adapter else self.parameters
         for name, (place, _) in layout.places.items():
             start = max(span.start, place.start)
             stop = min(span.stop, place.stop)
@@ -93,13 +84,13 @@ class Model:
 
     def rest_on(self, base: Weights) -> None:
         """Under LoRA, take the model's own weights from here, and drop this rank's copy."""
-        self._base = base if self.adapter else None
+        self.base = base if self.adapter else None
         self._place_base(torch.device("cpu"))
 
     def _place_base(self, device: torch.device) -> None:
-        if self._base:
-            for name, view in self.base_layout.views(self._base.flat.to(device)):
-                self._frozen[name].data = view
+        if self.base:
+            for name, view in self.base_layout.views(self.base.flat.to(device)):
+                self.frozen[name].data = view
 
     def reference(self, base: Weights) -> Weights:
         """Return the weights with which this model computes what it did before the run."""
@@ -109,11 +100,11 @@ class Model:
 
     def whole(self, weights: Weights) -> Iterator[tuple[str, torch.Tensor]]:
         """Yield this version's parameters one at a time, with any adapter merged in."""
-        if not (self.adapter and self._base):
+        if not (self.adapter and self.base):
             yield from weights.layout.views(weights.flat)
             return
         adapter = dict(weights.layout.views(weights.flat))
-        for name, view in self.base_layout.views(self._base.flat):
+        for name, view in self.base_layout.views(self.base.flat):
             yield name, self.adapter.merged(name, view, adapter, self.device.torch)
 
     def load(self, weights: Weights) -> None:
@@ -162,22 +153,15 @@ class Model:
         views = self.layout.views(weights.flat)
         twin.parameters = {name: torch.nn.Parameter(view) for name, view in views}
         copies = {id(self.parameters[name]): new for name, new in twin.parameters.items()}
-        if self._base:
-            base = self.base_layout.views(self._base.flat)
-            twin._frozen = {name: torch.nn.Parameter(view, False) for name, view in base}
-            copies |= {id(self._frozen[name]): new for name, new in twin._frozen.items()}
+        if self.base:
+            base = self.base_layout.views(self.base.flat)
+            twin.frozen = {name: torch.nn.Parameter(view, False) for name, view in base}
+            copies |= {id(self.frozen[name]): new for name, new in twin.frozen.items()}
         twin.module = copy.deepcopy(self.module, copies)
         twin._forget_loaded_weights()
         twin._serves_both_roles = False
         twin.head = twin.module.get_output_embeddings()
         return twin
-
-    def recompute_layers(self) -> None:
-        """Turn activation checkpointing on."""
-        # transformers' own switch works only in training mode, which turns dropout on.
-        for layer in self.module.modules():
-            if isinstance(layer, GradientCheckpointingLayer):
-                layer.forward = partial(_recomputed, layer.forward)
 
     def _point_at(self, flat: torch.Tensor) -> None:
         for name, view in self.layout.views(flat):

@@ -22,7 +22,7 @@ def _round_up(number: int, multiple: int) -> int:
 
 
 class Shard(NamedTuple):
-    """The values of one parameter that one member of a ZeRO-3 team holds."""
+    """The values of one parameter of which one rank of a shard group keeps the sum."""
 
     name: str
     member: int
@@ -43,8 +43,15 @@ class Layout:
         self.elements = _round_up(start, SUBGROUP_ALIGNMENT)
         self._in_order = [(name, place) for name, (place, _) in self.places.items()]
 
+    def of_a_shard(self, members: int) -> "Layout":
+        """Return the layout of one member's part of each parameter. The last may be padding."""
+        sizes = {
+            name: math.ceil(shape.numel() / members) for name, (_, shape) in self.places.items()
+        }
+        return Layout((name, torch.empty(size, device="meta")) for name, size in sizes.items())
+
     def shards(self, span: slice, members: int) -> Iterator[Shard]:
-        """Yield the shards inside a span, in order. ZeRO-3 cuts a parameter into equal parts."""
+        """Yield the shards inside a span, in order. Each parameter is cut into equal parts."""
         first = bisect_right(self._in_order, span.start, key=lambda each: each[1].stop)
         for name, place in self._in_order[first:]:
             if place.start >= span.stop:

@@ -27,6 +27,8 @@ class Group:
     """Further numbers that its rewards have given to the metrics."""
     step_reward_std: float = 0.0
     """Known only to its trainer."""
+    advantages: list[float] | None = None
+    """Set where a user's function gives them. It is asked once, as it might not answer alike."""
 
     @classmethod
     def of(cls, task: Task, samples: list[Sample], version: int) -> "Group":

@@ -16,7 +16,7 @@ from rankshift.samples.summary import GroupSummary
 from rankshift.schedule.messages import GroupId, Kind, Scored
 from rankshift.scoring.scorer import Scorer
 from rankshift.storage import trajectories
-from rankshift.train.batching import train_tokens
+from rankshift.train.cut import Cut
 
 
 class ScoringPipeline:
@@ -24,6 +24,7 @@ class ScoringPipeline:
         self,
         config: Config,
         algorithm: Algorithm,
+        cut: Cut,
         on_cpu: Sequence[Scorer],
         on_device: Sequence[Scorer],
         store: NodeStore,
@@ -32,6 +33,7 @@ class ScoringPipeline:
     ) -> None:
         """Those `on_cpu` run in threads of the group's home. The others run on any worker."""
         self._algorithm = algorithm
+        self._cut = cut
         self._keeps_versions = config.rollout.is_first_done
         self._on_cpu = on_cpu
         self._on_device = on_device
@@ -85,15 +87,18 @@ class ScoringPipeline:
         group.settle_rewards()
         group.drop_implied_columns(self._keeps_versions)
         address = self._store.put(trajectories.encode([group]))
-        self._send(ScoredGroup(self._event(name, group), address, GroupSummary.of(group, seconds)))
+        if name.kind is Kind.TRAINING:
+            group.advantages = self._algorithm.users_advantages(group)
+        summary = GroupSummary.of(group, seconds)
+        self._send(ScoredGroup(self._event(name, group), address, summary, group.advantages))
 
     def _event(self, name: GroupId, group: Group) -> Scored:
         if name.kind is Kind.EVALUATION:
-            return Scored(name, divisor=0, train_tokens=0)
+            return Scored(name, divisor=0, batches=())
         return Scored(
             name,
             divisor=self._algorithm.divisor(group),
-            train_tokens=train_tokens(group, self._algorithm),
+            batches=self._cut.sizes(group),
             is_flat=self._algorithm.is_flat(group),
             rewards=tuple(each.reward for each in group.samples if each.reward is not None),
         )

@@ -8,7 +8,7 @@ from rankshift.models.module import Model
 from rankshift.samples.group import Group
 from rankshift.samples.sample import Sample
 from rankshift.samples.sequence import IDS, LOGPROBS, TEACHER_LOGPROBS, TRAINED, TokenSequence
-from rankshift.train.batching import micro_batches
+from rankshift.train.batching import pieces_of
 from rankshift.train.logprobs import LogprobOptions, completion_logprobs
 
 _EVERY_SAMPLE = Algorithm(teacher_coef=1.0)
@@ -55,8 +55,8 @@ class Teacher:
         as_read = Group(0, 0, 0, 0, group.prompt_ids, samples)
         model = self._model
         found: list[float] = []
-        for pieces in micro_batches([as_read], _EVERY_SAMPLE, self._budget, model.shares_prompts):
-            found += completion_logprobs(model, pieces, self._options)[:, 0].tolist()
+        for piece in pieces_of(as_read, _EVERY_SAMPLE, self._budget, model.shares_prompts):
+            found += completion_logprobs(model, [piece], self._options)[:, 0].tolist()
         return np.array(found, np.float32)
 
     def _without_padding(self, sequence: TokenSequence) -> TokenSequence:

@@ -1,6 +1,6 @@
-"""Cuts a unit's groups into micro-batches, in a way that depends on the data alone."""
+"""Cuts a group into micro-batches, in a way that depends on the data alone."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -43,27 +43,11 @@ class Piece:
             return len(self.prompt_ids) + sum(lengths)
         return len(lengths) * (len(self.prompt_ids) + max(lengths))
 
-
-def train_tokens(group: Group, algorithm: Algorithm) -> int:
-    """Count the tokens that training a group takes: 0 when it has no gradient to give."""
-    lengths = [len(example.sequence) for example in _examples(group, algorithm)]
-    return len(group.prompt_ids) + sum(lengths) if lengths else 0
-
-
-def micro_batches(
-    groups: Sequence[Group], algorithm: Algorithm, budget: int, shares_prompts: bool = True
-) -> list[list[Piece]]:
-    batches: list[list[Piece]] = []
-    tokens = 0
-    for group in groups:
-        for piece in _pieces(group, algorithm, budget, shares_prompts):
-            size = piece.tokens(shares_prompts)
-            if not batches or tokens + size > budget:
-                batches.append([])
-                tokens = 0
-            batches[-1].append(piece)
-            tokens += size
-    return batches
+    def attended_pairs(self) -> int:
+        """Count how often one of its tokens attends to another."""
+        prompt = len(self.prompt_ids)
+        own = [len(each) * (2 * prompt + len(each)) for each in self.sequences]
+        return (prompt**2 + sum(own)) // 2
 
 
 def _examples(group: Group, algorithm: Algorithm) -> Iterator[Example]:
@@ -73,7 +57,7 @@ def _examples(group: Group, algorithm: Algorithm) -> Iterator[Example]:
             yield Example(sequence, advantage, sample_tokens)
 
 
-def _pieces(group: Group, algorithm: Algorithm, budget: int, shares: bool) -> Iterator[Piece]:
+def pieces_of(group: Group, algorithm: Algorithm, budget: int, shares: bool) -> Iterator[Piece]:
     """Cut a group into pieces within the budget. A group that fits is one piece."""
     # Each piece computes a shared prompt again, which does not pay when that is most of the piece.
     if shares:

@@ -14,9 +14,9 @@ from rankshift.models.weights import Layout
 _FIXED_SCALE = 2.0**32
 
 
-def _add_whole_numbers(total: torch.Tensor, values: torch.Tensor, block_elements: int) -> None:
+def _add_in_blocks(total: torch.Tensor, values: torch.Tensor, block_elements: int) -> None:
     for part, block in zip(total.split(block_elements), values.split(block_elements), strict=True):
-        part.add_(block.long())
+        part.add_(block.to(total.dtype))
 
 
 class GradientSum:
@@ -29,10 +29,12 @@ class GradientSum:
         """
         self._layout = layout
         self._device = device
+        on_host = on_host if max_terms else 0.0
         starts = [span.start for span, _ in layout.places.values()] + [layout.elements]
         self._device_elements = max(at for at in starts if at <= (1 - on_host) * layout.elements)
         self._staging: torch.Tensor | None = None
         """Where the gradients that are summed on the host wait until the micro-batch ends."""
+        self._staged_spans: list[slice] = []
         self._limit = 2.0**62 / max_terms if max_terms else None
         self.dtype = torch.int64 if max_terms else torch.float32
         self.scale = _FIXED_SCALE if max_terms else 1.0
@@ -67,18 +69,43 @@ class GradientSum:
         if self._limit is None:
             self.of(name).add_(gradient)
             return
+        self._watch(name, gradient)
         span = self._layout.places[name][0]
         values = gradient.reshape(-1)
-        smallest, largest = torch.aminmax(values)
-        self._unchecked.append((name, torch.maximum(-smallest, largest)))
         if span.start < self._device_elements:
-            _add_whole_numbers(self.of(name).view(-1), values, self._device.block_elements)
+            _add_in_blocks(self.of(name).view(-1), values, self._device.block_elements)
             return
         if self._staging is None:
             size = self._layout.elements - self._device_elements
             is_gpu = self._device.is_gpu
             self._staging = torch.empty(size, dtype=values.dtype, pin_memory=is_gpu)
         self._staged(span).copy_(values, non_blocking=True)
+        self._staged_spans.append(span)
+
+    def sum_of_rows(self, terms: torch.Tensor) -> torch.Tensor:
+        """Add gradients up in the sum's own dtype. Each becomes that before it meets another."""
+        total = terms.new_zeros(terms.shape[1], dtype=self.dtype)
+        self._add_rows(total, terms)
+        return total
+
+    def add_rows(self, span: slice, terms: torch.Tensor) -> None:
+        """Add several gradients of one span to the sum."""
+        assert self._total is not None
+        on_device = self._total[span]
+        self._add_rows(on_device, terms[:, : len(on_device)])
+        if len(on_device) < terms.shape[1]:
+            rest = self.sum_of_rows(terms[:, len(on_device) :])
+            self._device.add_to_host(rest, self._on_host()[span][len(on_device) :])
+
+    def _add_rows(self, total: torch.Tensor, terms: torch.Tensor) -> None:
+        for term in terms:
+            _add_in_blocks(total, term, self._device.block_elements)
+
+    def _watch(self, name: str, gradient: torch.Tensor) -> None:
+        """Note a gradient's size, for `finish` to check."""
+        if self._limit:
+            smallest, largest = torch.aminmax(gradient.reshape(-1))
+            self._unchecked.append((name, torch.maximum(-smallest, largest)))
 
     def _staged(self, span: slice) -> torch.Tensor:
         assert self._staging is not None
@@ -91,7 +118,7 @@ class GradientSum:
             self._host_total = torch.from_numpy(np.zeros(self._layout.elements, kind))
         return self._host_total
 
-    def check(self) -> None:
+    def finish(self) -> None:
         """Finish a micro-batch: add the gradients that wait on the host, and check all sizes.
 
         The cast to fixed point wraps a large value, and makes NaN a number.
@@ -101,10 +128,6 @@ class GradientSum:
         names, magnitudes = zip(*self._unchecked, strict=True)
         self._unchecked = []
         for name, magnitude in zip(names, torch.stack(magnitudes).tolist(), strict=True):
-            span = self._layout.places[name][0]
-            # Reading the magnitudes has also waited for the copies.
-            if span.start >= self._device_elements:
-                _add_whole_numbers(self._on_host()[span], self._staged(span), 2**20)
             if not math.isfinite(magnitude):
                 self.is_non_finite = True
             elif magnitude >= self._limit:
@@ -113,6 +136,10 @@ class GradientSum:
                     f"reproducible run sums values up to {self._limit / self.scale:g}. "
                     "Lower train.learning_rate."
                 )
+        # Reading the magnitudes has also waited for the copies.
+        for span in self._staged_spans:
+            _add_in_blocks(self._on_host()[span], self._staged(span), 2**20)
+        self._staged_spans = []
 
     def offload(self) -> None:
         """Move the sum to host memory. It stays there until the update, whatever the role."""

@@ -13,7 +13,6 @@ from torch.utils.checkpoint import checkpoint
 from rankshift.config import Config
 from rankshift.device import upload
 from rankshift.models.module import Model
-from rankshift.samples.sequence import IDS
 from rankshift.train.batching import Piece
 from rankshift.train.packing import Packing
 
@@ -35,7 +34,10 @@ def completion_logprobs(model: Model, pieces: Sequence[Piece], options: LogprobO
     """Return a row for each sampled token: its log-probability, and perhaps the entropy."""
     if not model.shares_prompts:
         return torch.cat([_padded(model, piece, options) for piece in pieces])
-    packing = Packing(model, pieces)
+    return packed_logprobs(model, Packing.of(model, pieces), options)
+
+
+def packed_logprobs(model: Model, packing: Packing, options: LogprobOptions) -> Tensor:
     ids = model.tensor(packing.ids)
     positions = model.tensor(packing.positions)
     model.routing.force(packing.experts, model.tensor)
@@ -44,19 +46,14 @@ def completion_logprobs(model: Model, pieces: Sequence[Piece], options: LogprobO
     model.routing.count(predictors)
     hidden = hidden.index_select(0, predictors)
     with _head_as(model, partial(_pick_in_chunks, model, model.head.forward, options)):
-        return model.head(hidden, _targets(model, pieces))
-
-
-def _targets(model: Model, pieces: Sequence[Piece]) -> Tensor:
-    ids = [sequence.of_trained(IDS) for piece in pieces for sequence in piece.sequences]
-    return model.tensor(np.concatenate(ids))
+        return model.head(hidden, model.tensor(packing.targets))
 
 
 @contextmanager
 def _head_as(model: Model, forward: Callable[..., Tensor]) -> Iterator[None]:
     """Replace the head's `forward` for a while.
 
-    All chunks go into one call of the head, since ZeRO-3's ranks must make the same calls.
+    All chunks go into one call of the head, since ZeRO-3 gathers its weight for each call.
     """
     original = model.head.forward
     model.head.forward = forward
@@ -120,7 +117,7 @@ def _padded(model: Model, piece: Piece, options: LogprobOptions) -> Tensor:
     """Compute a piece on the padded path: one pass, or one for each of LongRoPE's rotations."""
     if not model.rope_switch:
         return _in_rows(model, piece, options, range(2**31))
-    # Both passes are always made, since ZeRO-3's ranks must make the same calls.
+    # Both passes are always made, since the ranks of a shard group must make the same calls.
     short = max(0, model.rope_switch + 1 - len(piece.prompt_ids))
     found = [
         _in_rows(model, piece, options, range(short)),

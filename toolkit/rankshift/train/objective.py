@@ -14,7 +14,7 @@ from rankshift.errors import InputError, JobError
 from rankshift.samples.sequence import LOGPROBS, TEACHER_LOGPROBS, TokenSequence
 from rankshift.storage.code import Code
 from rankshift.train.batching import Example, Piece
-from rankshift.train.trainer import Totals
+from rankshift.train.totals import Totals
 from rankshift.usercode.functions import Function, blamed_on, find
 
 _KEYWORDS = (

@@ -5,6 +5,7 @@ proportion to the tokens.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from rankshift.device.kernels import flash
 from rankshift.models.module import Model
 from rankshift.models.sharing import Attention, attend
+from rankshift.samples.sequence import IDS
 from rankshift.train.batching import Piece
 
 # Past this, a completion's mask would outweigh its activations.
@@ -31,21 +33,32 @@ class Lengths(NamedTuple):
     """Their lengths without the last token, which predicts nothing. No length is 0."""
 
 
+@dataclass
 class Packing:
-    def __init__(self, model: Model, pieces: Sequence[Piece]) -> None:
-        self.ids: list[int] = []
-        self.positions: list[int] = []
-        self.experts: list[bytes] = []
-        self.predictors: list[int] = []
-        """For each sampled token, the place of the token that comes before it."""
-        lengths = [self._add(piece) for piece in pieces]
-        self.attention: Attention
-        if model.has_flash:
-            self.attention = _Flash(model, lengths)
-        else:
-            self.attention = _InBlocks(model, lengths)
+    ids: list[int]
+    positions: list[int]
+    experts: list[bytes]
+    predictors: list[int]
+    """For each sampled token, the place of the token that comes before it."""
+    targets: np.ndarray
+    """The sampled tokens."""
+    attention: Attention
 
-    def _add(self, piece: Piece) -> Lengths:
+    @classmethod
+    def of(cls, model: Model, pieces: Sequence[Piece]) -> "Packing":
+        lengths = []
+        targets = []
+        for piece in pieces:
+            completions = [len(each) - 1 for each in piece.sequences if len(each) > 1]
+            lengths.append(Lengths(len(piece.prompt_ids), completions))
+            targets += [each.of_trained(IDS) for each in piece.sequences]
+        attention = _Flash(model, lengths) if model.has_flash else _InBlocks(model, lengths)
+        packing = cls([], [], [], [], np.concatenate(targets), attention)
+        for piece in pieces:
+            packing._add(piece)
+        return packing
+
+    def _add(self, piece: Piece) -> None:
         prompt = len(piece.prompt_ids)
         self.ids += piece.prompt_ids.tolist()
         self.positions += range(prompt)
@@ -59,7 +72,6 @@ class Packing:
             self.ids += inputs
             self.experts += sequence.experts[1:]
             self.positions += range(prompt, prompt + len(inputs))
-        return Lengths(prompt, [len(each) - 1 for each in piece.sequences if len(each) > 1])
 
 
 class _Flash:

@@ -17,6 +17,10 @@ class TrainingSetup:
     may_leave_in_mid_step: bool = True
     """Whether the host has room for the sum of a cell that goes to rollout before the update."""
 
+    def budget(self, micro_batch_tokens: int) -> int:
+        """Return the tokens that samples are put together up to. Cutting costs less than splitting."""
+        return min(micro_batch_tokens, self.max_rank_tokens or micro_batch_tokens)
+
     def ranks_for(self, tokens: int) -> int:
         """Return how many ranks compute a micro-batch of this length between them."""
         ranks = 1

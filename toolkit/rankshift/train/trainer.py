@@ -1,102 +1,175 @@
-"""What a worker asks of a training backend."""
+"""Turns micro-batches into a sum of gradients, whichever backend holds the weights.
 
-import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+It holds no optimizer state and never divides.
+"""
+
+import pkgutil
+from collections.abc import Sequence
+from functools import partial
 
 import torch
 
+from rankshift.algorithm.presets import Algorithm
+from rankshift.comm.shard_group import ShardGroup
+from rankshift.config import Config
+from rankshift.errors import InputError
 from rankshift.models.module import Model
 from rankshift.models.weights import Weights
-from rankshift.samples.group import Group
-from rankshift.schedule.messages import Team
+from rankshift.storage.code import Code
+from rankshift.train.batching import Piece
+from rankshift.train.cut import Pass
+from rankshift.train.gradients import GradientSum
+from rankshift.train.holders import Holder
+from rankshift.train.logprobs import LogprobOptions, completion_logprobs
+from rankshift.train.objective import Objective
+from rankshift.train.recompute import recompute_layers
+from rankshift.train.setup import TrainingSetup
+from rankshift.train.sharded_sum import ShardedSum
+from rankshift.train.split import split_logprobs
+from rankshift.train.totals import Totals
+
+# What a rank computes in an empty seat, since the others need its shard at every layer.
+_FILLER = Pass([Piece.filler()])
 
 
-@dataclass
-class Totals:
-    """A step's sums, kept apart by micro-batch so that they add up the same in any order."""
-
-    sums: dict[str, list[float]] = field(default_factory=dict)
-    """The terms of `loss`, of `gap` (sampler against trainer log-probabilities) and of metrics."""
-    largest_gap: float = 0.0
-    tokens: int = 0
-    loads: Any = None
-    """For a model with experts, an array of how many tokens each expert of each layer got."""
-
-    @classmethod
-    def merge(cls, parts: Iterable["Totals"]) -> "Totals":
-        merged = cls()
-        for part in parts:
-            for name, values in part.sums.items():
-                merged.sums.setdefault(name, []).extend(values)
-            merged.largest_gap = max(merged.largest_gap, part.largest_gap)
-            merged.tokens += part.tokens
-            if part.loads is not None:
-                merged.loads = part.loads + (0 if merged.loads is None else merged.loads)
-        return merged
-
-    def total(self, name: str) -> float:
-        values = self.sums.get(name, [])
-        return math.fsum(values) if all(map(math.isfinite, values)) else math.nan
-
-    def metrics(self, divisor: int) -> dict[str, float | None]:
-        """Return the step's metrics. All but the loss are means over the trained tokens."""
-
-        def mean(name: str) -> float:
-            return self.total(name) / max(1, self.tokens)
-
-        low = mean("clip_ratio/low_mean")
-        high = mean("clip_ratio/high_mean")
-        experts: dict[str, float | None] = {}
-        loads = self.loads
-        if loads is not None:
-            experts["experts/max_load"] = float((loads.max(axis=1) / loads.mean(axis=1)).mean())
-            experts["experts/idle_share"] = float((loads == 0).mean())
-        return {
-            **experts,
-            "loss": self.total("loss") / divisor,
-            **{name: mean(name) for name in ("kl", "policy_entropy") if name in self.sums},
-            "clip_ratio/low_mean": low,
-            "clip_ratio/high_mean": high,
-            "clip_ratio/region_mean": low + high,
-            "sampling/sampling_logp_difference/mean": mean("gap") if self.tokens else None,
-            "sampling/sampling_logp_difference/max": self.largest_gap if self.tokens else None,
-        }
-
-
-class Trainer(Protocol):
-    """Turns groups into a sum of gradients. It holds no optimizer state and never divides."""
+class Trainer:
+    def __init__(
+        self,
+        model: Model,
+        config: Config,
+        code: Code,
+        setup: TrainingSetup,
+        reference: Weights | None,
+        shards: ShardGroup,
+    ) -> None:
+        """`reference` are the weights of the KL term, if the loss has one."""
+        if setup.most_split_ranks > 1 and model.why_padded:
+            raise InputError(
+                f"train.max_rank_tokens: this model's samples cannot be split over ranks, since "
+                f"{model.why_padded}. Raise that key, or lower rollout.max_new_tokens."
+            )
+        self._model = model
+        self._config = config
+        self._setup = setup
+        self._reference = reference
+        self._shards = shards
+        self._objective = Objective(Algorithm.of(config, code), code)
+        self._totals = Totals()
+        self._holder: Holder | None = None
+        self._weights: Weights | None = None
+        samples = config.rollout.prompts_per_step * config.rollout.samples_per_prompt
+        max_terms = samples * setup.most_split_ranks if config.reproducible else None
+        self._sum: GradientSum
+        if shards.size > 1:
+            self._sum = ShardedSum(model, shards, max_terms, setup.host_sum_fraction)
+        else:
+            self._sum = GradientSum(model.layout, model.device, max_terms, setup.host_sum_fraction)
 
     @property
     def gradient_scale(self) -> float:
         """The factor by which `gradient` is too large."""
+        return self._sum.scale
 
     @property
     def is_non_finite(self) -> bool:
         """Whether it has met a gradient that is not finite, and that `gradient` cannot show."""
+        return self._sum.is_non_finite
 
     @property
     def model_with_device_copy(self) -> Model | None:
         """The model with its own flat weights on the device, if an update can write there."""
+        model = self._holder.model if self._holder else None
+        return model if model and model.device_weights is not None else None
 
-    def load(self, weights: Weights, team: Team | None = None) -> None:
-        """Wake if asleep, and train on these weights. A team's members all call it at once."""
+    def load(self, weights: Weights) -> None:
+        """Wake if asleep, and train on these weights. Only the first call waits for the cell."""
+        self._weights = weights
+        if self._holder:
+            self._holder.load(weights)
+            return
+        hold = pkgutil.resolve_name(self._config.train.traits.adapter)
+        holder: Holder = hold(self._model, weights, self._shards, self._sum)
+        self._holder = holder
+        recompute_layers(holder.model, self._setup.activation_checkpointing)
+        holder.load(weights)
+        if holder.is_collective:
+            # A backend learns from its first pass what to gather ahead, so that is a whole one.
+            with self._model.device.same_bits(bool(self._config.reproducible)):
+                self._backward(holder, _FILLER, {})
 
-    def accumulate(self, groups: Sequence[Group], first: Weights | None = None) -> None:
-        """Add these groups' gradient to the sum.
+    def accumulate(self, passes: Sequence[Pass | None], first: Weights | None = None) -> None:
+        """Add the gradients of these passes to the sum. A cell's ranks make equally many.
 
-        `first` are the weights that the step began with, if the loss needs them.
+        None is an empty seat. `first` are the weights that the step began with, if the loss needs
+        them.
         """
+        holder = self._holder
+        assert holder
+        own = [each or _FILLER for each in passes if each or holder.is_collective]
+        with self._model.device.same_bits(bool(self._config.reproducible)):
+            fixed = {}
+            if self._reference:
+                fixed["reference"] = self._under(holder.for_reference(), self._reference, own)
+            if first:
+                fixed["first"] = self._under(holder, first, own)
+            for at, each in enumerate(own):
+                self._backward(holder, each, {name: found[at] for name, found in fixed.items()})
 
     def gradient(self, span: slice) -> torch.Tensor:
-        """Return this rank's sum over a span of the weights, or its `shards` of that, joined."""
+        """Return this rank's sum over a span of the weights, or its shards of that, joined."""
+        return self._sum.take(span)
 
     def finish_step(self) -> Totals:
         """Drop the sum, and return what was counted beside it."""
-
-    def disband(self, members: tuple[int, ...]) -> None:
-        """Let go of this team's process group, which is about to end."""
+        self._sum.clear()
+        totals = self._totals
+        self._totals = Totals()
+        return totals
 
     def sleep(self) -> None:
         """Give up device memory. A sum in progress waits in host memory."""
+        self._sum.offload()
+        if self._holder:
+            self._holder.release()
+        self._model.release()
+
+    def _logprobs(self, work: Pass, options: LogprobOptions, model: Model) -> torch.Tensor:
+        if work.ranks == 1:
+            return completion_logprobs(model, work.pieces, options)
+        return split_logprobs(model, work.pieces, options, self._shards.neighbours(work.ranks))
+
+    @torch.no_grad()
+    def _under(self, holder: Holder, weights: Weights, passes: list[Pass]) -> list[torch.Tensor]:
+        """Compute each pass's log-probabilities under other weights."""
+        assert self._holder
+        assert self._weights
+        holder.load(weights)
+        options = LogprobOptions(self._config.rollout.temperature)
+        found = []
+        for work in passes:
+            with holder.one_pass(partial(self._logprobs, work, options)) as logprobs:
+                found.append(logprobs[:, 0])
+            holder.model.routing.finish()
+        self._holder.load(self._weights)
+        return found
+
+    def _backward(self, holder: Holder, work: Pass, fixed: dict[str, torch.Tensor]) -> None:
+        self._sum.begin()
+        options = LogprobOptions.of(self._config)
+        with holder.one_pass(partial(self._logprobs, work, options)) as found:
+            if work is _FILLER:
+                loss = 0 * found.sum()
+                totals = Totals()
+            else:
+                loss, totals = self._objective(work.pieces, found, fixed)
+            # The scale is a power of two, so it changes no digit.
+            (loss * self._sum.scale).backward()
+        self._sum.finish()
+        loads = holder.model.routing.finish()
+        if work is _FILLER:
+            return
+        # Each rank of a split pass has computed the whole loss, and the experts of its own tokens.
+        if self._shards.index % work.ranks:
+            totals = Totals()
+        totals.loads = loads
+        self._totals = Totals.merge([self._totals, totals])

@@ -29,12 +29,13 @@ class Exchange:
         tensors: TensorGroup,
         layout: Layout,
         subgroups: list[Subgroup],
+        shards: int,
     ) -> None:
         self._world = world
         self._tensors = tensors
         self._layout = layout
         self._subgroups = subgroups
-        self._is_sharded = config.train.traits.is_sharded
+        self._shards = shards
         self._nothing = torch.empty(0, dtype=torch.int64 if config.reproducible else torch.float32)
 
     def gradients(self, trainer: Trainer, trainers: tuple[int, ...]) -> Arrivals:
@@ -45,7 +46,7 @@ class Exchange:
             for subgroup in subgroups:
                 if subgroup.owner == me:
                     yield subgroup, self._nothing.new_zeros(subgroup.size)
-        elif len(trainers) == self._world.size and not self._is_sharded:
+        elif len(trainers) == self._world.size and self._shards == 1:
             # No rank is a bystander, and NCCL's own sum knows the machine's links.
             sums = self._tensors.reduce_to_owners(subgroups, lambda s: trainer.gradient(s.span))
             for subgroup, total in sums:
@@ -53,21 +54,18 @@ class Exchange:
                     yield subgroup, total
         else:
             # In a round each trainer holds about one subgroup's values, and no owner comes twice.
+            one_round = self._round if self._shards == 1 else self._round_of_shards
             for start in range(0, len(subgroups), len(trainers)):
-                yield from self._round(subgroups[start : start + len(trainers)], trainer, trainers)
+                yield from one_round(subgroups[start : start + len(trainers)], trainer, trainers)
 
     def _round(
         self, subgroups: list[Subgroup], trainer: Trainer, trainers: tuple[int, ...]
     ) -> Arrivals:
         """Send these subgroups to their owners, and yield the one that this rank owns, if any."""
-        parts = {s.owner: self._part(s, trainer, trainers) for s in subgroups}
-        to = {owner: len(part) for owner, part in parts.items()}
-        values = torch.cat([parts.pop(owner) for owner in sorted(to)])
+        values, to = self._joined({s.owner: self._part(s, trainer, trainers) for s in subgroups})
         own = next((s for s in subgroups if s.owner == self._world.rank), None)
         if own is None:
             self._tensors.swap(values, to, {})
-        elif self._is_sharded:
-            yield own, self._from_shards(own, values, to, trainers)
         else:
             yield own, self._tensors.swap(values, to, _even_parts(own.size, trainers))
 
@@ -77,7 +75,7 @@ class Exchange:
         """The part of a subgroup's whole sum that this rank has, or gets from other trainers."""
         trains = self._world.rank in trainers
         values = trainer.gradient(subgroup.span) if trains else self._nothing
-        if self._is_sharded or len(trainers) == 1:
+        if len(trainers) == 1:
             return values
         if not trains:
             return self._tensors.swap(values, {}, {})
@@ -86,21 +84,52 @@ class Exchange:
         terms = self._tensors.swap(values, sizes, dict.fromkeys(trainers, own_size))
         return terms.view(len(trainers), own_size).sum(dim=0)
 
-    def _from_shards(
-        self, own: Subgroup, values: torch.Tensor, to: dict[int, int], trainers: tuple[int, ...]
-    ) -> torch.Tensor:
-        """Receive the ZeRO-3 shards of the subgroup `own`, and put each in its place."""
-        shards = sorted(self._layout.shards(own.span, len(trainers)), key=lambda s: s.member)
+    def _round_of_shards(
+        self, subgroups: list[Subgroup], trainer: Trainer, trainers: tuple[int, ...]
+    ) -> Arrivals:
+        """Like `_round`. The shard groups take turns, so an owner hears from one at a time."""
+        me = self._world.rank
+        size = self._shards
+        shard_groups = [trainers[at : at + size] for at in range(0, len(trainers), size)]
+        own = next((s for s in subgroups if s.owner == me), None)
+        total = self._tensors.on_wire(self._nothing).new_zeros(own.size if own else 0)
+        for turn in range(len(shard_groups)):
+            senders = {
+                subgroup: shard_groups[(at // size + turn) % len(shard_groups)]
+                for at, subgroup in enumerate(subgroups)
+            }
+            parts = {s.owner: trainer.gradient(s.span) for s in subgroups if me in senders[s]}
+            values, to = self._joined(parts)
+            if own is None:
+                self._tensors.swap(values, to, {})
+            else:
+                self._add_shards(total, own, values, to, senders[own])
+        if own is not None:
+            yield own, total
+
+    def _add_shards(
+        self,
+        total: torch.Tensor,
+        own: Subgroup,
+        values: torch.Tensor,
+        to: dict[int, int],
+        senders: tuple[int, ...],
+    ) -> None:
+        """Send `values`, and add what one shard group has of the subgroup `own` to its total."""
+        shards = sorted(self._layout.shards(own.span, self._shards), key=lambda s: s.member)
         sizes = [shard.span.stop - shard.span.start for shard in shards]
         sources = Counter[int]()
         for shard, size in zip(shards, sizes, strict=True):
-            sources[trainers[shard.member]] += size
+            sources[senders[shard.member]] += size
         received = self._tensors.swap(values, to, sources)
-        total = received.new_zeros(own.size)
         for shard, size, end in zip(shards, sizes, accumulate(sizes), strict=True):
             start = shard.span.start - own.span.start
-            total[start : start + size] = received[end - size : end]
-        return total
+            total[start : start + size].add_(received[end - size : end])
+
+    def _joined(self, parts: dict[int, torch.Tensor]) -> tuple[torch.Tensor, dict[int, int]]:
+        """Empty the parts for each rank into one tensor, and return that with their sizes."""
+        to = {rank: len(part) for rank, part in parts.items()}
+        return torch.cat([parts.pop(rank) for rank in sorted(to)] or [self._nothing]), to
 
     def spread(self, weights: torch.Tensor) -> None:
         """Send each owner's subgroups to one rank of each other node, a node at a time."""

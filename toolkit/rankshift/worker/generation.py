@@ -21,7 +21,7 @@ class Generation:
     def __init__(
         self,
         rank: int,
-        cell: int,
+        engine_number: int,
         config: Config,
         engine: RolloutEngine,
         runner: EpisodeRunner,
@@ -30,7 +30,7 @@ class Generation:
     ) -> None:
         self.engine = engine
         self._rank = rank
-        self._cell = cell
+        self._engine_number = engine_number
         self._same_bits = config.repeats_rollout
         self._max_sequences = config.rollout.max_sequences
         self._runner = runner
@@ -136,7 +136,7 @@ class Generation:
     def _report(self, preempted: list[TurnRequest]) -> None:
         finished = [request for name in self._reportable() for request in self._finished.pop(name)]
         event = Generated(
-            self._cell,
+            self._engine_number,
             self._unreported_s,
             ended=_parts(each for each in finished if each.is_last),
             paused=_parts(each for each in finished if not each.is_last),

@@ -20,6 +20,7 @@ from rankshift.scoring.rewards import RewardFunctions
 from rankshift.scoring.scorer import Scorer
 from rankshift.scoring.text import Texts
 from rankshift.storage.code import Code
+from rankshift.train.cut import Cut
 from rankshift.worker.server import Server
 
 
@@ -32,6 +33,7 @@ class Home:
         code: Code,
         chat_format: ChatFormat,
         on_device: Sequence[Scorer],
+        cut: Cut,
         world: World,
         mail: WorkerMail,
         store: NodeStore,
@@ -49,11 +51,11 @@ class Home:
             on_cpu.append(self._rewards)
         algorithm = Algorithm.of(config, code)
         self.scoring = ScoringPipeline(
-            config, algorithm, on_cpu, on_device, store, mail.send, failures
+            config, algorithm, cut, on_cpu, on_device, store, mail.send, failures
         )
         self.runner = EpisodeRunner(
             rank=world.rank,
-            cell=world.rank // config.rollout.tensor_parallel,
+            engine_number=world.rank // config.rollout.tensor_parallel,
             chat_format=chat_format,
             store=store,
             send=mail.send,

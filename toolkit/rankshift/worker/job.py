@@ -10,10 +10,10 @@ from rankshift.algorithm.presets import Algorithm
 from rankshift.chat.format import ChatFormat
 from rankshift.chat.tokenizer import Tokenizer
 from rankshift.comm.cell import Cell
-from rankshift.comm.default_groups import DefaultGroups
 from rankshift.comm.failure import Failures
 from rankshift.comm.mail import WorkerMail
 from rankshift.comm.node_store import NodeStore
+from rankshift.comm.shard_group import ShardGroup
 from rankshift.comm.tensor_group import TensorGroup
 from rankshift.comm.weight_store import WeightStore
 from rankshift.comm.world import RoleCommunicators, World
@@ -33,9 +33,11 @@ from rankshift.offload import subgroups
 from rankshift.offload.accelerator import accelerator_for
 from rankshift.offload.updater import Updater
 from rankshift.printing import log
+from rankshift.schedule.cells import Cells
 from rankshift.scoring.on_device import device_scorers
 from rankshift.storage import attempts, files
 from rankshift.storage.run_folder import RunFolder
+from rankshift.train.cut import Cut
 from rankshift.train.trainer import Trainer
 from rankshift.worker.checkpointer import Checkpointer
 from rankshift.worker.generation import Generation
@@ -101,8 +103,21 @@ class Job:
         timeout_s = 2 * config.ranks.stall_seconds + 60
         self._tensors = self._keep(TensorGroup(world, self._device, timeout_s=timeout_s))
         self.communicators = self._keep(RoleCommunicators(world))
-        self.cell = self._keep(Cell(world, config.rollout.tensor_parallel, self.mail))
-        self.groups = self._keep(DefaultGroups(self._tensors, self.cell.members))
+        cells = Cells(world.size, self.start.training.shards, config.rollout.tensor_parallel)
+        self.cell = self._keep(Cell(world, cells, self.mail))
+        self._shards = self._join_the_cell()
+
+    def _join_the_cell(self) -> ShardGroup:
+        """Make the cell's process groups. No resize makes another."""
+        members = self.cell.members
+        setup = self.start.training
+        if len(members) > 1 or self.config.train.traits.extra:
+            self._tensors.make_default(members)
+        needs_groups = setup.shards > 1 or self.config.train.traits.extra
+        if self.cell.is_spare or not needs_groups:
+            return ShardGroup()
+        nodes = [self.world.places[rank].node for rank in members]
+        return ShardGroup(nodes, setup.shards, setup.most_split_ranks, self._device.wire)
 
     def _load_models(self) -> None:
         """Build the model that is trained, and put the frozen ones into the weight store."""
@@ -110,7 +125,8 @@ class Job:
         inputs = self.start.inputs
         dtype = self._device.dtype(config.model.dtype)
         is_all_torch = not any(engine.extra for engine in config.engines.values())
-        self.model = Model(inputs.model, dtype, self._device, is_all_torch, config)
+        serves_both_roles = is_all_torch and self.start.training.shards == 1
+        self.model = Model(inputs.model, dtype, self._device, serves_both_roles, config)
         self._note_progress()
         self.tokenizer = Tokenizer(inputs.model, config, inputs.tool_schemas)
         scoring_models = {
@@ -157,8 +173,9 @@ class Job:
         updater.reserve()
         self._keep(updater.memory).pin(store.memory)
         dealt = subgroups.deal(elements, size, world.size)
+        shards = self.start.training.shards
         self.optimizer = Optimizer(
-            config, world, self._device, self._tensors, store, dealt, updater
+            config, world, self._device, self._tensors, store, dealt, updater, shards
         )
         self.checkpointer = self._keep(Checkpointer(config, world, self.optimizer, self.failures))
         self.position, self.earlier = self.checkpointer.restore(self.model, self.start.origin)
@@ -179,11 +196,14 @@ class Job:
         self._keep(engine).load(self._store[self.first_step])
         self._note_progress()
         self.node_store = self._keep(NodeStore(self.world, self.mail))
+        algorithm = Algorithm.of(config, self.start.inputs.code)
+        self._cut = Cut(self.model, algorithm, config.train.micro_batch_tokens, self.start.training)
         self.home = Home(
             config,
             self.start.inputs.code,
             chat_format,
             self._device_scorers,
+            self._cut,
             self.world,
             self.mail,
             self.node_store,
@@ -195,7 +215,7 @@ class Job:
             probes = warm_up(engine, rollout, self._device.pace.burst, self.tokenizer.context)
         self.generation = Generation(
             self.world.rank,
-            self.cell.number,
+            self.cell.engine,
             config,
             cast(RolloutEngine, LeadingEngine(engine, self.cell)),
             self.home.runner,
@@ -207,6 +227,7 @@ class Job:
             "cache_tokens": engine.cache_tokens,
             "parameters": self.model.layout.elements,
             "weight_bytes": self._store.memory.itemsize,
+            "shards": self.start.training.shards,
         }
 
     def _build_trainer(self) -> None:
@@ -214,12 +235,11 @@ class Job:
         reference = None
         if config.train.kl_coef:
             reference = self.model.reference(self._store.frozen[_BASE])
-        make_trainer = pkgutil.resolve_name(config.train.traits.adapter)
-        self.trainer: Trainer = make_trainer(
-            self.model, config, self.start.inputs.code, reference, self.groups.use
+        start = self.start
+        self.trainer = Trainer(
+            self.model, config, start.inputs.code, start.training, reference, self._shards
         )
         # These go before the engine, which needs its memory back to shut down.
-        self._resources.callback(self.groups.end_teams)
         self._resources.callback(self.trainer.sleep)
         self._resources.callback(self.optimizer.updater.swap_out)
 
@@ -262,10 +282,9 @@ class Job:
             self.mail,
             self.cell,
             self.communicators,
-            self.groups,
             self.generation,
             self.node_store,
-            Algorithm.of(config, self.start.inputs.code),
+            self._cut,
             self.trainer,
             self.home.scoring,
             self.optimizer,

@@ -1,9 +1,9 @@
-"""The engine of a cell's leader, which has the cell's other ranks make the same calls."""
+"""An engine on its first rank, which has its other ranks make the same calls."""
 
 from typing import Any
 
 from rankshift.comm.cell import Cell
-from rankshift.comm.messages import EngineCall
+from rankshift.comm.messages import EngineCall, Message
 from rankshift.engines.engine import Progress, Request
 
 
@@ -24,7 +24,7 @@ class LeadingEngine:
         return self._together("take_back")
 
     def _together(self, method: str, *arguments: Any) -> Any:
-        self._cell.tell(EngineCall(method, arguments))
+        self._cell.tell(Message(EngineCall(method, arguments)))
         return getattr(self._engine, method)(*arguments)
 
     def __getattr__(self, name: str) -> Any:

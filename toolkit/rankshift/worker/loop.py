@@ -7,11 +7,9 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from rankshift.algorithm.learning_rate import learning_rate
-from rankshift.algorithm.presets import Algorithm
 from rankshift.comm.cell import Cell
-from rankshift.comm.default_groups import DefaultGroups
 from rankshift.comm.mail import WorkerMail
-from rankshift.comm.messages import Address, EngineCall, Interrupted, Message, UpdateReport
+from rankshift.comm.messages import Address, EngineCall, Interrupted, Message, ToTrain, UpdateReport
 from rankshift.comm.node_store import NodeStore
 from rankshift.comm.world import RoleCommunicators
 from rankshift.config import Config
@@ -19,20 +17,12 @@ from rankshift.errors import JobError
 from rankshift.models.weights import Weights
 from rankshift.samples.task import Task
 from rankshift.schedule import messages
-from rankshift.schedule.messages import (
-    Disband,
-    Generate,
-    Role,
-    Score,
-    Stop,
-    Team,
-    Train,
-    Update,
-)
+from rankshift.schedule.messages import Generate, Role, Score, Stop, Train, Update
 from rankshift.scoring.pipeline import ScoringPipeline
 from rankshift.storage import trajectories
-from rankshift.train.batching import train_tokens
-from rankshift.train.trainer import Totals, Trainer
+from rankshift.train.cut import Cut, Pass
+from rankshift.train.totals import Totals
+from rankshift.train.trainer import Trainer
 from rankshift.worker.generation import Generation
 from rankshift.worker.timeline import Timeline
 from rankshift.worker.update import Optimizer
@@ -50,10 +40,9 @@ class Worker:
     mail: WorkerMail
     cell: Cell
     communicators: RoleCommunicators
-    groups: DefaultGroups
     generation: Generation
     node_store: NodeStore
-    algorithm: Algorithm
+    cut: Cut
     trainer: Trainer
     scoring: ScoringPipeline
     optimizer: Optimizer
@@ -63,7 +52,6 @@ class Worker:
     step: int
     _role: Role | None = None
     _version: int | None = None
-    _team: Team | None = None
     _skipped_in_a_row: int = 0
     _has_told: bool = False
     _fingerprints: dict[int, int] = field(default_factory=dict)
@@ -79,8 +67,8 @@ class Worker:
                     self.decode()
                 case Message(Generate() as command, work):
                     self.generate(command, work)
-                case Message(Train() as command, addresses):
-                    self.train(command, addresses)
+                case Message(Train() as command, groups):
+                    self.train(command, groups)
                 case Message(Score(), (address,)):
                     with self.timeline.span("judge", self.step):
                         self.scoring.score_on_device(address)
@@ -88,15 +76,11 @@ class Worker:
                     with self.timeline.span("generate", self.step) as span:
                         result = getattr(self.generation.engine, method)(*arguments)
                         span.details = result.work._asdict() if method == "step" else {}
-                case Message(Disband(members) as command):
-                    self.cell.tell(command)
-                    self.trainer.disband(members)
-                    self.groups.end(members)
                 case Message(Update() as command):
-                    self.cell.tell(command)
+                    self.cell.tell(Message(command))
                     self.update(command)
                 case Message(Stop() as command):
-                    self.cell.tell(command)
+                    self.cell.tell(Message(command))
                     return command
 
     @property
@@ -107,8 +91,8 @@ class Worker:
     def _has_news(self) -> bool:
         return bool(self.signals) and not self._has_told
 
-    def become(self, role: Role, weights: Weights, team: Team | None = None) -> None:
-        """Take up a role with these weights. No rank is involved but the rest of a team."""
+    def become(self, role: Role, weights: Weights) -> None:
+        """Take up a role with these weights. No rank outside the cell is involved."""
         version = weights.version
         engine = self.generation.engine
         if role is Role.ROLLOUT:
@@ -116,20 +100,17 @@ class Worker:
             load = partial(engine.load, weights)
         else:
             release = engine.sleep
-            load = partial(self.trainer.load, weights, team)
-        if self._role and (role, team) != (self._role, self._team):
+            load = partial(self.trainer.load, weights)
+        if self._role and role is not self._role:
             with self.timeline.span("switch", self.step) as span:
                 with self.timeline.part(span, "swap_out"):
                     self.optimizer.updater.swap_out()
-                if role is self._role:
-                    span.details["regroup"] = True
-                else:
-                    with self.timeline.part(span, "release"):
-                        release()
+                with self.timeline.part(span, "release"):
+                    release()
                 with self.timeline.part(span, "load"):
                     load()
             if self.cell.leads:
-                self.mail.send(messages.Switched(self.cell.number, span.seconds))
+                self.mail.send(messages.Switched(self.cell.engine, span.seconds))
         elif (role, version) != (self._role, self._version):
             with self.timeline.span("generate" if role is Role.ROLLOUT else "train", self.step):
                 # The rollout engine starts awake, from its warm-up.
@@ -138,10 +119,9 @@ class Worker:
                 load()
         self._role = role
         self._version = version
-        self._team = team
 
     def generate(self, command: Generate, work: tuple[Task | list[Address], ...]) -> None:
-        self.cell.tell(command)
+        self.cell.tell(Message(command))
         self.become(Role.ROLLOUT, self.optimizer.store[command.version])
         with self.timeline.span("generate", self.step):
             self._fingerprints[command.version] = self.generation.engine.fingerprint()
@@ -152,33 +132,44 @@ class Worker:
         with self.timeline.span("generate", self.step) as span:
             span.details = self.generation.step()._asdict()
 
-    def train(self, command: Train, addresses: tuple[Address, ...]) -> None:
+    def train(self, command: Train, groups: tuple[ToTrain, ...]) -> None:
         self.generation.preempt()
-        addresses = self.cell.deal(command, addresses)
+        self.cell.tell(Message(command, groups))
         store = self.optimizer.store
         interim = command.interim
         first = store[command.version]
-        weights = first if interim is None else store.interim(interim)
-        self.become(Role.TRAINING, weights, command.team)
+        self.become(Role.TRAINING, first if interim is None else store.interim(interim))
         with self.timeline.span("train", self.step) as span:
             self.optimizer.updater.relieve()
-            images = self.node_store.fetch(addresses)
-            groups = [group for image in images for group in trajectories.decode(image)]
-            for group in groups:
-                group.step_reward_std = command.reward_std
+            passes = self._own_passes(command, groups)
             needs_first = interim is not None and self.config.train.importance_cap
-            self.trainer.accumulate(groups, first if needs_first else None)
-            prompts = sum(len(group.prompt_ids) for group in groups)
-            tokens = sum(train_tokens(group, self.algorithm) for group in groups)
+            self.trainer.accumulate(passes, first if needs_first else None)
+            tokens = [each.tokens if each else 0 for each in passes]
+            prompts = sum(each.prompt_tokens for each in passes if each)
             span.details = {
-                "groups": len(groups),
+                "passes": len(passes),
+                "seats": tokens,
                 "prompt_tokens": prompts,
-                "completion_tokens": tokens - prompts,
+                "completion_tokens": sum(tokens) - prompts,
             }
         self.cell.meet()
-        if self.cell.leads:
+        if self.cell.seat == 0:
             seconds = self.timeline.now() - span.start_s
-            self.mail.send(messages.Trained(self.cell.number, command.groups, seconds))
+            self.mail.send(messages.Trained(self.cell.engine, seconds))
+
+    def _own_passes(self, command: Train, listed: tuple[ToTrain, ...]) -> list[Pass | None]:
+        """Fetch the groups that this rank's seat needs, and cut its micro-batches out of them."""
+        seat = self.cell.seat
+        names = {batch.group for seats in command.rounds for batch in seats[seat]}
+        own = [each for each in listed if each.name in names]
+        images = self.node_store.fetch([each.address for each in own])
+        groups = {}
+        for each, image in zip(own, images, strict=True):
+            (group,) = trajectories.decode(image)
+            group.step_reward_std = command.reward_std
+            group.advantages = each.advantages
+            groups[each.name] = group
+        return self.cut.passes(command.rounds, seat, groups)
 
     def update(self, command: Update) -> None:
         self.before_update()

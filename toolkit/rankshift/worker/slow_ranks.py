@@ -7,7 +7,7 @@ import numpy as np
 
 _WORK = {
     "generate": ("prompt_tokens", "decode_steps", "decode_rows", "context_tokens"),
-    "train": ("groups", "prompt_tokens", "completion_tokens"),
+    "train": ("passes", "prompt_tokens", "completion_tokens"),
 }
 _FAR_SLOWER = 2.0
 # Less work than this says little.
@@ -15,12 +15,13 @@ _LEAST_S = 2.0
 _LEAST_SPANS = 4
 
 
-def slow_ranks(events: list[dict[str, Any]]) -> dict[int, str]:
+def slow_ranks(events: list[dict[str, Any]], shards: int = 1) -> dict[int, str]:
     """Return a sentence about each rank that a trace's events show to be slow."""
     found = {}
     for name, keys in _WORK.items():
         rows = _rows(events, name, keys)
-        if not rows:
+        # The ranks of a shard group wait for each other, so all take the time of the slowest.
+        if not rows or (name == "train" and shards > 1):
             continue
         table = np.array(rows)
         ranks = table[:, 0]

@@ -24,7 +24,7 @@ class Span:
     step: int
     start_s: float
     seconds: float = 0.0
-    details: dict[str, float] = field(default_factory=dict)
+    details: dict[str, Any] = field(default_factory=dict)
     """Amounts of work, from which the simulator learns costs, or a switch's timed parts."""
 
     @property
@@ -47,9 +47,7 @@ class Usage:
         end_s = max((s.end_s for s in spans if s.name == "update"), default=self.wall_seconds)
         # A job that was stopped has begun work that the next one will do again.
         spans = [span for span in spans if span.start_s < end_s]
-        resizes = [
-            span for span in spans if span.name == "switch" and "regroup" not in span.details
-        ]
+        resizes = [span for span in spans if span.name == "switch"]
         return Usage(
             end_s,
             self.rank_seconds + (end_s - self.wall_seconds) * len(spans_by_rank),
@@ -118,7 +116,7 @@ class Trace:
         for rank, spans in enumerate(spans_by_rank):
             new += [_event(rank, span) for span in spans]
         self._events += map(json.dumps, new)
-        for rank, finding in slow_ranks(new).items():
+        for rank, finding in slow_ranks(new, self._facts["shards"]).items():
             if rank not in self._known_slow:
                 self._known_slow.add(rank)
                 log.warning(f"{self._name(rank)} {finding}.")

@@ -43,6 +43,7 @@ class Optimizer:
         store: WeightStore,
         subgroups: list[Subgroup],
         updater: Updater,
+        shards: int,
     ) -> None:
         self._config = config.train
         self._world = world
@@ -51,7 +52,7 @@ class Optimizer:
         self.store = store
         self.subgroups = subgroups
         self.updater = updater
-        self._exchange = Exchange(config, world, tensors, store.layout, subgroups)
+        self._exchange = Exchange(config, world, tensors, store.layout, subgroups, shards)
         self.costs: dict[str, float] = {}
         """What the last update cost, for the trace."""
         self.applied = 0
