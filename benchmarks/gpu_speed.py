@@ -13,7 +13,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from rankshift.train.torch_trainer import TorchTrainer
+from rankshift.algorithm.presets import Algorithm
+from rankshift.comm.shard_group import ShardGroup
+from rankshift.train.cut import Cut, Pass
+from rankshift.train.setup import TrainingSetup
+from rankshift.train.trainer import Trainer
 from transformers import AutoModelForCausalLM, Qwen3Config
 
 import rankshift

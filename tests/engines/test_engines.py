@@ -315,7 +315,7 @@ def test_fixed_point_notices_what_the_cast_would_hide():
         total.clear()
         total.begin()
         total.add("weight", total.scale * torch.tensor([1.0, value, 2.0]))
-        total.check()
+        total.finish()
         return total.is_non_finite
 
     assert [add(value) for value in (float("nan"), 3.0, float("inf"))] == [True, False, True]

@@ -86,4 +86,6 @@ class Weights:
 def fingerprint(flat: torch.Tensor) -> int:
     """A checksum of a few thousand values from all over the weights."""
     odd_stride = (len(flat) // 4096) | 1
-    return zlib.crc32(flat[::odd_stride].float().cpu().numpy().tobytes())
+    # Memory that numpy has seen can never be resized, as that of a shard must be.
+    values = flat[::odd_stride].to("cpu", torch.float32, copy=True)
+    return zlib.crc32(values.numpy().tobytes())

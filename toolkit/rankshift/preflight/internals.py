@@ -29,26 +29,11 @@ _ALWAYS = (
 )
 _FOR_TOOLS = ("transformers.utils.chat_template_utils:get_json_schema",)
 _FOR_LORA = ("peft.tuners.tuners_utils:BaseTunerLayer.get_base_layer",)
-_STAGE_3 = "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3"
 _FOR_ZERO_3 = (
-    "torch.distributed.distributed_c10d:_update_default_pg",
-    "torch.distributed.distributed_c10d:_world.group_count",
-    "deepspeed:zero.Init._all_gather",
     "deepspeed:zero.Init._convert_to_deepspeed_param",
     "deepspeed:zero.Init._convert_to_zero_parameters",
-    "deepspeed:zero.Init.param_id",
-    "deepspeed.comm.comm:cdb",
     "deepspeed.comm.torch:build_shm_op",
-    "deepspeed.runtime.zero.linear:zero3_linear_wrap",
-    "deepspeed.runtime.zero.parameter_offload:DeepSpeedZeRoOffload._register_deepspeed_module",
-    "deepspeed.runtime.zero.parameter_offload:FWD_MODULE_STACK",
-    "deepspeed.runtime.zero.partitioned_param_coordinator:PartitionedParameterCoordinator"
-    "._PartitionedParameterCoordinator__params_to_release",
-    "deepspeed.runtime.zero.stage3:defragment",
-    f"{_STAGE_3}._create_fp32_partitions",
-    f"{_STAGE_3}._set_fp16_partitioned_groups_flat",
-    f"{_STAGE_3}.initialize_optimizer_states",
-    "deepspeed.utils.groups:_WORLD_GROUP",
+    "deepspeed.runtime.zero.parameter_offload:DeepSpeedZeRoOffload.partition_all_parameters",
 )
 
 

@@ -80,7 +80,7 @@ class Fsdp2Weights(ShardedWeights):
         return places
 
     def _watch_gathered(self, unit: torch.nn.Module, _: Any) -> None:
-        """Hook a unit's whole parameters. They exist from its first call on, and FSDP2 keeps them."""
+        """Hook a unit's whole parameters, which FSDP2 makes at its first call and then keeps."""
         for name, path in self._unwatched.pop(unit, {}).items():
             hand_over(self._total, name, unit.get_parameter(path))
 
@@ -91,8 +91,8 @@ class Fsdp2Weights(ShardedWeights):
         self._root.reshard()
         if any(parameter.grad is not None for parameter in self._sharded.values()):
             raise JobError(
-                f"the FSDP2 of torch {torch.__version__} has reduced a gradient that rankshift must "
-                "sum itself. Use train.backend=deepspeed, or the torch of env/pins.txt."
+                f"the FSDP2 of torch {torch.__version__} has reduced a gradient that rankshift "
+                "must sum itself. Use train.backend=deepspeed, or the torch of env/pins.txt."
             )
 
 

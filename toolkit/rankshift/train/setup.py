@@ -18,7 +18,7 @@ class TrainingSetup:
     """Whether the host has room for the sum of a cell that goes to rollout before the update."""
 
     def budget(self, micro_batch_tokens: int) -> int:
-        """Return the tokens that samples are put together up to. Cutting costs less than splitting."""
+        """Return the most tokens that samples are put together to. Cutting beats splitting."""
         return min(micro_batch_tokens, self.max_rank_tokens or micro_batch_tokens)
 
     def ranks_for(self, tokens: int) -> int:
