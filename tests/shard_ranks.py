@@ -101,6 +101,7 @@ def pretrained(model, dtype, base=False):
 
 def train(case, gpu):
     config, setup, device = case.config, case.setup, Device()
+    device.configure(1, bool(config.reproducible))
     dtype = device.dtype(config.model.dtype)
     model = Model(locate(config.model.name), dtype, device, False, config)
     weights, base = pretrained(model, dtype), pretrained(model, dtype, base=True)

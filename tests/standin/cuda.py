@@ -3,6 +3,8 @@
 import os
 from types import SimpleNamespace
 
+import torch
+
 from standin import NAME, gpu, graphs, streams
 from standin.gpu import thread
 from standin.tensors import index_of
@@ -54,6 +56,13 @@ def _free_and_total(device=None):
     return gpu.current.memory_bytes - gpu.current.reserved, gpu.current.memory_bytes
 
 
+def _resize(storage, size, resize=torch.UntypedStorage.resize_):
+    """FSDP2 frees a tensor's memory in this way, and keeps the tensor."""
+    if hasattr(storage, "block"):
+        storage.block.resize(size)
+    return resize(storage, size)
+
+
 def patches():
     runtime = SimpleNamespace(
         cudaHostRegister=_register,
@@ -92,5 +101,6 @@ def patches():
         # With a CUDA build of torch, this other interface would go on to ask the real driver.
         "torch.accelerator.is_available": lambda: False,
         "torch._C._host_emptyCache": lambda: None,
+        "torch.UntypedStorage.resize_": _resize,
         "torch.Tensor.record_stream": lambda tensor, stream: None,
     }

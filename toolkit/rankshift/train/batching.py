@@ -29,8 +29,9 @@ class Piece:
 
     @classmethod
     def filler(cls) -> "Piece":
-        """Make a piece of two tokens, for a pass whose result is not used."""
-        return cls(np.zeros(1, np.int32), [Example(TokenSequence.sampled([0], [0.0]), 0.0, 1)])
+        """Make a piece of three tokens, for a pass whose result is not used."""
+        # With a single query, a GPU would take attention's kernel for decoding.
+        return cls(np.zeros(2, np.int32), [Example(TokenSequence.sampled([0], [0.0]), 0.0, 1)])
 
     @property
     def sequences(self) -> list[TokenSequence]:
