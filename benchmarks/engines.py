@@ -16,6 +16,8 @@ import torch
 
 import rankshift
 from measure import medians
+from rankshift.algorithm.presets import Algorithm
+from rankshift.comm.shard_group import ShardGroup
 from rankshift.device import Device
 from rankshift.engines.engine import Request, RolloutEngine
 from rankshift.launch.local import ONE_HOST
@@ -25,7 +27,11 @@ from rankshift.models.weights import Weights
 from rankshift.samples.group import Group
 from rankshift.samples.sample import Sample
 from rankshift.samples.task import sample_seeds
-from rankshift.schedule.messages import GroupId, Team
+from rankshift.schedule.messages import GroupId
+from rankshift.train.batching import pieces_of
+from rankshift.train.cut import Pass
+from rankshift.train.setup import TrainingSetup
+from rankshift.train.trainer import Trainer
 
 GROUPS, SAMPLES, PROMPT, NEW = 2, 8, 96, 24
 
@@ -67,18 +73,17 @@ def bare_vllm(llm: object, batch: list[Request]) -> None:
         llm.step()
 
 
-def default_groups(device: Device, resources: ExitStack) -> object:
-    """As a job of one rank has them, so that vLLM and DeepSpeed can take turns."""
+def join_a_cell_of_one(device: Device, resources: ExitStack) -> None:
+    """Make torch's default group as a job of one rank does, for vLLM and DeepSpeed."""
     # MPI starts as these are imported.
     os.environ.update(ONE_HOST)
-    from rankshift.comm.default_groups import DefaultGroups
-
     from rankshift.comm.tensor_group import TensorGroup
     from rankshift.comm.world import World
 
     world = resources.enter_context(closing(World()))
     tensors = resources.enter_context(closing(TensorGroup(world, device, timeout_s=600)))
-    return resources.enter_context(closing(DefaultGroups(tensors, cell=(0,))))
+    tensors.make_default([0])
+    resources.callback(torch.distributed.destroy_process_group)
 
 
 def main(resources: ExitStack) -> None:
@@ -87,7 +92,7 @@ def main(resources: ExitStack) -> None:
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     (device := Device()).configure(threads=1, reproducible=False)
-    teams = default_groups(device, resources)
+    join_a_cell_of_one(device, resources)
     folder, numbers = locate(args.model), count(1)
     base = {
         "output": "-",
@@ -109,13 +114,13 @@ def main(resources: ExitStack) -> None:
         )
 
     def trainer(config: rankshift.Config, model: Model) -> object:
-        return pkgutil.resolve_name(config.train.traits.adapter)(model, config, {}, None, teams.use)
+        shards = ShardGroup(["here"], device=device.wire)
+        return Trainer(model, config, {}, TrainingSetup(), None, shards)
 
     model, plain = build(sampler, "rollout.engine=torch")
     flat = torch.zeros(model.layout.elements, dtype=model.module.dtype)
     model.read_pretrained(slice(0, len(flat)), flat)
     vllm = resources.enter_context(closing(build(sampler, "rollout.engine=vllm")[1]))
-    resources.callback(teams.end_teams)
     trainers = {
         f"{n} trainer": build(trainer, f"train.backend={n}")[1] for n in ("torch", "deepspeed")
     }
@@ -123,19 +128,19 @@ def main(resources: ExitStack) -> None:
 
     def switch(engine: object) -> None:
         engine.sleep()
-        team = [Team(next(numbers), (0,))] if engine in trainers.values() else []
-        engine.load(Weights(next(numbers), flat, model.layout), *team)
+        engine.load(Weights(next(numbers), flat, model.layout))
 
     everyone = {"torch engine": plain, "vLLM adapter": vllm} | trainers
     switch_s = medians({n: lambda e=e: switch(e) for n, e in everyone.items()}, args.repeats)
     groups = generate(plain, requests())
     for sample in (sample for group in groups for sample in group.samples):
         sample.reward = random.random()
+    passes = [Pass(list(pieces_of(group, Algorithm(), 4096, shares=True))) for group in groups]
     work = {
         "torch engine": lambda: generate(plain, requests()),
         "vLLM adapter": lambda: generate(vllm, requests()),
         "bare vLLM": lambda: bare_vllm(vllm.llm, requests()),
-        **{name: lambda t=t: t.accumulate(groups) for name, t in trainers.items()},
+        **{name: lambda t=t: t.accumulate(passes) for name, t in trainers.items()},
     }
     work_s = medians(work, args.repeats)
     print(f"measured on {device.name}, medians of {args.repeats}")

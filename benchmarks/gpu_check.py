@@ -114,7 +114,8 @@ def main() -> None:
         size = SIZES[args.size]
         bench = Bench(size, size.save(Path(scratch, "model")))
         parts = [partial(tests, Path(scratch)), partial(job, Path(scratch))]
-        for part in (*parts, bench.training, bench.update, bench.switch, bench.decoding):
+        parts += [bench.training, bench.host_activations]
+        for part in (*parts, bench.update, bench.switch, bench.decoding):
             name = getattr(part, "func", part).__name__
             gc.collect()
             torch.cuda.empty_cache()

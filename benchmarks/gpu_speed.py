@@ -1,4 +1,4 @@
-"""Training, decoding, the update and a role switch on one GPU, each beside its baseline.
+"""Training, activations on the host, decoding, the update and a switch, each beside its baseline.
 
 `gpu_check.py` runs these. The weights are random, so nothing is downloaded.
 """
@@ -7,21 +7,19 @@ import itertools
 import random
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import numpy as np
 import torch
-from rankshift.algorithm.presets import Algorithm
-from rankshift.comm.shard_group import ShardGroup
-from rankshift.train.cut import Cut, Pass
-from rankshift.train.setup import TrainingSetup
-from rankshift.train.trainer import Trainer
 from transformers import AutoModelForCausalLM, Qwen3Config
 
 import rankshift
 from measure import medians
+from rankshift.algorithm.presets import Algorithm
+from rankshift.comm.shard_group import ShardGroup
 from rankshift.config import RolloutConfig
 from rankshift.device import Device
 from rankshift.engines.engine import Request
@@ -38,8 +36,11 @@ from rankshift.samples.group import Group
 from rankshift.samples.sample import Sample
 from rankshift.samples.sequence import TokenSequence
 from rankshift.samples.task import sample_seeds
-from rankshift.train.batching import Example, Piece
+from rankshift.train.batching import Example, Piece, pieces_of
+from rankshift.train.cut import Pass
 from rankshift.train.logprobs import LogprobOptions, completion_logprobs
+from rankshift.train.setup import TrainingSetup
+from rankshift.train.trainer import Trainer
 
 # Dense bf16, by the makers' data sheets. The first name that matches counts.
 PEAK_TFLOPS = {"H100 PCIe": 756, "NVL": 835, "H100": 989, "H200": 989, "A100": 312}
@@ -106,15 +107,21 @@ class Bench:
         # Samples in a pass, for both sides. With more, transformers' logits would not fit.
         self.batch = 2 if self.device.memory_bytes > 70e9 else 1
 
-    def ours(self) -> tuple[Model, Any, Weights]:
+    def ours(self, checkpointing: Any = False) -> tuple[Model, Trainer, Weights]:
         model = Model(ModelFiles(self.folder), torch.bfloat16, self.device)
         flat = torch.zeros(model.layout.elements, dtype=torch.bfloat16, pin_memory=True)
         model.read_pretrained(slice(0, len(flat)), flat)
         model.load(weights := Weights(0, flat, model.layout))
         unused = {"output": "-", "steps": 1, "model": {"name": "-"}, "data": {"path": "-"}}
-        train = {"micro_batch_tokens": self.batch * self.size.tokens}
-        config = rankshift.load_config(unused | {"rewards": "-", "train": train})
-        return model, TorchTrainer(model, config, {}), weights
+        config = rankshift.load_config(unused | {"rewards": "-"})
+        setup = TrainingSetup(activation_checkpointing=checkpointing)
+        trainer = Trainer(model, config, {}, setup, None, ShardGroup())
+        trainer.load(weights)
+        return model, trainer, weights
+
+    def passes(self, group: Group) -> list[Pass]:
+        pieces = pieces_of(group, Algorithm(), self.batch * self.size.tokens, shares=True)
+        return [Pass([piece]) for piece in pieces]
 
     def plain(self) -> Any:
         return AutoModelForCausalLM.from_pretrained(self.folder, dtype=torch.bfloat16).cuda()
@@ -141,7 +148,8 @@ class Bench:
                 plain(input_ids=ids, labels=ids, use_cache=False).loss.backward()
             torch.backends.cuda.enable_cudnn_sdp(False)
 
-        work = {"rankshift": lambda: trainer.accumulate([group]), "transformers": baseline}
+        passes = self.passes(group)
+        work = {"rankshift": lambda: trainer.accumulate(passes), "transformers": baseline}
         seconds, size = medians(work, REPEATS), self.size
         # Without the logits that are computed twice, and with half of the attention's square.
         attention = size.layers * size.heads * size.head_size * size.tokens
@@ -160,6 +168,18 @@ class Bench:
             "share_of_peak": peak and tflops / peak,
             "share_of_peak_target": 0.4,
         }
+
+    def host_activations(self) -> dict[str, Any]:
+        """One sample of four times the usual length, with the layers' inputs on the host or not."""
+        length = 4 * self.size.tokens - PROMPT
+        logprobs = [-np.log(self.size.vocabulary)] * length
+        sequence = TokenSequence.sampled(self.ids(length), logprobs)
+        piece = Piece(np.array(self.ids(PROMPT)), [Example(sequence, 1.0, length)])
+        trainers = {"on the host": self.ours("host")[1], "on the GPU": self.ours(True)[1]}
+        work = {name: partial(each.accumulate, [Pass([piece])]) for name, each in trainers.items()}
+        seconds = medians(work, REPEATS)
+        sums = [each.gradient(slice(0, 2**14)) for each in trainers.values()]
+        return versus(seconds, 1 / 1.1, deviation_of(*sums)) | {"tokens": piece.tokens()}
 
     def decoding(self) -> dict[str, Any]:
         """`generate` takes minutes, so each side runs once, and is timed in windows of tokens."""
@@ -229,7 +249,8 @@ class Bench:
         updater = Updater(accelerator_for(self.device.torch), size, 1, residents=elements)
         states = states_of(updater.memory.arena([elements // 8] * 3), size, 0)
         for name in ("seconds", "seconds_with_a_gradient_to_park") * (REPEATS + 1):
-            trainer.accumulate([group])
+            trainer.load(weights)
+            trainer.accumulate(self.passes(group))
             if name == "seconds":
                 trainer.finish_step()
             updater.place(states, Traffic("in place"))

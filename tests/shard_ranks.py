@@ -178,7 +178,7 @@ def rank_main(rank, size, folder, cases, on_gpu):
 def main(folder):
     cases, on_gpu = pickle.loads((folder / "cases").read_bytes())
     # The ranks then need not each import these.
-    import torch.distributed.fsdp  # noqa: F401
+    import torch.distributed.fsdp
 
     for case in cases.values():
         Model(locate(case.config.model.name), torch.float32, Device(), False, case.config)

@@ -1,7 +1,7 @@
-"""Run under mpiexec, on GPUs or the stand-in: `watched.py CONFIG ...` runs each config in turn.
+"""Run under mpiexec, mostly on the stand-in GPU: `watched.py CONFIG ...` runs each config in turn.
 
-Each rank writes its GPU's peak, what that held after each switch, and the communicators that each
-of its teams made, to CONFIG.RANK.
+Each rank writes its GPU's peak, what that held after each switch, and how many communicators
+it has made while it served, to CONFIG.RANK.
 RANKSHIFT_TEST_NODES can name each rank's node.
 """
 
@@ -22,14 +22,16 @@ if nodes := os.environ.get("RANKSHIFT_TEST_NODES"):
     os.environ["SLURMD_NODENAME"] = nodes.split()[rank]
 
 
-def watch(self, role, version, team=None):
-    is_switch = self._role and (role, team) != (self._role, self._team)
-    is_new_team, earlier = team not in (None, self._team), len(made)
-    become(self, role, version, team)
-    if is_new_team:
-        teams.append((len(team.members), len(made) - earlier))
+def watch(self, role, version):
+    is_switch = self._role and role is not self._role
+    become(self, role, version)
     if is_switch:
         held.append((role, torch.cuda.memory_allocated() - before))
+
+
+def serve(self, serve=Worker.serve):
+    made.clear()
+    return serve(self)
 
 
 def count(*arguments, make=c10d._new_process_group_helper, **keywords):
@@ -38,12 +40,14 @@ def count(*arguments, make=c10d._new_process_group_helper, **keywords):
 
 
 Worker.become, c10d._new_process_group_helper, made = watch, count, []
+Worker.serve = serve
 before = 0
 for config in sys.argv[1:]:
-    held, teams = [], []
+    held = []
     rankshift.run(config)
-    seen = {"peak": torch.cuda.max_memory_allocated() - before, "held": held, "teams": teams}
+    seen = {"peak": torch.cuda.max_memory_allocated() - before, "held": held, "made": len(made)}
     gc.collect()
-    torch.cuda.reset_peak_memory_stats()
+    if torch.cuda.is_available():
+        torch.cuda.reset_peak_memory_stats()
     before = seen["left"] = torch.cuda.memory_allocated()
     Path(f"{config}.{rank}").write_text(json.dumps(seen))

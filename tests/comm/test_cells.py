@@ -1,4 +1,4 @@
-"""Real vLLM over two cells of two ranks, each of which changes role."""
+"""Real vLLM on four ranks, in cells that hold one engine or several, and change their role."""
 
 import pytest
 
@@ -13,14 +13,25 @@ RESIZING, ZERO = "ranks={policy: scripted, script: [2, 4]}", "train.backend=deep
 FIRST_DONE = "rollout={order: first_done, max_new_tokens: 30}"
 CASES = {
     "torch": ("wide_tied", RESIZING, "rollout.lag=0"),
-    "ZeRO-3, first done": ("wide_untied", RESIZING, ZERO, FIRST_DONE),
-    "experts, elastic": ("Qwen3-MoE",),
+    "ZeRO-3, first done": ("wide_untied", RESIZING, ZERO, FIRST_DONE, "train.shards=2"),
+    "two engines in a cell, experts, elastic": ("Qwen3-MoE", "train.shards=4"),
+    "engines of one rank, split, teacher": (
+        "wide_tied",
+        RESIZING,
+        "rollout={tensor_parallel: 1, max_new_tokens: 30, ignore_eos: true}",
+        "data.max_prompt_tokens=50",
+        "train={shards: 2, max_rank_tokens: 40, teacher: TEACHER}",
+    ),
 }
 
 
 @pytest.fixture(scope="module")
-def runs(make_config):
-    runs = {n: make_config(*CELLS, STEADY_ADAM, *c[1:], model=c[0]) for n, c in CASES.items()}
+def runs(make_config, tiny_model):
+    def make(model, *overrides):
+        filled = (each.replace("TEACHER", str(tiny_model())) for each in overrides)
+        return make_config(*CELLS, STEADY_ADAM, *filled, model=model)
+
+    runs = {name: make(*case) for name, case in CASES.items()}
     rope = make_config(*CELLS, "steps=1", model="Phi-3 with LongRoPE")
     jobs.run_together(4, [*runs.values(), rope], timeout=600)
     return runs | {"LongRoPE": rope}
@@ -35,7 +46,11 @@ def test_samples_and_gradients_are_those_of_one_process(runs, name):
         jobs.check_script(config, [2, 4, 2])
         spans = jobs.read(config, "trace.json")["traceEvents"]
         assert {span["tid"] for span in spans if span["name"] == "switch"} >= {0, 1}
-        assert {span["tid"] for span in spans if span["args"].get("groups")} >= {0, 2, 3}
+        assert {
+            span["tid"]
+            for span in spans
+            if span["args"].get("prompt_tokens") and span["name"] == "train"
+        } >= {0, 2, 3}
 
 
 @pytest.mark.parametrize("name", [*CASES, "LongRoPE"])

@@ -26,10 +26,10 @@ SETTINGS = (
 @pytest.fixture(scope="module")
 def runs(make_config):
     runs = {
-        (backend, trainers): make_config(
-            *SETTINGS, f"train.backend={backend}", f"ranks.script=[{trainers}]", model="wide_tied"
+        (shards, trainers): make_config(
+            *SETTINGS, f"train.shards={shards}", f"ranks.script=[{trainers}]", model="wide_tied"
         )
-        for backend in ("torch", "deepspeed")
+        for shards in (1, 2)
         for trainers in (2, 6)
     }
     job = jobs.start_python(8, "-c", ON_TWO_NODES, *map(jobs.config_file, runs.values()))
@@ -42,22 +42,22 @@ def updates(config):
     return [s for s in jobs.read(config, "trace.json")["traceEvents"] if s["name"] == "update"]
 
 
-@pytest.mark.parametrize("backend", ["torch", "deepspeed"])
-def test_a_rollout_rank_moves_its_own_gradients_and_its_share_of_its_nodes_weights(runs, backend):
-    config = runs[backend, 2]
+@pytest.mark.parametrize("shards", [1, 2])
+def test_a_rollout_rank_moves_its_own_gradients_and_its_share_of_its_nodes_weights(runs, shards):
+    config = runs[shards, 2]
     reference.check_run(config, *reference.replay(config, jobs.samples(config)), tolerance=1e-4)
     whole = 4 * reference.load_model(config.model.name).num_parameters()
     spans = updates(config)
     sampler = max(span["args"]["moved_bytes"] for span in spans if span["tid"] < 6)
     trainer = max(span["args"]["moved_bytes"] for span in spans if span["tid"] >= 6)
-    print(backend, sampler / (whole / 8 + whole / 4), trainer / whole)
+    print(shards, sampler / (whole / 8 + whole / 4), trainer / whole)
     assert sampler <= 1.2 * (whole / 8 + whole / 4)
 
     scenario, _ = forecast.load(jobs.Path(config.output), ())
     assert scenario.traffic.of_sampler(8) == pytest.approx(sampler, rel=0.15)
     assert scenario.traffic.of_trainer(8, 2) == pytest.approx(trainer, rel=0.1)
     # The costs come from this run, so only another split can test what they predict.
-    other = updates(runs[backend, 6])
+    other = updates(runs[shards, 6])
     most = max(span["args"]["moved_bytes"] for span in other)
     assert scenario.traffic.of_trainer(8, 6) == pytest.approx(most, rel=0.15)
     assert most != pytest.approx(trainer, rel=0.15)

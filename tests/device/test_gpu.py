@@ -31,6 +31,13 @@ def runs(make_config, gpus):
     ranks = f"ranks={{policy: scripted, script: [1, 3, 2], per_gpu: {math.ceil(3 / gpus)}}}"
     half, kl = (ranks, "steps=3", "checkpoint={every: 1, keep: 9}"), "train.kl_coef=0.5"
     exact = *half, "model.dtype=float32"
+    sharded = "ranks.script=[3]", "train={shards: 3, activation_checkpointing: host}"
+    split = (
+        "ranks.script=[2]",
+        "train={shards: 2, max_rank_tokens: 40}",
+        "data.max_prompt_tokens=50",
+        "rollout={max_new_tokens: 30, ignore_eos: true}",
+    )
     runs = {
         "float32": make_config(*exact),
         "KL": make_config(*exact, kl),
@@ -46,6 +53,8 @@ def runs(make_config, gpus):
             "data.shuffle=false",
         ),
         "resizing": make_config(*half, "reproducible=true"),
+        "sharded": make_config(*half, *sharded, "reproducible=true"),
+        "split": make_config(*exact, *sharded, *split),
     }
     runs["output"] = jobs.run_together(3, runs.values(), timeout=900)
     runs["alone"] = make_config("steps=3", "reproducible=true")
@@ -53,7 +62,7 @@ def runs(make_config, gpus):
     return runs
 
 
-@pytest.mark.parametrize("name", ["float32", "KL", "tools, LoRA", "long"])
+@pytest.mark.parametrize("name", ["float32", "KL", "tools, LoRA", "long", "split"])
 def test_a_gpu_job_has_the_gradient_of_one_cpu_process(runs, name):
     config = runs[name]
     assert jobs.read(config, "manifest.json")["hardware"]["device"] != "cpu"
@@ -77,6 +86,11 @@ def test_the_flash_kernel_gives_that_gradient_within_the_rounding_of_bfloat16(ru
 def test_bfloat16_is_the_default_and_gives_the_same_bits(runs):
     assert jobs.read(runs["resizing"], "model/config.json")["dtype"] == "bfloat16"
     assert jobs.learned(runs["resizing"]) == jobs.learned(runs["alone"])
+
+
+def test_three_shards_with_activations_on_the_host_give_those_bits_too(runs):
+    assert jobs.read(runs["sharded"], "trace.json")["otherData"]["shards"] == 3
+    assert jobs.learned(runs["sharded"]) == jobs.learned(runs["alone"])
 
 
 def test_the_gpu_takes_part_in_a_jobs_update(runs):
@@ -109,8 +123,10 @@ def test_the_engines_follow_each_update_through_changes_of_role(
 ):
     """Each rank has a GPU of its own, since vLLM watches a whole one. All is in bfloat16."""
     workers = min(gpus, 2)
+    shards = workers if ZERO in overrides else 1
     config = make_config(
-        f"ranks={{policy: scripted, script: [{workers}, 1]}}",
+        f"ranks={{policy: scripted, script: [{workers}, {shards}]}}",
+        f"train.shards={shards}",
         "checkpoint={every: 1, keep: 9}",
         "train.learning_rate=0.01",
         "model.dtype=bfloat16",

@@ -9,7 +9,6 @@ import pytest
 
 import jobs
 import rankshift
-import reference
 import standin
 import tiny
 from rankshift.models.files import locate
@@ -161,33 +160,31 @@ def test_the_memory_plan_is_within_15_percent_of_the_peak_and_never_under(peaks,
     check_plan(*peaks[name])
 
 
+SHARDED = {
+    "FSDP2": ("train.shards=2",),
+    "FSDP2, on the host": (
+        "train={shards: 2, activation_checkpointing: host}",
+        "reproducible=true",
+    ),
+    "ZeRO-3": ("train.shards=2", ZERO),
+    "ZeRO-3, recomputed": ("train={shards: 2, micro_batch_tokens: 100}", ZERO, RECOMPUTE),
+}
+
+
 @pytest.fixture(scope="module")
-def sharded(make_config, full):
-    script = "ranks.script=[2, 3, 1, 2]", "steps=4", "checkpoint={every: 1, keep: 9}"
-    small = RECOMPUTE, "train.micro_batch_tokens=100"
-    configs = [make_config(*RESIZING, *script, ZERO, KL, model="qwen2")]
-    configs += [
-        full("like_llama", ZERO, "ranks.trainers=2", "steps=2", *more) for more in ((), small)
+def sharded(full):
+    """The first of the three ranks is spare."""
+    configs = [
+        full("like_llama", "ranks.trainers=2", "steps=2", *each) for each in SHARDED.values()
     ]
-    return list(zip(configs, jobs.run_on_gpus(3, configs, standin.environment(3)), strict=True))
+    seen = jobs.run_on_gpus(3, configs, standin.environment(3))
+    return dict(zip(SHARDED, zip(configs, seen, strict=True), strict=True))
 
 
 @pytest.mark.engines
-def test_a_zero3_team_goes_2_3_1_2_under_nccls_rules(sharded):
-    config, _ = sharded[0]
-    assert [line["trainers"] for line in jobs.metrics(config)] == [2, 3, 1, 2]
-    reference.check_run(config, *reference.replay(config, jobs.samples(config)), tolerance=1e-4)
-
-
-@pytest.mark.engines
-def test_a_team_that_has_met_before_makes_no_communicator(sharded):
-    assert sharded[0][1][-1]["teams"] == [[2, 1], [3, 1], [1, 1], [2, 0]]
-
-
-@pytest.mark.engines
-@pytest.mark.parametrize("number", [1, 2])
-def test_the_memory_plan_holds_under_zero3_also_while_a_team_is_built(sharded, number):
-    check_plan(*sharded[number])
+@pytest.mark.parametrize("name", SHARDED)
+def test_the_memory_plan_holds_for_shards_also_while_they_are_made(sharded, name):
+    check_plan(*sharded[name])
 
 
 def test_the_demo_learns(tmp_path):
@@ -216,6 +213,7 @@ def test_the_command_for_a_real_gpu_runs_to_its_end_on_one_stand_in(tmp_path):
     assert (found["job"]["ranks_per_gpu"], found["job"]["trainers"]) == (3, [1, 3, 2, 1])
     sides = {
         "training": ("rankshift", "transformers"),
+        "host_activations": ("on the host", "on the GPU"),
         "decoding": ("rankshift", "generate"),
         "update": ("interleaved", "all on the CPU"),
     }

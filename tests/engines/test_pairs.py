@@ -15,6 +15,9 @@ import tiny
 
 pytestmark = pytest.mark.engines
 RESIZING = ("ranks={policy: scripted, script: [2, 1, 3]}", "checkpoint={every: 1, keep: 9}")
+# Of the three ranks, one is spare.
+TWO_SHARDS = ("train.shards=2", RESIZING[1])
+THREE_SHARDS = ("train.shards=3", RESIZING[1])
 VLLM, ZERO = "rollout.engine=vllm", "train.backend=deepspeed"
 LORA = "lora={rank: 4, alpha: 8}", "train={learning_rate: 1e-2, kl_coef: 0.5}"
 FIRST_DONE = "rollout={order: first_done, max_new_tokens: 30}", "rollout.temperature=0.3"
@@ -24,9 +27,9 @@ NGRAMS = (
 )
 CASES = {
     "torch, ZeRO-3": ("qwen2", ZERO, *RESIZING, "train={micro_batch_tokens: 20, kl_coef: 0.5}"),
-    "torch, ZeRO-3, inner updates": ("llama", ZERO, *RESIZING, *tiny.INNER_UPDATES, "steps=2"),
-    "torch, ZeRO-3, plain path": ("windowed", ZERO, *RESIZING, "steps=2"),
-    "torch, ZeRO-3, elastic": ("gpt2", ZERO, RESIZING[1], "train.activation_checkpointing=true"),
+    "torch, ZeRO-3, inner updates": ("llama", ZERO, *THREE_SHARDS, *tiny.INNER_UPDATES, "steps=2"),
+    "torch, ZeRO-3, plain path": ("windowed", ZERO, *TWO_SHARDS, "steps=2"),
+    "torch, FSDP2, inner updates": ("gpt2", *TWO_SHARDS, *tiny.INNER_UPDATES, "steps=2"),
     "vLLM, torch, tied": ("wide_tied", VLLM, *RESIZING, "rollout.temperature=0.7"),
     "vLLM, top-p": (
         "wide_tied",
@@ -36,13 +39,13 @@ CASES = {
         "steps=2",
     ),
     "vLLM, ZeRO-3, untied": ("wide_untied", VLLM, ZERO, *RESIZING, "rollout.lag=0"),
-    "vLLM, ZeRO-3, experts": ("Qwen3-MoE", VLLM, ZERO, *RESIZING, "steps=2"),
-    "vLLM, ZeRO-3, first done": ("wide_untied", VLLM, ZERO, *RESIZING, *FIRST_DONE),
+    "vLLM, ZeRO-3, experts": ("Qwen3-MoE", VLLM, ZERO, *THREE_SHARDS, "steps=2"),
+    "vLLM, FSDP2, first done": ("wide_untied", VLLM, *TWO_SHARDS, *FIRST_DONE),
     "vLLM, ZeRO-3, tools, LoRA": (
         "tools",
         VLLM,
         ZERO,
-        *RESIZING,
+        *THREE_SHARDS,
         *tiny.WITH_TOOLS,
         *LORA,
         "steps=3",
@@ -51,7 +54,7 @@ CASES = {
     "vLLM, replay, n-grams": (
         "wide_tied",
         VLLM,
-        *RESIZING,
+        *TWO_SHARDS,
         *FIRST_DONE,
         "reproducible=replay",
         NGRAMS,
@@ -79,8 +82,11 @@ def test_each_step_has_the_gradient_of_one_process_and_samples_of_the_right_vers
     config, samples = runs[name], jobs.samples(runs[name])
     steps, versions = reference.replay(config, samples)
     reference.check_run(config, steps, versions, tolerance=1e-4, sampler_tolerance=1e-3)
-    if "elastic" not in name:
+    shards = config.train.shards
+    if shards == "auto":
         jobs.check_script(config, [2, 1, 3, 2])
+    else:
+        assert {line["trainers"] for line in jobs.metrics(config)} == {shards}
     stale = []
     for sample in samples:
         own, other = (
@@ -91,7 +97,8 @@ def test_each_step_has_the_gradient_of_one_process_and_samples_of_the_right_vers
 
 
 def test_a_replay_of_vllms_samples_gives_the_same_bits_without_vllm(runs):
-    status, output = jobs.cli("reproduce", runs["vLLM, replay, n-grams"].output, "ranks.workers=1")
+    alone = "ranks.workers=1", "train.shards=1"
+    status, output = jobs.cli("reproduce", runs["vLLM, replay, n-grams"].output, *alone)
     assert (status, "the weights are the same bits" in output) == (0, True), output
 
 
@@ -126,15 +133,16 @@ with open(f"{sys.argv[1]}.{os.environ['PMI_RANK']}.seen", "w") as file:
 
 
 @pytest.mark.long
-def test_30_resizes_leak_no_memory_or_process_groups(make_config):
-    script = "ranks={policy: scripted, script: [2, 1, 3]}"
+@pytest.mark.parametrize("backend", ["torch", "deepspeed"])
+def test_30_resizes_leak_no_memory_or_process_groups(make_config, backend):
+    cells = "ranks.policy=colocated", f"train={{backend: {backend}, shards: 3}}"
     sizes = "rollout={prompts_per_step: 4, max_new_tokens: 2}", "offload.subgroup_size=auto"
-    config = make_config(ZERO, script, "steps=37", "scoring.processes=1", *sizes, model="wide_tied")
+    config = make_config(*cells, "steps=37", "scoring.processes=1", *sizes, model="wide_tied")
     status, output = jobs.finish(
         jobs.start_python(3, "-c", LEAKS, path := jobs.config_file(config))
     )
     assert (status, "Traceback" in output, "Warning" in output) == (0, False, False), output
-    assert [line["trainers"] for line in jobs.metrics(config)] == ([2, 1, 3] * 13)[:37]
+    assert jobs.summary(config)["resizes"] > 3 * 30
     for rank in range(3):
         seen = json.loads(Path(f"{path}.{rank}.seen").read_text())
         memory, files, threads, groups = (b - a for a, b in zip(seen[6], seen[36], strict=True))
