@@ -46,11 +46,7 @@ def test_samples_and_gradients_are_those_of_one_process(runs, name):
         jobs.check_script(config, [2, 4, 2])
         spans = jobs.read(config, "trace.json")["traceEvents"]
         assert {span["tid"] for span in spans if span["name"] == "switch"} >= {0, 1}
-        assert {
-            span["tid"]
-            for span in spans
-            if span["args"].get("prompt_tokens") and span["name"] == "train"
-        } >= {0, 2, 3}
+        assert {span["tid"] for span in spans if span["args"].get("passes")} >= {0, 2, 3}
 
 
 @pytest.mark.parametrize("name", [*CASES, "LongRoPE"])

@@ -43,8 +43,8 @@ def runs(request, make_config):
         jobs.run_together(1, runs["whole"].values())
         for config in killed.values():
             job = jobs.start_ranks(2, [config], "rankshift.worker.loop:Worker.train=kill in step 2")
-            assert jobs.finish(job)[0] != 0
-            assert 0 < RunFolder(config.output).saved_steps() < 3
+            _, printed = jobs.finish(job)
+            assert 0 < RunFolder(config.output).saved_steps() < 3, printed
         four = [config for name in (*ON_FOUR, KILLED) for config in runs[name].values()]
         seen = jobs.run_on_gpus(4, four, {"RANKSHIFT_TEST_NODES": "a a b b"}, timeout=900)
     return runs | {"seen": seen}

@@ -95,15 +95,15 @@ class Exchange:
         total = self._tensors.on_wire(self._nothing).new_zeros(own.size if own else 0)
         for turn in range(len(shard_groups)):
             senders = {
-                subgroup: shard_groups[(at // size + turn) % len(shard_groups)]
+                subgroup.owner: shard_groups[(at // size + turn) % len(shard_groups)]
                 for at, subgroup in enumerate(subgroups)
             }
-            parts = {s.owner: trainer.gradient(s.span) for s in subgroups if me in senders[s]}
-            values, to = self._joined(parts)
+            sent = [subgroup for subgroup in subgroups if me in senders[subgroup.owner]]
+            values, to = self._joined({s.owner: trainer.gradient(s.span) for s in sent})
             if own is None:
                 self._tensors.swap(values, to, {})
             else:
-                self._add_shards(total, own, values, to, senders[own])
+                self._add_shards(total, own, values, to, senders[me])
         if own is not None:
             yield own, total
 
