@@ -135,5 +135,8 @@ def _step_s(state: State) -> float:
 
 def _is_cheap(state: State) -> bool:
     """Whether a switch has been measured, and takes so little that ranks can move freely."""
+    # A cell that may not come back before the update pays far more than the switch.
+    if not state.plan.may_leave_in_mid_step:
+        return False
     switch_s = state.rates.switch_s
     return bool(switch_s.units) and 2 * switch_s.value <= _CHEAP_SHARE * _step_s(state)

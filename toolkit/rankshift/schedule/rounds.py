@@ -59,8 +59,9 @@ class Deal:
         self.taken: set[int] = set()
         """The places in `waiting` of the round's micro-batches."""
         self._seat_one_each(first)
-        if most_tokens:
+        if most_tokens and depth > 1:
             self._deepen(depth)
+        if most_tokens and seats > 1:
             self._level()
 
     @property
@@ -112,7 +113,10 @@ class Deal:
 
     def _filler(self, each: _Pass, gap: float) -> int | None:
         """Find the dearest micro-batch that costs at most `gap`, and fits into this pass."""
+        # No micro-batch with more tokens than are left can fit, and cost grows with tokens.
         most_cost = min(gap, (self._most_tokens - each.tokens) * each.cost / each.tokens)
+        if most_cost < self._waiting[-1].seat_cost:
+            return None
         start = bisect_left(self._waiting, -most_cost, key=dearest_first)
         for place in self._places_from(start, len(self.taken) + _MOST_TRIES):
             if place not in self.taken and each.has_room_for(
