@@ -265,7 +265,12 @@ class Coordinator:
         return close
 
     def _next_deal(self) -> Deal | None:
-        return self._training.next_deal(self._samples_are_under_way)
+        """Return the next round, unless it had better wait for samples that are under way."""
+        deal, not_before = self._training.next_deal()
+        if not_before > self.state.now and self._samples_are_under_way:
+            self.wake_at = min(self.wake_at, not_before)
+            return None
+        return deal
 
     def _recruit(self, role: Role) -> tuple[Rank, Role, str] | None:
         """Ask the policy which cell takes this role's next work now, and why."""

@@ -70,6 +70,11 @@ class Rates:
     def note_started(self, step: int, now: float) -> None:
         self._started_at.setdefault(step, now)
 
+    def pass_s(self, tokens: float) -> float:
+        """How long a cell takes to train on so many tokens once. It is endless until measured."""
+        rate = self._train_s_per_token
+        return tokens * rate.value if rate.units else math.inf
+
     def training_s(self, tokens: float) -> float:
         return self._epochs * tokens * self._train_s_per_token.value
 

@@ -67,8 +67,12 @@ class Deal:
     @property
     def evenness(self) -> float:
         """The share of the ranks' time that goes to arithmetic, and not to waiting."""
-        work = sum(each.cost * each.ranks for each in self._passes)
-        return work / (self._seats * self._dearest_cost)
+        return self._work / (self._seats * self._dearest_cost)
+
+    @property
+    def waste(self) -> float:
+        """The cost of the arithmetic that the ranks could have done while they wait."""
+        return self._seats * self._dearest_cost - self._work
 
     def round(self) -> Round:
         seats = []
@@ -76,6 +80,10 @@ class Deal:
         for each in sorted(self._passes, key=lambda each: -each.ranks):
             seats += [tuple(batch.id for batch in each.batches)] * each.ranks
         return (*seats, *[()] * (self._seats - len(seats)))
+
+    @property
+    def _work(self) -> float:
+        return sum(each.cost * each.ranks for each in self._passes)
 
     @property
     def _dearest_cost(self) -> float:

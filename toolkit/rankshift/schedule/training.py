@@ -9,7 +9,7 @@ from rankshift.schedule.messages import BatchId, GroupId, Role, Round, Scored, T
 from rankshift.schedule.rounds import Batch, Deal, dearest_first
 from rankshift.schedule.state import Rank, State
 
-# While more micro-batches are on their way, a round waits until it is at least this even.
+# While more micro-batches are on their way, a round that is less even waits for them.
 _EVEN_ENOUGH = 0.9
 # How many of the dearest micro-batches are tried as the leader of an even round.
 _MOST_LEADERS = 16
@@ -33,8 +33,9 @@ class Training:
         self._batch_counts: dict[GroupId, int] = {}
         self._under_way: defaultdict[int, deque[_Taken]] = defaultdict(deque)
         """By cell, the rounds that it has not reported, oldest first."""
-        self._deals: dict[bool, Deal | None] = {}
-        """What `next_deal` has answered since the waiting micro-batches last changed."""
+        self._offered_at = 0.0
+        self._next: tuple[Deal, bool] | None = None
+        """The next round and whether it is even enough, until the waiting micro-batches change."""
 
     @property
     def is_done(self) -> bool:
@@ -44,23 +45,26 @@ class Training:
     def offer(self, event: Scored) -> None:
         """Let the trainers have a group of the coming update."""
         self.unscored -= 1
+        self._next = None
         if not event.batches:
             return
         self._state.ready[event.group] = len(event.batches)
         self._batch_counts[event.group] = len(event.batches)
         for number, size in enumerate(event.batches):
             insort(self._waiting, Batch(BatchId(event.group, number), size), key=dearest_first)
-        self._deals.clear()
+        self._offered_at = self._state.now
 
-    def next_deal(self, more_may_come: bool) -> Deal | None:
-        """Return the next round, or None if it had better wait for more micro-batches.
+    def next_deal(self) -> tuple[Deal, float]:
+        """Return the next round, and the time until which it should wait for a better one.
 
-        `more_may_come` says that some event is sure to follow, so that waiting cannot deadlock.
+        An uneven round waits for more micro-batches as long as its ranks would wait inside it.
         """
-        may_wait = more_may_come and self.unscored > 0
-        if may_wait not in self._deals:
-            self._deals[may_wait] = self._even_deal() if may_wait else self._deal(0)
-        return self._deals[may_wait]
+        if self._next is None:
+            self._next = self._best_deal()
+        deal, is_good = self._next
+        if is_good:
+            return deal, 0.0
+        return deal, self._offered_at + self._state.rates.pass_s(deal.waste)
 
     def take(self, deal: Deal, rank: Rank) -> Round:
         """Count a round as this cell's."""
@@ -76,7 +80,7 @@ class Training:
             if not state.ready[group]:
                 del state.ready[group]
                 del self._batch_counts[group]
-        self._deals.clear()
+        self._next = None
         self._under_way[rank.index].append(_Taken(cost, groups))
         state.untaken_tokens -= cost / self._plan.epochs
         state.trainers.add(rank.index)
@@ -91,12 +95,16 @@ class Training:
         rank.training -= 1
         self._state.rates.note_trained(event.seconds, taken.cost, taken.groups)
 
-    def _even_deal(self) -> Deal | None:
-        for first in range(min(len(self._waiting), _MOST_LEADERS)):
+    def _best_deal(self) -> tuple[Deal, bool]:
+        """Return the dearest even round and True, or else the dearest round and False."""
+        dearest = self._deal(0)
+        if not self.unscored or dearest.evenness >= _EVEN_ENOUGH:
+            return dearest, True
+        for first in range(1, min(len(self._waiting), _MOST_LEADERS)):
             deal = self._deal(first)
             if deal.evenness >= _EVEN_ENOUGH:
-                return deal
-        return None
+                return deal, True
+        return dearest, False
 
     def _deal(self, first: int) -> Deal:
         plan = self._plan

@@ -1,6 +1,7 @@
 """Learns a simulator's costs and load from a finished run."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
 from itertools import combinations
 from statistics import mean, median
@@ -13,6 +14,7 @@ from rankshift.errors import InputError
 from rankshift.samples.group import Group
 from rankshift.samples.sample import Sample
 from rankshift.samples.sequence import TRAINED
+from rankshift.schedule.cells import Cells
 from rankshift.simulate.scenario import OF_TRAIN, GroupShape, Steps
 from rankshift.storage import code, files
 from rankshift.storage.archives import read_archive
@@ -29,10 +31,14 @@ _GENERATE = {
     "decode_context_token": "context_tokens",
 }
 _TRAIN = {
+    # Only the traces of earlier releases count groups.
     "train_group": "groups",
+    "train_pass": "passes",
     "train_prompt_token": "prompt_tokens",
     "train_completion_token": "completion_tokens",
 }
+# What a scenario takes over from the facts in a trace, where they are there.
+_FACTS = ("parameters", "weight_bytes", "shards", "max_rank_tokens", "may_leave_in_mid_step")
 
 
 def scenario_of(folder: RunFolder) -> dict[str, Any]:
@@ -44,17 +50,17 @@ def scenario_of(folder: RunFolder) -> dict[str, Any]:
     trace = files.read_json(folder.trace)
     hardware = manifest["hardware"]
     facts = trace["otherData"]
-    sizes = {name: facts[name] for name in ("parameters", "weight_bytes") if name in facts}
-    return sizes | {
+    known = {name: facts[name] for name in _FACTS if name in facts}
+    cells = Cells(hardware["workers"], facts.get("shards", 1), config.rollout.tensor_parallel)
+    return known | {
         "workers": hardware["workers"],
         "ranks_per_node": math.ceil(hardware["workers"] / hardware["nodes"]),
         "steps": config.steps,
         "reproducible": config.reproducible,
-        "shards": facts.get("shards", 1),
         **config.train.model_dump(include=OF_TRAIN),
         "rollout": config.rollout.model_dump(),
         "ranks": {"policy": config.ranks.policy},
-        "costs": _costs(trace, hardware["workers"]),
+        "costs": _costs(trace, cells),
         "cache_tokens": facts.get("cache_tokens"),
     }
 
@@ -87,14 +93,15 @@ def _turns_of(sample: Sample) -> int:
     return max(1, sum(is_sampled for is_sampled, _ in stretches))
 
 
-def _costs(trace: dict[str, Any], workers: int) -> dict[str, float]:
+def _costs(trace: dict[str, Any], cells: Cells) -> dict[str, float]:
     def spans(name: str) -> Spans:
         events = (event for event in trace["traceEvents"] if event["name"] == name)
         return [(event["args"], event["dur"] / 1e6) for event in events]
 
     facts = trace["otherData"]
     generating = spans("generate")
-    training = spans("train")
+    training = _of_shard_groups(trace, cells) if cells.shards > 1 else spans("train")
+    training = [(work, seconds) for work, seconds in training if work.get("completion_tokens")]
     # Two short measurements must hold their own against the whole run's.
     steps = sum(work.get("decode_steps", 0) for work, _ in generating) / 4 or 1
     probes = []
@@ -105,8 +112,46 @@ def _costs(trace: dict[str, Any], workers: int) -> dict[str, float]:
     return {
         **_match_total(_fit(generating + probes, _GENERATE), generating, _GENERATE),
         **_match_total(_fit(training, _TRAIN), training, _TRAIN),
-        **_of_updates(spans("update"), facts.get("parameters", 0) / workers),
+        **_of_updates(spans("update"), facts.get("parameters", 0) / cells.ranks),
         "switch": median(switches) if switches else 0.0,
+    }
+
+
+def _of_shard_groups(trace: dict[str, Any], cells: Cells) -> Spans:
+    """Join the training spans that the ranks of a shard group went through together."""
+    by_rank: defaultdict[int, list[dict[str, Any]]] = defaultdict(list)
+    for event in trace["traceEvents"]:
+        if event["name"] == "train" and "seats" in event["args"]:
+            by_rank[event["tid"]].append(event)
+    joined = []
+    for first in range(cells.spare_ranks, cells.ranks, cells.shards):
+        latest_first = [reversed(by_rank[rank]) for rank in range(first, first + cells.shards)]
+        for events in zip(*latest_first, strict=False):
+            start_us = max(event["ts"] for event in events)
+            ends_us = [event["ts"] + event["dur"] for event in events]
+            rounds = {len(event["args"]["seats"]) for event in events}
+            # An earlier attempt at the run may have had other cells.
+            if start_us > min(ends_us) or len(rounds) > 1:
+                break
+            work = _of_dearest_seats([event["args"] for event in events])
+            joined.append((work, (max(ends_us) - start_us) / 1e6))
+    return joined
+
+
+def _of_dearest_seats(of_ranks: list[dict[str, Any]]) -> dict[str, float]:
+    """The work that sets a shard group's time: that of each round's fullest seat."""
+    rounds = len(of_ranks[0]["seats"])
+    prompt_tokens = 0.0
+    completion_tokens = 0.0
+    for number in range(rounds):
+        fullest = max(of_ranks, key=lambda work: work["seats"][number])
+        share = fullest["seats"][number] / (sum(fullest["seats"]) or 1)
+        prompt_tokens += share * fullest["prompt_tokens"]
+        completion_tokens += share * fullest["completion_tokens"]
+    return {
+        "passes": rounds,
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
     }
 
 

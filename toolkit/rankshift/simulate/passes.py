@@ -25,7 +25,7 @@ class CellTime(NamedTuple):
 
 
 def cut(group: GroupShape, scenario: Scenario) -> list[MicroBatch]:
-    """Cut a group as train/batching.py does. Each micro-batch computes the prompt again."""
+    """Cut a group as train/cut.py does. Each micro-batch computes the prompt again."""
     if not group.informative:
         return []
     prompt = group.prompt_tokens
