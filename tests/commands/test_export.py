@@ -20,7 +20,7 @@ from rankshift.chat.tokenizer import Tokenizer
 from rankshift.device import Device
 from rankshift.models import files
 from rankshift.models.export import export, export_to, have_trained_the_same
-from rankshift.models.loading import load_module
+from rankshift.models.loading import Pretrained
 from rankshift.models.module import Model
 from rankshift.models.rounding import rounded
 from rankshift.storage.run_folder import RunFolder
@@ -33,9 +33,16 @@ def trained(make_config, source, *overrides, dtype=torch.float32):
     config = make_config(f"model.name={source}", *overrides)
     found = files.locate(config.model.name, revision=config.model.revision)
     model = Model(found, dtype, Device(), run=config)
+    model.pretrained.finish()
     for parameter in model.parameters.values():
         parameter.data = parameter.data + 0.05 * torch.randn_like(parameter)
     return config, model, Tokenizer(found, config).backend
+
+
+def load_module(found, classifies=False, dtype=torch.float32):
+    pretrained = Pretrained(found, dtype, classifies)
+    pretrained.finish()
+    return pretrained.module
 
 
 def logits(model):
@@ -74,7 +81,7 @@ def test_rounding_keeps_a_change_on_average_and_errs_by_less_than_a_gap(share_of
 
 @pytest.mark.parametrize("classifies", [False, True])
 def test_a_small_adapter_that_comes_in_is_not_rounded_away(tiny_model, tmp_path, classifies):
-    """The policy, a teacher and a reward model all load through `load_module`."""
+    """The policy, a teacher and a reward model all load through `Pretrained`."""
     source = tiny.save_classifier("llama", tmp_path / "base") if classifies else tiny_model()
 
     def weights(model):

@@ -112,6 +112,7 @@ class Trained:
         """The last version, as the trainer reads it."""
         config = self.config
         model = Model(locate(config.model.name), torch.bfloat16, Device(), run=config)
+        model.pretrained.finish()
         for name, values in jobs.saved(config, 30, "master").items():
             model.parameters[name].data.copy_(values)
         found = []

@@ -23,6 +23,7 @@ def test_a_layer_keeps_a_change_far_below_its_rounding_and_has_pefts_gradients(
 ):
     config = make_config("lora={rank: 4, alpha: 8}", model=family)
     model = Model(locate(config.model.name), torch.bfloat16, Device(), run=config)
+    model.pretrained.finish()
     ours = model.module.get_submodule(name)
     pefts = reference.with_adapter(reference.load_model(config.model.name), config)
     pefts = pefts.get_submodule(name).double()
@@ -61,6 +62,7 @@ def test_the_trainer_and_the_merge_agree_however_far_training_has_gone(
     """To a tenth of the change, or to bfloat16's noise. The least change is in units of that."""
     config = make_config("lora={rank: 16, alpha: 16}", model="wide_untied")
     model = Model(locate(config.model.name), torch.bfloat16, Device(), run=config)
+    model.pretrained.finish()
     model.module.set_attn_implementation("sdpa")
     ids = torch.randint(3, 200, (4, 30))
 
@@ -91,6 +93,7 @@ def test_a_merge_is_the_same_bits_for_vllm_and_the_export_on_any_threads(make_co
     for threads in (1, 2):
         torch.manual_seed(0)
         model = Model(locate(config.model.name), torch.bfloat16, Device(), run=config)
+        model.pretrained.finish()
         for parameter in model.parameters.values():
             parameter.data.normal_(std=0.01)
         with model.adapter.taken_out():

@@ -16,6 +16,13 @@ from rankshift.errors import InputError, first_line
 from rankshift.storage import files
 
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin", "adapter_model.*")
+# transformers takes the first of these that a folder has.
+_ENTRIES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 SMALL_FILES = ("*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt")
 # Trainer leaves these beside a model. Nothing reads them, and some mirrors list but lack them.
 LOGS = ("_results.json", "trainer_state.json")
@@ -78,6 +85,20 @@ def read_tensors(path: Path) -> dict[str, Any]:
         else:
             # The oldest files are no zip archives, and cannot be mapped.
             tensors |= torch.load(shard, "cpu", weights_only=True, mmap=is_zipfile(shard))
+    return tensors
+
+
+def read_checkpoint(folder: Path, named: str | None) -> dict[str, Any]:
+    """Map just those tensors that `from_pretrained` reads. A config may have `named` their file."""
+    choices = [named] if named else _ENTRIES
+    entry = next(folder / name for name in choices if (folder / name).is_file())
+    shards = [entry]
+    if entry.suffix == ".json":
+        names = set(files.read_json(entry)["weight_map"].values())
+        shards = [folder / name for name in sorted(names)]
+    tensors: dict[str, Any] = {}
+    for shard in shards:
+        tensors |= read_tensors(shard)
     return tensors
 
 

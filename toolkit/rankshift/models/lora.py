@@ -1,8 +1,9 @@
 """LoRA through peft, tested with version 0.22."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -116,12 +117,42 @@ def _target_modules(module: Any, targets: list[str]) -> Any:
 
 def merged_with(module: Any, adapter: Path) -> Any:
     """Return the module with the adapter in this folder merged into its weights."""
+    return _merge(_adapted(module, adapter)).requires_grad_()
+
+
+def merges(
+    module: Any, adapter: Path
+) -> list[tuple[torch.nn.Parameter, Callable[[torch.Tensor], torch.Tensor]]]:
+    """List the matrices that a plain LoRA adapter changes, each with the function that does it."""
+    adapted = _adapted(module, adapter)
+    found: list[Any] = []
+    for owner, layer in module.named_modules():
+        if hasattr(layer, "lora_A"):
+            layer.lora_A.float()
+            layer.lora_B.float()
+            found.append((layer.base_layer.weight, partial(_merged_matrix, owner, layer)))
+    adapted.unload().requires_grad_()
+    return found
+
+
+def _merged_matrix(owner: str, layer: Any, values: torch.Tensor) -> torch.Tensor:
+    """Return these values with a layer's adapter added as `_merge` adds it."""
+    weight = layer.base_layer.weight
+    held = weight.data
+    weight.data = values.to(torch.float32, copy=True)
+    layer.merge()
+    exact = weight.data
+    weight.data = held
+    layer.merged_adapters.clear()
+    return rounded(exact, values.dtype, f"{owner}.weight")
+
+
+def _adapted(module: Any, adapter: Path) -> Any:
     import peft
 
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Found missing adapter keys")
-        adapted = peft.PeftModel.from_pretrained(module, str(adapter), torch_device="cpu")
-    return _merge(adapted).requires_grad_()
+        return peft.PeftModel.from_pretrained(module, str(adapter), torch_device="cpu")
 
 
 def _merge(adapted: Any) -> Any:

@@ -10,7 +10,7 @@ from rankshift.config import Config
 from rankshift.device import Device, upload
 from rankshift.errors import JobError
 from rankshift.models.files import ModelFiles
-from rankshift.models.loading import load_module
+from rankshift.models.loading import Pretrained
 from rankshift.models.long_rope import switch_length
 from rankshift.models.lora import Adapter, plain_name
 from rankshift.models.routing import Routing
@@ -35,14 +35,16 @@ class Model:
         run: Config | None = None,
         classifies: bool = False,
     ) -> None:
-        """Load the model. `run` is the config of the run that trains it, if one does."""
+        """Build the module, with blank parameters. `run` is the run that trains it, if one does."""
         self.device = device
         self._serves_both_roles = serves_both_roles
         self.files = files
         self.folder = files.folder
         lora = run if run and run.lora.rank else None
-        self.module = load_module(files, classifies, dtype=dtype)
-        self.why_padded = "it is a classifier" if classifies else try_sharing(self.module)
+        self.pretrained = Pretrained(files, dtype, classifies)
+        self.module = self.pretrained.module
+        with self.pretrained.layer_by_layer():
+            self.why_padded = "it is a classifier" if classifies else try_sharing(self.module)
         self.shares_prompts = not self.why_padded
         if self.shares_prompts:
             device.tune(self.module)
@@ -80,10 +82,10 @@ class Model:
             if start < stop:
                 in_out = slice(start - span.start, stop - span.start)
                 in_parameter = slice(start - place.start, stop - place.start)
-                out[in_out] = parameters[name].detach().reshape(-1)[in_parameter]
+                out[in_out] = self.pretrained.read(parameters[name]).reshape(-1)[in_parameter]
 
     def rest_on(self, base: Weights) -> None:
-        """Under LoRA, take the model's own weights from here, and drop this rank's copy."""
+        """Under LoRA, take the model's own weights from here, and not from its files."""
         self.base = base if self.adapter else None
         self._place_base(torch.device("cpu"))
 
@@ -166,6 +168,7 @@ class Model:
     def _point_at(self, flat: torch.Tensor) -> None:
         for name, view in self.layout.views(flat):
             self.parameters[name].data = view
+        self.pretrained.finish()
 
     @property
     def routing(self) -> Routing:

@@ -3,13 +3,12 @@
 So a rank needs no room for the model, and no change of role.
 """
 
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import torch
-from transformers.modeling_layers import GradientCheckpointingLayer
 
+from rankshift.models.loading import layers
 from rankshift.models.module import Model
 from rankshift.models.weights import Weights
 
@@ -21,22 +20,10 @@ def stream(model: Model, weights: Weights) -> None:
     device = model.device.torch
     for buffer in model.module.buffers():
         buffer.data = buffer.to(device)
-    for layer, parameters in _layers(model.module):
+    for layer, parameters in layers(model.module):
         at_rest = [(parameter, parameter.data) for parameter in parameters]
         layer.register_forward_pre_hook(partial(_place, at_rest, device))
         layer.register_forward_hook(partial(_place, at_rest, torch.device("cpu")))
-
-
-def _layers(module: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, list[Any]]]:
-    """Yield each module that moves to the device as one, with its parameters."""
-    # A layer may use a child's weights without calling the child.
-    is_whole = isinstance(module, GradientCheckpointingLayer)
-    parameters = list(module.parameters(recurse=is_whole))
-    if parameters:
-        yield module, parameters
-    if not is_whole:
-        for child in module.children():
-            yield from _layers(child)
 
 
 def _place(at_rest: list[tuple[Any, torch.Tensor]], device: torch.device, *_: Any) -> None:
