@@ -25,6 +25,7 @@ from rankshift.samples.group import Group
 from rankshift.samples.sample import Sample
 from rankshift.samples.sequence import TokenSequence
 from rankshift.samples.task import ONE_TURN, Task
+from rankshift.schedule.messages import BatchSize
 
 RANKS = 3
 STEPS = 3
@@ -42,6 +43,14 @@ class MadeUpTasks:
     def at(self, step: int, position: int, draw: int) -> Task:
         seeds = list(range(SAMPLES_PER_PROMPT))
         return Task(ONE_TURN, step, position, position, seeds, prompt="word " * PROMPT_TOKENS)
+
+
+class WholeGroups:
+    """Takes the place of a model's cut: each group is one micro-batch."""
+
+    def sizes(self, group: Group) -> tuple[BatchSize, ...]:
+        tokens = PROMPT_TOKENS + sum(sample.trained_tokens for sample in group.samples)
+        return (BatchSize(tokens, tokens),)
 
 
 def made_up_group(task: Task, tokens: int) -> Group:
@@ -92,7 +101,8 @@ def run_rank(options: argparse.Namespace) -> None:
     mail = WorkerMail(world.comm)
     failures = Failures(None, world)
     store = NodeStore(world, mail)
-    scoring = ScoringPipeline(config, Algorithm.of(config), [], [], store, mail.send, failures)
+    algorithm = Algorithm.of(config)
+    scoring = ScoringPipeline(config, algorithm, WholeGroups(), [], [], store, mail.send, failures)
     server = Server(mail, store, None, failures, is_awaited=False)
     server.start()
     if world.rank == 0:
@@ -120,10 +130,10 @@ def run_rank(options: argparse.Namespace) -> None:
                         time.sleep(max(0, done_at - time.perf_counter()))
                         mail.send(messages.Generated(world.rank, group_s, (part,)))
                         scoring.submit(part.group, group)
-                case messages.Train(groups):
-                    for image in store.fetch(message.payload):
+                case messages.Train():
+                    for image in store.fetch([each.address for each in message.payload]):
                         trajectories.decode(image)
-                    mail.send(messages.Trained(world.rank, groups, 0.01))
+                    mail.send(messages.Trained(world.rank, 0.01))
                 case messages.Update(step) if world.rank == 1:
                     gap = "sampling/sampling_logp_difference/mean"
                     mail.send(

@@ -135,12 +135,33 @@ def test_a_browser_sees_the_same_page(make_run, tmp_path):
     check_page(subprocess.run(command, capture_output=True, text=True, timeout=120).stdout)
 
 
+def test_a_sharded_runs_costs_are_those_of_the_seats_that_others_waited_for(make_run):
+    # A pass costs 0.3 s, and tokens cost what they do in SPANS. Rank 1 is 1 s late each time.
+    rounds = [((25, 10), (0, 0)), ((5, 5), (25, 20)), ((50, 10), (10, 10)), ((0, 0), (80, 40))]
+    spans = [each for each in SPANS if each["name"] != "train"]
+    for number, seats in enumerate(rounds):
+        seconds = 0.3 + max(0.02 * prompt + 0.05 * completion for prompt, completion in seats)
+        for rank, (prompt, completion) in enumerate(seats):
+            work = {"prompt_tokens": prompt, "completion_tokens": completion}
+            work |= {"passes": 1, "seats": [prompt + completion]}
+            spans.append(span(rank, "train", 10 * number + rank, seconds + 1 - rank, **work))
+    folder = make_run("run")
+    facts = {"decode_probes": [], "shards": 2}
+    folder.trace.write_text(json.dumps({"traceEvents": spans, "otherData": facts}))
+    scenario, _ = forecast.load(folder.root, [])
+    costs = scenario.costs
+    assert scenario.shards == 2
+    found = (costs.train_pass, costs.train_prompt_token, costs.train_completion_token)
+    assert found == pytest.approx((0.3, 0.02, 0.05), abs=1e-5)
+
+
 def test_a_runs_costs_and_load_are_recovered_and_stretched(make_run):
     scenario, steps = forecast.load(make_run("run").root, ["steps=3", "costs.switch=2"])
     assert scenario.costs.model_dump(exclude={"message", "jitter"}) == pytest.approx(
         {"prompt_token": 0.01, "decode_step": 0.1, "decode_row": 0.01, "update": 1, "switch": 2}
         | {"decode_context_token": 0, "update_parameter": 0, "update_byte": 0}
-        | {"train_group": 0, "train_prompt_token": 0.02, "train_completion_token": 0.05},
+        | {"train_group": 0, "train_pass": 0}
+        | {"train_prompt_token": 0.02, "train_completion_token": 0.05},
         abs=1e-6,
     )
     assert [len(step) for step in steps] == [5, 5, 5]

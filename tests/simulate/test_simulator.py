@@ -10,8 +10,9 @@ import tiny
 from rankshift import InputError, JobError
 from rankshift.schedule.elastic import Elastic
 from rankshift.schedule.policies import Colocated, Static
+from rankshift.schedule.traffic import Traffic
 from rankshift.simulate import forecast
-from rankshift.simulate.scenario import Scenario, draw_steps
+from rankshift.simulate.scenario import GroupShape, Scenario, draw_steps
 from rankshift.simulate.simulator import Simulation
 
 EXAMPLE = jobs.ROOT / "examples/scenarios/growing_answers.yaml"
@@ -91,6 +92,50 @@ def test_a_cell_decodes_as_one_and_trains_a_group_on_each_of_its_ranks():
     assert outcome.wall_seconds == pytest.approx(3 * (4.6 + 3 + 0.5))
 
 
+@pytest.mark.parametrize(
+    ("settings", "lengths", "training_s", "waiting_share"),
+    [
+        # A pass costs 1 s, and a token 0.01 s. Rounds of 900 and 800 tokens, and of 200 and 100.
+        ({}, [100, 900, 200, 800], 10 + 3, 2 / 26),
+        # The empty seat makes a pass too, of two tokens.
+        ({}, [900], 10, 8.98 / 20),
+        ({"max_rank_tokens": 500}, [900], 5.5, 0),
+        # Two samples share a micro-batch, and so a pass.
+        ({"micro_batch_tokens": 1000}, [500, 400, 900], 10, 0),
+        # Ranks that share only an engine wait for each other, but make no pass for it.
+        ({"shards": 1, "rollout": {"engine": "vllm", "tensor_parallel": 2}}, [900], 10, 0.5),
+    ],
+)
+def test_a_cell_waits_for_the_dearest_seat_of_each_round(
+    settings, lengths, training_s, waiting_share
+):
+    costs = dict.fromkeys(COSTS, 0) | {"message": 1e-9}
+    costs |= {"train_pass": 1, "train_completion_token": 0.01}
+    rollout = {"prompts_per_step": 1, "samples_per_prompt": len(lengths)}
+    values = {"steps": 1, "shards": 2, "micro_batch_tokens": 1, "costs": costs} | settings
+    scenario = Scenario(**values | {"rollout": rollout | settings.get("rollout", {})})
+    outcome = forecast.simulate(scenario, [[GroupShape(0, lengths, True, 0)]], 4, Static(1))
+    assert outcome.wall_seconds == pytest.approx(training_s)
+    assert outcome.waiting_share == pytest.approx(waiting_share)
+
+
+def test_an_owner_receives_its_values_from_each_shard_group():
+    traffic = Traffic(parameters=80, ranks_per_node=8, weight_bytes=2, gradient_bytes=1, shards=2)
+    # Each of 8 ranks owns 10 values. A trainer holds 40, of which 5 are its own.
+    assert traffic.of_sampler(8, trainers=6) == 3 * 10
+    assert traffic.of_trainer(8, trainers=6) == (40 - 5) + (3 * 10 - 5)
+
+
+@pytest.mark.long
+def test_a_sharded_32b_model_comes_near_the_limit_with_all_waits_counted():
+    scenario, steps = forecast.load(EXAMPLE.with_name("reasoning_32b.yaml"), [])
+    elastic = forecast.simulate(scenario, steps, 64, Elastic())
+    best_static = forecast.simulate(scenario, steps, 64, Static(3))
+    assert 1 < elastic.wall_seconds / scenario.limit_s(steps, 64) < 1.2
+    assert elastic.wall_seconds < 1.02 * best_static.wall_seconds
+    assert 0 < elastic.waiting_share < 0.1
+
+
 @pytest.mark.long
 def test_first_done_comes_near_the_limit_on_a_long_tail():
     def times(*overrides):
@@ -158,6 +203,26 @@ def test_a_policy_that_raises_or_starves_the_job_is_named_by_its_file(name, mess
     settings = [f"ranks.policy={tiny.TOOLS.parent}/ideas.py:{name}", f"shards={shards}"]
     with pytest.raises(JobError, match=message):
         forecast.compare_policies(*forecast.load(EXAMPLE, ["steps=2", *settings]), 2 * shards)
+
+
+def test_what_went_with_teams_is_refused_with_the_step_to_take(tmp_path):
+    settings = [f"ranks.policy={tiny.TOOLS.parent}/ideas.py:SizesTeams"]
+    with pytest.raises(InputError, match=r"SizesTeams defines team_size.*Delete that method"):
+        forecast.compare_policies(*forecast.load(EXAMPLE, settings), 2)
+    path = tmp_path / "scenario.yaml"
+    path.write_text(EXAMPLE.read_text() + "lockstep: true\n")
+    with pytest.raises(InputError, match="Replace it with `shards: N`"):
+        forecast.load(path, [])
+    path.write_text(EXAMPLE.read_text() + "lockstep: false\n")
+    assert forecast.load(path, [])[0] == forecast.load(EXAMPLE, [])[0]
+
+
+def test_spare_ranks_generate_and_too_few_for_a_cell_are_refused():
+    scenario, steps = forecast.load(EXAMPLE, ["steps=2", "shards=4"])
+    outcomes = forecast.compare_policies(scenario, steps, 6)
+    assert list(outcomes) == ["elastic", "colocated", "static, trainers=4"]
+    with pytest.raises(InputError, match="a cell has 4 ranks, and 3 workers do not fill one"):
+        forecast.compare_policies(scenario, steps, 3)
 
 
 def test_the_command_answers_for_each_worker_count():

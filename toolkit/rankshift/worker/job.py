@@ -228,6 +228,8 @@ class Job:
             "parameters": self.model.layout.elements,
             "weight_bytes": self._store.memory.itemsize,
             "shards": self.start.training.shards,
+            "max_rank_tokens": self.start.training.max_rank_tokens,
+            "may_leave_in_mid_step": self.start.training.may_leave_in_mid_step,
         }
 
     def _build_trainer(self) -> None:
