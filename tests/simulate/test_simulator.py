@@ -97,13 +97,13 @@ def test_a_cell_decodes_as_one_and_trains_a_group_on_each_of_its_ranks():
     [
         # A pass costs 1 s, and a token 0.01 s. Rounds of 900 and 800 tokens, and of 200 and 100.
         ({}, [100, 900, 200, 800], 10 + 3, 2 / 26),
-        # The empty seat makes a pass too, of two tokens.
-        ({}, [900], 10, 8.98 / 20),
-        ({"max_rank_tokens": 500}, [900], 5.5, 0),
+        # The empty seat of the second round makes a pass too, of two tokens.
+        ({}, [900] * 3, 20, 8.98 / 40),
+        ({"max_rank_tokens": 500}, [900] * 3, 3 * 5.5, 0),
         # Two samples share a micro-batch, and so a pass.
         ({"micro_batch_tokens": 1000}, [500, 400, 900], 10, 0),
         # Ranks that share only an engine wait for each other, but make no pass for it.
-        ({"shards": 1, "rollout": {"engine": "vllm", "tensor_parallel": 2}}, [900], 10, 0.5),
+        ({"shards": 1, "rollout": {"engine": "vllm", "tensor_parallel": 2}}, [900] * 3, 20, 0.25),
     ],
 )
 def test_a_cell_waits_for_the_dearest_seat_of_each_round(

@@ -1,10 +1,12 @@
 """How a job's ranks are grouped: into engines, shard groups and cells. That never changes."""
 
 import math
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
 
 
-class Cells(NamedTuple):
+@dataclass(frozen=True)
+class Cells:
     """A cell is the fewest neighbouring ranks that make whole engines and whole shard groups.
 
     It changes role as one. Where the ranks do not fill whole cells, as after the loss of a node,
@@ -17,27 +19,27 @@ class Cells(NamedTuple):
     tensor_parallel: int = 1
     """The ranks that hold one engine between them."""
 
-    @property
+    @cached_property
     def size(self) -> int:
         return math.lcm(self.shards, self.tensor_parallel)
 
-    @property
+    @cached_property
     def count(self) -> int:
         return self.ranks // self.size
 
-    @property
+    @cached_property
     def spare_ranks(self) -> int:
         return self.ranks % self.size
 
-    @property
+    @cached_property
     def engines(self) -> int:
         return self.ranks // self.tensor_parallel
 
-    @property
+    @cached_property
     def engines_per_cell(self) -> int:
         return self.size // self.tensor_parallel
 
-    @property
+    @cached_property
     def spare_engines(self) -> int:
         return self.spare_ranks // self.tensor_parallel
 

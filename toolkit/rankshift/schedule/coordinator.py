@@ -66,6 +66,9 @@ class Coordinator:
         `now` is in seconds since `start`, on a clock that is real or simulated.
         """
         state = self.state
+        if state.step == self.plan.end:
+            # An engine may report its switch after its cell's last round has been reported.
+            return []
         state.now = now
         match event:
             case messages.Generated(index):

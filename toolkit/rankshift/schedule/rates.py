@@ -47,7 +47,7 @@ class Rates:
         self._started_at: dict[int, float] = {}
         # The steps in flight begin together, and so their groups arrive in waves of that length.
         wave = max(2, lag + 1) * groups_per_step
-        self._arrivals: deque[tuple[float, int]] = deque([(0.0, 0)], maxlen=wave + 1)
+        self._arrivals: deque[tuple[float, float]] = deque([(0.0, 0.0)], maxlen=wave + 1)
         """When each of the latest groups was scored, and the tokens to train up to then."""
         self._waiting_since: dict[GroupId, float] = {}
         self._scored: Counter[int] = Counter()
