@@ -50,6 +50,9 @@ def work_alone(engine, model, folder, versions):
 def main(folder, path, tensor_parallel):
     from rankshift.engines.vllm_engine import VllmEngine
 
+    uploads = set()
+    weights_module = sys.modules["rankshift.engines.vllm_weights"]
+    weights_module._upload = lambda tensor, _: uploads.add(tuple(tensor.shape)) or tensor
     torch.set_num_threads(1)
     rank = launched_rank()
     store = dist.FileStore(path)
@@ -66,6 +69,8 @@ def main(folder, path, tensor_parallel):
             store.wait(["first"])
             store.set("second", work_alone(engine, model, folder, [2, 4, 3]))
         assert store.get("first") == store.get("second")
+    # Only o_proj and down_proj are split by their inputs.
+    assert uploads == ({(128, 128), (128, 48)} if tensor_parallel > 1 else set())
 
 
 if __name__ == "__main__":

@@ -250,7 +250,7 @@ def test_a_layer_that_gets_other_weights_is_caught(served, version, monkeypatch,
             for key, tensor in tensors.items()
         }
 
-    monkeypatch.setattr("rankshift.engines.vllm_engine.revert_weight_conversion", spoiled)
+    monkeypatch.setattr("rankshift.engines.vllm_weights.revert_weight_conversion", spoiled)
     with pytest.raises(JobError, match=f"computes {called}"):
         served[0].load(version()[0])
 

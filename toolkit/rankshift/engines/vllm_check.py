@@ -119,7 +119,7 @@ def _joined(part: torch.Tensor, owner: Any) -> torch.Tensor:
     return get_tp_group().all_gather(part.contiguous(), dim=0) if is_split else part
 
 
-def _key(name: str) -> str:
+def common_name(name: str) -> str:
     """Return a parameter's name without the prefix, on which the two libraries differ."""
     in_a_layer = re.search(r"\.\d+\..*", name)
     if in_a_layer:
@@ -132,13 +132,13 @@ def stored_columns(module: Any, name: str, tensor: torch.Tensor) -> dict[str, to
     owner, _, own_name = name.rpartition(".")
     layer = module.get_submodule(owner)
     is_head = getattr(layer, own_name) is module.get_output_embeddings().weight
-    columns = {_key(name): tensor} if tensor.dim() == 1 else {}
+    columns = {common_name(name): tensor} if tensor.dim() == 1 else {}
     if tensor.dim() == 2:
         is_transposed = isinstance(getattr(layer, "base_layer", layer), Conv1D)
         inputs = tensor if is_transposed else tensor.t()
         ranks = get_tp_group()
         own = inputs[len(inputs) // ranks.world_size * ranks.rank_in_group]
-        columns = {_key(name): inputs[0], _key(name) + _OWN: own}
+        columns = {common_name(name): inputs[0], common_name(name) + _OWN: own}
         if is_head:
             columns[_HEAD] = inputs[0]
     return {key: column.to("cpu", copy=True) for key, column in columns.items()}
@@ -156,12 +156,16 @@ def _served_columns(served: Any, dtype: torch.dtype) -> Iterator[tuple[str, torc
         # Linear attention keeps its convolution in such a layer, which then cannot multiply.
         if isinstance(layer, LinearBase) and layer.weight.dim() < 3:
             width = getattr(layer, "input_size_per_partition", layer.input_size)
-            yield _key(f"{name}.weight"), through(layer, width, layer.params_dtype), layer
+            yield common_name(f"{name}.weight"), through(layer, width, layer.params_dtype), layer
         elif isinstance(layer, VocabParallelEmbedding):
-            yield _key(f"{name}.weight"), layer.weight[:, 0], layer
+            yield common_name(f"{name}.weight"), layer.weight[:, 0], layer
     head = getattr(served, "lm_head", None)
     if head:
         yield _HEAD, through(head, head.embedding_dim, dtype), head
     for name, parameter in served.named_parameters():
         if parameter.dim() == 1 and parameter.numel():
-            yield _key(name), parameter.detach(), served.get_submodule(name.rpartition(".")[0])
+            yield (
+                common_name(name),
+                parameter.detach(),
+                served.get_submodule(name.rpartition(".")[0]),
+            )
