@@ -1,5 +1,6 @@
 """The kernels that suit one device and not the other."""
 
+import importlib.util
 import inspect
 from collections.abc import Callable
 from functools import cache, partial
@@ -13,11 +14,22 @@ from rankshift.errors import first_line
 from rankshift.printing import log
 
 # transformers spells these out in seven kernels, which keep fp32 copies for the backward pass.
-_PLAIN_RMS_NORMS = {"LlamaRMSNorm", "MistralRMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm"}
+# The memory plan knows the layers of the first families closely.
+_LIKE_LLAMA = ("Llama", "Mistral", "Qwen2", "Qwen3", "Qwen3Moe")
+FUSED_FAMILIES = (
+    *_LIKE_LLAMA,
+    *("Apertus", "DeepseekV2", "DeepseekV3", "Glm4", "Glm4Moe", "Ministral3", "Mixtral"),
+    *("Olmo2", "Olmoe", "Phi3", "Qwen2Moe", "SeedOss", "SmolLM3"),
+)
 # torch 2.11 has no such switch. There the kernel lets query heads share a key head unasked.
 _HAS_GQA_SWITCH = "enable_gqa" in inspect.signature(varlen_attn).parameters
 HIDDEN = -1e9
 """A mask's value where infinity will not do."""
+# FlashAttention 3's module. torch has a switch for it, which we leave off: it would also reach each
+# SDPA call of the process, at head sizes that were not tried and that many builds leave out.
+_FLASH_3 = "flash_attn_interface"
+# The dtypes and head sizes at which it has passed its trial.
+_flash_3_takes: set[tuple[torch.dtype, int]] = set()
 
 
 def tune_for_cpu(layer: Any) -> None:
@@ -26,11 +38,12 @@ def tune_for_cpu(layer: Any) -> None:
 
 
 def is_plain_rms_norm(layer: Any) -> bool:
-    return type(layer).__name__ in _PLAIN_RMS_NORMS
+    """Whether this is the norm of a family whose layers are built like Llama's."""
+    return type(layer).__name__.removesuffix("RMSNorm") in _LIKE_LLAMA
 
 
 def tune_for_gpu(layer: Any) -> None:
-    if is_plain_rms_norm(layer):
+    if type(layer).__name__.removesuffix("RMSNorm") in FUSED_FAMILIES:
         layer.forward = partial(_fused_rms_norm, layer)
 
 
@@ -55,8 +68,23 @@ def _fused_rms_norm(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
 def flash(query: torch.Tensor, key: torch.Tensor, *rest: Any, scale: float) -> Any:
     """Causal attention over packed sequences, each with its last query beside its last key.
 
-    The arguments are those of `varlen_attn`.
+    The arguments are those of `varlen_attn`. Where the bits must repeat, this is always torch's own
+    kernel, so that they do not depend on whether FlashAttention 3 is installed.
     """
+    is_tried = (query.dtype, query.shape[2]) in _flash_3_takes
+    if is_tried and not torch.are_deterministic_algorithms_enabled():
+        return _flash_3(query, key, *rest, scale=scale)
+    return _torchs_flash(query, key, *rest, scale=scale)
+
+
+def _flash_3(*arguments: Any, scale: float) -> Any:
+    attend = importlib.import_module(_FLASH_3).flash_attn_varlen_func
+    result = attend(*arguments, softmax_scale=scale, causal=True)
+    # Its earlier versions also return each row's sum.
+    return result[0] if isinstance(result, tuple) else result
+
+
+def _torchs_flash(query: torch.Tensor, key: torch.Tensor, *rest: Any, scale: float) -> Any:
     options: dict[str, Any] = {"scale": scale, "window_size": (-1, 0)}
     if _HAS_GQA_SWITCH:
         options["enable_gqa"] = query.shape[1] != key.shape[1]
@@ -93,22 +121,44 @@ def attend_in_parts(
 
 @cache
 def flash_works(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
+    """Whether `flash` can be called. This also finds out whether it may use FlashAttention 3."""
+
+    def passes(kernel: Callable[..., torch.Tensor], otherwise: str) -> bool:
+        trial = partial(_try_flash, kernel, device, dtype, head_size)
+        return _gives(trial, [1, 2, 5, 5, 2], otherwise)
+
+    if not passes(_torchs_flash, "training goes without the flash kernel"):
+        return False
+    if _suits_flash_3(device) and passes(_flash_3, "training goes without FlashAttention 3"):
+        _flash_3_takes.add((dtype, head_size))
+    return True
+
+
+def _suits_flash_3(device: torch.device) -> bool:
+    """It is faster only on Hopper. AMD's GPUs also report a capability of 9."""
+    is_hopper = torch.cuda.get_device_capability(device)[0] == 9 and not torch.version.hip
+    return is_hopper and importlib.util.find_spec(_FLASH_3) is not None
+
+
+@torch.enable_grad()
+def _try_flash(
+    kernel: Callable[..., torch.Tensor], device: torch.device, dtype: torch.dtype, head_size: int
+) -> torch.Tensor:
+    """Return the results of two queries over three keys, and thrice the values' gradients."""
+
     def column(heads: int, *rows: int) -> torch.Tensor:
         values = torch.tensor(rows, dtype=dtype, device=device)
         return values.view(-1, 1, 1).repeat(1, heads, head_size).requires_grad_()
 
-    @torch.enable_grad()
-    def means() -> torch.Tensor:
-        query_starts = torch.tensor([0, 2], dtype=torch.int32, device=device)
-        key_starts = torch.tensor([0, 3], dtype=torch.int32, device=device)
-        query = column(2, 0, 0)
-        key = column(1, 0, 0, 0)
-        value = column(1, 0, 2, 4)
-        output = flash(query, key, value, query_starts, key_starts, 2, 3, scale=1.0)
-        output.sum().backward()
-        return output[:, -1, 0]
-
-    return _gives(means, [1, 2], "training goes without the flash kernel")
+    query_starts = torch.tensor([0, 2], dtype=torch.int32, device=device)
+    key_starts = torch.tensor([0, 3], dtype=torch.int32, device=device)
+    query = column(2, 0, 0)
+    key = column(1, 0, 0, 0)
+    value = column(1, 0, 2, 4)
+    output = kernel(query, key, value, query_starts, key_starts, 2, 3, scale=1.0)
+    output.sum().backward()
+    assert value.grad is not None
+    return torch.cat([output[:, -1, 0], 3 * value.grad[:, 0, 0]])
 
 
 @cache
@@ -128,8 +178,8 @@ def _gives(trial: Callable[[], torch.Tensor], expected: list[int], otherwise: st
     """Whether the trial gives the expected values. If not, warn with `otherwise`."""
     try:
         problem = None if trial().round().tolist() == expected else "its result is wrong"
-    # Another version of torch may also lack the kernel's name, or take other arguments.
-    except (RuntimeError, AttributeError, TypeError, ValueError) as error:
+    # Another version may also fail to load, lack the kernel's name, or take other arguments.
+    except (RuntimeError, AttributeError, TypeError, ValueError, ImportError, OSError) as error:
         problem = first_line(error)
     if problem:
         log.warning(f"{otherwise}, and will be slower: {problem}")
