@@ -2,7 +2,7 @@
 
 from contextlib import contextmanager
 
-from rankshift.environments.adapter import Turn
+from rankshift.environments.adapter import TurnReport
 from rankshift.environments.hosted import environment_service
 from rankshift.usercode.forks import EnvProcesses
 
@@ -20,7 +20,7 @@ def forks_of(config):
 def play(forks, row, answers, seed=0):
     """Return the score, and each message that the model is shown as [role, text].
 
-    An answer is text, the fields of a Turn, or a tool's name with its arguments.
+    An answer is text, the fields of a TurnReport, or a tool's name with its arguments.
     """
     fork = forks.start()
     try:
@@ -28,12 +28,16 @@ def play(forks, row, answers, seed=0):
         if isinstance(observation, str):
             observation = [{"role": "user", "content": observation}]
         shown = [[message["role"], message["content"]] for message in observation]
-        turn = Turn(0, "")
+        turn = TurnReport(0, "")
         for number, answer in enumerate(answers, start=1):
             if isinstance(answer, tuple):
                 shown.append(["tool", fork.ask("call", *answer, seed=seed + number).text])
                 continue
-            turn = Turn(number, answer) if isinstance(answer, str) else Turn(number, **answer)
+            turn = (
+                TurnReport(number, answer)
+                if isinstance(answer, str)
+                else TurnReport(number, **answer)
+            )
             text = None if turn.is_cut_off else fork.ask("reply", turn, seed=seed + number)
             if text is None:
                 break

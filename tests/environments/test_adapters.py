@@ -20,7 +20,7 @@ import jobs
 import rankshift
 import tiny
 from rankshift.data.dataset import Dataset
-from rankshift.environments.adapter import Turn
+from rankshift.environments.adapter import TurnReport
 from rankshift.preflight.environment import EnvironmentCheck
 from scripted_episodes import forks_of, play
 
@@ -179,14 +179,14 @@ def test_a_session_outlives_a_long_turn_and_one_that_is_lost_loses_its_episode(o
             fork = forks.start()
             fork.ask("reset", {}, 0)
             time.sleep(15)
-            assert json.loads(fork.ask("reply", Turn(1, "1")))["place"] == start + 1
+            assert json.loads(fork.ask("reply", TurnReport(1, "1")))["place"] == start + 1
     with forks_of(config) as forks:
         fork = forks.start()
         port = int(url.rpartition(":")[2])
         with serving("walk", port=port):
             fork.ask("reset", {}, 0)
         with serving("walk", port=port), pytest.raises(rankshift.JobError, match="ended the ses"):
-            fork.ask("reply", Turn(1, "1"))
+            fork.ask("reply", TurnReport(1, "1"))
 
 
 @pytest.mark.parametrize(

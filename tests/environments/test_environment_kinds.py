@@ -12,7 +12,7 @@ import tiny
 from rankshift import InputError, load_config
 from rankshift.data.dataset import Dataset, Reader
 from rankshift.environments import live
-from rankshift.environments.adapter import Turn
+from rankshift.environments.adapter import TurnReport
 from rankshift.preflight.environment import EnvironmentCheck
 from rankshift.tools.functions import Tools
 from rankshift.tools.observations import with_observation
@@ -157,7 +157,7 @@ def test_more_samples_can_wait_for_a_session_than_a_rank_has_threads(monkeypatch
     async def episode(seed):
         async with environments.start({}, seed) as environment:
             await asyncio.sleep(0.1)
-            score, _ = await environment.finish(Turn(1, ""), seed)
+            score, _ = await environment.finish(TurnReport(1, ""), seed)
             return score
 
     async def all_episodes():
@@ -173,5 +173,5 @@ def test_an_environments_own_tasks_go_on_while_the_model_generates():
         fork = forks.start()
         fork.ask("reset", {}, 0)
         time.sleep(2)
-        longest_pause_s, _ = fork.ask("finish", Turn(1, ""), False)
+        longest_pause_s, _ = fork.ask("finish", TurnReport(1, ""), False)
     assert longest_pause_s < 1

@@ -3,9 +3,8 @@
 import json
 from typing import Any, NamedTuple
 
+from rankshift.samples.task import Message
 from rankshift.samples.turn import Call
-
-Message = dict[str, Any]
 
 # Each is a word that no template has of its own, and that none of them escapes.
 QUESTION = "RANKSHIFTQUESTION"

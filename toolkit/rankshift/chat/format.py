@@ -4,8 +4,10 @@ from bisect import bisect_left
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from rankshift.chat import examples, trial
-from rankshift.chat.examples import ANSWER, RESULT, USER_TURN, Message
+from rankshift.chat.examples import ANSWER, RESULT, USER_TURN
 from rankshift.chat.history import History
 from rankshift.chat.reader import Reader
 from rankshift.chat.thinking import find_thinking_tags
@@ -13,6 +15,7 @@ from rankshift.chat.tokenizer import Tokenizer
 from rankshift.data.prompts import template_settings
 from rankshift.data.rows import Row
 from rankshift.errors import InputError
+from rankshift.samples.task import Message
 from rankshift.samples.turn import Call, Turn
 
 # Enough to hold the tag that opens the thinking, even if each of its bytes is a token.
@@ -77,7 +80,7 @@ class ChatFormat:
                 f"the chat template does not show a {reply['role']}'s reply. {trial.REMEDY}"
             )
 
-    def read(self, ids: list[int], context: list[int]) -> Turn:
+    def read(self, ids: list[int], context: list[int] | np.ndarray) -> Turn:
         """Read the ids of one turn, which the model has sampled after those of `context`."""
         spoken = ids[:-1] if ids and ids[-1] in self.stop_ids else ids
         text = self.tokenizer.decode(spoken, skip_special=False)
@@ -94,11 +97,11 @@ class ChatFormat:
             turn.padded_answer = strip(turn.padded_answer)
         return turn
 
-    def _open_thinking(self, context: list[int]) -> str:
+    def _open_thinking(self, context: list[int] | np.ndarray) -> str:
         """Return the context's end, from the tag on, if the model goes on inside its thinking."""
         may_be_begun = self.tokenizer.continues_turns
         tail = context if may_be_begun else context[-_TAIL_TOKENS:]
-        text = self.tokenizer.decode(tail, skip_special=False)
+        text = self.tokenizer.decode(np.asarray(tail).tolist(), skip_special=False)
         for tags in self._thinking:
             _, opening, after = text.rpartition(tags.opening)
             if not opening:

@@ -7,7 +7,7 @@ from rankshift.chat import examples, trial
 from rankshift.chat.examples import ANSWER, RESULT, THINKING_TURN, THOUGHT, USER_TURN
 from rankshift.chat.thinking import ThinkingTags
 from rankshift.chat.tokenizer import Tokenizer
-from rankshift.data.prompts import template_settings
+from rankshift.data.prompts import template_settings, without_half_pairs
 from rankshift.data.rows import Row
 from rankshift.errors import InputError
 from rankshift.samples.task import Message, Prompt
@@ -84,6 +84,5 @@ def _with_each_text(change: Callable[[str], str], value: Any) -> Any:
     if isinstance(value, list):
         return [_with_each_text(change, each) for each in value]
     if isinstance(value, str):
-        # JSON can spell half of a UTF-16 pair, which no tokenizer takes.
-        return change(value.encode(errors="replace").decode())
+        return change(without_half_pairs(value))
     return value

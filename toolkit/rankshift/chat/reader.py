@@ -10,6 +10,7 @@ from rankshift.chat import examples
 from rankshift.chat.arguments import UNREADABLE, is_too_deep, with_types
 from rankshift.chat.calls import CallForm
 from rankshift.chat.thinking import ThinkingTags
+from rankshift.data.prompts import without_half_pairs
 from rankshift.samples.turn import Call, Turn
 
 _NEVER = "(?!)"
@@ -141,8 +142,7 @@ class Reader:
                 return None
         if not isinstance(arguments, dict):
             return None
-        # JSON can spell half of a UTF-16 pair, which no tokenizer takes.
-        name = found["name"].encode(errors="replace").decode()
+        name = without_half_pairs(found["name"])
         arguments = with_types(arguments, self._tools.get(name, {}))
         if is_too_deep(arguments):
             return None

@@ -14,18 +14,11 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer,
 from rankshift.chat.control_tokens import ControlTokens
 from rankshift.chat.examples import QUESTION, USER_TURN
 from rankshift.config import Config
-from rankshift.data.prompts import (
-    Message,
-    Prompt,
-    PromptMaker,
-    UnfitError,
-    has_parts,
-    template_settings,
-    text_of,
-)
+from rankshift.data.prompts import PromptMaker, UnfitError, has_parts, template_settings, text_of
 from rankshift.data.rows import Row
 from rankshift.errors import InputError, first_line
 from rankshift.models.files import ModelFiles
+from rankshift.samples.task import Message, Prompt
 
 # Where a text meets its template, both may be cut into tokens in another way.
 _SEAM_TOKENS = 8

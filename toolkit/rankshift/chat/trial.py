@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 from rankshift.chat import examples
 from rankshift.chat.calls import CALL_FORMS, HERMES, CallForm
-from rankshift.chat.examples import ANSWER, CALL, QUESTION, TAG, USER_TURN, CallStyle, Message
+from rankshift.chat.examples import ANSWER, CALL, QUESTION, TAG, USER_TURN, CallStyle
 from rankshift.chat.reader import Reader
 from rankshift.chat.response_templates import published_call_forms
 from rankshift.chat.thinking import ThinkingTags
 from rankshift.chat.tokenizer import Tokenizer
 from rankshift.errors import InputError
+from rankshift.samples.task import Message
 
 REMEDY = "Use a model that is trained for tools, or set model.chat_template."
 

@@ -8,19 +8,13 @@ from itertools import chain, islice
 
 from rankshift.config.inputs import DataConfig
 from rankshift.data import rows
-from rankshift.data.prompts import (
-    NoColumnError,
-    Prompt,
-    PromptMaker,
-    UnfitError,
-    is_blank,
-    token_limit,
-)
+from rankshift.data.prompts import NoColumnError, PromptMaker, UnfitError, is_blank, token_limit
 from rankshift.data.rows import Row, RowError, find_column
 from rankshift.data.sources import Source, find_sources
 from rankshift.data.store import Entry, Store
 from rankshift.errors import InputError
 from rankshift.printing import log
+from rankshift.samples.task import Prompt
 
 _PlacedRows = Iterator[tuple[Source, int, Row]]
 

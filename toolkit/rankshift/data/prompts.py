@@ -10,9 +10,7 @@ import jinja2.meta
 from rankshift.config.inputs import DataConfig
 from rankshift.data.rows import Row, find_column
 from rankshift.errors import InputError, did_you_mean, first_line
-
-Message = dict[str, Any]
-Prompt = str | list[Message]
+from rankshift.samples.task import Message, Prompt
 
 
 class UnfitError(InputError):
@@ -145,6 +143,11 @@ def has_parts(message: Message) -> bool:
     if not isinstance(content, list):
         return False
     return all(isinstance(part, dict) and "type" in part for part in content)
+
+
+def without_half_pairs(text: str) -> str:
+    """Put "?" for each half of a UTF-16 pair. JSON can spell one, and no tokenizer takes it."""
+    return text.encode(errors="replace").decode()
 
 
 def text_of(message: Message) -> Any:

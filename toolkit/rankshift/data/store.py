@@ -14,8 +14,8 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from rankshift.data.prompts import Prompt
 from rankshift.data.rows import Row
+from rankshift.samples.task import Prompt
 from rankshift.storage import files
 
 

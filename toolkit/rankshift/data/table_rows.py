@@ -11,8 +11,9 @@ from functools import partial
 from itertools import chain, islice
 from typing import IO, NamedTuple
 
-from rankshift.data.prompts import Prompt, is_chat
+from rankshift.data.prompts import is_chat
 from rankshift.data.rows import MAX_BYTES, TOO_LARGE, Row, RowError, Rows, find_column
+from rankshift.samples.task import Prompt
 
 _SEPARATORS = ",\t;|"
 # A table of one column has no separator, and its cells may hold any of them.

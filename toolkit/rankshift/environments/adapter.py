@@ -7,8 +7,8 @@ class SessionLostError(ConnectionError):
     """The episode's state is gone. So even in a tool the sample is lost, and the model not told."""
 
 
-class Turn(NamedTuple):
-    """One turn of the model."""
+class TurnReport(NamedTuple):
+    """What an environment is told of one turn of the model."""
 
     number: int
     content: str
@@ -38,7 +38,7 @@ class Adapter:
         """Run a tool that is no method of the class."""
         raise LookupError(f"Tool {name} not found.")
 
-    def _note_turn(self, turn: Turn) -> None:
+    def _note_turn(self, turn: TurnReport) -> None:
         """Comes before `__call__`, and before `get_reward` for a last turn that got no answer."""
 
     def _end_trial(self) -> Any:

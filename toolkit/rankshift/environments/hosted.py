@@ -8,11 +8,11 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from rankshift.config import Config
-from rankshift.data.prompts import Prompt
 from rankshift.data.rows import Row
-from rankshift.environments.adapter import Adapter, SessionLostError, Turn
+from rankshift.environments.adapter import Adapter, SessionLostError, TurnReport
 from rankshift.errors import InputError, JobError, UnsupportedError
 from rankshift.printing import log
+from rankshift.samples.task import Prompt
 from rankshift.storage.code import Code
 from rankshift.tools.functions import Result, failure, schema_of
 from rankshift.tools.observations import is_messages, readable_text, text_of_result
@@ -126,7 +126,7 @@ class Environment(Forking):
             return NoRoom(error)
         return Result(self._text(failure(error).text), has_failed=True)
 
-    def reply(self, turn: Turn) -> str | None:
+    def reply(self, turn: TurnReport) -> str | None:
         """Return the user's next message. None ends the episode."""
         self._note(turn)
         if not callable(self._own):
@@ -134,7 +134,9 @@ class Environment(Forking):
         answer = self._guarded(self._own, turn.content)
         return None if answer is None else self._text(answer)
 
-    def finish(self, last_turn: Turn, with_snapshot: bool) -> tuple[float | None, Snapshot | None]:
+    def finish(
+        self, last_turn: TurnReport, with_snapshot: bool
+    ) -> tuple[float | None, Snapshot | None]:
         self._note(last_turn)
         score = self._score()
         return score, Snapshot.of(self._own, self._path) if with_snapshot else None
@@ -180,7 +182,7 @@ class Environment(Forking):
         except Exception as error:
             return None, str(error)
 
-    def _note(self, turn: Turn) -> None:
+    def _note(self, turn: TurnReport) -> None:
         if isinstance(self._own, Adapter) and turn.number > self._turns_answered:
             self._own._note_turn(turn)
         self._turns_answered = turn.number

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from rankshift.config import Config
 from rankshift.data.rows import Row
-from rankshift.environments.adapter import Turn
+from rankshift.environments.adapter import TurnReport
 from rankshift.environments.hosted import NoRoom, environment_service
 from rankshift.environments.waiting_line import WaitingLine
 from rankshift.errors import InputError, JobError
@@ -110,11 +110,13 @@ class LiveEnvironment:
             return await self._owner.tools.call(name, arguments, seed)
         return await self._ask("call", (name, arguments), seed)
 
-    async def reply(self, turn: Turn, seed: int) -> str | None:
+    async def reply(self, turn: TurnReport, seed: int) -> str | None:
         """Return its answer to a turn without a tool call. None ends the episode."""
         return await self._ask("reply", (turn,), seed)
 
-    async def finish(self, last_turn: Turn, seed: int) -> tuple[float | None, Snapshot | None]:
+    async def finish(
+        self, last_turn: TurnReport, seed: int
+    ) -> tuple[float | None, Snapshot | None]:
         """Return its own score, and a copy of its attributes if a reward wants that."""
         return await self._ask("finish", (last_turn, self._owner.wants_snapshots), seed)
 

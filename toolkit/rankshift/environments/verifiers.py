@@ -15,8 +15,7 @@ from verifiers.v1.clients import EvalClientConfig, ModelContext
 from verifiers.v1.configs.agent import agent_config_fields
 from verifiers.v1.utils.loaders import load_environment, resolve_env_config
 
-from rankshift.data.prompts import Message
-from rankshift.environments.adapter import Adapter, Turn
+from rankshift.environments.adapter import Adapter, TurnReport
 from rankshift.environments.verifiers_agent import NoRuntime, Server, WaitingClient, take_seat
 from rankshift.environments.verifiers_needs import (
     check_needs,
@@ -25,6 +24,7 @@ from rankshift.environments.verifiers_needs import (
     refuse_runtime,
 )
 from rankshift.errors import UnsupportedError, first_line
+from rankshift.samples.task import Message
 from rankshift.tools.observations import text_of_result
 
 _ENDLESS_TASKS = 10_000
@@ -63,7 +63,7 @@ class Verifiers(Adapter):
         self._no_runtime = None if may_use_this_machine(agent) else NoRuntime()
         self._client = WaitingClient()
         self._running: asyncio.Task[Any] | None = None
-        self._turn: Turn | None = None
+        self._turn: TurnReport | None = None
 
     async def reset(self, /, task: int | str, **_: Any) -> list[Message]:
         self._running = asyncio.create_task(self._run_episode(int(float(task))))
@@ -74,7 +74,7 @@ class Verifiers(Adapter):
         return messages
 
     async def __call__(self, text: str) -> str | None:
-        turn = self._turn or Turn(0, text)
+        turn = self._turn or TurnReport(0, text)
         self._turn = None
         self._client.turns.put_nowait(turn._replace(content=text))
         messages = await self._next_messages()
@@ -96,7 +96,7 @@ class Verifiers(Adapter):
             self._running.cancel()
             await asyncio.wait([self._running])
 
-    def _note_turn(self, turn: Turn) -> None:
+    def _note_turn(self, turn: TurnReport) -> None:
         self._turn = turn
 
     async def _end_trial(self) -> None:

@@ -18,8 +18,8 @@ from verifiers.v1.interception import InterceptionServer
 from verifiers.v1.runtimes import ProgramResult, SubprocessConfig
 from verifiers.v1.runtimes.subprocess import SubprocessRuntime
 
-from rankshift.data.prompts import Message
-from rankshift.environments.adapter import Turn
+from rankshift.environments.adapter import TurnReport
+from rankshift.samples.task import Message
 
 _NO_TIME_LIMIT_S = 1e9
 
@@ -29,7 +29,7 @@ class WaitingClient(Client):
 
     def __init__(self) -> None:
         self.questions: asyncio.Queue[list[Message] | None] = asyncio.Queue()
-        self.turns: asyncio.Queue[Turn | None] = asyncio.Queue()
+        self.turns: asyncio.Queue[TurnReport | None] = asyncio.Queue()
         """None says that the model will take no further turn."""
         self.traces: list[Any] = []
         self._messages_read = 0
@@ -42,14 +42,14 @@ class WaitingClient(Client):
             self.turns.put_nowait(None)
             # The server drops the response of a trace that has stopped.
             self.traces[-1].stop("max_total_tokens")
-            turn = Turn(0, "")
+            turn = TurnReport(0, "")
         completion = _as_completion(turn)
         response = dialect.parse_response(dialect.validate_response(completion))
         response.raw = completion
         return response
 
 
-def _as_completion(turn: Turn) -> dict[str, Any]:
+def _as_completion(turn: TurnReport) -> dict[str, Any]:
     message = {"role": "assistant", "content": turn.content}
     if turn.reasoning_content:
         message["reasoning_content"] = turn.reasoning_content

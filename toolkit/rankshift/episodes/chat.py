@@ -92,7 +92,7 @@ class Chat:
         params = self._task.params._replace(max_tokens=most)
         sampled = await self._sampler.generate(context, params, self.seed)
         self._turn_ended_at = time.perf_counter()
-        turn = self._format.read(sampled.ids.tolist(), context.ids.tolist())
+        turn = self._format.read(sampled.ids.tolist(), context.ids)
         self._take_in(turn, sampled)
         return turn
 

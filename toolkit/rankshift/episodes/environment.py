@@ -1,6 +1,6 @@
 """The episode with an environment: a live object sets the task, answers each turn and scores."""
 
-from rankshift.environments.adapter import Turn
+from rankshift.environments.adapter import TurnReport
 from rankshift.environments.live import LiveEnvironment, LiveEnvironments, LostError
 from rankshift.episodes.chat import Chat
 from rankshift.episodes.sampler import Sampler
@@ -52,9 +52,9 @@ async def _answer(chat: Chat, environment: LiveEnvironment) -> list[Message]:
     return [] if text is None else [{"role": "user", "content": text}]
 
 
-def _last_turn(chat: Chat) -> Turn:
+def _last_turn(chat: Chat) -> TurnReport:
     sampled = chat.last_turn
-    return Turn(
+    return TurnReport(
         number=len(chat.said),
         content=chat.said[-1].answer,
         reasoning_content=chat.said[-1].thinking or None,

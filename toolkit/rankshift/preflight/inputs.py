@@ -9,7 +9,6 @@ from typing import Any
 from rankshift.config import Config
 from rankshift.config.private import with_variables
 from rankshift.data.dataset import Dataset, Reader
-from rankshift.data.prompts import Prompt
 from rankshift.data.rows import Row
 from rankshift.errors import InputError
 from rankshift.hub.start import Inputs
@@ -17,6 +16,7 @@ from rankshift.models.files import ModelFiles, locate
 from rankshift.preflight import internals, libraries, replay
 from rankshift.preflight.frozen_models import find_frozen
 from rankshift.preflight.own_code import OwnCode
+from rankshift.samples.task import Prompt
 from rankshift.scoring.references import doubter
 from rankshift.storage import files
 from rankshift.storage.code import Code

@@ -8,12 +8,13 @@ from transformers import AutoConfig, AutoTokenizer
 
 from rankshift.chat.control_tokens import ControlTokens
 from rankshift.config import Config
-from rankshift.data.prompts import Message, Prompt, PromptMaker, has_parts, text_of
+from rankshift.data.prompts import PromptMaker, has_parts, text_of
 from rankshift.errors import InputError, JobError, first_line
 from rankshift.models.files import ModelFiles
 from rankshift.models.module import Model
 from rankshift.samples.group import Group
 from rankshift.samples.sample import Transcript
+from rankshift.samples.task import Message, Prompt
 
 Encoding = dict[str, list[int]]
 """A text's `input_ids`, with whatever else the tokenizer gives the model."""

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from rankshift.data.prompts import Message, Prompt, is_chat, text_of
+from rankshift.data.prompts import is_chat, text_of, without_half_pairs
 from rankshift.errors import UnsupportedError
+from rankshift.samples.task import Message, Prompt
 
 _MEDIA = ("image", "image_url", "audio", "video")
 
@@ -26,7 +27,7 @@ def readable_text(value: Any, longest: int) -> str:
     text = text_of_result(value)
     if len(text) > longest:
         text = text[:longest] + " [cut]"
-    return text.encode(errors="replace").decode()
+    return without_half_pairs(text)
 
 
 def _is_block(value: Any) -> bool:

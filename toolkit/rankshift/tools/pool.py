@@ -28,8 +28,6 @@ class ToolPool:
         """Calls that are under way fail."""
         self._helpers.close()
         self._threads.shutdown(cancel_futures=True)
-        # A call may have put its helper back in between.
-        self._helpers.close()
 
     def _call(self, name: str, arguments: dict[str, Any], seed: int) -> Result:
         timeout_s = self._settings.timeout_seconds

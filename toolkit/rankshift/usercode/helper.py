@@ -155,6 +155,9 @@ class HelperPool:
         finally:
             self._busy.discard(helper)
         self._idle.put(helper)
+        # `close` may have passed by between the answer and now.
+        if self.is_closed:
+            self._close_idle()
         return answer
 
     def _check_open(self) -> None:
@@ -166,8 +169,12 @@ class HelperPool:
         self.is_closed = True
         for helper in list(self._busy):
             helper.kill()
-        while not self._idle.empty():
-            self._idle.get().close()
+        self._close_idle()
+
+    def _close_idle(self) -> None:
+        with suppress(Empty):
+            while True:
+                self._idle.get_nowait().close()
 
 
 def answer_calls(pipe: Connection, service: Callable[[], Any]) -> None:

@@ -97,6 +97,3 @@ class Home:
         if self._rewards:
             self._rewards.close()
         self.scoring.close()
-        # A call that was under way may have put its helper back since.
-        if self._rewards:
-            self._rewards.close()
