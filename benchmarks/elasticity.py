@@ -44,7 +44,9 @@ def folder_of(root: Path, workload: str, policy: str, repeat: int) -> Path:
     return root / f"{workload}-{policy.replace(', trainers=', '')}-{repeat}"
 
 
-def run_all(configs: list[rankshift.Config], workers: int, root: Path) -> None:
+def run_all(
+    configs: list[rankshift.Config], workers: int, root: Path, script: str = __file__
+) -> None:
     with ExitStack() as stack, (root / "log").open("w") as log:
         quotas = (
             stack.enter_context(cpu_quota.quotas(workers, CORES / workers))
@@ -56,7 +58,7 @@ def run_all(configs: list[rankshift.Config], workers: int, root: Path) -> None:
             "quotas": list(map(str, quotas)),
         }
         (root / "plan.json").write_text(json.dumps(plan))
-        command = [*local_launcher(), "-n", str(workers), sys.executable, __file__]
+        command = [*local_launcher(), "-n", str(workers), sys.executable, script]
         env = (
             os.environ
             | ONE_HOST

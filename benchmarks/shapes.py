@@ -25,6 +25,7 @@ _SHORT = {"prompt_tokens": 40, "completion_tokens": 6, "spread": 0.9, "informati
 OTHERS = {
     "even": [_MIDDLING],
     "heavy_tail": [_SHORT | {"score_seconds": 4.0, "slow_share": 0.125}],
+    "long_answers": [{"prompt_tokens": 10, "completion_tokens": 200, "spread": 0.77}],
     "reversed_drift": [_GENERATING, _TRAINING],
     "swings": [_TRAINING, _GENERATING] * 2,
 }
