@@ -25,6 +25,7 @@ from rankshift.models.weights import PRETRAINED, Weights
 from rankshift.schedule.messages import BatchId, GroupId
 from rankshift.train.cut import Cut
 from rankshift.train.setup import TrainingSetup
+from rankshift.train.totals import Totals
 from rankshift.train.trainer import Trainer
 
 
@@ -55,8 +56,8 @@ class Result:
     gradient: dict
     totals: list
     """Each rank's."""
-    activation_bytes: list
-    """On the stand-in GPU, each rank's peak beyond what it keeps between passes."""
+    pass_bytes: list
+    """On the stand-in GPU, what each rank's passes need beyond its shards and its sum."""
     kept_bytes: list
     """There, what each rank keeps while it is asleep."""
 
@@ -70,6 +71,19 @@ def run(cases, folder, on_gpu=False):
     code, printed = jobs.finish(jobs.start(sys.executable, __file__, folder, env=env), timeout=600)
     assert code == 0, printed
     return {name: pickle.loads((folder / str(at)).read_bytes()) for at, name in enumerate(cases)}
+
+
+def counted(result):
+    return Totals.merge(result.totals).metrics(divisor=1)
+
+
+def assert_same_bits(found, expected):
+    assert found.gradient.keys() == expected.gradient.keys()
+    assert all(values.dtype == torch.int64 for values in found.gradient.values())
+    assert sum(bool(values.any()) for values in expected.gradient.values()) > 10
+    for name, values in expected.gradient.items():
+        assert torch.equal(found.gradient[name], values), name
+    assert counted(found) == counted(expected)
 
 
 def deal(cut, groups, seats):
@@ -124,18 +138,16 @@ def train(case, gpu):
     trainer.accumulate(passes[:1])
     trainer.finish_step()
     trainer.load(weights)
-    between_passes = 0
     if gpu:
         between_passes = gpu.peak = gpu.used
     trainer.accumulate(passes[:2])
-    activation_bytes = gpu and gpu.peak - between_passes
     trainer.sleep()
     kept_bytes = gpu and gpu.used
     trainer.load(weights)
     trainer.accumulate(passes[2:])
+    trainer_bytes = gpu and gpu.peak - between_passes, kept_bytes
 
     own = trainer.gradient(slice(0, len(weights.flat))).cpu()
-    trainer_bytes = activation_bytes, kept_bytes
     totals = trainer.finish_step()
     trainer.sleep()
     return model.layout, own, totals, trainer_bytes

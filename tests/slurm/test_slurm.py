@@ -172,7 +172,7 @@ def test_a_killed_rank_a_frozen_rank_and_a_lost_node_each_cost_a_restart_in_the_
     repeat, local_run, gate, without
 ):
     # Shorter than KillWait, in which a killed rank's survivors could blame each other.
-    config = repeat(*ON_THREE, "slurm.min_nodes=2", "ranks.silence_seconds=8")
+    config = repeat(*ON_THREE, "slurm.min_nodes=2", "ranks.silence_seconds=8", "train.shards=2")
     gate(config, 1)
     job = rankshift.submit(config)
     reaches(config, 1, starts=1)

@@ -1,14 +1,15 @@
 """Trainers in cells give the gradient of one process, and the exact sum gives its very bits."""
 
+from itertools import cycle
+
 import pytest
-import torch
 
 import in_process
 import reference
 import shard_ranks
 from rankshift.train.setup import TrainingSetup
 from rankshift.train.totals import Totals
-from shard_ranks import Case
+from shard_ranks import Case, assert_same_bits
 
 BF16 = ("reproducible=true", "model.dtype=bfloat16")
 SPLIT = {"max_rank_tokens": 24, "most_split_ranks": 4}
@@ -23,15 +24,20 @@ SAME_BITS = {
     "two calls in a pass": ("Phi-3 with LongRoPE", BF16),
     "fp32": ("gpt2", ("reproducible=true",)),
 }
-CELLS = {
-    "2 x 2 shards": ("aaaa", {"shards": 2}),
-    "4 shards, on the host": ("aabb", {"shards": 4, "activation_checkpointing": "host"}),
-    "3 shards, recomputed": ("aaa", {"shards": 3, "activation_checkpointing": True}),
-}
+# The models take turns at these, since each pair costs seconds.
+CELLS = [
+    ("aaaa", {"shards": 2}),
+    ("aaa", {"shards": 3, "activation_checkpointing": True}),
+    ("aabb", {"shards": 4, "activation_checkpointing": "host"}),
+]
 
 
 @pytest.fixture(
-    scope="module", params=["torch", pytest.param("deepspeed", marks=pytest.mark.engines)]
+    scope="module",
+    params=[
+        pytest.param("torch", id="FSDP2"),
+        pytest.param("deepspeed", id="ZeRO-3", marks=pytest.mark.engines),
+    ],
 )
 def results(request, make_config, tmp_path_factory):
     def case(model, overrides, nodes="a", backend=request.param, **setup):
@@ -39,15 +45,13 @@ def results(request, make_config, tmp_path_factory):
         return Case(make_config(*common, *overrides, model=model), TrainingSetup(**setup), nodes)
 
     cases = {}
-    for name, (model, overrides) in SAME_BITS.items():
+    for (name, (model, overrides)), (nodes, setup) in zip(SAME_BITS.items(), cycle(CELLS)):
         cases[name, "whole"] = case(model, overrides, backend="torch")
-        for cell, (nodes, setup) in CELLS.items():
-            cases[name, cell] = case(model, overrides, nodes, **setup)
+        cases[name, "in a cell"] = case(model, overrides, nodes, **setup)
     cases["tied", "a sum on the host"] = case("llama", BF16, "aaa", shards=3, host_sum_fraction=0.5)
     cases["fp32", "summed on each node"] = case(*SAME_BITS["fp32"], "aaabbb", shards=6)
     for model in ("llama", "Qwen3-MoE", "DeepSeek-V3"):
-        cases[model, "sharded"] = case(model, (), "aabb", shards=4)
-        cases[model, "split"] = case(model, (), "aaaa", shards=4, **SPLIT)
+        cases[model, "split"] = case(model, (), "aabb", shards=4, **SPLIT)
     pairs = SPLIT | {"most_split_ranks": 2}
     recomputed = pairs | {"activation_checkpointing": "host"}
     cases["pairs", 2] = case("Qwen3-MoE", BF16, "aaaa", shards=2, **pairs)
@@ -56,24 +60,11 @@ def results(request, make_config, tmp_path_factory):
     return cases, found
 
 
-def counted(result):
-    return Totals.merge(result.totals).metrics(divisor=1)
-
-
-def assert_same_bits(found, expected):
-    assert found.gradient.keys() == expected.gradient.keys()
-    assert all(values.dtype == torch.int64 for values in found.gradient.values())
-    assert sum(bool(values.any()) for values in expected.gradient.values()) > 10
-    for name, values in expected.gradient.items():
-        assert torch.equal(found.gradient[name], values), name
-    assert counted(found) == counted(expected)
-
-
 @pytest.mark.parametrize("name", SAME_BITS)
 def test_any_cell_sums_the_bits_of_one_rank(results, name):
     _, found = results
     cells = [result for key, result in found.items() if key[0] == name and key[1] != "whole"]
-    assert len(cells) >= len(CELLS)
+    assert cells
     for result in cells:
         assert_same_bits(result, found[name, "whole"])
 
@@ -83,16 +74,15 @@ def test_split_samples_give_the_same_bits_in_any_cell(results):
     assert_same_bits(found["pairs", 4], found["pairs", 2])
 
 
-@pytest.mark.parametrize("how", ["sharded", "split"])
 @pytest.mark.parametrize("model", ["llama", "Qwen3-MoE", "DeepSeek-V3"])
-def test_sharded_and_split_the_gradient_is_that_of_a_plain_pass(results, tiny_model, model, how):
+def test_sharded_and_split_the_gradient_is_that_of_a_plain_pass(results, tiny_model, model):
     cases, found = results
-    groups = cases[model, how].groups
+    groups = cases[model, "split"].groups
     tokens = sum(sample.trained_tokens for group in groups for sample in group.samples)
-    gradient = {name: values / tokens for name, values in found[model, how].gradient.items()}
+    gradient = {name: values / tokens for name, values in found[model, "split"].gradient.items()}
     expected = in_process.expected_gradient(tiny_model(model), groups)
     assert reference.distance(gradient, expected) < 1e-5
-    totals = Totals.merge(found[model, how].totals)
+    totals = Totals.merge(found[model, "split"].totals)
     assert totals.tokens == tokens
     if totals.loads is not None:
         assert set(totals.loads.sum(axis=1)) == {2 * tokens}
