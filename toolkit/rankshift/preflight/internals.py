@@ -32,7 +32,9 @@ _FOR_LORA = ("peft.tuners.tuners_utils:BaseTunerLayer.get_base_layer",)
 _FOR_ZERO_3 = (
     "deepspeed:zero.Init._convert_to_deepspeed_param",
     "deepspeed:zero.Init._convert_to_zero_parameters",
+    "deepspeed:zero.Init.param_id",
     "deepspeed.comm.torch:build_shm_op",
+    "deepspeed.runtime.zero.parameter_offload:DeepSpeedZeRoOffload._register_deepspeed_module",
     "deepspeed.runtime.zero.parameter_offload:DeepSpeedZeRoOffload.partition_all_parameters",
 )
 

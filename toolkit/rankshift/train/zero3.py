@@ -130,6 +130,9 @@ def _join_the_cell(device: torch.device) -> None:
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     # On a CPU, DeepSpeed would compile an all-reduce whose shared memory fits one cell only.
     vars(sys.modules["deepspeed.comm.torch"])["build_shm_op"] = lambda: None
+    # Ranks compare these counts, and in a program's earlier runs some may not have trained.
+    deepspeed.zero.Init.param_id = 0
+    DeepSpeedZeRoOffload._register_deepspeed_module.__defaults__[0][0] = 0
     os.environ["RANK"] = str(dist.get_rank())
     os.environ["WORLD_SIZE"] = str(dist.get_world_size())
     os.environ["LOCAL_RANK"] = str(device.index or 0)
