@@ -161,12 +161,12 @@ def test_the_memory_plan_is_within_15_percent_of_the_peak_and_never_under(peaks,
 
 
 SHARDED = {
-    "FSDP2": ("train.shards=2",),
+    "FSDP2": ("train={shards: 2, micro_batch_tokens: 384}",),
     "FSDP2, on the host": (
-        "train={shards: 2, activation_checkpointing: host}",
+        "train={shards: 2, micro_batch_tokens: 384, activation_checkpointing: host}",
         "reproducible=true",
     ),
-    "ZeRO-3": ("train.shards=2", ZERO),
+    "ZeRO-3": ("train={shards: 2, micro_batch_tokens: 384}", ZERO),
     "ZeRO-3, recomputed": ("train={shards: 2, micro_batch_tokens: 100}", ZERO, RECOMPUTE),
 }
 
