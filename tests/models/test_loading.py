@@ -12,9 +12,11 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 import jobs
 import tiny
+from rankshift import InputError
 from rankshift.device import Device
 from rankshift.models import lora
 from rankshift.models.files import locate
+from rankshift.models.loading import Pretrained
 from rankshift.models.module import Model
 from rankshift.models.weights import Weights
 
@@ -110,6 +112,27 @@ def test_adapters_merged_on_the_way_give_the_bits_of_a_merge_of_the_whole(
         base = folder
     model = check_same_bits(base, expected, dtype)
     assert all(parameter.requires_grad for parameter in model.parameters.values())
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "message"),
+    [
+        ("self_attn.o_proj", 0, "has no model.layers.1.self_attn.o_proj.weight that fits"),
+        ("self_attn.o_proj", 5, "has no model.layers.1.self_attn.o_proj.weight that fits"),
+        ("mlp.experts.7.down_proj", 0, "has no model.layers.1.mlp.experts.down_proj that fits"),
+        ("mlp.experts.7.up_proj", 5, "cannot load"),
+    ],
+)
+def test_a_matrix_that_is_missing_or_short_is_refused_before_any_is_read(
+    tiny_model, tmp_path, name, rows, message
+):
+    folder = shutil.copytree(tiny_model("Qwen3-MoE"), tmp_path / "model")
+    tensors = load_file(tiny_model("Qwen3-MoE") / "model.safetensors")
+    key = f"model.layers.1.{name}.weight"
+    tensors[key] = tensors[key][:rows]
+    save_file({n: t for n, t in tensors.items() if len(t)}, folder / "model.safetensors")
+    with pytest.raises(InputError, match=message):
+        Pretrained(locate(str(folder)), torch.float32)
 
 
 # It prints the most private memory that reading each model takes, over the model's size. The flat
