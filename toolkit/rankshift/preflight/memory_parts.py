@@ -196,7 +196,9 @@ class MemoryParts:
         """Return the parts that a GPU holds outside the share which its engine reserves."""
         # A version arrives a parameter at a time, and an adapter is merged in fp32.
         width = self._width + 12 if self._shape.adapter else self._width
-        loading: Parts = {"loading~": width * self._shape.largest_parameter}
+        # A layer's experts are there twice: as they were uploaded, and as vLLM lays them out.
+        layer = self._width * self._shape.in_a_layer * (2 if self._shape.routes else 1)
+        loading: Parts = {"loading~": max(layer, width * self._shape.largest_parameter)}
         return loading | self._on_any_gpu(self._in_flight_bytes)
 
     def _sampler(self) -> Parts:
