@@ -100,8 +100,11 @@ def _costs(trace: dict[str, Any], cells: Cells) -> dict[str, float]:
 
     facts = trace["otherData"]
     generating = spans("generate")
-    training = _of_shard_groups(trace, cells) if cells.shards > 1 else spans("train")
-    training = [(work, seconds) for work, seconds in training if work.get("completion_tokens")]
+    if cells.shards > 1:
+        loading = [(work, s / cells.shards) for work, s in spans("train") if _is_loading(work)]
+        training = _of_shard_groups(trace, cells) + loading
+    else:
+        training = [(work, s) for work, s in spans("train") if not _is_empty_seat(work)]
     # Two short measurements must hold their own against the whole run's.
     steps = sum(work.get("decode_steps", 0) for work, _ in generating) / 4 or 1
     probes = []
@@ -115,6 +118,16 @@ def _costs(trace: dict[str, Any], cells: Cells) -> dict[str, float]:
         **_of_updates(spans("update"), facts.get("parameters", 0) / cells.ranks),
         "switch": median(switches) if switches else 0.0,
     }
+
+
+def _is_loading(work: dict[str, float]) -> bool:
+    """Whether a training span has only loaded new weights. It then counts towards the total."""
+    return "completion_tokens" not in work
+
+
+def _is_empty_seat(work: dict[str, float]) -> bool:
+    """Whether a rank has had nothing to compute. Unless it is sharded, it then makes no pass."""
+    return work.get("completion_tokens") == 0
 
 
 def _of_shard_groups(trace: dict[str, Any], cells: Cells) -> Spans:
