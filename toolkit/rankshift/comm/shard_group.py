@@ -67,6 +67,7 @@ class ShardGroup:
             assert dist.group.WORLD
             return dist.group.WORLD
         own, _ = dist.new_subgroups_by_enumeration([list(part) for part in parts])
+        assert isinstance(own, dist.ProcessGroup)
         connect(own, self._device)
         return own
 

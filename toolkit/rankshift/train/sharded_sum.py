@@ -45,11 +45,11 @@ class ShardedSum(GradientSum):
 
     def _block_spans(self, model: Model) -> dict[str, slice]:
         """Give each parameter's name the span of its block."""
-        layer_of = {}
+        layer_of: dict[int, object] = {}
         for layer in layers_of(model):
             layer_of |= {id(parameter): layer for parameter in layer.parameters()}
         places = self._layout.places
-        spans = {}
+        spans: dict[str, slice] = {}
         for _, block in groupby(
             places, lambda name: layer_of.get(id(model.parameters[name]), name)
         ):
@@ -112,6 +112,7 @@ class ShardedSum(GradientSum):
             terms = terms.view(group.size(), -1)
             received = torch.empty_like(terms)
             work = dist.all_to_all_single(received, terms, group=group, async_op=True)
+            assert work
             yield True
             work.wait()
             # The work holds on to what it has sent.
