@@ -38,8 +38,6 @@ class GroupTrainer(Trainer):
 
     def accumulate(self, groups, first=None):
         model, budget = self._model, self._config.train.micro_batch_tokens
-        if not self._holder:
-            self.load(model._loaded)
         algorithm = Algorithm.of(self._config)
         batches = micro_batches(groups, algorithm, budget, model.shares_prompts)
         super().accumulate([Pass(pieces) for pieces in batches], first)
@@ -52,7 +50,9 @@ def make_trainer(model, config, reference=None):
         activation_checkpointing=False if mode == "auto" else mode,
         host_sum_fraction=0.0 if fraction == "auto" else fraction,
     )
-    return GroupTrainer(model, config, {}, setup, reference, ShardGroup())
+    trainer = GroupTrainer(model, config, {}, setup, reference, ShardGroup())
+    trainer.load(model._loaded)
+    return trainer
 
 
 def make_engine(model, temperature=1.0, ends=tiny.EOS_IDS):

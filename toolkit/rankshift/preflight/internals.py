@@ -59,7 +59,7 @@ def _names(config: Config) -> Iterator[str]:
         yield from _FOR_TOOLS
     if config.lora.rank:
         yield from _FOR_LORA
-    if config.train.traits.extra == "deepspeed" and _can_import_deepspeed():
+    if config.train.traits.extra and _can_import_deepspeed():
         yield from _FOR_ZERO_3
 
 
