@@ -34,6 +34,7 @@ class Zero3Weights(ShardedWeights):
     def __init__(self, model: Model, shards: ShardGroup, total: GradientSum) -> None:
         _join_the_cell(model.device.torch)
         self._root = Root(model)
+        largest_parameter = max(each.numel() for each in self._root.parameters())
         largest_layer = 0
         for layer in layers_of(model):
             # As a leaf it is gathered in one piece, whichever of its parts a rank then calls.
@@ -56,7 +57,8 @@ class Zero3Weights(ShardedWeights):
             ds_config=None,
             # One layer is gathered while the one before it computes.
             prefetch_bucket_size=largest_layer,
-            max_live_parameters=sys.maxsize,
+            # Without a limit, each call of a module outside the layers would gather one more ahead.
+            max_live_parameters=largest_layer + max(largest_layer, largest_parameter),
             max_reuse_distance=0,
             # A parameter that stayed gathered would miss the next version.
             param_persistence_threshold=0,
