@@ -1,5 +1,5 @@
 # A dense 70B model with answers of 32,000 tokens, on 16 nodes of four 80 GB GPUs. The model is gated.
-# Its memory plan fits. It has not run at this size.
+# It trains in cells of 16 GPUs, with the layers' inputs in host memory. It has not run at this size.
 #
 #     rankshift submit examples/llama_70b.yaml --dry-run data.path=/path/to/gsm8k/train.jsonl
 output: runs/llama-70b
@@ -15,7 +15,7 @@ rollout:
   max_new_tokens: 32000
   order: first_done
   lag: 3
-train: {backend: deepspeed, micro_batch_tokens: 32768, activation_checkpointing: true}
+train: {micro_batch_tokens: 32768}
 slurm:
   nodes: 16
   min_nodes: 15

@@ -24,5 +24,5 @@ rollout:
   max_new_tokens: 16384
   order: first_done
   lag: 3
-train: {backend: deepspeed, micro_batch_tokens: 17408, activation_checkpointing: true}
+train: {micro_batch_tokens: 17408}
 slurm: {nodes: 2, gpus_per_node: 4, gpu_memory_gib: 79, mem: 480G, cpus_per_task: 16, time: "12:00:00"}

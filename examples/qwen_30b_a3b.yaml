@@ -1,5 +1,5 @@
 # Qwen3-30B-A3B, a mixture of experts, with answers of 32,000 tokens, on 8 nodes of four 80 GB GPUs.
-# Its memory plan fits. It has not run at this size.
+# It trains in cells of one node. It has not run at this size.
 #
 #     rankshift submit examples/qwen_30b_a3b.yaml --dry-run data.path=/path/to/gsm8k/train.jsonl
 output: runs/qwen-30b-a3b
@@ -15,7 +15,7 @@ rollout:
   max_new_tokens: 32000
   order: first_done
   lag: 3
-train: {backend: deepspeed, micro_batch_tokens: 32768, activation_checkpointing: true}
+train: {micro_batch_tokens: 32768}
 slurm:
   nodes: 8
   min_nodes: 7

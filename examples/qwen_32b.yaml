@@ -15,7 +15,7 @@ rollout:
   max_new_tokens: 1024
   order: first_done
   lag: 3
-train: {backend: deepspeed, micro_batch_tokens: 8192, activation_checkpointing: true}
+train: {micro_batch_tokens: 8192}
 checkpoint: {every: 20}
 slurm:
   nodes: 8

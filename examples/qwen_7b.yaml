@@ -1,4 +1,4 @@
-# 7B parameters on two nodes of four 40 GB GPUs. ZeRO-3 shards the model over the trainers.
+# 7B parameters on two nodes of four 40 GB GPUs. The memory plan shards the model over two of them.
 #
 #     rankshift submit examples/qwen_7b.yaml --dry-run data.path=/path/to/gsm8k/train.jsonl
 output: runs/qwen-7b
@@ -13,5 +13,5 @@ rollout:
   max_new_tokens: 1024
   order: first_done
   lag: 3
-train: {backend: deepspeed, micro_batch_tokens: 8192, activation_checkpointing: true}
+train: {micro_batch_tokens: 8192}
 slurm: {nodes: 2, gpus_per_node: 4, gpu_memory_gib: 40, mem: 240G, cpus_per_task: 8, time: "12:00:00"}

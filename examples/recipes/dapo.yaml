@@ -28,8 +28,6 @@ train:
   learning_rate: 1e-6
   warmup_steps: 10
   weight_decay: 0.1
-  backend: deepspeed
-  activation_checkpointing: true
 eval:
   every: 5
   pass_reward: by_data_source

@@ -13,8 +13,6 @@ train:
   kl_coef: 0.04
   kl_times_ratio: false
   learning_rate: 1e-6
-  backend: deepspeed
-  activation_checkpointing: true
 eval:
   sets:
     gsm8k: {path: openai/gsm8k, temperature: 0}

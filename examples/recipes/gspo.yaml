@@ -18,7 +18,5 @@ train:
   loss: gspo
   updates_per_step: 4
   learning_rate: 1e-6
-  backend: deepspeed
-  activation_checkpointing: true
 # Most of the memory is for the start, when each rank joins its own copy of the experts.
 slurm: {nodes: 8, gpus_per_node: 8, gpu_memory_gib: 79, mem: 720G, cpus_per_task: 8, time: "12:00:00", warning_seconds: 900}

@@ -42,5 +42,4 @@ train:
   warmup_ratio: 0.1
   decay: cosine
   min_rate_ratio: 0.1
-  activation_checkpointing: true
 slurm: {nodes: 1, gpus_per_node: 8, gpu_memory_gib: 79, mem: 160G, cpus_per_task: 8, time: "12:00:00"}

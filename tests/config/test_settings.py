@@ -69,7 +69,7 @@ MAY_CHANGE_AT_A_RESUME = (
     r"steps|epochs|model\.revision|data\.encoding"
     r"|(ranks|slurm|checkpoint|scoring|eval|tracking|offload)\..*"
     r"|tools\.(timeout_seconds|processes)|lora\.export"
-    r"|train\.(micro_batch_tokens|activation_checkpointing)"
+    r"|train\.(backend|shards|micro_batch_tokens|activation_checkpointing|max_rank_tokens)"
     r"|rollout\.(engine_args|tensor_parallel|max_age|max_sequences)"
 )
 

@@ -122,14 +122,18 @@ def test_a_token_without_an_embedding_is_named_by_its_row(refused, tiny_model, t
 
 
 @pytest.mark.parametrize("setting", ["rollout.engine=vllm", "train.backend=deepspeed"])
-def test_an_engine_that_is_missing_or_cannot_give_the_same_bits(
-    refused, make_config, monkeypatch, setting
-):
-    key, name = setting.split("=")
+def test_an_engine_that_is_missing(refused, monkeypatch, setting):
+    name = setting.split("=")[1]
     monkeypatch.setitem(sys.modules, name, None)
     refused(f"pip install '.[{name}]'", setting)
-    with pytest.raises(rankshift.InputError, match=f"Set reproducible=.*, or {key}=torch"):
-        make_config(setting, "reproducible=true")
+
+
+def test_only_vllm_cannot_give_the_same_bits(make_config):
+    assert make_config("train.backend=deepspeed", "reproducible=true").repeats_rollout
+    with pytest.raises(
+        rankshift.InputError, match=r"reproducible=replay, or rollout\.engine=torch"
+    ):
+        make_config("rollout.engine=vllm", "reproducible=true")
 
 
 def test_someone_elses_files_are_not_overwritten(refused, tmp_path):

@@ -6,12 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from transformers import AutoConfig
 
 import jobs
+import large
 import rankshift
 import standin
-import tiny
 from rankshift import api, host
 from rankshift.models.files import ModelFiles
 from rankshift.models.shape import Shape
@@ -23,34 +22,10 @@ from rankshift.preflight.memory_parts import Machine
 from rankshift.preflight.memory_plan import MemoryPlan
 from rankshift.slurm.submit import plan_memory
 
-# Billions of parameters; then hidden size, MLP size, layers, heads, key heads and vocabulary.
-SIZES = {
-    "1.5b": (1.54, 1536, 8960, 28, 12, 2, 151936),
-    "7b": (7.61, 3584, 18944, 28, 28, 4, 152064),
-    "32b": (32.8, 5120, 27648, 64, 40, 8, 152064),
-    "8b": (8.19, 4096, 12288, 36, 32, 8, 151936),
-    "30b_a3b": (30.5, 2048, 6144, 48, 32, 4, 151936),
-    "70b": (70.6, 8192, 28672, 80, 64, 8, 128256),
-}
-KINDS = {
-    "1.5b": {"tie_word_embeddings": True},
-    "8b": {"model_type": "qwen3"},
-    "30b_a3b": {"model_type": "qwen3_moe", "head_dim": 128},
-    "70b": {"model_type": "llama"},
-}
-NAMES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    """Folders with a config and a tokenizer, and no weights."""
-    folders = {name: tmp_path_factory.mktemp("qwen") for name in SIZES}
-    for name, (_, *sizes) in SIZES.items():
-        values = dict(zip((*NAMES, "num_key_value_heads", "vocab_size"), sizes, strict=True))
-        config = AutoConfig.for_model(**{"model_type": "qwen2"} | values | KINDS.get(name, {}))
-        config.save_pretrained(folders[name])
-        tiny.make_tokenizer().save_pretrained(folders[name])
-    return folders
+    return large.save_all(tmp_path_factory)
 
 
 def planned(models, name, *overrides):
@@ -63,11 +38,11 @@ def planned(models, name, *overrides):
     )
 
 
-@pytest.mark.parametrize("name", [name for name in SIZES if name != "8b"])
+@pytest.mark.parametrize("name", [name for name in large.SIZES if name != "8b"])
 def test_each_example_fits_the_machine_that_it_names(models, name, monkeypatch):
     monkeypatch.setattr(api.log, "warning", pytest.fail)
     millions = re.search(r"for ([\d,]+)M", planned(models, name))[1].replace(",", "")
-    assert int(millions) / 1000 == pytest.approx(SIZES[name][0], rel=0.005)
+    assert int(millions) / 1000 == pytest.approx(large.SIZES[name][0], rel=0.005)
 
 
 @pytest.mark.parametrize(
@@ -81,7 +56,9 @@ def test_each_example_fits_the_machine_that_it_names(models, name, monkeypatch):
 def test_the_exact_parts_are_the_bytes_of_each_parameter(
     models, make_config, name, reproducible, trainer, sampler, state, store
 ):
-    config = make_config(f"reproducible={reproducible}", "offload.host_sum_fraction=0")
+    config = make_config(
+        f"reproducible={reproducible}", "offload.host_sum_fraction=0", "train.shards=1"
+    )
     plan = MemoryPlan(config, Shape.read(models[name]), Machine(16, 4, has_gpus=True))
     found = [
         plan.trainer["weights"] + plan.trainer["gradient sum"],
@@ -97,8 +74,8 @@ def test_the_exact_parts_are_the_bytes_of_each_parameter(
     [
         (
             "7b",
-            "train.backend=torch",
-            r"trainer's GPU needs at least 43\.\d GiB, and has 40.*deepspeed",
+            "train.shards=1",
+            r"trainer's GPU needs at least 43\.\d GiB, and has 40.*Raise train.shards",
         ),
         ("32b", "ranks={policy: static, trainers: 2}", "Use more trainers"),
         ("32b", "slurm.gpu_memory_gib=24", "a rollout GPU needs at least 31.*tensor_parallel"),
@@ -112,14 +89,10 @@ def test_what_cannot_fit_is_refused_with_what_to_change(models, name, override, 
 
 def test_a_reproducible_8b_run_fits_an_80_gb_gpu_with_part_of_its_sum_on_the_host(models, warnings):
     machine = "slurm={gpu_memory_gib: 79, mem: 470G}"
-    plan = planned(models, "8b", "train.backend=torch", "reproducible=replay", machine)
+    plan = planned(models, "8b", "train.shards=1", "reproducible=replay", machine)
     assert float(re.search(r"trainer GPU: ([\d.]+)", plan)[1]) < 79
+    assert "host_sum_fraction 0." in plan
     assert not warnings
-
-
-def test_elastic_keeps_enough_trainers_to_hold_the_model(models):
-    # 197 GB of weights and gradients leave no room for activations on three GPUs of 85 GB.
-    assert "trainer GPU, one of 4:" in planned(models, "32b")
 
 
 def test_vllm_gets_what_the_update_and_nccl_leave(models, warnings):
@@ -132,7 +105,7 @@ def test_vllm_gets_what_the_update_and_nccl_leave(models, warnings):
 
 def test_ranks_that_share_a_gpu_share_its_memory(models):
     with pytest.raises(rankshift.InputError, match=r"one of 5 parts.* 9\.\d GiB, and has 8\.0"):
-        planned(models, "1.5b", "ranks.per_gpu=5")
+        planned(models, "1.5b", "ranks.per_gpu=5", "train.shards=1")
 
 
 def test_a_checkpoint_that_may_not_fit_the_warning_is_named(models, warnings):
@@ -151,7 +124,9 @@ def test_waiting_samples_that_may_overfill_shared_memory_only_warn(models, make_
 
 def test_a_sample_longer_than_a_micro_batch_counts_whole(models, make_config):
     def activations(tokens):
-        config = make_config(f"rollout.max_new_tokens={tokens}")
+        config = make_config(
+            f"rollout.max_new_tokens={tokens}", "train.activation_checkpointing=false"
+        )
         plan = MemoryPlan(config, Shape.read(models["7b"]), Machine(8, 2, has_gpus=True))
         return plan.trainer["activations~"]
 
@@ -161,9 +136,9 @@ def test_a_sample_longer_than_a_micro_batch_counts_whole(models, make_config):
 def test_residents_leave_room_for_the_longest_answer_after_any_number_of_short_ones(models):
     """The device is empty here, so the steps so far have needed none of it."""
     config = rankshift.load_config(jobs.ROOT / "examples/llama_70b.yaml")
-    machine = Machine(64, 8, has_gpus=True, gpu_bytes=79 * 2**30)
+    machine = Machine(32, 4, has_gpus=True, gpu_bytes=79 * 2**30)
     plan = MemoryPlan(config, Shape.read(models["70b"]), machine)
-    own_state = 12 * 70.6e9 / 64
+    own_state = 12 * 70.6e9 / 32
     assert sum(plan.trainer.values()) + own_state > machine.gpu_bytes
     assert sum(plan.trainer.values()) + plan.resident_bytes < machine.gpu_bytes
 

@@ -20,7 +20,10 @@ from rankshift.storage.run_folder import TIMED, RunFolder
 
 ENVIRONMENT = f"tools.environment={jobs.ROOT}/examples/simon/simon.py:Simon"
 # Llama 3 70B. At lag 1 in bfloat16 a checkpoint has 14 bytes for each parameter: 988 GB.
-LARGE = Shape(70_600_000_000, 1, 80, 8192, 28672, 128256, 8192, 8192, 1024, True, False, False)
+LARGE = Shape(
+    *(70_600_000_000, 1, 80, 8192, 28672, 128256, 8192, 8192, 1024, True, False, False),
+    *(64, 855_654_400, 2_101_354_496, None),
+)
 
 
 def test_every_sample_within_the_lag_or_of_an_evaluation_is_live(make_config):

@@ -51,7 +51,6 @@ _KEYS_OF_THE_INPUTS = (
     "train.backend",
     "train.kl_coef",
     "train.loss",
-    "train.max_rank_tokens",
     "train.replay_routing",
     "train.teacher",
 )

@@ -54,12 +54,15 @@ class Activations:
         """Return the bytes of all layers' inputs, which activation checkpointing keeps."""
         return self._shape.layers * self._width * tokens * self._shape.hidden
 
-    def of_training(self, tokens: int, setup: TrainingSetup) -> float:
-        """Estimate the peak of a pass over so many tokens."""
+    def of_training(self, tokens: int, setup: TrainingSetup, between_nodes: float = 0.0) -> float:
+        """Estimate the peak of a pass over so many tokens, with the gradients on their way.
+
+        `between_nodes` is the size of a node's sum of a gradient, as a multiple of that gradient.
+        """
         shape = self._shape
         width = self._width
         states = width * tokens * shape.hidden
-        layer = width * tokens * self._kept_by_a_layer()
+        layer = width * tokens * (self._kept_by_a_layer() + self._kept_by_a_split(setup))
         kept: float
         if setup.activation_checkpointing == "host":
             kept = min(shape.layers, _INPUTS_IN_FLIGHT) * states
@@ -73,9 +76,23 @@ class Activations:
         gradient = width * self._largest_gradient(setup)
         at_the_head = 4 * states + self._at_the_head(tokens, setup)
         recomputed = layer if setup.activation_checkpointing else 0
-        in_a_layer = recomputed + gradient + 2 * states + 2 * width * tokens * shape.mlp
+        widest = width * tokens * max(shape.mlp, shape.experts_per_token * shape.hidden)
+        in_a_layer = recomputed + 2 * states + 2 * widest
         of_the_tied_head = 2 * gradient if shape.is_tied else 0
         at_the_embedding = gradient + max(self._summing_bytes(setup), of_the_tied_head)
+        if setup.shards == 1:
+            return max(kept + max(at_the_head, in_a_layer + gradient), at_the_embedding)
+
+        # One block of gradients is being filled. The one before it is being sent and received,
+        # and so is the node's sum of the one before that.
+        weights = width * shape.in_a_layer
+        block = 0 if shape.adapter else weights
+        travelling = (2 + 2 * between_nodes) * block
+        beside_a_layer = max(block + travelling, (2 + between_nodes) * gradient)
+        # FSDP2 begins to gather the next layer before it frees the last one.
+        between_layers = weights + block + travelling + 2 * states
+        in_a_layer = max(in_a_layer + beside_a_layer, between_layers)
+        at_the_embedding = max(at_the_embedding, (2 + between_nodes) * gradient) + travelling
         return max(kept + max(at_the_head, in_a_layer), at_the_embedding)
 
     def _largest_gradient(self, setup: TrainingSetup) -> int:
@@ -118,9 +135,19 @@ class Activations:
             is_masked = self._answer <= MOST_MASKED_TOKENS
             attention = shape.queries * (2 + 2 * copies + (1 if is_masked else 2 * copies))
         norms = shape.queries + shape.keys if shape.norms_heads else 0
-        # Each of a token's experts has its own copy of the input, and its own output.
-        routed = 2 * shape.experts_per_token * shape.hidden
+        # For each of a token's experts there is its input, and its output in two orders.
+        routed = 3 * shape.experts_per_token * shape.hidden
         return 4 * shape.hidden + attention + norms + 4 * shape.mlp + routed + lora
+
+    def _kept_by_a_split(self, setup: TrainingSetup) -> int:
+        """Count the further values of each token that a layer keeps if a sample is split."""
+        if setup.most_split_ranks == 1:
+            return 0
+        shape = self._shape
+        head_size = shape.queries // shape.heads
+        # Key heads are repeated until the ranks divide them.
+        keys = math.lcm(shape.keys, head_size * setup.most_split_ranks)
+        return shape.queries + 2 * keys + 2 * (keys - shape.keys)
 
     def of_scoring(self) -> float:
         """Estimate the most that a frozen model needs: its largest layer, and a batch's work."""

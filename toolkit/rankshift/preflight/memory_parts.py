@@ -72,10 +72,9 @@ def activations_on(machine: Machine, config: Config, shape: Shape) -> Activation
     return Activations(config, shape, width, chunk, machine.has_gpus)
 
 
-def gathered_bytes(shape: Shape, width: int) -> float:
-    """Estimate the whole weights and gradients that a sharded trainer has at once."""
-    gradients = 0 if shape.adapter else 3 * shape.in_a_layer
-    return width * (shape.outside_layers + 3 * shape.in_a_layer + gradients)
+def gathered_bytes(shape: Shape, width: int) -> int:
+    """Count a sharded trainer's whole weights: two layers, and all that lies outside the layers."""
+    return width * (shape.outside_layers + 2 * shape.in_a_layer)
 
 
 class MemoryParts:
@@ -168,11 +167,17 @@ class MemoryParts:
             parts["reference"] = self._width * shape.parameters
         if self._gathers:
             parts["gathered layers~"] = gathered_bytes(shape, self._width)
-        activations = self._activations.of_training(self._pass_tokens, setup)
+        activations = self._activations.of_training(self._pass_tokens, setup, self._between_nodes())
         parts["activations~"] = activations
         if not has_gpus:
             return parts
         return parts | self._in_an_update(activations) | self._on_any_gpu(0)
+
+    def _between_nodes(self) -> float:
+        """Return the size of a node's sum of a gradient, as a share of it. 0 where none is made."""
+        per_node = math.gcd(self.setup.shards, self._machine.ranks_per_node)
+        share = self._sum_width / (self._width * per_node)
+        return share if per_node < self.setup.shards and share < 1 else 0.0
 
     def _in_an_update(self, activations: float) -> Parts:
         """Return what the update adds to a trainer's GPU, beyond the room of its activations."""

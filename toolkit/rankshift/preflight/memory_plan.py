@@ -97,7 +97,10 @@ class MemoryPlan(MemoryParts):
         if not self._config.eval.only:
             is_auto = self._config.train.shards == "auto"
             remedy = "Use more trainers" if is_auto else "Raise train.shards"
-            _check(f"a trainer's GPU{part}", self.trainer, limit, remedy)
+            lower = "train.micro_batch_tokens"
+            if self._config.train.activation_checkpointing not in ("auto", "host"):
+                lower += ", or set train.activation_checkpointing=auto"
+            _check(f"a trainer's GPU{part}", self.trainer, limit, remedy, lower)
 
     def _check_nodes(self) -> None:
         machine = self._machine

@@ -31,6 +31,8 @@ from rankshift.train.setup import TrainingSetup
 _SHARE_OF_A_PASS = 2 / 3
 # Cells that leave spare ranks, or lie across the nodes' borders, count as so much larger.
 _AWKWARD = 1.5
+# The share of a memory that is not worth more shards, where no setup fits.
+_NEGLIGIBLE = 0.01
 
 
 def choose_setup(
@@ -174,10 +176,10 @@ class _Choice:
     def _nearest(self, options: list[MemoryParts]) -> MemoryParts:
         """Where nothing fits, return the best of the setups that come about equally near."""
         least = min(map(self._excess, options))
-        memory = options[0].room if self._machine.has_gpus else self._machine.host_bytes
-        margin = (1 - FULL) * max(memory or 0, 0)
-        # What fits at all, though fuller than planned, goes before what does not.
-        allowed = margin if least <= margin else least + margin
+        machine = self._machine
+        memory = max(0, options[0].room) if machine.has_gpus else machine.host_bytes or 0
+        # A setup that is fuller than planned will do, as long as it fits at all.
+        allowed = max((1 - FULL) * memory, least + _NEGLIGIBLE * memory)
         return next(parts for parts in options if self._excess(parts) <= allowed)
 
     def _with_sum_on_host(self, parts: MemoryParts) -> TrainingSetup:
