@@ -126,6 +126,8 @@ def full(make_config, tmp_path_factory):
         f"rollout={{{sizes}, ignore_eos: true}}",
         "offload={subgroup_size: 16384, gpu_fraction: 0.5, residents: 0}",
         "ranks={policy: static, trainers: 1}",
+        # One group fills a pass. Whether two would share a larger one depends on timing.
+        "train.micro_batch_tokens=384",
         *overrides,
         model=model,
     )
