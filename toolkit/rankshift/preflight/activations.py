@@ -79,7 +79,7 @@ class Activations:
         widest = width * tokens * max(shape.mlp, shape.experts_per_token * shape.hidden)
         in_a_layer = recomputed + 2 * states + 2 * widest
         of_the_tied_head = 2 * gradient if shape.is_tied else 0
-        at_the_embedding = gradient + max(self._summing_bytes(setup), of_the_tied_head)
+        at_the_embedding: float = gradient + max(self._summing_bytes(setup), of_the_tied_head)
         if setup.shards == 1:
             return max(kept + max(at_the_head, in_a_layer + gradient), at_the_embedding)
 
