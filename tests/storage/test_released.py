@@ -23,7 +23,11 @@ from released_runs import FIRST, KINDS, LATEST, SECRET, STEPS
 pytestmark = pytest.mark.slurm
 RUNS = [(commit, kind) for commit, kinds in KINDS.items() for kind in kinds]
 # The changelog names each of these.
-FORMER_DEFAULTS = {"tools.max_turns=4", "rollout.keep_special_tokens=False"}
+FORMER_DEFAULTS = {
+    "tools.max_turns=4",
+    "rollout.keep_special_tokens=False",
+    "train.activation_checkpointing=False",
+}
 
 
 @pytest.fixture(scope="module")
