@@ -16,7 +16,7 @@ from rankshift.schedule.messages import (
     Train,
     Trained,
 )
-from rankshift.schedule.policies import Static
+from rankshift.schedule.policies import Colocated, Static
 from rankshift.schedule.rounds import Batch, Deal, dearest_first
 from rankshift.schedule.state import Plan
 
@@ -55,9 +55,9 @@ def test_a_round_holds_micro_batches_of_like_cost(sizes, settings, seats, evenne
 class Job:
     """A step of so many groups, on one cell of two ranks that generates and one that trains."""
 
-    def __init__(self, groups):
-        plan = Plan(Cells(4, shards=2), 1, groups, 0, groups, 100, trains_singly=True)
-        self.coordinator = Coordinator(plan, Static(1))
+    def __init__(self, groups, policy=None, trains_singly=True):
+        plan = Plan(Cells(4, shards=2), 1, groups, 0, groups, 100, trains_singly=trains_singly)
+        self.coordinator = Coordinator(plan, policy or Static(1))
         self.started = self.coordinator.start()
         self.parts = {
             part.group.position: (engine, part)
@@ -103,6 +103,14 @@ def test_an_uneven_round_waits_for_more_but_no_longer_than_it_would_waste():
     assert job.tell(Trained(2, 5.0), now=28) == []
     # Nothing more will come.
     assert job.score(4, 50, now=30) == [[4], []]
+
+
+def test_small_micro_batches_share_seats_but_leave_a_round_for_each_free_cell():
+    job = Job(groups=1, policy=Colocated(), trains_singly=False)
+    scored = Scored(job.generate(0, now=0), 1, (BatchSize(10, 10),) * 8)
+    orders = job.coordinator.handle(scored, 0)
+    seats = [[len(seat) for seat in command.rounds[0]] for _, command in orders]
+    assert seats == [[2, 2]] * 4
 
 
 def test_frozen_models_score_on_each_engine_in_turn_and_on_the_free_ones_first():

@@ -18,6 +18,7 @@ _MOST_LEADERS = 16
 class _Taken(NamedTuple):
     """A round that a cell has been sent."""
 
+    sent_at: float
     cost: float
     groups: float
     """How many groups its micro-batches amount to."""
@@ -81,7 +82,7 @@ class Training:
                 del state.ready[group]
                 del self._batch_counts[group]
         self._next = None
-        self._under_way[rank.index].append(_Taken(cost, groups))
+        self._under_way[rank.index].append(_Taken(state.now, cost, groups))
         state.untaken_tokens -= cost / self._plan.epochs
         state.trainers.add(rank.index)
         rank.training += 1
@@ -117,7 +118,10 @@ class Training:
         if cells.shards == 1:
             # Seats shrink as the step runs out, so that the trainers finish together.
             return max(1, len(self._waiting) // (4 * cells.ranks))
-        # Each round gathers all weights, so there are as few as will occupy all trainers.
-        trainers = max(1, self._state.members[Role.TRAINING]) * cells.size
-        share = len(self._waiting) / trainers
+        # Each round gathers all weights, so there are as few as will occupy every cell that
+        # trains or is free to, and has not been served just now.
+        state = self._state
+        served = sum(rounds[-1].sent_at == state.now for rounds in self._under_way.values())
+        takers = state.members[Role.TRAINING] + len(state.free[Role.ROLLOUT]) - served
+        share = len(self._waiting) / (max(1, takers) * cells.size)
         return max(1, math.floor(share)) if self.unscored else math.ceil(share)
