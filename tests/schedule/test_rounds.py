@@ -96,7 +96,7 @@ def test_an_uneven_round_waits_for_more_but_no_longer_than_it_would_waste():
     assert job.score(2, 100, now=0) == [[0], [2]]
     # The cell takes 0.05 s for a token, so these 20 were worth a wait of 1 s, which is over.
     assert job.tell(Trained(2, 10.0), now=10) == [[1], []]
-    assert job.tell(Trained(2, 1.0), now=11) == []
+    assert job.tell(Trained(2, 2.0), now=12) == []
     assert job.score(3, 50, now=20) == []
     assert job.coordinator.wake_at == pytest.approx(20 + 50 * 0.05)
     assert job.tell(Tick(), now=23) == [[3], []]

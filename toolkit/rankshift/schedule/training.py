@@ -20,6 +20,7 @@ class _Taken(NamedTuple):
 
     sent_at: float
     cost: float
+    """With its waste. Trainers that are short of work would otherwise seem slow, and too few."""
     groups: float
     """How many groups its micro-batches amount to."""
 
@@ -82,7 +83,7 @@ class Training:
                 del state.ready[group]
                 del self._batch_counts[group]
         self._next = None
-        self._under_way[rank.index].append(_Taken(state.now, cost, groups))
+        self._under_way[rank.index].append(_Taken(state.now, cost + deal.waste, groups))
         state.untaken_tokens -= cost / self._plan.epochs
         state.trainers.add(rank.index)
         rank.training += 1
