@@ -81,6 +81,8 @@ class Device:
             # From torch 2.15 a default NCCL group takes this GPU, or else guesses one by its rank.
             os.environ["LOCAL_RANK"] = str(self.torch.index)
             torch.use_deterministic_algorithms(reproducible)
+            # That mode would also fill each new tensor, such as 40 GiB of layers' inputs at 70B.
+            torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
             # cuDNN's attention plans anew for each shape, and nearly all of ours are new.
             torch.backends.cuda.enable_cudnn_sdp(False)
         elif hasattr(libc, "mallopt"):

@@ -23,12 +23,13 @@ def make_hub(
     start: Start,
     position: Position,
     world: World,
+    is_packed: bool,
     failures: Failures,
     on_progress: Callable[[], None],
 ) -> Hub:
     """Call it after the run folder has been rewound to this position."""
     inputs = start.inputs
-    plan = make_plan(config, start, position, world.size)
+    plan = make_plan(config, start, position, world.size, is_packed)
     coordinator = Coordinator(plan, make_policy(config.ranks, inputs.code, plan.cells))
     training: Tasks
     held_out = []

@@ -10,7 +10,9 @@ from rankshift.storage.checkpoints import Position
 from rankshift.storage.run_folder import RunFolder
 
 
-def make_plan(config: Config, start: Start, position: Position, workers: int) -> Plan:
+def make_plan(
+    config: Config, start: Start, position: Position, workers: int, is_packed: bool
+) -> Plan:
     setup = start.training
     plan = plan_for(
         config.rollout, config.train, config.reproducible, workers, config.steps, setup.shards
@@ -18,6 +20,8 @@ def make_plan(config: Config, start: Start, position: Position, workers: int) ->
     return replace(
         plan,
         micro_batch_tokens=setup.budget(config.train.micro_batch_tokens),
+        # On the padded path each micro-batch is a pass, for which the other shards would wait.
+        trains_singly=plan.trains_singly or (setup.shards > 1 and not is_packed),
         may_leave_in_mid_step=setup.may_leave_in_mid_step,
         evaluation=_evaluation(config, start, plan, position),
         first_step=position.step,

@@ -76,6 +76,10 @@ class Trainer:
         return self._sum.is_non_finite
 
     @property
+    def has_yet_to_shard(self) -> bool:
+        return self._holder is None and self._shards.size > 1
+
+    @property
     def model_with_device_copy(self) -> Model | None:
         """The model with its own flat weights on the device, if an update can write there."""
         model = self._holder.model if self._holder else None

@@ -269,7 +269,13 @@ class Job:
             self._announce()
             self.trace = Trace(self.folder, self.earlier, self.engine_facts, world.name)
             self.hub = make_hub(
-                config, self.start, self.position, world, self.failures, self.watchdog.reset
+                config,
+                self.start,
+                self.position,
+                world,
+                self.model.shares_prompts,
+                self.failures,
+                self.watchdog.reset,
             )
         world.barrier()
         self._note_progress()

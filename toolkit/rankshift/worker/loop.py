@@ -102,6 +102,8 @@ class Worker:
             release = engine.sleep
             load = partial(self.trainer.load, weights)
         if self._role and role is not self._role:
+            # Sharding the model is paid once, and says nothing of what a later switch costs.
+            is_usual = role is Role.ROLLOUT or not self.trainer.has_yet_to_shard
             with self.timeline.span("switch", self.step) as span:
                 with self.timeline.part(span, "swap_out"):
                     self.optimizer.updater.swap_out()
@@ -109,7 +111,7 @@ class Worker:
                     release()
                 with self.timeline.part(span, "load"):
                     load()
-            if self.cell.leads:
+            if self.cell.leads and is_usual:
                 self.mail.send(messages.Switched(self.cell.engine, span.seconds))
         elif (role, version) != (self._role, self._version):
             with self.timeline.span("generate" if role is Role.ROLLOUT else "train", self.step):
