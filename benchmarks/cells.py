@@ -5,15 +5,15 @@ ZeRO-3 needs .venv-engines/bin/python. The runs share one set of ranks, and take
 """
 
 import argparse
-import json
 import os
 import sys
 import tempfile
 import time
 from itertools import product
 from pathlib import Path
-from statistics import median
 from typing import Any
+
+import numpy as np
 
 import elasticity
 import rankshift
@@ -39,11 +39,11 @@ def workload(root: Path) -> dict[str, Any]:
     import tiny
 
     model = tiny.save_model("like_llama", root / "model", max_position_embeddings=4096)
-    config = shapes.write("long_answers", root)
+    config = shapes.write("long_answers", root, longest=2048)
     return config | {
         "steps": STEPS,
         "model": {"name": str(model), "dtype": "float32"},
-        "rollout": config["rollout"] | {"max_new_tokens": 2048, "lag": 0},
+        "rollout": config["rollout"] | {"lag": 0},
         "scoring": {"processes": 1},
         "train": {"learning_rate": 1e-4, "micro_batch_tokens": 512, "shards": RANKS},
         "ranks": {"threads": 1, "policy": "colocated"},
@@ -59,11 +59,15 @@ def training_s(spans: list[dict[str, Any]]) -> float:
     return total / 1e6
 
 
-def waiting_share(run: RunFolder) -> float:
-    """The share of their half cores that the ranks have left unused in their passes."""
-    lines = [line for path in run.root.glob("passes.*") for line in path.read_text().splitlines()]
-    cpu_s, wall_s = map(sum, zip(*map(json.loads, lines), strict=True))
-    return 1 - cpu_s / (wall_s * elasticity.CORES / RANKS)
+def waiting_shares(run: RunFolder) -> tuple[float, float]:
+    """How long the ranks wait for each round's busiest one, and how much of their cores idles.
+
+    The second also has the collectives' latency, which the simulator counts as a pass's own cost.
+    """
+    by_rank = [np.loadtxt(path) for path in run.root.glob("passes.*")]
+    cpu_s, wall_s = np.transpose(by_rank)
+    waiting = 1 - cpu_s.mean(axis=1).sum() / cpu_s.max(axis=1).sum()
+    return waiting, 1 - cpu_s.sum() / (wall_s.sum() * elasticity.CORES / RANKS)
 
 
 def be_a_rank(plan_path: str) -> None:
@@ -75,28 +79,30 @@ def be_a_rank(plan_path: str) -> None:
         accumulate(trainer, *arguments)
         spent = [time.process_time() - cpu_s, time.perf_counter() - wall_s]
         with Path(trainer._config.output, f"passes.{os.getpid()}").open("a") as file:
-            print(json.dumps(spent), file=file)
+            print(*spent, file=file)
 
     Trainer.accumulate = timed
     elasticity.be_a_rank(plan_path)
 
 
 def print_results(runs: dict[str, list[RunFolder]]) -> None:
-    print(f"{'':20}{'measured':^36}{'simulated':^18}")
-    print(
-        f"{'':20}{'train s':>9}{'ratio':>9}{'wall s':>9}{'waiting':>9}{'wall s':>9}{'waiting':>9}"
-    )
+    titles = ["train s", "ratio", "idle", "waiting", "wall s", "waiting", "wall s"]
+    print(f"{'':20}{'measured':^45}{'simulated':^18}")
+    print(f"{'':20}" + "".join(f"{title:>9}" for title in titles))
     first = None
     for name, folders in runs.items():
-        seconds = median(training_s(run.read_spans()) for run in folders)
+        rows = []
+        for run in folders:
+            waiting, idle = waiting_shares(run)
+            simulated = forecast.simulate(*forecast.load(run.root, ()), RANKS, Colocated())
+            measured = [training_s(run.read_spans()), idle, waiting]
+            wall_s = run.read_summary()["wall_seconds"]
+            rows.append([*measured, wall_s, simulated.waiting_share, simulated.wall_seconds])
+        seconds, idle, waiting, wall_s, expected, expected_s = np.median(rows, axis=0)
         first = first or seconds
-        by_wall = sorted(folders, key=lambda run: run.read_summary()["wall_seconds"])
-        middle = by_wall[len(by_wall) // 2]
-        simulated = forecast.simulate(*forecast.load(middle.root, ()), RANKS, Colocated())
         print(
-            f"{name:20}{seconds:9.1f}{seconds / first:9.2f}"
-            f"{middle.read_summary()['wall_seconds']:9.1f}{waiting_share(middle):9.1%}"
-            f"{simulated.wall_seconds:9.1f}{simulated.waiting_share:9.1%}"
+            f"{name:20}{seconds:9.1f}{seconds / first:9.2f}{idle:9.1%}{waiting:9.1%}{wall_s:9.1f}"
+            f"{expected:9.1%}{expected_s:9.1f}"
         )
 
 

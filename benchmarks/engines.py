@@ -74,7 +74,7 @@ def bare_vllm(llm: object, batch: list[Request]) -> None:
 
 
 def join_a_cell_of_one(device: Device, resources: ExitStack) -> None:
-    """Make torch's default group as a job of one rank does, for vLLM and DeepSpeed."""
+    """Make torch's default group as a job of one rank does, for DeepSpeed. vLLM will end it."""
     # MPI starts as these are imported.
     os.environ.update(ONE_HOST)
     from rankshift.comm.tensor_group import TensorGroup
@@ -83,7 +83,6 @@ def join_a_cell_of_one(device: Device, resources: ExitStack) -> None:
     world = resources.enter_context(closing(World()))
     tensors = resources.enter_context(closing(TensorGroup(world, device, timeout_s=600)))
     tensors.make_default([0])
-    resources.callback(torch.distributed.destroy_process_group)
 
 
 def main(resources: ExitStack) -> None:

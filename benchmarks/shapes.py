@@ -35,13 +35,14 @@ STEPS = 16
 _WORDS = "the a of and to in is it that for on with as was at by from one two three many day"
 
 
-def write(name: str, folder: Path) -> dict[str, Any]:
+def write(name: str, folder: Path, longest: int = 256) -> dict[str, Any]:
     """Write a shape's prompts, and return the config that trains pythia-14m on them."""
     # Not at the top, because reward helpers import this file.
     from rankshift.config import RolloutConfig
     from rankshift.simulate.scenario import Phase, draw_steps
 
     rollout = {"prompts_per_step": 8, "samples_per_prompt": 8, "ignore_eos": True, "lag": 1}
+    rollout["max_new_tokens"] = longest
     phases = [Phase(**phase) for phase in (SIX | OTHERS)[name]]
     rng, path = random.Random(name), folder / f"{name}.jsonl"
     rows = [

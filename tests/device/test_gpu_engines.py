@@ -29,6 +29,7 @@ from rankshift.models.shape import Shape, head_gives_logits
 from rankshift.offload import InterleavedAdamW
 from rankshift.preflight.activations import Activations
 from rankshift.train import packing
+from rankshift.train.setup import TrainingSetup
 from standin import kernels as standin_kernels
 
 
@@ -309,7 +310,9 @@ def test_the_plan_has_the_activations_of_a_long_sample_whose_logits_come_in_chun
         return lambda: trainer.accumulate([group_of(100, 900, 1)])
 
     peak = peak_on_the_gpu(train) - 4 * shape.parameters
-    planned = Activations(config, shape, 2, chunk, on_gpu=True).of_training(groups=1)
+    planned = Activations(config, shape, 2, chunk, on_gpu=True).of_training(
+        1000, TrainingSetup(activation_checkpointing=recompute)
+    )
     print(planned / peak)
     assert 1 <= planned / peak <= 1.15
 

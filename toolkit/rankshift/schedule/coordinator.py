@@ -223,7 +223,10 @@ class Coordinator:
         orders: Orders = [*self._sampling.refill(keeps)]
         # Free cells are served first, so that nothing queues on one while another idles.
         served = [reporter] if reporter else []
-        while recruit := self._recruit(Role.ROLLOUT) or self._recruit(Role.TRAINING):
+        while True:
+            recruit = self._recruit(Role.ROLLOUT) or self._recruit(Role.TRAINING)
+            if not recruit:
+                break
             rank, role, reason = recruit
             orders += self._employ(rank, role, reason)
             served.append(rank)

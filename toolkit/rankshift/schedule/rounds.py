@@ -116,7 +116,10 @@ class Deal:
         """Fill the time that each seat would wait for the dearest one."""
         dearest_cost = self._dearest_cost
         for each in sorted(self._passes, key=lambda each: each.cost):
-            while (place := self._filler(each, dearest_cost - each.cost)) is not None:
+            while True:
+                place = self._filler(each, dearest_cost - each.cost)
+                if place is None:
+                    break
                 self._add(place, each)
 
     def _filler(self, each: _Pass, gap: float) -> int | None:
