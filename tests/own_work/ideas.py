@@ -1,5 +1,7 @@
 """Policies and advantages with the mistakes that people make."""
 
+import random
+
 from rankshift import Policy, Recruit, Role
 
 
@@ -31,3 +33,8 @@ class TakesTheBusy(NeverTrains):
 
 def one_too_few(rewards):
     return rewards[1:]
+
+
+def by_lot(rewards):
+    """An advantage that leaves other samples out each time it is asked."""
+    return [random.SystemRandom().choice([0.0, reward + 1]) for reward in rewards]

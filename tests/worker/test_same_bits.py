@@ -16,7 +16,7 @@ SETTINGS = (
     "rollout.max_new_tokens=3",
     f"rewards=[{tiny.REWARDS}:checksum, {tiny.REWARDS}:noise]",
 )
-
+IDEAS = jobs.TESTS / "own_work/ideas.py"
 LESS_MEMORY = [
     "train={micro_batch_tokens: 9, activation_checkpointing: true}",
     "rollout.max_sequences=3",
@@ -50,6 +50,7 @@ def runs(make_config):
         "short of memory": make("reproducible=false"),
         "emulated": make("offload={gpu_fraction: 0.6, residents: 1}"),
         "emulated, alone": make("offload={gpu_fraction: 0.6, residents: 2}"),
+        "by lot": make(f"train={{advantage: {IDEAS}:by_lot, micro_batch_tokens: 1}}"),
         "damaged": make("checkpoint.every=2"),
     }
     halves = until(5, runs["damaged"]), until(2, runs["short of memory"])
@@ -62,6 +63,7 @@ def runs(make_config):
         runs["small chunks"],
         runs["damaged"],
         runs["own policy"],
+        runs["by lot"],
         rankshift.load_config(runs["short of memory"], LESS_MEMORY),
         until(4, runs["emulated"]),
     ]
@@ -87,6 +89,11 @@ def test_a_policy_of_ones_own_moves_ranks_and_changes_no_bit(runs):
     assert "has no work" in Path(config.output, "logs/schedule.jsonl").read_text()
     status, table = jobs.cli("simulate", config.output)
     assert (status, "policy.py:StayWhileBusy" in table) == (0, True), table
+
+
+def test_an_advantage_that_never_answers_alike_is_cut_alike_by_scorer_and_trainer(runs):
+    """Otherwise a trainer would be sent for a micro-batch that it does not find."""
+    assert sum(line["grad_norm"] > 0 for line in jobs.metrics(runs["by lot"])) == 6
 
 
 def test_a_run_resumes_with_settings_that_need_less_memory(runs):

@@ -252,6 +252,10 @@ class TrainConfig(Section):
     def traits(self) -> Engine:
         return TRAINERS[self.backend]
 
+    def gathers(self, shards: int) -> bool:
+        """Whether a library holds the weights, and gathers each layer. ZeRO-3 always does."""
+        return shards > 1 or bool(self.traits.extra)
+
     @property
     def frozen_batch_tokens(self) -> int:
         """The tokens in one pass of a teacher or a reward model."""

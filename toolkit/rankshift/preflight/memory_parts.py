@@ -95,7 +95,7 @@ class MemoryParts:
         self._environments = environments
         self._width = weight_bytes(config, machine.has_gpus)
         self._sum_width = 8 if config.reproducible else 4
-        self._gathers = setup.shards > 1 or bool(config.train.traits.extra)
+        self._gathers = config.train.gathers(setup.shards)
         self._reserves = config.rollout.traits.reserves_memory
         self._trained = shape.adapter or shape.parameters
         self._shard = self._trained / setup.shards

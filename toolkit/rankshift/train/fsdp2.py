@@ -29,7 +29,7 @@ from rankshift.train.recompute import layers_of
 
 def hold(model: Model, weights: Weights, shards: ShardGroup, total: GradientSum) -> Holder:
     if shards.size == 1:
-        return WholeWeights(model, weights, total)
+        return WholeWeights(model, total)
     return Fsdp2Weights(model.replica(weights), shards, total)
 
 

@@ -36,10 +36,6 @@ class Holder(ABC):
     def release(self) -> None:
         """Give up the weights' device memory until the next `load`."""
 
-    def for_reference(self) -> "Holder":
-        """Return the holder that the KL term's weights are loaded into."""
-        return self
-
 
 def hand_over(total: GradientSum, name: str, parameter: torch.Tensor) -> None:
     """Have a parameter's gradient leave for the sum at once, so that none is added up in bf16."""
@@ -57,11 +53,9 @@ class WholeWeights(Holder):
 
     is_collective = False
 
-    def __init__(self, model: Model, weights: Weights, total: GradientSum | None) -> None:
+    def __init__(self, model: Model, total: GradientSum | None = None) -> None:
         """Without a `total`, it makes no backward pass."""
         self.model = model
-        self._weights = weights
-        self._of_reference: WholeWeights | None = None
         if total is None:
             return
         for name, parameter in model.parameters.items():
@@ -78,17 +72,6 @@ class WholeWeights(Holder):
 
     def release(self) -> None:
         self.model.release()
-        if self._of_reference:
-            self._of_reference.release()
-
-    def for_reference(self) -> Holder:
-        # An adapter is small enough to be swapped for the reference's each time.
-        if self.model.adapter:
-            return self
-        if self._of_reference is None:
-            replica = self.model.replica(self._weights)
-            self._of_reference = WholeWeights(replica, self._weights, None)
-        return self._of_reference
 
 
 class Root(torch.nn.Module):

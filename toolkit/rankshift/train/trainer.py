@@ -19,7 +19,7 @@ from rankshift.storage.code import Code
 from rankshift.train.batching import Piece
 from rankshift.train.cut import Pass
 from rankshift.train.gradients import GradientSum
-from rankshift.train.holders import Holder
+from rankshift.train.holders import Holder, WholeWeights
 from rankshift.train.logprobs import LogprobOptions, completion_logprobs
 from rankshift.train.objective import Objective
 from rankshift.train.recompute import recompute_layers
@@ -57,6 +57,10 @@ class Trainer:
         self._totals = Totals()
         self._holder: Holder | None = None
         self._weights: Weights | None = None
+        self._of_reference: Holder | None = None
+        """Holds the reference beside whole weights. Shards or an adapter are swapped for it."""
+        if reference and not (model.adapter or config.train.gathers(shards.size)):
+            self._of_reference = WholeWeights(model.replica(reference))
         samples = config.rollout.prompts_per_step * config.rollout.samples_per_prompt
         max_terms = samples * setup.most_split_ranks if config.reproducible else None
         self._sum: GradientSum
@@ -113,7 +117,7 @@ class Trainer:
         with self._model.device.same_bits(bool(self._config.reproducible)):
             fixed = {}
             if self._reference:
-                fixed["reference"] = self._under(holder.for_reference(), self._reference, own)
+                fixed["reference"] = self._under(self._of_reference or holder, self._reference, own)
             if first:
                 fixed["first"] = self._under(holder, first, own)
             for at, each in enumerate(own):
@@ -133,8 +137,9 @@ class Trainer:
     def sleep(self) -> None:
         """Give up device memory. A sum in progress waits in host memory."""
         self._sum.offload()
-        if self._holder:
-            self._holder.release()
+        for holder in (self._holder, self._of_reference):
+            if holder:
+                holder.release()
         self._model.release()
 
     def _logprobs(self, work: Pass, options: LogprobOptions, model: Model) -> torch.Tensor:

@@ -111,10 +111,10 @@ class Job:
         """Make the cell's process groups. No resize makes another."""
         members = self.cell.members
         setup = self.start.training
-        if len(members) > 1 or self.config.train.traits.extra:
+        gathers = self.config.train.gathers(setup.shards)
+        if len(members) > 1 or gathers:
             self._tensors.make_default(members)
-        needs_groups = setup.shards > 1 or self.config.train.traits.extra
-        if self.cell.is_spare or not needs_groups:
+        if self.cell.is_spare or not gathers:
             return ShardGroup()
         nodes = [self.world.places[rank].node for rank in members]
         return ShardGroup(nodes, setup.shards, setup.most_split_ranks, self._device.wire)
