@@ -143,6 +143,7 @@ def scores_by(config, exchanges):
     ((name, reward),) = config.named_rewards.items()
     files = locate(reward.model, True)
     model = Model(files, torch.float32, Device(), classifies=True)
+    model.pretrained.finish()
     samples = [answer(text, prompt=prompt) for prompt, text in exchanges]
     for sample in samples:
         sample.lost = "its environment failed" if sample.text == "lost" else None
