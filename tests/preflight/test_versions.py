@@ -68,7 +68,7 @@ def test_the_pins_are_accepted(file):
         ("transformers", "transformers.modeling_layers.GradientCheckpointingLayer"),
         ("submitit", "submitit.core.utils.JobPaths.submitted_pickle"),
         ("peft", "peft.tuners.tuners_utils.BaseTunerLayer.get_base_layer"),
-        pytest.param("deepspeed", "deepspeed.comm.torch.build_shm_op", marks=pytest.mark.engines),
+        pytest.param("deepspeed", "deepspeed.zero.Init.param_id", marks=pytest.mark.engines),
     ],
 )
 def test_a_missing_private_name_is_named_with_its_version(make_config, monkeypatch, library, name):
