@@ -97,11 +97,13 @@ def test_a_cell_decodes_as_one_and_trains_a_group_on_each_of_its_ranks():
     [
         # A pass costs 1 s, and a token 0.01 s. Rounds of 900 and 800 tokens, and of 200 and 100.
         ({}, [100, 900, 200, 800], 10 + 3, 2 / 26),
-        # The empty seat of the second round makes a pass too, of two tokens.
-        ({}, [900] * 3, 20, 8.98 / 40),
+        # The empty seat of the second round makes a pass too, of three tokens.
+        ({}, [900] * 3, 20, 8.97 / 40),
         ({"max_rank_tokens": 500}, [900] * 3, 3 * 5.5, 0),
         # Two samples share a micro-batch, and so a pass.
         ({"micro_batch_tokens": 1000}, [500, 400, 900], 10, 0),
+        # On the padded path both are as long as the longer.
+        ({"micro_batch_tokens": 1000, "packed": False}, [500, 400, 900], 11, 1 / 22),
         # Ranks that share only an engine wait for each other, but make no pass for it.
         ({"shards": 1, "rollout": {"engine": "vllm", "tensor_parallel": 2}}, [900] * 3, 20, 0.25),
     ],

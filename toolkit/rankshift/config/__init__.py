@@ -26,7 +26,7 @@ from rankshift.config.job import (
     SlurmConfig,
     TrackingConfig,
 )
-from rankshift.config.learning import LoraConfig, RolloutConfig, TrainConfig
+from rankshift.config.learning import LoraConfig, RolloutConfig, TrainConfig, cell_size
 from rankshift.config.rules import JOB, MODEL, SAMPLES, OnResume, Rule, Scope
 from rankshift.errors import InputError
 
@@ -180,11 +180,10 @@ class Config(Section):
         """The rollout engine and the training backend, by the key that chooses each."""
         return {"rollout.engine": self.rollout.traits, "train.backend": self.train.traits}
 
-    @property
-    def cell_size(self) -> int:
-        """The ranks of a cell. With `train.shards: auto` the memory plan may make it larger."""
-        shards = 1 if self.train.shards == "auto" else self.train.shards
-        return math.lcm(shards, self.rollout.tensor_parallel)
+    def cell_size(self, auto_shards: int = 1) -> int:
+        """The ranks of a cell, if the memory plan makes `auto_shards` of `train.shards: auto`."""
+        shards = auto_shards if self.train.shards == "auto" else self.train.shards
+        return cell_size(shards, self.rollout.tensor_parallel)
 
     def check_split(self, workers: int) -> None:
         """Refuse a policy, or cells, that this many workers cannot have."""
@@ -197,7 +196,7 @@ class Config(Section):
                 raise InputError(
                     f"rollout.tensor_parallel is {engine}, which does not divide {count} {what}."
                 )
-        cell = self.cell_size
+        cell = self.cell_size()
         cause = f"train.shards is {self.train.shards}"
         if cell != self.train.shards:
             cause += f" and rollout.tensor_parallel is {engine}"

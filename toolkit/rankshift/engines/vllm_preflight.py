@@ -118,11 +118,9 @@ def _unfit(fault: str) -> InputError:
     )
 
 
-def _check_model(folder: Path, ranks: int) -> None:
-    from vllm import ModelRegistry
-
-    shape = AutoConfig.from_pretrained(folder)
-    text = shape.get_text_config()
+def check_heads(folder: Path, ranks: int) -> None:
+    """Refuse an engine of so many ranks, if they cannot share the model's attention heads."""
+    text = AutoConfig.from_pretrained(folder).get_text_config()
     heads = text.num_attention_heads
     keys = getattr(text, "num_key_value_heads", None) or ranks
     if heads % ranks or (keys % ranks and ranks % keys):
@@ -130,6 +128,13 @@ def _check_model(folder: Path, ranks: int) -> None:
             f"rollout.tensor_parallel is {ranks}, which does not divide the model's {heads} heads "
             f"and {keys} key heads."
         )
+
+
+def _check_model(folder: Path, ranks: int) -> None:
+    from vllm import ModelRegistry
+
+    check_heads(folder, ranks)
+    shape = AutoConfig.from_pretrained(folder)
     kind: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(shape)]
     is_known = kind.__name__ in ModelRegistry.get_supported_archs()
     # What vLLM lacks, it can run through transformers, if the model's attention can be replaced.

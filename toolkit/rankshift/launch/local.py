@@ -60,7 +60,7 @@ def local_workers(config: Config) -> int:
 
 def _cpu_workers(config: Config) -> int:
     threads = 1 if config.ranks.threads == "auto" else config.ranks.threads
-    cell = config.cell_size
+    cell = config.cell_size()
     possible_cells = len(allowed_cores()) // threads // cell
     # A rank without a group to generate would only cost memory.
     useful_cells = max(2, config.rollout.prompts_per_step)

@@ -134,6 +134,20 @@ def locate(
     return locate(base, with_weights, settings.get("revision"), (folder, *adapters))
 
 
+def locate_config(name: str, revision: str | None = None) -> ModelFiles:
+    """Find a model of which only the sizes are needed, so that its config.json is enough."""
+    if os.path.isdir(name) or name[0] == "/":
+        folder = Path(name).absolute()
+        if (folder / _CONFIG).exists() and not _is_adapter(folder):
+            return ModelFiles(folder)
+    else:
+        with suppress(ValueError):
+            cached = try_to_load_from_cache(name, _CONFIG, revision=revision)
+            if isinstance(cached, str):
+                return ModelFiles(Path(cached).parent)
+    return locate(name, with_weights=False, revision=revision)
+
+
 def _refuse_damaged_weights(folder: Path) -> None:
     for path in _weight_files(folder):
         if path.suffix != ".safetensors":

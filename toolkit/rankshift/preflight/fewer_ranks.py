@@ -1,6 +1,5 @@
 """Fits a config to a job that has fewer ranks than the config names."""
 
-import math
 import os
 from typing import Any
 
@@ -22,12 +21,13 @@ def for_remaining_ranks(config: Config) -> Config:
     if ranks_now == ranks_before:
         return config
     ranks = config.ranks
-    if ranks_now < config.cell_size:
+    if ranks_now < config.cell_size():
         raise InputError(
-            f"{ranks_now} of {ranks_before} ranks are left, and a cell has {config.cell_size}. "
+            f"{ranks_now} of {ranks_before} ranks are left, and a cell has {config.cell_size()}. "
             "Raise slurm.min_nodes, or set train.shards=auto."
         )
-    cell = min(_cell_so_far(config), ranks_now)
+    manifest = RunFolder(config.output).read_manifest() or {}
+    cell = min(config.cell_size(auto_shards=manifest.get("shards", 1)), ranks_now)
 
     def scaled(trainers: int) -> int:
         cells = trainers * ranks_now // ranks_before // cell
@@ -43,14 +43,6 @@ def for_remaining_ranks(config: Config) -> Config:
         changes["policy"] = "elastic"
         changes["trainers"] = None
     return config.model_copy(update={"ranks": ranks.model_copy(update=changes)})
-
-
-def _cell_so_far(config: Config) -> int:
-    """Return the size of the run's cells, with the shards that the plan has last chosen."""
-    if config.train.shards != "auto":
-        return config.cell_size
-    manifest = RunFolder(config.output).read_manifest() or {}
-    return math.lcm(manifest.get("shards", 1), config.rollout.tensor_parallel)
 
 
 def for_one_task(config: Config) -> Config:

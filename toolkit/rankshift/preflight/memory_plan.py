@@ -3,6 +3,8 @@
 Only the exact parts can get a run refused. The estimates, which are marked ~, cause a warning.
 """
 
+from collections.abc import Iterator
+
 from rankshift.config import Config
 from rankshift.errors import InputError
 from rankshift.host import gib
@@ -25,8 +27,8 @@ def checkpoint_bytes(config: Config, shape: Shape, width: int) -> int:
 
 def _check(
     place: str, parts: Parts, limit: float | None, remedy: str, lower: str = _USUAL_TO_LOWER
-) -> None:
-    """Refuse exact parts over the limit, naming `remedy`. Warn of estimates, naming `lower`."""
+) -> Iterator[str]:
+    """Refuse exact parts over the limit, naming `remedy`. Doubt estimates, naming `lower`."""
     if not limit:
         return
     least = exact(parts)
@@ -34,9 +36,7 @@ def _check(
         raise InputError(f"{place} needs at least {gib(least)}, and has {gib(limit)}. {remedy}.")
     most = total(parts)
     if most > limit:
-        log.warning(
-            f"{place} may need {gib(most)}, and has {gib(limit)}. If it runs out, lower {lower}."
-        )
+        yield f"{place} may need {gib(most)}, and has {gib(limit)}. If it runs out, lower {lower}."
 
 
 class MemoryPlan(MemoryParts):
@@ -83,45 +83,54 @@ class MemoryPlan(MemoryParts):
 
     def check(self) -> None:
         """Refuse what cannot fit, and warn of what may not."""
-        self._check_gpus()
-        self._check_nodes()
+        for doubt in self.doubts():
+            log.warning(doubt)
 
-    def _check_gpus(self) -> None:
+    def doubts(self) -> list[str]:
+        """Refuse what cannot fit, and return a sentence on each thing that may not."""
+        return [*self._check_gpus(), *self._check_nodes()]
+
+    def _check_gpus(self) -> Iterator[str]:
         sharers = self._config.ranks.per_gpu
         gpu_bytes = self._machine.gpu_bytes
         limit = gpu_bytes / sharers if gpu_bytes else None
         part = f" (one of {sharers} parts, by ranks.per_gpu)" if sharers > 1 else ""
         remedy = "Use rollout.engine=vllm with a larger rollout.tensor_parallel"
         lower = "gpu_memory_utilization" if self._reserves else _USUAL_TO_LOWER
-        _check(f"a rollout GPU{part}", self.sampler, limit, remedy, lower)
+        yield from _check(f"a rollout GPU{part}", self.sampler, limit, remedy, lower)
         if not self._config.eval.only:
             is_auto = self._config.train.shards == "auto"
             remedy = "Use more trainers" if is_auto else "Raise train.shards"
             lower = "train.micro_batch_tokens"
             if self._config.train.activation_checkpointing not in ("auto", "host"):
                 lower += ", or set train.activation_checkpointing=auto"
-            _check(f"a trainer's GPU{part}", self.trainer, limit, remedy, lower)
+            yield from _check(f"a trainer's GPU{part}", self.trainer, limit, remedy, lower)
 
-    def _check_nodes(self) -> None:
+    def _check_nodes(self) -> Iterator[str]:
         machine = self._machine
         remedy = "Use more nodes or memory, or a lower rollout.lag"
         if self._environments:
             remedy = f"Use more nodes or memory, or {live_processes.REMEDY}"
-        _check("each node", self.host, machine.host_bytes, remedy)
+        yield from _check("each node", self.host, machine.host_bytes, remedy)
         one_memory = "each node, whose host and GPUs share one memory,"
-        _check(one_memory, self._host_and_gpus(), machine.unified_bytes, remedy)
+        yield from _check(one_memory, self._host_and_gpus(), machine.unified_bytes, remedy)
         shared = {WAITING: self.host[WAITING]}
         # A rank that has a node to itself keeps the weights in its own memory.
         if machine.workers > machine.nodes:
             shared["weights"] = self.host["weight store"]
         remedy = "Enlarge it, or lower rollout.lag"
         lower = "rollout.lag or rollout.prompts_per_step"
-        _check("/dev/shm", shared, machine.shared_bytes, remedy, lower)
+        yield from _check("/dev/shm", shared, machine.shared_bytes, remedy, lower)
+
+    @property
+    def saving_seconds(self) -> float:
+        """How long a slow file system takes to write a checkpoint."""
+        return checkpoint_bytes(self._config, self._shape, self._width) / _WRITE_BYTES_PER_S
 
     def check_warning(self, seconds: int) -> None:
         """Warn when a checkpoint may take longer than Slurm's warning leaves."""
-        size = checkpoint_bytes(self._config, self._shape, self._width)
-        if size > seconds * _WRITE_BYTES_PER_S:
+        if self.saving_seconds > seconds:
+            size = checkpoint_bytes(self._config, self._shape, self._width)
             log.warning(
                 f"a checkpoint has {size / 1e9:.0f} GB, and must be written in the {seconds} s "
                 f"before the time limit. Unless the file system takes {size / seconds / 1e9:.1f} "

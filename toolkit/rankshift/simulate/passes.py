@@ -1,15 +1,16 @@
 """A simulated trainer: how a group is cut into micro-batches, and how long a cell's rounds take."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from rankshift.schedule.cells import Cells
 from rankshift.schedule.messages import BatchId, BatchSize, Round
 from rankshift.simulate.scenario import Costs, GroupShape, Scenario
-from rankshift.train.setup import TrainingSetup
+from rankshift.train.batching import Piece, count_pairs, count_tokens, cut_lengths
 
 # A rank with an empty seat makes a pass over so many tokens, to lend its shard to the others.
-_FILLER_TOKENS = 2
+_FILLER_TOKENS = Piece.filler().tokens()
 
 
 class MicroBatch(NamedTuple):
@@ -25,30 +26,25 @@ class CellTime(NamedTuple):
 
 
 def cut(group: GroupShape, scenario: Scenario) -> list[MicroBatch]:
-    """Cut a group as train/cut.py does. Each micro-batch computes the prompt again."""
+    """Cut a group as the trainer does. Each micro-batch computes the prompt again."""
     if not group.informative:
         return []
     prompt = group.prompt_tokens
-    budget = max(scenario.seat_tokens, 2 * prompt)
-    completions: list[int] = []
-    for length in group.lengths:
-        if completions and prompt + completions[-1] + length <= budget:
-            completions[-1] += length
-        else:
-            completions.append(length)
-    # The largest power of two that divides the shards.
-    most_split_ranks = scenario.shards & -scenario.shards
-    setup = TrainingSetup(
-        max_rank_tokens=scenario.max_rank_tokens, most_split_ranks=most_split_ranks
-    )
+    setup = scenario.setup
     costs = scenario.costs
-    fixed_s = costs.train_group / len(completions) + costs.train_prompt_token * prompt
+    budget = setup.budget(scenario.micro_batch_tokens)
+    runs = list(cut_lengths(prompt, group.lengths, budget, scenario.packed))
+    fixed_s = costs.train_group / len(runs) + costs.train_prompt_token * prompt
+    tokens_per_pair = costs.train_pair / (costs.train_completion_token or math.inf)
     batches = []
-    for completion in completions:
-        tokens = prompt + completion
+    for run in runs:
+        tokens = count_tokens(prompt, group.lengths[run], scenario.packed)
+        pairs = count_pairs(prompt, group.lengths[run])
         ranks = setup.ranks_for(tokens)
-        seconds = fixed_s + costs.train_completion_token * completion
-        batches.append(MicroBatch(BatchSize(tokens, tokens, ranks), seconds / ranks))
+        seconds = fixed_s + costs.train_completion_token * (tokens - prompt)
+        seconds += costs.train_pair * pairs
+        size = BatchSize(tokens, tokens + tokens_per_pair * pairs, ranks)
+        batches.append(MicroBatch(size, seconds / ranks))
     return batches
 
 

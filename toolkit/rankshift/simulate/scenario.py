@@ -16,6 +16,8 @@ from rankshift.errors import InputError
 from rankshift.schedule.plans import plan_for
 from rankshift.schedule.state import Plan
 from rankshift.schedule.traffic import Traffic
+from rankshift.train.batching import count_pairs
+from rankshift.train.setup import TrainingSetup
 
 OF_TRAIN = {"micro_batch_tokens", "updates_per_step", "epochs"}
 
@@ -31,6 +33,7 @@ class Costs(Section):
     train_pass: NotNegative = 0.0
     train_prompt_token: NotNegative
     train_completion_token: NotNegative
+    train_pair: NotNegative = 0.0
     update: NotNegative
     update_parameter: NotNegative = 0.0
     update_byte: NotNegative = 0.0
@@ -40,6 +43,7 @@ class Costs(Section):
 
     def train_s(self, group: "GroupShape") -> float:
         completions_s = self.train_completion_token * sum(group.lengths)
+        completions_s += self.train_pair * count_pairs(group.prompt_tokens, group.lengths)
         return self.train_group + self.train_prompt_token * group.prompt_tokens + completions_s
 
 
@@ -107,6 +111,7 @@ class Scenario(Section):
     may_leave_in_mid_step: bool = True
     max_rank_tokens: Count | None = None
     micro_batch_tokens: Count = 4096
+    packed: bool = True
     updates_per_step: Count = 1
     epochs: Count = 1
     cache_tokens: Count | None = None
@@ -131,9 +136,12 @@ class Scenario(Section):
         return {key: value for key, value in values.items() if key != "lockstep"}
 
     @property
-    def seat_tokens(self) -> int:
-        """The most tokens that samples may have between them, to share a rank's pass."""
-        return min(self.micro_batch_tokens, self.max_rank_tokens or self.micro_batch_tokens)
+    def setup(self) -> TrainingSetup:
+        # The largest power of two that divides the shards.
+        most_split_ranks = self.shards & -self.shards
+        return TrainingSetup(
+            self.shards, max_rank_tokens=self.max_rank_tokens, most_split_ranks=most_split_ranks
+        )
 
     @property
     def traffic(self) -> Traffic:
@@ -161,7 +169,8 @@ class Scenario(Section):
             )
         return replace(
             plan,
-            micro_batch_tokens=self.seat_tokens,
+            micro_batch_tokens=self.setup.budget(self.micro_batch_tokens),
+            trains_singly=plan.trains_singly or (self.shards > 1 and not self.packed),
             may_leave_in_mid_step=self.may_leave_in_mid_step,
         )
 

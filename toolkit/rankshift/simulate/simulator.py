@@ -38,8 +38,11 @@ class _Engine:
     reported_at: float = 0.0
     revision: int = 0
     rows: Counter[GroupId] = field(default_factory=Counter)
+    """The rows in its batch, by group."""
     left: list[Row] = field(default_factory=list)
     """Rows whose turn has ended since its last report."""
+    has_news: bool = False
+    """Whether one of those was its group's last, or waits for a tool."""
 
 
 def _parts(rows: Iterable[Row]) -> tuple[Part, ...]:
@@ -203,7 +206,11 @@ class Simulation:
 
     def _decode(self, engine: _Engine, steps: int) -> None:
         engine.free_at += engine.speed * engine.batch.seconds_for(steps)
-        engine.left += engine.batch.decode(steps)
+        for row in engine.batch.decode(steps):
+            engine.left.append(row)
+            engine.rows[row.group] -= 1
+            if not (engine.rows[row.group] and self._is_last_turn(row)):
+                engine.has_news = True
 
     def _plan_next_change(self, engine: _Engine) -> None:
         engine.revision += 1
@@ -219,10 +226,7 @@ class Simulation:
         if engine.batch:
             self._plan_next_change(engine)
         # It reports when a real rank would: see worker/generation.py.
-        counts = Counter(row.group for row in engine.left)
-        a_group_has_left = any(counts[group] == engine.rows[group] for group in counts)
-        many_have_left = 4 * len(engine.left) >= self._scenario.rollout.max_sequences
-        if a_group_has_left or many_have_left or not all(map(self._is_last_turn, engine.left)):
+        if engine.has_news or 4 * len(engine.left) >= self._scenario.rollout.max_sequences:
             self._report(engine, [])
 
     def _is_last_turn(self, row: Row) -> bool:
@@ -240,11 +244,12 @@ class Simulation:
                 paused.append(row)
         for row in paused + preempted:
             self._tokens[row.group, row.number] = row.tokens - self._shape(row.group).prompt_tokens
-        engine.rows -= Counter(row.group for row in engine.left + preempted)
+        engine.rows -= Counter(row.group for row in preempted)
         at = max(self._now, engine.free_at) if preempted else self._now
         seconds = max(0, at - engine.reported_at)
         engine.reported_at = at
         engine.left = []
+        engine.has_news = False
         self._busy_s += seconds
         reread_s = engine.batch.tokens * self._costs.prompt_token
         generated = messages.Generated(

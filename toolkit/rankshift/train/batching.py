@@ -1,6 +1,6 @@
 """Cuts a group into micro-batches, in a way that depends on the data alone."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -38,17 +38,37 @@ class Piece:
         return [example.sequence for example in self.examples]
 
     def tokens(self, shares_prompt: bool = True) -> int:
-        """Count its tokens. Without a shared prompt, each row is as long as the longest."""
-        lengths = [len(sequence) for sequence in self.sequences]
-        if shares_prompt:
-            return len(self.prompt_ids) + sum(lengths)
-        return len(lengths) * (len(self.prompt_ids) + max(lengths))
+        return count_tokens(len(self.prompt_ids), list(map(len, self.sequences)), shares_prompt)
 
     def attended_pairs(self) -> int:
-        """Count how often one of its tokens attends to another."""
-        prompt = len(self.prompt_ids)
-        own = [len(each) * (2 * prompt + len(each)) for each in self.sequences]
-        return (prompt**2 + sum(own)) // 2
+        return count_pairs(len(self.prompt_ids), list(map(len, self.sequences)))
+
+
+def count_tokens(prompt: int, lengths: Sequence[int], shares_prompt: bool) -> int:
+    """Count a piece's tokens. Without a shared prompt, each row is as long as the longest."""
+    if shares_prompt:
+        return prompt + sum(lengths)
+    return len(lengths) * (prompt + max(lengths))
+
+
+def count_pairs(prompt: int, lengths: Sequence[int]) -> int:
+    """Count how often one of a piece's tokens attends to another."""
+    own = [length * (2 * prompt + length) for length in lengths]
+    return (prompt**2 + sum(own)) // 2
+
+
+def cut_lengths(prompt: int, lengths: Sequence[int], budget: int, shares: bool) -> Iterator[slice]:
+    """Yield the runs of sequences that make pieces within the budget."""
+    # Each piece computes a shared prompt again, which does not pay when that is most of the piece.
+    if shares:
+        budget = max(budget, 2 * prompt)
+    start = 0
+    for stop in range(1, len(lengths)):
+        if count_tokens(prompt, lengths[start : stop + 1], shares) > budget:
+            yield slice(start, stop)
+            start = stop
+    if lengths:
+        yield slice(start, len(lengths))
 
 
 def _examples(group: Group, algorithm: Algorithm) -> Iterator[Example]:
@@ -60,15 +80,7 @@ def _examples(group: Group, algorithm: Algorithm) -> Iterator[Example]:
 
 def pieces_of(group: Group, algorithm: Algorithm, budget: int, shares: bool) -> Iterator[Piece]:
     """Cut a group into pieces within the budget. A group that fits is one piece."""
-    # Each piece computes a shared prompt again, which does not pay when that is most of the piece.
-    if shares:
-        budget = max(budget, 2 * len(group.prompt_ids))
-    piece = Piece(group.prompt_ids, [])
-    for example in _examples(group, algorithm):
-        grown = Piece(group.prompt_ids, [*piece.examples, example])
-        if piece.examples and grown.tokens(shares) > budget:
-            yield piece
-            grown = Piece(group.prompt_ids, [example])
-        piece = grown
-    if piece.examples:
-        yield piece
+    examples = list(_examples(group, algorithm))
+    lengths = [len(example.sequence) for example in examples]
+    for run in cut_lengths(len(group.prompt_ids), lengths, budget, shares):
+        yield Piece(group.prompt_ids, examples[run])
