@@ -16,6 +16,7 @@ from rankshift.commands import sweep
 from rankshift.commands.evaluate import evaluate
 from rankshift.commands.export import export_step
 from rankshift.commands.reproduce import reproduce
+from rankshift.commands.samples import Filter, print_samples
 from rankshift.config.loading import load_config
 from rankshift.demo import demo_config
 from rankshift.errors import InputError
@@ -23,13 +24,11 @@ from rankshift.launch.task import errors_as_exit_status
 from rankshift.printing import print_log
 from rankshift.report.page import write_report
 from rankshift.report.sweep_table import Table
-from rankshift.report.transcript import as_text
 from rankshift.simulate import forecast
 from rankshift.slurm import restart, status
 from rankshift.slurm.doctor import examine
 from rankshift.storage import sweep_folder
-from rankshift.storage.archives import read_samples
-from rankshift.storage.run_folder import RunFolder, step_of
+from rankshift.storage.run_folder import RunFolder
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -181,31 +180,29 @@ def samples(
         bool, typer.Option("--eval", help="Print those of the evaluations.")
     ] = False,
     dropped: Annotated[bool, typer.Option("--dropped", help="Print those of flat groups.")] = False,
-    step: Annotated[int | None, typer.Option(help="Print only this step's.")] = None,
-    text: Annotated[bool, typer.Option("--text", help="Print them for reading.")] = False,
+    step: Annotated[str | None, typer.Option(help="A step, or a range such as 10-20.")] = None,
+    set_name: Annotated[str | None, typer.Option("--set", help="The name of a set.")] = None,
+    row: Annotated[int | None, typer.Option(min=0, help="A row of the data, from 0.")] = None,
+    min_reward: Annotated[float | None, typer.Option(help="The least reward.")] = None,
+    max_reward: Annotated[float | None, typer.Option(help="The highest reward.")] = None,
+    contains: Annotated[str | None, typer.Option(help="Text that follows the prompt.")] = None,
+    prompt_contains: Annotated[str | None, typer.Option(help="Text in the prompt.")] = None,
+    groups: Annotated[
+        bool, typer.Option("--groups", help="Print the whole group of each sample that passes.")
+    ] = False,
+    text: Annotated[bool, typer.Option("--text", help="Print them as conversations.")] = False,
 ) -> None:
-    """Print a run's samples in order, one JSON line each."""
+    """Print a run's samples in order, a JSON line for each sequence. The options filter them."""
     # End quietly when the reader, such as `head`, has had enough.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    if held_out and dropped:
+        raise InputError("give --eval or --dropped, and not both.")
     with redirect_stdout(sys.stderr):
         found = RunFolder.existing(folder)
         found.warn_of_lost_samples()
-    if held_out:
-        archives = found.archives("eval")
-    elif dropped:
-        archives = found.archives("dropped")
-    else:
-        archives = found.archives("step")
-    if step is not None:
-        archives = [archive for archive in archives if step_of(archive) == step]
-        if not archives:
-            raise InputError(f"--step: {folder} has no such samples of step {step}.")
-    for sample in read_samples(archives):
-        if not text:
-            print(json.dumps(sample))
-        # A sample's text covers all its sequences.
-        elif sample["sequence"] == 0:
-            print(as_text(sample))
+    kind = "eval" if held_out else "dropped" if dropped else "step"
+    wanted = Filter(kind, step, set_name, row, min_reward, max_reward, contains, prompt_contains)
+    print_samples(found, wanted, groups, text)
 
 
 @app.command()

@@ -43,6 +43,7 @@ def _spread(values: Sequence[float | None]) -> tuple[float | None, float | None]
 def _reward_metrics(groups: list[GroupSummary], samples: list[SampleSummary]) -> Line:
     line: Line = {}
     line["reward"], line["reward_std"] = _spread([sample.reward for sample in samples])
+    line["reward_max"] = max((s.reward for s in samples if s.reward is not None), default=None)
     line["frac_reward_zero_std"] = fmean(
         not has_variance([sample.reward for sample in group.samples]) for group in groups
     )
@@ -62,6 +63,8 @@ def _length_metrics(samples: list[SampleSummary]) -> Line:
     # One that was lost before its first turn has not been cut off.
     is_cut_off = [not sample.ended and sample.trained_tokens > 0 for sample in samples]
     line["completions/clipped_ratio"] = fmean(is_cut_off)
+    answers = Counter(sample.checksum for sample in samples if sample.trained_tokens)
+    line["completions/same_ratio"] = max(answers.values(), default=0) / len(samples)
     return line
 
 

@@ -10,12 +10,12 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from rankshift.config import yaml_file
 from rankshift.config.private import keep_secrets, public_values
 from rankshift.errors import InputError, did_you_mean
-from rankshift.report import charts
+from rankshift.report import charts, transcript
 from rankshift.report.activity import Activity
 from rankshift.report.failures import failures_of, useful_share
 from rankshift.report.output import check_output
 from rankshift.storage import files
-from rankshift.storage.archives import read_samples
+from rankshift.storage.archives import read_groups
 from rankshift.storage.run_folder import RunFolder
 from rankshift.worker.slow_ranks import slow_ranks
 
@@ -48,6 +48,7 @@ def write_report(folders: list[RunFolder], output: Path, metric: str = "reward")
         "page.html",
         runs=runs,
         charts=charts,
+        transcript=transcript,
         axis_s=axis_s,
         curves=curves,
         moves_shown=_MOVES_SHOWN,
@@ -88,8 +89,8 @@ def _describe(folder: RunFolder) -> dict[str, Any]:
     for line in files.read_lines(folder.schedule):
         for move in line["moves"]:
             moves.append(move | {"step": line["step"]})
-    samples = [each for each in read_samples(folder.archives()[-1:]) if each["sequence"] == 0]
-    samples.sort(key=lambda sample: -math.inf if sample["reward"] is None else sample["reward"])
+    samples = [each for group in read_groups(folder.archives()[-1:]) for each in group]
+    samples.sort(key=lambda each: -math.inf if each.sample.reward is None else each.sample.reward)
     return {
         "name": str(folder.root),
         "manifest": folder.read_manifest(),

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 from rankshift.samples.sequence import TokenSequence
@@ -37,7 +38,7 @@ class Sample:
     lost: str | None = None
     """Why it could not be scored. Its `reward` is then the lowest of its group."""
     turns: list[tuple[bool, str]] = field(default_factory=list)
-    """For people: each stretch of its text, with whether the model has written it."""
+    """For people: each stretch of each sequence, with whether the model has written it."""
     transcript: Transcript | None = None
     counts: Counter[str] = field(default_factory=Counter)
     """For the metrics. They are not stored."""
@@ -45,6 +46,11 @@ class Sample:
     @property
     def trained_tokens(self) -> int:
         return sum(sequence.trained_tokens for sequence in self.sequences)
+
+    def turns_by_sequence(self) -> list[list[tuple[bool, str]]]:
+        turns = iter(self.turns)
+        earlier = [list(islice(turns, len(list(each.stretches())))) for each in self.sequences[:-1]]
+        return [*earlier, list(turns)]
 
     def add_score(self, name: str, score: float | None, weight: float = 1.0) -> None:
         """Add one term to the reward. A score of None is skipped, as in TRL."""

@@ -1,5 +1,6 @@
 """All that rank 0 hears of a scored group. Its size does not depend on the number of tokens."""
 
+import zlib
 from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rankshift.samples.group import Group
+from rankshift.samples.sample import Sample
 from rankshift.samples.sequence import IDS, VERSION, TokenSequence
 
 
@@ -16,6 +18,15 @@ class SampleSummary(NamedTuple):
     lost: str | None
     ended: bool
     trained_tokens: int
+    checksum: int
+    """Of the ids that were sampled. It tells equal answers from others."""
+
+    @classmethod
+    def of(cls, sample: Sample) -> "SampleSummary":
+        checksum = zlib.crc32(b"".join(each.of_trained(IDS).tobytes() for each in sample.sequences))
+        return cls(
+            sample.reward, sample.scores, sample.lost, sample.ended, sample.trained_tokens, checksum
+        )
 
 
 @dataclass(frozen=True)
@@ -33,10 +44,7 @@ class GroupSummary:
 
     @classmethod
     def of(cls, group: Group, score_seconds: float) -> "GroupSummary":
-        samples = [
-            SampleSummary(each.reward, each.scores, each.lost, each.ended, each.trained_tokens)
-            for each in group.samples
-        ]
+        samples = [SampleSummary.of(sample) for sample in group.samples]
         counts = sum((sample.counts for sample in group.samples), Counter[str]())
         counts["sequences"] = len(group.sequences)
         return cls(

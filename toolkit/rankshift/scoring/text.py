@@ -21,7 +21,7 @@ class Texts:
             sample.text = self._text_of(completion)
             sample.counts["stripped"] = self._tokenizer.strips(completion.of_trained(IDS).tolist())
             if not group.task.ends_with_its_turn:
-                sample.turns = self._turns_of(sample, completion)
+                sample.turns = self._turns_of(sample)
 
     def _text_of(self, completion: TokenSequence) -> str:
         """Only the special tokens that the model has sampled itself stay in it."""
@@ -30,11 +30,10 @@ class Texts:
             for is_own, ids in completion.stretches()
         )
 
-    def _turns_of(self, sample: Sample, completion: TokenSequence) -> list[tuple[bool, str]]:
-        """They begin with the part of the sample's prompt that its group does not share."""
-        first = sample.sequences[0]
-        whole = TokenSequence.join([first[: first.prompt_length], completion])
+    def _turns_of(self, sample: Sample) -> list[tuple[bool, str]]:
+        """Each sequence begins with the part of its context that the group does not share."""
         return [
             (is_own, self._tokenizer.decode(ids, skip_special=False))
-            for is_own, ids in whole.stretches()
+            for sequence in sample.sequences
+            for is_own, ids in sequence.stretches()
         ]

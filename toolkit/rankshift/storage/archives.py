@@ -26,6 +26,26 @@ class Listed(NamedTuple):
     file: Path
 
 
+class StoredSample(NamedTuple):
+    group: Group
+    number: int
+    """Its place in the group."""
+    set_name: str
+
+    @property
+    def sample(self) -> Sample:
+        return self.group.samples[self.number]
+
+    def lines(self) -> Iterator[dict[str, Any]]:
+        """One for each of its sequences."""
+        group = self.group
+        named_set = {"set": self.set_name} if self.set_name else {}
+        turns = self.sample.turns_by_sequence()
+        for at, sequence in enumerate(self.sample.sequences):
+            place = {"step": group.step, "row": group.row, "sample": self.number, "sequence": at}
+            yield place | _line(group, self.sample, sequence, turns[at]) | named_set
+
+
 def part_of(archive: Path, node: int) -> Path:
     return archive.parent / PARTS / f"{archive.stem}.node{node}.h5"
 
@@ -75,18 +95,28 @@ def read_archive(archive: Path) -> list[Group]:
         return [held[each.file][position] for position, each in enumerate(listed)]
 
 
+def set_of(archive: Path) -> str:
+    """The name of the held-out set whose archive this is, or nothing."""
+    return archive.suffixes[0][1:] if archive.suffixes[1:] else ""
+
+
+def read_groups(archives: Iterable[Path]) -> Iterator[list[StoredSample]]:
+    """The samples of each group in these archives."""
+    for path in archives:
+        for group in read_archive(path):
+            yield [StoredSample(group, n, set_of(path)) for n in range(len(group.samples))]
+
+
 def read_samples(archives: Iterable[Path]) -> Iterator[dict[str, Any]]:
     """A line for each sequence of these archives, as `rankshift samples` prints it."""
-    for path in archives:
-        named_set = {"set": path.suffixes[0][1:]} if path.suffixes[1:] else {}
-        for group in read_archive(path):
-            for number, sample in enumerate(group.samples):
-                for at, sequence in enumerate(sample.sequences):
-                    place = {"step": group.step, "row": group.row, "sample": number, "sequence": at}
-                    yield place | _line(group, sample, sequence) | named_set
+    for group in read_groups(archives):
+        for stored in group:
+            yield from stored.lines()
 
 
-def _line(group: Group, sample: Sample, sequence: TokenSequence) -> dict[str, Any]:
+def _line(
+    group: Group, sample: Sample, sequence: TokenSequence, turns: list[tuple[bool, str]]
+) -> dict[str, Any]:
     versions = group.versions_of(sequence).tolist()
     line = {
         "policy_version": min(versions, default=group.version),
@@ -99,10 +129,9 @@ def _line(group: Group, sample: Sample, sequence: TokenSequence) -> dict[str, An
         "prompt": group.prompt,
         "rewards": sample.scores,
     }
-    if sample.turns:
+    if turns:
         line["turns"] = [
-            {"by": "model" if is_own else "environment", "text": text}
-            for is_own, text in sample.turns
+            {"by": "model" if is_own else "environment", "text": text} for is_own, text in turns
         ]
     if sample.lost:
         line["lost"] = sample.lost
