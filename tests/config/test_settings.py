@@ -62,13 +62,13 @@ NOT_IN_AN_EVALUATION = (
     r"|rollout\.(samples_per_prompt|drop_flat_groups|max_redraws|flat_reward|lag|order|max_age)"
 )
 NOT_IN_A_REPLAY = (
-    r"epochs|seed|rewards|model\.chat_template.*|(data|scoring|tools|rollout|eval)\..*"
+    r"epochs|seed|rewards|model\.chat_template.*|(data|scoring|tools|sandbox|rollout|eval)\..*"
     r"|train\.(teacher|replay_routing)"
 )
 MAY_CHANGE_AT_A_RESUME = (
     r"steps|epochs|model\.revision|data\.encoding"
     r"|(ranks|slurm|checkpoint|scoring|eval|tracking|offload)\..*"
-    r"|tools\.(timeout_seconds|processes)|lora\.export"
+    r"|tools\.(timeout_seconds|processes)|lora\.export|sandbox\.(?!image).*"
     r"|train\.(backend|shards|micro_batch_tokens|activation_checkpointing|max_rank_tokens)"
     r"|rollout\.(engine_args|tensor_parallel|max_age|max_sequences)"
 )

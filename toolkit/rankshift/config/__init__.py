@@ -28,6 +28,7 @@ from rankshift.config.job import (
 )
 from rankshift.config.learning import LoraConfig, RolloutConfig, TrainConfig, cell_size
 from rankshift.config.rules import JOB, MODEL, SAMPLES, OnResume, Rule, Scope
+from rankshift.config.sandbox import SandboxConfig
 from rankshift.errors import InputError
 
 TEACHER = "train.teacher"
@@ -63,6 +64,7 @@ class Config(Section):
     none, and no teacher or environment, verl's `data_source` column chooses the scorer."""
     scoring: ScoringConfig = ScoringConfig()
     tools: ToolsConfig = ToolsConfig()
+    sandbox: SandboxConfig = SandboxConfig()
     rollout: RolloutConfig = RolloutConfig()
     train: TrainConfig = TrainConfig()
     lora: LoraConfig = LoraConfig()
@@ -174,6 +176,13 @@ class Config(Section):
     @property
     def has_environments(self) -> bool:
         return bool(self.tools.environment and not self.rollout.replay_from)
+
+    @property
+    def uses_sandbox(self) -> bool:
+        """Whether the config shows that code runs in the sandbox. The user's own code may too."""
+        if self.rollout.replay_from:
+            return False
+        return self.sandbox != SandboxConfig()
 
     @property
     def engines(self) -> dict[str, Engine]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import transformers
 
-from rankshift import signals
+from rankshift import sandbox, signals
 from rankshift.comm.failure import Failures
 from rankshift.comm.world import World
 from rankshift.config import Config
@@ -40,6 +40,10 @@ def join(config: Config, code: Code, after_stop: Callable[[StoppedError], None])
         if start:
             failures = Failures(folder.failure, world)
             with failures.end_the_job():
+                resources.enter_context(sandbox.configured(start.config.sandbox))
+                # Preflight has tried it on rank 0's node alone.
+                if start.config.uses_sandbox and world.rank and not world.node.rank:
+                    sandbox.current().check()
                 # Each rank reads its own variables, so that no file or message has their values.
                 job = Job(with_variables(start.config), world, device, failures, start, resources)
                 stop = job.run(signals.received)

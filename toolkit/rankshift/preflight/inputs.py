@@ -6,6 +6,7 @@ from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+from rankshift import sandbox
 from rankshift.config import Config
 from rankshift.config.private import with_variables
 from rankshift.data.dataset import Dataset, Reader
@@ -47,8 +48,13 @@ def check_inputs(
         if view.data.path:
             with _about(key):
                 readers[key] = Reader(view.data, needs_prompts=not config.has_environments)
-    with closing(OwnCode(config, code or {}, runs_here=keep_rows)) as own:
+    with (
+        sandbox.configured(config.sandbox),
+        closing(OwnCode(config, code or {}, runs_here=keep_rows)) as own,
+    ):
         hashes = own.check()
+        if keep_rows and (config.uses_sandbox or sandbox.__name__ in own.modules):
+            sandbox.current().check()
         model = locate(config.model.name, with_weights, revision)
         tokenizer = _check_model(config, model, own.tool_schemas)
         frozen = find_frozen(config, model, tokenizer, with_weights)

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rankshift import sandbox
 from rankshift.comm.network import Network
 from rankshift.config import Config
 from rankshift.config.job import SlurmConfig
@@ -59,7 +60,8 @@ def examine(config: Config) -> Iterator[Finding]:
         return
     yield Finding("MPI", library)
     yield _slurm(slurm)
-    env = os.environ.copy() if in_allocation else clean_environment() | ONE_HOST
+    with sandbox.configured(config.sandbox):
+        env = os.environ.copy() if in_allocation else clean_environment() | ONE_HOST
     if in_allocation:
         # With the job's modules and variables, on which NCCL's choice of a network depends. They
         # go in a private file, since anyone on the node can read a command line.
@@ -76,6 +78,7 @@ def examine(config: Config) -> Iterator[Finding]:
     yield gpus
     yield _pinning(facts)
     yield _shared_memory(facts)
+    yield _sandbox(facts, config.uses_sandbox)
     all_have_answered = len(facts) == facts[0]["size"]
     if all_have_answered and len(facts) > 1 and not gpus.remedy:
         yield from _links(links, len(facts), output_tail)
@@ -246,3 +249,14 @@ def _shared_memory(facts: Facts) -> Finding:
     text = f"/dev/shm has {gib(free)} free"
     remedy = "It holds lag + 1 copies of the weights. Enlarge it; in Docker, with --shm-size."
     return Finding("shared memory", text, remedy if free < 2**30 else None)
+
+
+def _sandbox(facts: Facts, is_needed: bool) -> Finding:
+    errors = [each["sandbox_error"] for each in facts if each["sandbox_error"]]
+    if not errors:
+        runtimes = " and ".join(sorted({each["sandbox"] for each in facts}))
+        return Finding("sandbox", f"a model's code runs under the runtime {runtimes}")
+    problem, _, remedy = errors[0].rpartition(". ")
+    if is_needed:
+        return Finding("sandbox", problem, remedy)
+    return Finding("sandbox", f"not needed by this config. {problem}")

@@ -6,7 +6,7 @@ import resource
 import socket
 import sys
 
-from rankshift import host
+from rankshift import host, sandbox
 from rankshift.launch import node
 
 MARK = "rankshift-probe "
@@ -37,6 +37,7 @@ def main(ranks_per_gpu: int) -> None:
         "pin_error": accelerator.pin(block) if accelerator else None,
         "memlock": resource.getrlimit(resource.RLIMIT_MEMLOCK)[0],
         "shared_bytes": host.shared_memory_bytes(),
+        **_try_the_sandbox(),
     }
     print(MARK + json.dumps(facts) + "\n", end="", flush=True)
     # The timings get a line of their own, since a broken network hangs, and the facts must be
@@ -49,6 +50,13 @@ def main(ranks_per_gpu: int) -> None:
         os.environ.pop("NCCL_DEBUG_FILE", None)
         os.environ.pop("NCCL_DEBUG", None)
         print(LINKS_MARK + json.dumps(time_links(device)) + "\n", end="", flush=True)
+
+
+def _try_the_sandbox() -> dict[str, str | None]:
+    try:
+        return {"sandbox": sandbox.current().runtime, "sandbox_error": None}
+    except sandbox.SandboxError as error:
+        return {"sandbox": None, "sandbox_error": str(error)}
 
 
 def _can_talk(gpus: list[str | None], ranks_per_gpu: int) -> bool:
