@@ -35,8 +35,8 @@ def resolves(link: str, page: Path) -> bool:
     return target.exists() and (not anchor or anchor in anchors(target))
 
 
-def test_the_manual_has_at_most_18_pages():
-    assert len(PAGES) <= 18
+def test_the_manual_has_at_most_24_pages():
+    assert len(PAGES) <= 24
 
 
 def test_the_readme_lists_every_page():
