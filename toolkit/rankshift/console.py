@@ -9,7 +9,7 @@ from functools import partial
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
-_STEP_LINE = re.compile(r"step (\d+)/(\d+)  reward ")
+_STEP_LINE = re.compile(r"step (\d+)/(\d+)  (reward|loss) ")
 
 
 @contextmanager

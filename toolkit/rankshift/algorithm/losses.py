@@ -33,6 +33,11 @@ def cispo(
     return -ratio.detach().clamp(1 - clip_low, 1 + clip_high) * advantage * logprobs
 
 
+def sft(logprobs: Tensor) -> Tensor:
+    """Cross-entropy, for tokens that the data has given."""
+    return -logprobs
+
+
 def kl(logprobs: Tensor, ref_logprobs: Tensor) -> Tensor:
     """Schulman's estimate k3 of the KL divergence, which is never negative."""
     gap = ref_logprobs - logprobs

@@ -66,6 +66,7 @@ class Algorithm:
         rewards = [sample.reward for sample in group.samples]
         advantages = group.advantages or self._advantage.of(rewards, group.step_reward_std)
         needs_all = self.kl_coef or self.entropy_coef or self.teacher_coef or self.is_users
+        needs_all = needs_all or self.loss == "sft"
         return [
             (sample, advantage)
             for sample, advantage in zip(group.samples, advantages, strict=True)
@@ -99,4 +100,5 @@ PRESETS = {
     "gspo": Algorithm(ratio="mean", average="sample_means", clip_low=3e-4, clip_high=4e-4),
     "cispo": Algorithm(loss="cispo", clip_low=1.0, clip_high=4.0),
     "rloo": Algorithm(ratio="product", advantage="leave_one_out", average="samples"),
+    "sft": Algorithm(loss="sft"),
 }

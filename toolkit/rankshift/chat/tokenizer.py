@@ -91,17 +91,22 @@ class Tokenizer:
     def encode(self, prompt: Prompt, row: Row | None = None) -> list[int]:
         """Return the ids that the model reads for a prompt, with the row's template settings."""
         own = template_settings(row or {})
-        prompt = self._maker.for_model(prompt, needs_chat=self._needs_chat)
+        prompt = self.for_model(prompt, needs_chat=self._needs_chat)
         if isinstance(prompt, str):
             has_bos = self.backend.bos_token and prompt.startswith(self.backend.bos_token)
             return self.encode_rendered(prompt, add_special=not has_bos)
-        if any(map(has_parts, prompt)):
-            prompt = self._without_parts(prompt)
         if self.tools and not self.shows_tools:
             prompt = self._with_tools(prompt)
         if self.continues_turns and prompt[-1]["role"] == "assistant":
             own |= {"continue_final_message": True, "add_generation_prompt": False}
         return self.encode_rendered(self.render(prompt, **own))
+
+    def for_model(self, prompt: Prompt, needs_chat: bool = False) -> Prompt:
+        """Return a prompt as text to tokenize, or as a chat in the form that the template takes."""
+        prompt = self._maker.for_model(prompt, needs_chat)
+        if not isinstance(prompt, str) and any(map(has_parts, prompt)):
+            return self._without_parts(prompt)
+        return prompt
 
     def as_chat(self, prompt: Prompt) -> list[Message]:
         chat = self._maker.for_model(prompt, needs_chat=True)
@@ -142,13 +147,17 @@ class Tokenizer:
         A template writes its own special tokens. `after` is one that comes before the text.
         """
         ids = self.control_tokens.encode(text, add_special, after)
+        self.check_embeddings(ids)
+        return ids
+
+    def check_embeddings(self, ids: list[int]) -> None:
+        """Refuse a token that the tokenizer has, and the model does not."""
         last = max(ids, default=0)
         if last >= self._embeddings:
             raise InputError(
                 f"the token {self.decode([last], False)!r} has the id {last}, and the model has "
                 f"only {self._embeddings} embeddings. Save it after resize_token_embeddings."
             )
-        return ids
 
     def decode(self, ids: list[int], skip_special: bool = True) -> str:
         return self.backend.decode(
@@ -191,6 +200,10 @@ class Tokenizer:
             raise UnfitError(
                 f"the prompt has {length} tokens, and {whose} takes 1 to {self._longest}."
             )
+
+    def surely_fits(self, text: str, tokens: int) -> bool:
+        """Whether its length shows that the model can read a text in so many tokens."""
+        return _most_tokens(text) + _SEAM_TOKENS <= tokens and self._knows_all
 
     def _upper_bound(self, prompt: Prompt) -> int | None:
         """Return the most tokens that a prompt can have, or None if only tokenising can tell.

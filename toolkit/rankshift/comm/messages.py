@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from rankshift.samples.summary import GroupSummary
 from rankshift.samples.task import Task
-from rankshift.schedule.messages import Command, Event, Generated, GroupId, Resumed, Scored
+from rankshift.schedule.messages import BatchId, Command, Event, Generated, GroupId, Resumed, Scored
 
 
 class Address(NamedTuple):
@@ -67,6 +67,14 @@ class UpdateReport:
 
 
 @dataclass(frozen=True)
+class Measured:
+    """The summed losses of some of a step's held-out micro-batches."""
+
+    step: int
+    losses: dict[BatchId, float]
+
+
+@dataclass(frozen=True)
 class Archived:
     """One `Archive` of this step has been carried out."""
 
@@ -87,6 +95,7 @@ Report = (
     | UnscoredGroup
     | ScoredGroup
     | UpdateReport
+    | Measured
     | Archived
     | Interrupted
     | Left

@@ -124,6 +124,11 @@ class Config(Section):
         return self.reproducible is True
 
     @property
+    def is_supervised(self) -> bool:
+        """Whether the rows hold the answers, so that nothing is sampled or scored."""
+        return self.train.loss == "sft" and not self.eval.only
+
+    @property
     def versions_kept(self) -> int:
         return min(self.rollout.version_lag, self.steps) + 1
 
@@ -141,7 +146,7 @@ class Config(Section):
     def named_rewards(self) -> dict[str, RewardConfig]:
         """Each reward in its long form, by the name that its metrics have."""
         entries = self.rewards
-        if not (entries or self.train.teacher or self.tools.environment):
+        if not (entries or self.train.teacher or self.tools.environment or self.is_supervised):
             entries = ["by_data_source"]
         named = {}
         seen = Counter[str]()
@@ -260,6 +265,10 @@ class Config(Section):
             raise ValueError(
                 "rollout.prompts_per_unit holds more samples than rollout.max_sequences allows"
             )
+        if self.is_supervised and self.reproducible == "replay":
+            raise ValueError("train.loss=sft samples nothing to replay. Set reproducible=true")
+        if self.is_supervised and self.train.average == "max_tokens":
+            raise ValueError("train.loss=sft has no limit for train.average=max_tokens to go by")
         if self.repeats_rollout and self.rollout.is_first_done:
             raise ValueError(
                 "under rollout.order=first_done the clock decides what a step trains on. Set "

@@ -93,6 +93,7 @@ _SETS_AND_STEPS = Need(
     (*_SETS, "eval.only"),
     lambda c: _A_SET.is_met(c) and not c.eval.only,
 )
+_SUPERVISED = Need("train.loss=sft", ("train.loss",), lambda c: c.is_supervised)
 _A_FUNCTION = Need("a function: it is not for a reward model", (), lambda own: own.function)
 _AN_ENVIRONMENT = Need("tools.environment", ("tools.environment",), lambda c: c.tools.environment)
 _TURNS = Need(
@@ -129,6 +130,8 @@ class DataConfig(Section):
     """Of the text files that are not Unicode, such as `cp1252`. It is never guessed."""
     prompt_column: Annotated[Text, SAMPLES, _ROWS] = "prompt"
     """The column that holds the prompt."""
+    completion_column: Annotated[Text, SAMPLES, _SUPERVISED] = "completion"
+    """The column that holds what the model is to say after it."""
     prompt_template: Annotated[Text | None, SAMPLES, _ROWS] = None
     """Makes the prompt from a row's columns, as in `Solve {{ question }}`."""
     system_prompt: Annotated[Text | None, SAMPLES] = None
@@ -140,7 +143,8 @@ class DataConfig(Section):
     shuffle: Annotated[bool, TRAINING_SAMPLES] = True
     """Shuffle each pass over the data anew."""
     max_prompt_tokens: Annotated[Count | None, SAMPLES] = None
-    """A prompt's limit, where it should be below the model's."""
+    """A prompt's limit, where it should be below the model's. In supervised training, a whole
+    row's."""
     drop_unfit: Annotated[bool, SAMPLES, _ROWS] = False
     """Leave out empty and over-long prompts, with a warning. Otherwise they are refused."""
 

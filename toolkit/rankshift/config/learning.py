@@ -23,7 +23,7 @@ from rankshift.config.rules import (
     Scope,
 )
 
-PRESETS = ("dapo", "grpo", "dr_grpo", "gspo", "cispo", "rloo")
+PRESETS = ("dapo", "grpo", "dr_grpo", "gspo", "cispo", "rloo", "sft")
 _ADVANTAGES = ("auto", "normalized", "centered", "leave_one_out", "batch_normalized")
 _Beta = Annotated[float, Field(ge=0, lt=1)]
 # Rank 0 holds a summary of each sample of `lag + 1` steps.
@@ -78,7 +78,7 @@ class RolloutConfig(Section):
     episode: Annotated[base.Function | None, SAMPLES, _NO_TOOLS] = None
     """[An episode of your own](extending.md#an-episode), as `file.py:function`."""
     prompts_per_step: Annotated[Count, _OF_THE_SAMPLES] = 32
-    """Groups in a step."""
+    """Groups in a step. In supervised training, rows."""
     samples_per_prompt: Annotated[
         int, Field(ge=2), Rule(Scope.TRAINING_SAMPLES, OnResume.FIXED, describes_samples=True)
     ] = 8
@@ -183,7 +183,7 @@ class TrainConfig(Section):
     train. `auto` is the fewest that the memory plan allows."""
     loss: Annotated[Function, base.built_in_or_own("function", *PRESETS), LEARNING] = "dapo"
     """`dapo`, `grpo`, `dr_grpo`, `gspo`, `cispo`, `rloo`, or a function of your own. See
-    [Algorithms](algorithms.md)."""
+    [Algorithms](algorithms.md). `sft` is [supervised training](supervised.md)."""
     clip_low: Annotated[Annotated[float, Field(ge=0, le=1)] | Auto, LEARNING] = "auto"
     """The ratio is clipped at 1 minus this. `auto` is the preset's, here and in the next three."""
     clip_high: Annotated[NotNegative | Auto, LEARNING] = "auto"

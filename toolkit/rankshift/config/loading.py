@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from rankshift.config import Config, dotted_keys, mistakes, sections, yaml_file
 from rankshift.config.base import Section
 from rankshift.config.settings import Setting, former_defaults, settings_of
+from rankshift.config.supervised import is_only_for_rl
 from rankshift.errors import InputError
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
@@ -80,6 +81,8 @@ def _is_ended(setting: Setting, config: Config, changes: Changes) -> bool:
     switches = list(need.switches) if need else []
     if config.eval.only and not setting.rule.scope.counts_in_evaluation:
         switches.append("eval.only")
+    if config.is_supervised and setting.key == setting.schema_key and is_only_for_rl(setting.path):
+        switches.append("train.loss")
     switched = [changes[switch] for switch in switches if switch in changes]
     if setting.key not in changes:
         return bool(switched)

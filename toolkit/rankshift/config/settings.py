@@ -10,6 +10,7 @@ from pydantic.fields import FieldInfo
 from rankshift.config import Config, dotted_keys, sections
 from rankshift.config.base import Section
 from rankshift.config.rules import FormerDefault, Need, Rule
+from rankshift.config.supervised import is_only_for_rl
 
 Path = tuple[str | int, ...]
 
@@ -104,6 +105,8 @@ def why_idle(setting: Setting, config: Config) -> str | None:
     """Say what keeps a setting from having an effect, as the end of a sentence."""
     if config.eval.only and not setting.rule.scope.counts_in_evaluation:
         return "in an evaluation, which trains nothing"
+    if config.is_supervised and is_only_for_rl(setting.path):
+        return "under train.loss=sft, which samples nothing"
     need = setting.unmet_need
     if need:
         return f"without {need.text}"

@@ -32,6 +32,8 @@ class Dataset:
     sha256: str
     example: Entry
     """The first entry. It is there even where the rows were only checked, and not stored."""
+    longest_row: int = 0
+    """In tokens, where the rows hold their answers."""
 
     @classmethod
     def of_tasks(cls, keys: list[str] | None) -> "Dataset":
@@ -77,10 +79,12 @@ class _Findings:
 
 
 class Reader:
-    def __init__(self, config: DataConfig, needs_prompts: bool = True) -> None:
+    def __init__(
+        self, config: DataConfig, needs_prompts: bool = True, maker: type[PromptMaker] = PromptMaker
+    ) -> None:
         """Finds the sources, so that a wrong path is refused before anything slow is loaded."""
         self._config = config
-        self._maker = PromptMaker(config)
+        self._maker = maker(config)
         self._needs_prompts = needs_prompts
         self._sources = find_sources(config)
         self._columns: dict[str, None] = {}

@@ -11,8 +11,9 @@ from rankshift.episodes.one_turn import answer_once
 from rankshift.episodes.own import OwnEpisode
 from rankshift.episodes.replay import Replay
 from rankshift.episodes.sampler import Episode
+from rankshift.episodes.supervised import Supervised
 from rankshift.episodes.tool_use import use_tools
-from rankshift.samples.task import ENVIRONMENT, ONE_TURN, REPLAY, TOOL_USE
+from rankshift.samples.task import ENVIRONMENT, ONE_TURN, REPLAY, SUPERVISED, TOOL_USE
 from rankshift.storage.code import Code
 from rankshift.storage.run_folder import RunFolder
 from rankshift.tools.pool import ToolPool
@@ -29,6 +30,8 @@ def make_episodes(
     """Closing `resources` makes the calls that are under way fail."""
     if config.rollout.replay_from:
         return {REPLAY: Replay(RunFolder(config.rollout.replay_from))}
+    if config.is_supervised:
+        return {SUPERVISED: Supervised()}
     if config.rollout.episode:
         return {config.rollout.episode: OwnEpisode(config.rollout.episode, code)}
     if not config.tools.has_turns:

@@ -36,17 +36,17 @@ class Alarms:
         self._expects_ends = not config.rollout.ignore_eos
         self._steps = config.steps
         self._lag = config.rollout.lag
-        self._gaps = [line[_GAP] for line in earlier[self._lag :] if line[_GAP] is not None]
+        self._gaps = [line[_GAP] for line in earlier[self._lag :] if line.get(_GAP) is not None]
         self._updates = config.train.updates_per_step * config.train.epochs
         self._quiet_until: dict[str, float] = {}
 
-    def check(self, line: Line) -> None:
-        """Warn of whatever looks wrong in a step's metrics."""
-        step = line["step"]
-        cut = line["completions/clipped_ratio"]
-        flat = line["frac_reward_zero_std"]
+    def _when(self, line: Line) -> str:
         # The progress line counts steps from 1.
-        when = f"in step {step + 1}/{self._steps}"
+        return f"in step {line['step'] + 1}/{self._steps}"
+
+    def check_finite(self, line: Line) -> None:
+        """Warn of a loss or a gradient that is not finite."""
+        when = self._when(line)
         if line["grad_norm"] is None:
             log.warning(
                 f"{when}, the loss or its gradient is not finite, so the weights were left "
@@ -59,6 +59,14 @@ class Alarms:
             )
         elif line["loss"] is None:
             log.warning(f"{when}, the loss is not finite, although its gradient is.")
+
+    def check(self, line: Line) -> None:
+        """Warn of whatever looks wrong in a step's metrics."""
+        step = line["step"]
+        cut = line["completions/clipped_ratio"]
+        flat = line["frac_reward_zero_std"]
+        when = self._when(line)
+        self.check_finite(line)
         if "groups_dropped" in line and flat and self._is_time_for("redraws", step):
             log.warning(
                 f"{when}, {flat:.0%} of the groups are still flat after rollout.max_redraws."

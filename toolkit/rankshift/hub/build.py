@@ -11,8 +11,10 @@ from rankshift.hub.loop import Hub
 from rankshift.hub.plan import make_plan
 from rankshift.hub.recorder import Recorder
 from rankshift.hub.start import Start
+from rankshift.hub.supervised import SupervisedRecorder
 from rankshift.hub.tasks import HeldOutTasks, ReplayTasks, Tasks, TrainingTasks
 from rankshift.schedule.coordinator import Coordinator
+from rankshift.schedule.policies import Static
 from rankshift.storage.checkpoints import Position
 from rankshift.storage.run_folder import RunFolder
 from rankshift.usercode.policy import make_policy
@@ -30,7 +32,12 @@ def make_hub(
     """Call it after the run folder has been rewound to this position."""
     inputs = start.inputs
     plan = make_plan(config, start, position, world.size, is_packed)
-    coordinator = Coordinator(plan, make_policy(config.ranks, inputs.code, plan.cells))
+    policy = make_policy(config.ranks, inputs.code, plan.cells)
+    make_recorder = Recorder
+    if config.is_supervised:
+        policy = Static(trainers=plan.workers)
+        make_recorder = SupervisedRecorder
+    coordinator = Coordinator(plan, policy)
     training: Tasks
     held_out = []
     epoch = None
@@ -42,7 +49,7 @@ def make_hub(
         for view, data in zip(config.eval_sets.values(), inputs.eval_data, strict=True):
             held_out.append(HeldOutTasks(view, data, training))
     archiving = Archiving(world.ranks_by_node)
-    recorder = Recorder(config, plan, archiving, epoch, failures.end_the_job)
+    recorder = make_recorder(config, plan, archiving, epoch, failures.end_the_job)
     return Hub(
         coordinator, training, held_out, recorder, HubMail(world.comm), failures, on_progress
     )

@@ -24,6 +24,7 @@ from rankshift.schedule.messages import (
     GroupId,
     Kind,
     Part,
+    Read,
     Rewarded,
     Role,
     Score,
@@ -98,7 +99,7 @@ class Hub(threading.Thread):
     def _is_whole(self, step: int) -> bool:
         record = self._records[step]
         updates = self._plan.updates_per_step if step < self._plan.steps else 0
-        return record.is_closed and len(record.updates) == updates
+        return record.is_closed and len(record.updates) == updates and record.is_measured
 
     def _now(self) -> float:
         return time.perf_counter() - self._origin
@@ -111,6 +112,8 @@ class Hub(threading.Thread):
         match report:
             case messages.UpdateReport(step, metrics):
                 self._records[step].updates.append(metrics)
+            case messages.Measured(step, losses):
+                self._records[step].held_out_losses |= losses
             case messages.Archived(step):
                 self._note_archived(step)
             case messages.Left():
@@ -148,6 +151,9 @@ class Hub(threading.Thread):
             if isinstance(command, Close):
                 self._close(command)
                 continue
+            if isinstance(command, Read):
+                self._read(command)
+                continue
             payload = self._payload(command)
             if payload and isinstance(payload[0], Task) and payload[0].home is not None:
                 assert isinstance(command, Generate)
@@ -179,9 +185,18 @@ class Hub(threading.Thread):
         name = part.group
         if (name, part.samples[0]) in self._requests:
             return [self._requests.pop((name, number)) for number in part.samples]
+        return self._task_of(name, version)
+
+    def _task_of(self, name: GroupId, version: int) -> Task:
         if name.kind is Kind.EVALUATION:
             return self._held_out[name.source].at(version, name.position, name.draw)
         return self._training.at(name.step, name.position, name.draw)
+
+    def _read(self, command: Read) -> None:
+        """The ranks take turns to read rows, from the last one down."""
+        for name in command.groups:
+            home = self._cells.ranks - 1 - name.position % self._cells.ranks
+            self._mail.send_errand(home, messages.Begin(name, self._task_of(name, name.step)))
 
     def _begin_without_an_engine(
         self, engine: int, command: Generate, tasks: tuple[Task, ...]

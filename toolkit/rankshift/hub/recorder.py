@@ -20,7 +20,7 @@ from rankshift.hub.metrics import Line, age_metrics, eval_metrics, sample_metric
 from rankshift.hub.trackers import Trackers
 from rankshift.printing import log
 from rankshift.samples.summary import GroupSummary
-from rankshift.schedule.messages import Kind
+from rankshift.schedule.messages import BatchId, Kind
 from rankshift.schedule.state import Plan
 from rankshift.storage import files
 from rankshift.storage.run_folder import RunFolder
@@ -38,6 +38,13 @@ class StepRecord:
     dropped: list[ScoredGroup] = field(default_factory=list)
     unwritten_parts: int = 0
     is_archived: threading.Event = field(default_factory=threading.Event)
+    held_out_losses: dict[BatchId, float] = field(default_factory=dict)
+
+    @property
+    def is_measured(self) -> bool:
+        """Whether the loss of each of its held-out micro-batches has been reported."""
+        held_out = (each.event for each in self.groups if each.event.group.kind is Kind.EVALUATION)
+        return len(self.held_out_losses) == sum(len(event.batches) for event in held_out)
 
     def of(self, kind: Kind, source: int = 0) -> list[ScoredGroup]:
         """Its training groups, or those of one held-out set."""

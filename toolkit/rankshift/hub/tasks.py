@@ -10,6 +10,7 @@ from rankshift.samples.task import (
     ENVIRONMENT,
     ONE_TURN,
     REPLAY,
+    SUPERVISED,
     TOOL_USE,
     SamplingParams,
     Task,
@@ -109,6 +110,7 @@ def _task(
         row=entry.row,
         prompt=entry.prompt,
         prompt_column=config.data.prompt_column,
+        completion_column=config.data.completion_column,
         params=params,
         max_turns=config.tools.max_turns,
         max_turn_tokens=config.tools.max_turn_tokens,
@@ -118,6 +120,8 @@ def _task(
 
 
 def _episode(config: Config) -> str:
+    if config.is_supervised:
+        return SUPERVISED
     if config.rollout.episode:
         return config.rollout.episode
     if config.tools.environment:

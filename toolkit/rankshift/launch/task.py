@@ -79,10 +79,13 @@ def conclude(config: Config) -> dict[str, Any]:
     summary = folder.read_summary()
     metrics = folder.read_metrics()
     assert summary is not None
-    rewards = [line["reward"] for line in metrics if line["reward"] is not None]
+    rewards = [line["reward"] for line in metrics if line.get("reward") is not None]
     message = f"finished {summary['steps']} steps in {summary['wall_seconds']:.0f} s: "
     if rewards:
         message += f"reward {rewards[0]:.2f} -> {rewards[-1]:.2f}, "
+    losses = [line["loss"] for line in metrics if line["loss"] is not None]
+    if losses and config.is_supervised:
+        message += f"loss {losses[0]:.2f} -> {losses[-1]:.2f}, "
     message += f"{summary['resizes']} role changes, ranks {summary['busy_fraction']:.0%} busy"
     if summary["steps"]:
         log.info(message)

@@ -3,6 +3,7 @@
 import pkgutil
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,16 @@ from rankshift import sandbox
 from rankshift.config import Config
 from rankshift.config.private import with_variables
 from rankshift.data.dataset import Dataset, Reader
+from rankshift.data.prompts import PromptMaker
 from rankshift.data.rows import Row
+from rankshift.data.supervised import SupervisedPrompts
 from rankshift.errors import InputError
 from rankshift.hub.start import Inputs
 from rankshift.models.files import ModelFiles, locate
 from rankshift.preflight import internals, libraries, replay
 from rankshift.preflight.frozen_models import find_frozen
 from rankshift.preflight.own_code import OwnCode
+from rankshift.preflight.supervised import RowCheck
 from rankshift.samples.task import Prompt
 from rankshift.scoring.references import doubter
 from rankshift.storage import files
@@ -43,11 +47,12 @@ def check_inputs(
     if config.rollout.replay_from:
         return _inputs_of_replay(config, code or {}, revision, with_weights)
     views = _views_with_data(config)
+    maker = SupervisedPrompts if config.is_supervised else PromptMaker
     readers = {}
     for key, view in views.items():
         if view.data.path:
             with _about(key):
-                readers[key] = Reader(view.data, needs_prompts=not config.has_environments)
+                readers[key] = Reader(view.data, not config.has_environments, maker)
     with (
         sandbox.configured(config.sandbox),
         closing(OwnCode(config, code or {}, runs_here=keep_rows)) as own,
@@ -98,6 +103,10 @@ def _read(
             own.environment.check_row(row)
 
     most = None if key == _TRAINING else view.eval.max_prompts
+    if reader and view.is_supervised:
+        rows = RowCheck(tokenizer, view)
+        data = reader.read(rows.check, rows.doubt, most, keep_rows)
+        return replace(data, longest_row=rows.longest)
     if reader:
         data = reader.read(check, doubter(view), most, keep_rows)
     else:

@@ -208,6 +208,8 @@ class MemoryParts:
 
     def _sampler(self) -> Parts:
         """Return the parts of one rollout rank."""
+        if self._config.is_supervised:
+            return {}
         shape = self._shape
         if not self._reserves:
             weights: float = self._width * (shape.parameters + shape.adapter)
@@ -247,7 +249,8 @@ class MemoryParts:
         if setup.host_sum_fraction:
             on_the_host = setup.host_sum_fraction * self._shard
             parts["gradient sums~"] = ranks * (8 + self._width) * on_the_host
-        if setup.may_leave_in_mid_step and config.ranks.policy not in ("static", "colocated"):
+        keeps_roles = config.ranks.policy in ("static", "colocated") or config.is_supervised
+        if setup.may_leave_in_mid_step and not keeps_roles:
             parts["offloaded gradients~"] = ranks * self.trainer["gradient sum"]
         return parts
 
@@ -281,7 +284,7 @@ class MemoryParts:
         if not self._gathers:
             training -= self.trainer["weights"]
         sampler = self._sampler()
-        sampling = sampler["keys and values~"]
+        sampling = sampler.get("keys and values~", 0)
         if self._reserves:
             sampling += sampler["weights"]
         return training + sampling

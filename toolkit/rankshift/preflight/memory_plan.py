@@ -59,6 +59,7 @@ class MemoryPlan(MemoryParts):
         places = {}
         if self._machine.has_gpus:
             places["trainer GPU"] = self.trainer
+        if self._machine.has_gpus and self.sampler:
             places["rollout GPU"] = self.sampler
         places["host, each node"] = self.host
         lines = [f"memory plan in GiB, for {self._shape.parameters / 1e6:,.0f}M parameters"]

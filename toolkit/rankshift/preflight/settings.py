@@ -82,6 +82,8 @@ def _check_resume(config: Config, earlier: Config) -> None:
 
 def _check_replay(config: Config) -> None:
     source = replay.source_of(config)
+    if config.is_supervised or source.read_config().is_supervised:
+        raise InputError("rollout.replay_from: a run under train.loss=sft has no replay.")
     comparison = _Comparison(config, source.read_config())
     for setting in settings_of(config):
         rule = setting.rule

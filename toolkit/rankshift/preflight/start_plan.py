@@ -13,6 +13,7 @@ from rankshift.preflight.check import CheckedRun
 from rankshift.preflight.disk_plan import DiskPlan
 from rankshift.preflight.memory_parts import Machine
 from rankshift.preflight.memory_plan import MemoryPlan
+from rankshift.preflight.supervised import as_job
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class StartPlan:
 
 def plan_start(run: CheckedRun, world: World, device: Device) -> StartPlan:
     """Refuse a job for which the machine has too little memory, disk or processes, or plan it."""
-    config = run.config
+    config = as_job(run.config, run.inputs)
     machine = Machine(
         workers=world.size,
         nodes=world.nodes,

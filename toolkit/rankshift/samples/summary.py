@@ -47,6 +47,7 @@ class GroupSummary:
         samples = [SampleSummary.of(sample) for sample in group.samples]
         counts = sum((sample.counts for sample in group.samples), Counter[str]())
         counts["sequences"] = len(group.sequences)
+        counts["tokens"] = len(group.prompt_ids) + sum(map(len, group.sequences))
         return cls(
             row=group.row,
             version=group.version,

@@ -13,6 +13,7 @@ ONE_TURN = "one turn"
 TOOL_USE = "tool use"
 ENVIRONMENT = "environment"
 REPLAY = "replay"
+SUPERVISED = "supervised"
 
 
 class SamplingParams(NamedTuple):
@@ -42,6 +43,7 @@ class Task:
     row: dict[str, Any] = field(default_factory=dict)
     prompt: Prompt = ""
     prompt_column: str = "prompt"
+    completion_column: str = "completion"
     params: SamplingParams = field(default_factory=lambda: SamplingParams(1.0))
     """Its `max_tokens` covers all of a sample's turns, and what answers them."""
     max_turns: int | None = None
@@ -55,7 +57,7 @@ class Task:
     @property
     def ends_with_its_turn(self) -> bool:
         """Whether it is known beforehand that no sample asks for a second turn."""
-        return self.episode in (ONE_TURN, REPLAY)
+        return self.episode in (ONE_TURN, REPLAY, SUPERVISED)
 
 
 def sample_seeds(run_seed: int, place: tuple[int, ...], samples: int) -> list[int]:

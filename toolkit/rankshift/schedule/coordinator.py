@@ -43,6 +43,8 @@ class Coordinator:
         self._training = Training(self.state)
         self._device_scoring = DeviceScoring(self.state)
         self._evaluated: defaultdict[int, list[GroupId]] = defaultdict(list)
+        self._to_measure: list[Scored] = []
+        """The held-out groups of a supervised step, until they are offered to the trainers."""
         self._dropped: defaultdict[int, list[GroupId]] = defaultdict(list)
         self._places = range(0)
         """The places, among the step's groups, of those that the coming update trains."""
@@ -99,6 +101,9 @@ class Coordinator:
         plan = self.plan
         if group.kind is Kind.EVALUATION:
             self._evaluated[group.step].append(group)
+            if plan.is_supervised:
+                self._to_measure.append(event)
+                self._enter_update()
         elif event.is_flat and group.draw < plan.max_redraws:
             step = self._order.note_dropped(group)
             self._dropped[step].append(group)
@@ -128,15 +133,20 @@ class Coordinator:
         count = plan.count(state.step, Kind.TRAINING)
         size = count // plan.parts
         start = (state.updates % plan.parts) * size
-        self._training.unscored = size
+        held_out = 0
+        if plan.is_supervised and state.updates % plan.updates_per_step == 0:
+            held_out = plan.count(state.step, Kind.EVALUATION)
+        self._training.unscored = size + held_out
         self._places = range(start, start + size)
         if plan.needs_whole_step:
-            if len(members) < count:
+            if len(members) < count or len(self._to_measure) < held_out:
                 return
             rewards = [reward for event in members.values() for reward in event.rewards]
             self._reward_std = stdev(rewards) if len(rewards) > 1 else 0.0
         for place in members.keys() & self._places:
             self._training.offer(members[place])
+        while self._to_measure:
+            self._training.offer(self._to_measure.pop())
 
     @property
     def _is_last_update(self) -> bool:
@@ -162,6 +172,8 @@ class Coordinator:
             self._enter_update()
         if state.step == self.plan.end:
             return orders + self._to_all(messages.Stop())
+        if self.plan.is_supervised and state.waiting:
+            orders.append((messages.HUB, messages.Read(self._sampling.take_to_read())))
         orders += self._hand_out(reporter)
         orders += self._device_scoring.hand_out()
         if self._is_stalled and self.wake_at == math.inf:

@@ -153,7 +153,7 @@ class Generate:
 class Train:
     """Add these micro-batches' gradients to the next update's sum. A sampler is first preempted.
 
-    Each engine of a cell gets the same command.
+    Each engine of a cell gets the same command. Of a held-out micro-batch only the loss is wanted.
     """
 
     rounds: tuple[Round, ...]
@@ -188,6 +188,13 @@ class Update:
 
 
 @dataclass(frozen=True, slots=True)
+class Read:
+    """Tells the `HUB` to begin these groups, which need no engine. Each is Scored in its time."""
+
+    groups: tuple[GroupId, ...]
+
+
+@dataclass(frozen=True, slots=True)
 class Close:
     """Tells the `HUB`, and no rank, which groups made up a step, and in what order."""
 
@@ -203,4 +210,4 @@ class Stop:
 
 
 Event = Switched | Generated | Resumed | Crowded | Rewarded | Scored | Trained | Tick
-Command = Generate | Train | Score | Update | Close | Stop
+Command = Generate | Train | Score | Update | Read | Close | Stop

@@ -1,5 +1,7 @@
 """Turns settings into a plan, for a job and for the simulator alike."""
 
+from dataclasses import replace
+
 from rankshift.config.learning import RolloutConfig, TrainConfig
 from rankshift.schedule.cells import Cells
 from rankshift.schedule.state import Plan
@@ -18,7 +20,7 @@ def plan_for(
     # In fixed order a sample's seed alone decides its tokens, wherever it is handed.
     may_preempt = rollout.is_first_done or (rollout.traits.keeps_streams and not repeats_rollout)
     may_redraw = rollout.drop_flat_groups and not rollout.replay_from
-    return Plan(
+    plan = Plan(
         cells=Cells(workers, shards, rollout.tensor_parallel),
         steps=steps,
         groups_per_step=rollout.prompts_per_step,
@@ -35,3 +37,7 @@ def plan_for(
         needs_whole_step=train.advantage == "batch_normalized",
         max_redraws=rollout.max_redraws if may_redraw else 0,
     )
+    if train.loss != "sft":
+        return plan
+    # The next step's rows are read while this one trains, so all of a step are there to be packed.
+    return replace(plan, is_supervised=True, lag=1, needs_whole_step=True, fixed_unit=None)

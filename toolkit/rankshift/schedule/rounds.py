@@ -46,11 +46,17 @@ class Deal:
     """One round, led by `waiting[first]`. It leaves `waiting`, which is sorted, as it is.
 
     The round holds about `depth` micro-batches for each seat. Several share a seat only within
-    `most_tokens`, so with 0 each is alone.
+    `most_tokens`, so with 0 each is alone. A seat that costs less than `fill_to` gets more.
     """
 
     def __init__(
-        self, waiting: Sequence[Batch], seats: int, most_tokens: int, depth: int = 1, first: int = 0
+        self,
+        waiting: Sequence[Batch],
+        seats: int,
+        most_tokens: int,
+        depth: int = 1,
+        first: int = 0,
+        fill_to: float = 0.0,
     ) -> None:
         self._waiting = waiting
         self._seats = seats
@@ -61,8 +67,8 @@ class Deal:
         self._seat_one_each(first)
         if most_tokens and depth > 1:
             self._deepen(depth)
-        if most_tokens and seats > 1:
-            self._level()
+        if most_tokens and (seats > 1 or fill_to):
+            self._level(fill_to)
 
     @property
     def evenness(self) -> float:
@@ -112,9 +118,9 @@ class Deal:
                 return
             self._add(place, cheapest)
 
-    def _level(self) -> None:
+    def _level(self, least_cost: float) -> None:
         """Fill the time that each seat would wait for the dearest one."""
-        dearest_cost = self._dearest_cost
+        dearest_cost = max(self._dearest_cost, least_cost)
         for each in sorted(self._passes, key=lambda each: each.cost):
             while True:
                 place = self._filler(each, dearest_cost - each.cost)

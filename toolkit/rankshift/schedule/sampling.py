@@ -87,6 +87,17 @@ class Sampling:
         self.off_rank -= 1
         self._state.rates.note_answered(group, self._state.now)
 
+    def take_to_read(self) -> tuple[GroupId, ...]:
+        """Take all waiting groups, in a supervised run. They count as generated at once."""
+        state = self._state
+        groups = tuple(part.group for part in state.waiting)
+        state.waiting.clear()
+        for group in groups:
+            state.generated[group.step] += 1
+            state.rates.note_started(group.step, state.now)
+        self.off_rank += len(groups)
+        return groups
+
     def begin(self, engines: list[Engine]) -> list[tuple[int, Generate]]:
         """Give idle engines new batches, as equal as can be. Some may be left without."""
         waiting = self._state.waiting

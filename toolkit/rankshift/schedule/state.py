@@ -64,6 +64,8 @@ class Plan:
     """The first version that exists. A run that branches from another has no earlier one."""
     may_leave_in_mid_step: bool = True
     """Whether a cell that has trained towards an update may generate before that update."""
+    is_supervised: bool = False
+    """Whether groups are read from the data, `lag` steps ahead, and all cells only train."""
 
     @property
     def workers(self) -> int:
@@ -80,7 +82,7 @@ class Plan:
 
     @property
     def version_lag(self) -> int:
-        return 0 if self.is_first_done else self.lag
+        return 0 if self.is_first_done or self.is_supervised else self.lag
 
     def version_for(self, step: int) -> int | None:
         """The version that must sample a step's groups, or None for whichever is the newest."""

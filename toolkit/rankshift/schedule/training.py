@@ -5,7 +5,7 @@ from bisect import insort
 from collections import defaultdict, deque
 from typing import NamedTuple
 
-from rankshift.schedule.messages import BatchId, GroupId, Role, Round, Scored, Trained
+from rankshift.schedule.messages import BatchId, GroupId, Kind, Role, Round, Scored, Trained
 from rankshift.schedule.rounds import Batch, Deal, dearest_first
 from rankshift.schedule.state import Rank, State
 
@@ -13,6 +13,8 @@ from rankshift.schedule.state import Rank, State
 _EVEN_ENOUGH = 0.9
 # How many of the dearest micro-batches are tried as the leader of an even round.
 _MOST_LEADERS = 16
+# The share of their room that seats can be expected to fill.
+_WELL_PACKED = 0.95
 
 
 class _Taken(NamedTuple):
@@ -36,6 +38,9 @@ class Training:
         self._under_way: defaultdict[int, deque[_Taken]] = defaultdict(deque)
         """By cell, the rounds that it has not reported, oldest first."""
         self._offered_at = 0.0
+        self._rounds_left = 0
+        """In a supervised run, the equal rounds that the waiting micro-batches are to make."""
+        self._waiting_cost = 0.0
         self._next: tuple[Deal, bool] | None = None
         """The next round and whether it is even enough, until the waiting micro-batches change."""
 
@@ -50,6 +55,8 @@ class Training:
         self._next = None
         if not event.batches:
             return
+        self._waiting_cost += event.cost
+        self._rounds_left = 0
         self._state.ready[event.group] = len(event.batches)
         self._batch_counts[event.group] = len(event.batches)
         for number, size in enumerate(event.batches):
@@ -77,6 +84,8 @@ class Training:
             batch = self._waiting.pop(place)
             group = batch.id.group
             cost += batch.size.cost
+            if group.kind is Kind.TRAINING:
+                state.trainers.add(rank.index)
             groups += 1 / self._batch_counts[group]
             state.ready[group] -= 1
             if not state.ready[group]:
@@ -85,7 +94,8 @@ class Training:
         self._next = None
         self._under_way[rank.index].append(_Taken(state.now, cost + deal.waste, groups))
         state.untaken_tokens -= cost / self._plan.epochs
-        state.trainers.add(rank.index)
+        self._waiting_cost -= cost
+        self._rounds_left -= 1
         rank.training += 1
         return deal.round()
 
@@ -111,7 +121,20 @@ class Training:
     def _deal(self, first: int) -> Deal:
         plan = self._plan
         most_tokens = 0 if plan.trains_singly else plan.micro_batch_tokens
+        if plan.is_supervised and most_tokens:
+            return Deal(self._waiting, plan.cells.size, most_tokens, fill_to=self._equal_share())
         return Deal(self._waiting, plan.cells.size, most_tokens, self._depth(), first)
+
+    def _equal_share(self) -> float:
+        """The cost of a seat, if each cell is to get equally many rounds, and as few as can be."""
+        cells = self._plan.cells
+        if self._rounds_left <= 0:
+            tokens = sum(batch.size.tokens for batch in self._waiting)
+            room = _WELL_PACKED * cells.count * cells.size * self._plan.micro_batch_tokens
+            self._rounds_left = cells.count * math.ceil(tokens / room)
+        share = self._waiting_cost / (self._rounds_left * cells.size)
+        # A seat stops short of its limit by half of the cheapest micro-batch, on average.
+        return share + self._waiting[-1].seat_cost / (1 if self._rounds_left == 1 else 2)
 
     def _depth(self) -> int:
         """How many small micro-batches should share a seat."""

@@ -35,6 +35,7 @@ class ScoringPipeline:
         self._algorithm = algorithm
         self._cut = cut
         self._keeps_versions = config.rollout.is_first_done
+        self._is_supervised = config.is_supervised
         self._on_cpu = on_cpu
         self._on_device = on_device
         self._store = store
@@ -93,7 +94,8 @@ class ScoringPipeline:
         self._send(ScoredGroup(self._event(name, group), address, summary, group.advantages))
 
     def _event(self, name: GroupId, group: Group) -> Scored:
-        if name.kind is Kind.EVALUATION:
+        # Trainers measure the loss of a supervised run's held-out rows.
+        if name.kind is Kind.EVALUATION and not self._is_supervised:
             return Scored(name, divisor=0, batches=())
         return Scored(
             name,

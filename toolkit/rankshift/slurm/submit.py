@@ -19,6 +19,7 @@ from rankshift.hub.start import Inputs
 from rankshift.preflight.check import CheckedRun
 from rankshift.preflight.fewer_ranks import for_one_task
 from rankshift.preflight.splitting import Split
+from rankshift.preflight.supervised import as_job
 from rankshift.printing import fit_to_show
 from rankshift.slurm import queue, queued, restart, status, variables
 from rankshift.slurm.request import request, slurm_workers, task_python
@@ -165,7 +166,8 @@ def check_fits(run: CheckedRun) -> None:
 
     plan_memory(run.config, run.inputs, run.kept_split)
     shape = Shape.of(run.inputs.model.folder, run.config, run.inputs.frozen)
-    DiskPlan(run.config, shape, has_gpus=run.config.slurm.gpus_per_node > 0).check()
+    config = as_job(run.config, run.inputs)
+    DiskPlan(config, shape, has_gpus=config.slurm.gpus_per_node > 0).check()
 
 
 def plan_memory(config: Config, inputs: Inputs, kept_split: Split | None = None) -> list[str]:
@@ -175,6 +177,7 @@ def plan_memory(config: Config, inputs: Inputs, kept_split: Split | None = None)
     from rankshift.preflight.memory_parts import Machine
     from rankshift.preflight.memory_plan import MemoryPlan
 
+    config = as_job(config, inputs)
     asked = config.slurm
     has_gpus = asked.gpus_per_node > 0
     gpu_bytes = asked.gpu_memory_gib * 2**30 if has_gpus and asked.gpu_memory_gib else None

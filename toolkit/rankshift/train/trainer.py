@@ -123,6 +123,21 @@ class Trainer:
             for at, each in enumerate(own):
                 self._backward(holder, each, {name: found[at] for name, found in fixed.items()})
 
+    def measure(self, passes: Sequence[Pass | None]) -> list[float]:
+        """Return the summed cross-entropy of each piece of these passes, and add no gradient."""
+        holder = self._holder
+        assert holder
+        assert self._weights
+        own = [each or _FILLER for each in passes if each or holder.is_collective]
+        with self._model.device.same_bits(bool(self._config.reproducible)):
+            found = self._under(holder, self._weights, own)
+        losses = []
+        for work, logprobs in zip(own, found, strict=True):
+            if work is not _FILLER:
+                sizes = [sum(s.trained_tokens for s in piece.sequences) for piece in work.pieces]
+                losses += [-each.sum().item() for each in logprobs.cpu().double().split(sizes)]
+        return losses
+
     def gradient(self, span: slice) -> torch.Tensor:
         """Return this rank's sum over a span of the weights, or its shards of that, joined."""
         return self._sum.take(span)

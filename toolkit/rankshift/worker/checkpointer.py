@@ -113,6 +113,7 @@ class Checkpointer:
                 "prompts_per_step": self._config.rollout.prompts_per_step,
                 "usage": asdict(usage),
                 "applied": optimizer.applied,
+                "is_supervised": self._config.is_supervised,
                 "subgroup_size": optimizer.subgroups[0].size,
                 "parameters": optimizer.store.layout.describe(),
                 "save_seconds": seconds,
@@ -150,6 +151,8 @@ class Checkpointer:
         if checkpoint:
             facts = checkpoint.facts
             optimizer.applied = facts.get("applied", checkpoint.step - facts.get("skipped", 0))
+            if facts.get("is_supervised", False) != self._config.is_supervised:
+                optimizer.forget_gradients()
             is_alike = (
                 rollout.is_first_done
                 and facts.get("prompts_per_step") == rollout.prompts_per_step

@@ -20,6 +20,7 @@ from rankshift.comm.world import RoleCommunicators, World
 from rankshift.config import TEACHER, Config
 from rankshift.device import Device
 from rankshift.engines.engine import RolloutEngine
+from rankshift.engines.no_engine import NoEngine
 from rankshift.engines.warm_up import warm_up
 from rankshift.errors import StoppedError
 from rankshift.hub.build import make_hub
@@ -191,8 +192,10 @@ class Job:
         rollout = config.rollout
         chat_format = ChatFormat(self.tokenizer)
         stop_ids = frozenset() if rollout.ignore_eos else chat_format.stop_ids
-        make_engine = pkgutil.resolve_name(rollout.traits.adapter)
-        engine: RolloutEngine = make_engine(self.model, rollout, stop_ids, self.start.gpu_share)
+        engine = cast(RolloutEngine, NoEngine())
+        if not config.is_supervised:
+            make_engine = pkgutil.resolve_name(rollout.traits.adapter)
+            engine = make_engine(self.model, rollout, stop_ids, self.start.gpu_share)
         self._keep(engine).load(self._store[self.first_step])
         self._note_progress()
         self.node_store = self._keep(NodeStore(self.world, self.mail))
@@ -211,7 +214,7 @@ class Job:
         )
         self._keep(self.home)
         probes = []
-        if not rollout.replay_from:
+        if not (rollout.replay_from or config.is_supervised):
             probes = warm_up(engine, rollout, self._device.pace.burst, self.tokenizer.context)
         self.generation = Generation(
             self.world.rank,
@@ -328,9 +331,10 @@ class Job:
         verb = "evaluating" if config.eval.only else "training"
         nodes = "1 node" if world.nodes == 1 else f"{world.nodes} nodes"
         resuming = f", resuming after {self.first_step} steps" if self.first_step else ""
+        roles = "supervised" if config.is_supervised else f"policy {config.ranks.policy}"
         log.info(
             f"{verb} {config.model.name} on {world.size} x {self.model.device.name}, "
-            f"{nodes}, policy {config.ranks.policy}{resuming}"
+            f"{nodes}, {roles}{resuming}"
         )
         reason = self.model.why_padded
         if reason:

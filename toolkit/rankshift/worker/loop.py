@@ -9,18 +9,37 @@ from functools import partial
 from rankshift.algorithm.learning_rate import learning_rate
 from rankshift.comm.cell import Cell
 from rankshift.comm.mail import WorkerMail
-from rankshift.comm.messages import Address, EngineCall, Interrupted, Message, ToTrain, UpdateReport
+from rankshift.comm.messages import (
+    Address,
+    EngineCall,
+    Interrupted,
+    Measured,
+    Message,
+    ToTrain,
+    UpdateReport,
+)
 from rankshift.comm.node_store import NodeStore
 from rankshift.comm.world import RoleCommunicators
 from rankshift.config import Config
 from rankshift.errors import JobError
 from rankshift.models.weights import Weights
+from rankshift.samples.group import Group
 from rankshift.samples.task import Task
 from rankshift.schedule import messages
-from rankshift.schedule.messages import Generate, Role, Score, Stop, Train, Update
+from rankshift.schedule.messages import (
+    Generate,
+    GroupId,
+    Kind,
+    Role,
+    Round,
+    Score,
+    Stop,
+    Train,
+    Update,
+)
 from rankshift.scoring.pipeline import ScoringPipeline
 from rankshift.storage import trajectories
-from rankshift.train.cut import Cut, Pass
+from rankshift.train.cut import Cut
 from rankshift.train.totals import Totals
 from rankshift.train.trainer import Trainer
 from rankshift.worker.generation import Generation
@@ -30,6 +49,16 @@ from rankshift.worker.update import Optimizer
 # Far above rounding error, by the bytes of a weight.
 _GAP_LIMITS_NATS = {4: 0.05, 2: 0.5}
 _MOST_SKIPS_IN_A_ROW = 5
+
+
+def _only(kind: Kind, rounds: tuple[Round, ...]) -> list[Round]:
+    """Keep the micro-batches of one kind, and the rounds in which any seat has one."""
+    kept = []
+    for seats in rounds:
+        own = tuple(tuple(each for each in seat if each.group.kind is kind) for seat in seats)
+        if any(own):
+            kept.append(own)
+    return kept
 
 
 @dataclass
@@ -143,7 +172,10 @@ class Worker:
         self.become(Role.TRAINING, first if interim is None else store.interim(interim))
         with self.timeline.span("train", self.step) as span:
             self.optimizer.updater.relieve()
-            passes = self._own_passes(command, groups)
+            fetched = self._fetch(command, groups)
+            self._measure(_only(Kind.EVALUATION, command.rounds), fetched)
+            rounds = _only(Kind.TRAINING, command.rounds)
+            passes = self.cut.passes(rounds, self.cell.seat, fetched)
             needs_first = interim is not None and self.config.train.importance_cap
             self.trainer.accumulate(passes, first if needs_first else None)
             tokens = [each.tokens if each else 0 for each in passes]
@@ -159,8 +191,8 @@ class Worker:
             seconds = self.timeline.now() - span.start_s
             self.mail.send(messages.Trained(self.cell.engine, seconds))
 
-    def _own_passes(self, command: Train, listed: tuple[ToTrain, ...]) -> list[Pass | None]:
-        """Fetch the groups that this rank's seat needs, and cut its micro-batches out of them."""
+    def _fetch(self, command: Train, listed: tuple[ToTrain, ...]) -> dict[GroupId, Group]:
+        """Fetch the groups that this rank's seat needs."""
         seat = self.cell.seat
         names = {batch.group for seats in command.rounds for batch in seats[seat]}
         own = [each for each in listed if each.name in names]
@@ -171,7 +203,16 @@ class Worker:
             group.step_reward_std = command.reward_std
             group.advantages = each.advantages
             groups[each.name] = group
-        return self.cut.passes(command.rounds, seat, groups)
+        return groups
+
+    def _measure(self, rounds: list[Round], groups: dict[GroupId, Group]) -> None:
+        """Tell the hub the losses of this seat's held-out micro-batches."""
+        if not rounds:
+            return
+        losses = self.trainer.measure(self.cut.passes(rounds, self.cell.seat, groups))
+        batches = [batch for seats in rounds for batch in seats[self.cell.seat]]
+        if batches:
+            self.mail.send(Measured(self.step, dict(zip(batches, losses, strict=True))))
 
     def update(self, command: Update) -> None:
         self.before_update()
@@ -220,7 +261,8 @@ class Worker:
         train = self.config.train
         step = command.step
         is_later = command.number % (train.updates_per_step * train.epochs) > 0
-        if rollout.replay_from or (rollout.lag and step) or is_later or not totals.tokens:
+        is_given = rollout.replay_from or self.config.is_supervised
+        if is_given or (rollout.lag and step) or is_later or not totals.tokens:
             return
         gap = totals.total("gap") / totals.tokens
         if gap > _GAP_LIMITS_NATS[self.optimizer.store.memory.itemsize]:

@@ -18,7 +18,7 @@ from rankshift.models.weights import Weights
 from rankshift.offload.adamw import Settings
 from rankshift.offload.performance import Traffic
 from rankshift.offload.pipeline import Task
-from rankshift.offload.subgroups import Subgroup, SubgroupState
+from rankshift.offload.subgroups import MOMENTS, Subgroup, SubgroupState
 from rankshift.offload.updater import Updater
 from rankshift.schedule.messages import Update
 from rankshift.train.trainer import Trainer
@@ -75,6 +75,13 @@ class Optimizer:
             self.states[index] = SubgroupState(index, next(blocks), next(blocks), next(blocks))
             if self.updater.accelerator:
                 self._host_gradients[index] = next(blocks)
+
+    def forget_gradients(self) -> None:
+        """Start AdamW anew. The moments of one kind of training would mislead the other."""
+        self.applied = 0
+        for state in self.states.values():
+            for name in MOMENTS:
+                getattr(state, name).zero_()
 
     def update(self, command: Update, rate: float, trainer: Trainer, trains: bool) -> float:
         """Publish the command's version or interim weights, and return the unclipped gradient norm.
