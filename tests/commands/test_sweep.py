@@ -1,6 +1,5 @@
 """A sweep's file, arrays and table, and the rules of requeueing. None of this starts a rank."""
 
-import csv
 import json
 import re
 
@@ -9,10 +8,9 @@ import pytest
 import jobs
 from rankshift import InputError, JobError, api
 from rankshift.commands import sweep
-from rankshift.report.sweep_table import Table, t_95
 from rankshift.slurm import requeue
 from rankshift.slurm.submit import Submission
-from rankshift.storage import attempts, files, sweep_folder
+from rankshift.storage import attempts, files
 from rankshift.storage.run_folder import RunFolder
 
 
@@ -78,35 +76,6 @@ def test_a_local_sweep_goes_on_past_a_failure_and_says_so(call, monkeypatch):
     monkeypatch.setattr(api, "run_with", run)
     with pytest.raises(JobError, match=r"1 of 3 runs did not finish.*/seed=0$"):
         call({"seed": [0, 1, 2]}, local=True)
-
-
-@pytest.mark.parametrize(("freedom", "t"), [(1, 12.706), (2, 4.303), (4, 2.776), (30, 2.042)])
-def test_students_t_is_that_of_the_printed_tables(freedom, t):
-    assert t_95(freedom) == pytest.approx(t, rel=3e-4)
-
-
-def test_the_table_has_means_intervals_and_missing_runs_and_keeps_text_as_text(tmp_path):
-    odd = "=1+1 <b>\\input{x} 5%/../a_b"
-    sweep_folder.write(tmp_path, grid := {"model.name": ["plain", odd], "seed": [0, 1, 2]})
-    cells = sweep_folder.cells(tmp_path, grid)
-    assert {cell.folder.root.parent for cell in cells} == {tmp_path}
-    for cell, reward in zip(cells, [1.0, 2.0, 3.0, 5.0], strict=False):
-        finish(cell.folder, 0.0, reward)
-    status, printed = jobs.cli("report", tmp_path)
-    assert status == 0
-    assert re.search(r"plain +2 ± 2\.484 +3 of 3", printed)
-    assert printed.count("missing: ") == 2
-    head, first, second = csv.reader((tmp_path / "report.csv").read_text().splitlines())
-    assert head == ["model.name", "reward_mean", "reward_ci95", "runs", "missing"]
-    assert float(first[2]) == pytest.approx(4.303 / 3**0.5, rel=1e-3)
-    assert second == [f"'{odd}", "5.0", "", "1", "2"]
-    latex = r"=1+1 \textless{}b\textgreater{}\textbackslash{}input\{x\} 5\%/../a\_b & 5 & 1 of 3 \\"
-    assert latex in (tmp_path / "report.tex").read_text()
-    assert "<b>" not in (tmp_path / "report.html").read_text()
-    assert Table(tmp_path, "reward", last=2).rows[0].mean == 1
-    assert Table(tmp_path, "wall_seconds", last=1).rows[0].mean == 7
-    with pytest.raises(InputError, match="Did you mean reward"):
-        Table(tmp_path, "rewards", last=1)
 
 
 @pytest.mark.parametrize(

@@ -7,16 +7,15 @@ import subprocess
 from html.parser import HTMLParser
 
 import pytest
+from stored_runs import write_run
 
 import jobs
 from groups import group_of, sample_of
 from rankshift import InputError
-from rankshift.config.loading import dump_config
 from rankshift.report.activity import Activity
 from rankshift.report.page import write_report
 from rankshift.simulate import forecast
 from rankshift.storage import trajectories
-from rankshift.storage.run_folder import RunFolder
 
 HOSTILE = '</pre><script>document.title="ran"</script><img src=x onerror=alert(1)> & {{ 7*7 }}'
 
@@ -43,14 +42,7 @@ SPANS = [
 def make_run(make_config, tmp_path):
     def make(name, finished=True):
         config = make_config("steps=1", f"slurm.account={json.dumps(HOSTILE)}")
-        folder = RunFolder(tmp_path / name)
-        folder.logs.mkdir(parents=True)
-        folder.rewind(0)
-        facts = {"format": 1, "versions": {"rankshift": "0"}, "config": config.model_dump()}
-        facts |= {"threads": 1, "sha256": {"model": {}, "data": ""}}
-        facts["hardware"] = {"nodes": 1, "workers": 2, "device": "cpu"}
-        folder.manifest.write_text(json.dumps(facts))
-        folder.config.write_text(dump_config(config))
+        folder = write_run(tmp_path / name, config)
         if finished:
             samples = [
                 sample_of([1, 2], [0, 0], text=HOSTILE, reward=reward) for reward in (None, 1, 0)
@@ -90,8 +82,8 @@ def check_page(html):
     assert page.text.count(HOSTILE) >= 2
     assert "<b1>&" in page.text
     assert "Not finished: 0 of 1 steps" in page.text
-    # A legend, a timeline and a split for the finished run, and three charts of both.
-    assert (page.tags.count("svg"), page.tags.count("polyline")) == (3 + 3, 2 * 3)
+    # A legend, a timeline and a split for the finished run, and two charts of both.
+    assert (page.tags.count("svg"), page.tags.count("polyline")) == (3 + 2, 2 * 2)
 
 
 def test_idle_time_is_split_by_what_it_waited_for():
@@ -110,9 +102,9 @@ def test_the_page_is_self_contained_and_text_stays_text(make_run, tmp_path):
 
 def test_any_metric_gets_a_chart_and_an_unknown_one_a_message(make_run, tmp_path):
     folder = make_run("run")
-    folder.metrics.write_text('{"step": 0, "grad_norm": 2}\n')
-    write_report([folder], tmp_path / "report.html", "grad_norm")
-    assert "<h2>grad_norm</h2>" in (tmp_path / "report.html").read_text()
+    folder.metrics.write_text('{"step": 0, "grad_norm": 2, "epoch": 1}\n')
+    write_report([folder], tmp_path / "report.html", "epoch")
+    assert "<h2>epoch</h2>" in (tmp_path / "report.html").read_text()
     with pytest.raises(InputError, match="Did you mean grad_norm"):
         write_report([folder], tmp_path / "report.html", "gradnorm")
 

@@ -22,7 +22,10 @@ from rankshift.demo import demo_config
 from rankshift.errors import InputError
 from rankshift.launch.task import errors_as_exit_status
 from rankshift.printing import print_log
+from rankshift.report.bands import Axis
+from rankshift.report.comparison import write_comparison
 from rankshift.report.page import write_report
+from rankshift.report.seeds import Spread, settings_in
 from rankshift.report.sweep_table import Table
 from rankshift.simulate import forecast
 from rankshift.slurm import restart, status
@@ -146,14 +149,13 @@ def status_command(
     folder: Annotated[Path, typer.Argument(metavar="RUN", help="A run's or a sweep's folder.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON lines.")] = False,
 ) -> None:
-    """Show the queue state, step, time left, GPU-hours, and the first cause of a failure."""
+    """Show the queue state, step, time left, GPU-hours, failures, and whether it is learning."""
     if not sweep_folder.is_sweep(folder):
         found = status.of_run(folder)
         print(json.dumps(asdict(found)) if as_json else found.text())
         return
     for name, found in sweep.overview(folder).items():
-        line = f"{found.state:10}{found.step:6} of {found.steps or '?':<6} {name}"
-        print(json.dumps({"run": name} | asdict(found)) if as_json else line)
+        print(json.dumps({"run": name} | asdict(found)) if as_json else found.line(name))
 
 
 @app.command()
@@ -208,27 +210,40 @@ def samples(
 @app.command()
 def report(
     folders: Annotated[
-        list[Path], typer.Argument(metavar="RUN...", help="Run folders, or one sweep's.")
+        list[Path], typer.Argument(metavar="RUN...", help="Folders of runs or of sweeps.")
     ],
     output: Annotated[
         Path | None, typer.Option(help="By default RUN/report.html, or ./report.html for several.")
     ] = None,
     metric: Annotated[
-        str, typer.Option(help="One more to chart, or a sweep's to tabulate.")
-    ] = "reward",
-    last: Annotated[int, typer.Option(min=1, help="For a sweep: final steps to average.")] = 1,
+        list[str] | None, typer.Option(help="One more to chart, or one to compare. Repeat it.")
+    ] = None,
+    compare: Annotated[
+        bool, typer.Option("--compare", help="Treat runs as a sweep. The options below imply it.")
+    ] = False,
+    last: Annotated[int | None, typer.Option(min=1, help="Final steps to average.")] = None,
+    by: Annotated[
+        list[str] | None, typer.Option(help="A key that tells settings apart. Repeat it.")
+    ] = None,
+    against: Annotated[
+        list[Axis] | None, typer.Option(help="The figures' x axis. Repeat it.")
+    ] = None,
+    spread: Annotated[Spread | None, typer.Option(help="Of the table and the bands.")] = None,
+    smooth: Annotated[int | None, typer.Option(min=1, help="Steps in a figure's point.")] = None,
 ) -> None:
-    """Write one HTML page with the runs' timelines and curves, or a sweep's table over seeds."""
+    """Write a page on whether runs are learning, or a sweep's table and figures over seeds."""
     if output is None:
         home = folders[0] if len(folders) == 1 else Path()
         output = home / "report.html"
-    if len(folders) == 1 and sweep_folder.is_sweep(folders[0]):
-        table = Table(folders[0], metric, last)
-        text = table.text()
-        written = ", ".join(str(path) for path in table.write(output))
-        print(f"{text}\nwrote {written}")
+    asks_to_compare = any((compare, last, by, against, spread, smooth))
+    if asks_to_compare or any(map(sweep_folder.is_sweep, folders)):
+        table = Table(
+            settings_in(folders, by or []), metric or [], last or 1, spread or Spread.CI95
+        )
+        written = write_comparison(table, output, against or [Axis.STEPS], smooth)
+        print(f"{table.text()}\nwrote {', '.join(map(str, written))}")
         return
-    write_report([RunFolder.existing(folder) for folder in folders], output, metric)
+    write_report([RunFolder.existing(folder) for folder in folders], output, *metric or ())
     print(f"wrote {output}")
 
 

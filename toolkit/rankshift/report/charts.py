@@ -3,9 +3,12 @@
 import math
 from collections.abc import Iterator, Sequence
 from html import escape
-from itertools import chain, groupby
+from itertools import groupby
+
+import numpy as np
 
 from rankshift.report.activity import KINDS, Activity
+from rankshift.report.series import Series, blocks
 
 COLOURS = {
     "idle": "#e4e4e4",
@@ -17,9 +20,11 @@ COLOURS = {
     "judge": "#cc79a7",
 }
 WIDTH = 600
+_CURVE_WIDTH = 380
+_MOST_POINTS = 160
 # The margins around a plot.
 _LEFT = 56
-_RIGHT = 14
+_RIGHT = 16
 _TOP = 8
 _BOTTOM = 34
 _PLOT = WIDTH - _LEFT - _RIGHT
@@ -39,22 +44,25 @@ def text(x: float, y: float, words: str, anchor: str = "middle") -> str:
     return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{escape(words)}</text>'
 
 
-def svg(label: str, height: float, parts: Sequence[str]) -> str:
+def svg(label: str, height: float, parts: Sequence[str], width: int = WIDTH) -> str:
     return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height:.0f}" role="img" '
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height:.0f}" role="img" '
         f'aria-label="{escape(label)}" font-family="sans-serif" font-size="12" fill="#222">'
         f"{''.join(parts)}</svg>"
     )
 
 
-def _framed(label: str, plot: list[str], height: float, x_end: float, unit: str) -> str:
+def _framed(
+    label: str, plot: list[str], height: float, x_end: float, unit: str, width: int = WIDTH
+) -> str:
     """A plot of this height, above an axis from 0 to `x_end`."""
     floor = _TOP + height
-    axis = [f'<path d="M{_LEFT} {floor}h{_PLOT}" stroke="#888"/>']
+    length = width - _LEFT - _RIGHT
+    axis = [f'<path d="M{_LEFT} {floor}h{length}" stroke="#888"/>']
     for value in _ticks(0, x_end, whole=unit == "step"):
-        axis.append(text(_LEFT + _PLOT * value / x_end, floor + 15, f"{value:g}"))
-    axis.append(text(_LEFT + _PLOT / 2, floor + 30, unit))
-    return svg(label, floor + _BOTTOM, plot + axis)
+        axis.append(text(_LEFT + length * value / x_end, floor + 15, f"{value:g}"))
+    axis.append(text(_LEFT + length / 2, floor + 30, unit))
+    return svg(label, floor + _BOTTOM, plot + axis, width)
 
 
 def timeline(activity: Activity, axis_s: float) -> str:
@@ -106,32 +114,52 @@ def run_colour(number: int) -> str:
     return _RUN_COLOURS[number % len(_RUN_COLOURS)]
 
 
-def curves(label: str, series: Sequence[Sequence[tuple[int, float]]]) -> str:
-    """Draw each run's values by step, on shared axes."""
-    every_point = list(chain.from_iterable(series)) or [(0, 0.0)]
-    values = [value for _, value in every_point]
+def curves(label: str, series: Sequence[Series], marks: Sequence[int] = ()) -> str:
+    """Draw each run's values by step on shared axes, and a dashed line at each of the `marks`.
+
+    A long run's curve is the mean of neighbouring steps, in a band from their least to their most.
+    """
+    values = np.concatenate([each.values for each in series])
     # A flat curve needs some room too, even one that lies at 0.
-    margin = 0.05 * (max(values) - min(values)) or 0.05 * abs(values[0]) or 1
-    low = min(values) - margin
-    high = max(values) + margin
-    height = 110
-    end = max(1, max(step for step, _ in every_point))
+    margin = max(0.05 * np.ptp(values), 1e-3 * abs(values[0])) or 1
+    low = values.min() - margin
+    high = values.max() + margin
+    height = 130
+    length = _CURVE_WIDTH - _LEFT - _RIGHT
+    end = max(1, max(each.steps.max(initial=0) for each in series))
 
     def y_of(value: float) -> float:
         return _TOP + height * (high - value) / (high - low)
 
+    def points(steps: Sequence[float], values: Sequence[float]) -> list[str]:
+        pairs = zip(steps, values, strict=True)
+        return [f"{_LEFT + length * step / end:.1f},{y_of(value):.1f}" for step, value in pairs]
+
     plot = []
     for value in _ticks(low, high):
-        plot.append(f'<path d="M{_LEFT} {y_of(value):.1f}h{_PLOT}" stroke="#eee"/>')
-        plot.append(text(_LEFT - 5, y_of(value) + 4, f"{value:.4g}", "end"))
-    for number, points in enumerate(series):
+        plot.append(f'<path d="M{_LEFT} {y_of(value):.1f}h{length}" stroke="#eee"/>')
+        plot.append(text(_LEFT - 5, y_of(value) + 4, f"{value:.5g}", "end"))
+    for number, each in enumerate(series):
+        colour = run_colour(number)
+        size = max(1, math.ceil(len(each) / _MOST_POINTS))
+        steps = [block.mean() for block in blocks(each.steps, size)]
+        pieces = blocks(each.values, size)
+        if size > 1:
+            upper = points(steps, [piece.max() for piece in pieces])
+            lower = points(steps, [piece.min() for piece in pieces])
+            outline = " ".join(upper + lower[::-1])
+            plot.append(f'<polygon points="{outline}" fill="{colour}" fill-opacity="0.2"/>')
+        line = points(steps, [piece.mean() for piece in pieces])
         # The first point is given twice, so that a lone one shows as a dot.
-        line = [f"{_LEFT + _PLOT * step / end:.1f},{y_of(value):.1f}" for step, value in points]
         plot.append(
-            f'<polyline points="{" ".join(line[:1] + line)}" fill="none" stroke-width="2" '
-            f'stroke="{run_colour(number)}" stroke-linecap="round" stroke-linejoin="round"/>'
+            f'<polyline points="{" ".join(line[:1] + line)}" fill="none" stroke="{colour}" '
+            f'stroke-width="{2 if len(line) > 1 else 6}" stroke-linecap="round" '
+            'stroke-linejoin="round"/>'
         )
-    return _framed(label, plot, height, end, "step")
+    for step in marks:
+        x = _LEFT + length * step / end
+        plot.append(f'<path d="M{x:.1f} {_TOP}v{height}" stroke="#b00020" stroke-dasharray="4 3"/>')
+    return _framed(label, plot, height, end, "step", _CURVE_WIDTH)
 
 
 def legend() -> str:

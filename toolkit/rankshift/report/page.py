@@ -1,7 +1,5 @@
 """One self-contained HTML page about one run, or about several side by side."""
 
-import math
-import re
 from pathlib import Path
 from typing import Any
 
@@ -9,26 +7,21 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from rankshift.config import yaml_file
 from rankshift.config.private import keep_secrets, public_values
-from rankshift.errors import InputError, did_you_mean
-from rankshift.report import charts, transcript
-from rankshift.report.activity import Activity
+from rankshift.report import charts, curves
+from rankshift.report.activity import Activity, last_steps
 from rankshift.report.failures import failures_of, useful_share
 from rankshift.report.output import check_output
+from rankshift.report.shown_samples import shown_samples
+from rankshift.report.verdict import verdict_on
 from rankshift.storage import files
-from rankshift.storage.archives import read_groups
 from rankshift.storage.run_folder import RunFolder
 from rankshift.worker.slow_ranks import slow_ranks
 
-_CURVES = {
-    "Reward": "reward",
-    "Loss": "loss",
-    "KL to the teacher, in nats a token": "teacher_kl",
-    "Completion length": "completions/mean_length",
-    "Mean age of a token, in versions": "sampling/token_age/mean",
-    "Samples handed back": "sampling/handed_back/samples",
-    "Gap between sampler and trainer, in nats": "sampling/sampling_logp_difference/mean",
-}
 _MOVES_SHOWN = 200
+# A timeline of more steps than this is a blur.
+_STEPS_IN_A_TIMELINE = 60
+# For all ranks together. It keeps a timeline under 3 MB.
+_MOMENTS_IN_A_TIMELINE = 150_000
 
 
 def render(template: str, **values: Any) -> str:
@@ -39,74 +32,59 @@ def render(template: str, **values: Any) -> str:
     return templates.get_template(template).render(**values)
 
 
-def write_report(folders: list[RunFolder], output: Path, metric: str = "reward") -> None:
+def write_report(folders: list[RunFolder], output: Path, *metrics: str) -> None:
+    """`metrics` get a chart beside the usual ones."""
     check_output(output)
     runs = [_describe(folder) for folder in folders]
-    axis_s = max((run["activity"].wall_seconds for run in runs if run["activity"]), default=1)
-    curves = _curves([run["metrics"] + run["evaluations"] for run in runs], metric)
+    measured = [run["measured"] for run in runs]
     page = render(
         "page.html",
         runs=runs,
         charts=charts,
-        transcript=transcript,
-        axis_s=axis_s,
-        curves=curves,
+        opening_curves=curves.opening_curves(measured, metrics),
+        further_curves=curves.further_curves(measured, metrics),
+        axis_s=_longest_s([run["activity"] for run in runs]),
+        timeline_axis_s=_longest_s([run["timeline"] for run in runs]),
+        timeline_steps=_STEPS_IN_A_TIMELINE,
         moves_shown=_MOVES_SHOWN,
     )
     files.write_bytes(output, page.encode(errors="replace"))
 
 
-def _curves(lines_of_runs: list[list[dict[str, Any]]], metric: str) -> dict[str, str]:
-    """A chart, by its title, for `metric` and for each of the usual metrics that the runs have."""
-    known = {"reward": None}
-    for lines in lines_of_runs:
-        for line in lines:
-            known |= dict.fromkeys(line)
-    if metric not in known:
-        raise InputError(f"--metric: the runs have no {metric}.{did_you_mean(metric, known)}")
-    titles = dict(_CURVES)
-    for key in known:
-        held_out = re.fullmatch(r"eval_(?:([\w-]+)_)?reward", key)
-        if held_out:
-            set_name = held_out[1]
-            title = f"Held-out reward: {set_name}" if set_name else "Held-out reward"
-            titles[title] = key
-    if metric not in titles.values():
-        titles[metric] = metric
-    curves = {}
-    for title, key in titles.items():
-        if key in known:
-            curves[title] = charts.curves(title, [_points(lines, key) for lines in lines_of_runs])
-    return curves
+def _longest_s(activities: list[Activity | None]) -> float:
+    return max((each.wall_seconds for each in activities if each), default=1)
 
 
 def _describe(folder: RunFolder) -> dict[str, Any]:
     folder.warn_of_lost_samples()
     config = folder.read_config()
     keep_secrets(config)
+    metrics = folder.read_metrics()
     spans = folder.read_spans()
+    activity = None
+    timeline = None
+    if any(span["name"] == "update" for span in spans):
+        activity = Activity(spans)
+        moments = min(1200, _MOMENTS_IN_A_TIMELINE // len(activity.kinds))
+        timeline = Activity(last_steps(spans, _STEPS_IN_A_TIMELINE), moments)
     moves = []
     for line in files.read_lines(folder.schedule):
         for move in line["moves"]:
             moves.append(move | {"step": line["step"]})
-    samples = [each for group in read_groups(folder.archives()[-1:]) for each in group]
-    samples.sort(key=lambda each: -math.inf if each.sample.reward is None else each.sample.reward)
     return {
         "name": str(folder.root),
         "manifest": folder.read_manifest(),
         "summary": folder.read_summary(),
-        "metrics": folder.read_metrics(),
-        "evaluations": folder.read_evaluations(),
-        "activity": Activity(spans) if any(span["name"] == "update" for span in spans) else None,
+        "steps": len(metrics),
+        "measured": curves.Measured(
+            metrics, folder.read_evaluations(), verdict_on(folder, metrics)
+        ),
+        "activity": activity,
+        "timeline": timeline,
         "moves": moves,
         "failures": failures_of(folder),
         "useful_share": useful_share(folder),
         "slow_ranks": slow_ranks(spans),
-        "samples": {"best": samples[-1], "worst": samples[0]} if samples else {},
+        "samples": shown_samples(folder),
         "config": yaml_file.dump(public_values(config)),
     }
-
-
-def _points(lines: list[dict[str, Any]], key: str) -> list[tuple[int, float]]:
-    known = (line for line in lines if line.get(key) is not None)
-    return [(line["step"], line[key]) for line in known if math.isfinite(line[key])]

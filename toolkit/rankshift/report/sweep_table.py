@@ -1,28 +1,21 @@
-"""A sweep's results over its seeds: as text, CSV, LaTeX and HTML."""
+"""Each setting's results over its seeds, as a table in text, CSV and LaTeX."""
 
-import csv
-import functools
-import io
-import math
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from statistics import fmean, stdev
+from statistics import fmean
 
-from rankshift.errors import InputError, did_you_mean
-from rankshift.report.output import check_output
-from rankshift.report.page import render
-from rankshift.storage import files, sweep_folder
-from rankshift.storage.run_folder import RunFolder
-from rankshift.storage.sweep_folder import Cell, as_text
+from rankshift.report.curves import check_metrics
+from rankshift.report.findings import goal_of
+from rankshift.report.output import as_csv
+from rankshift.report.seeds import Run, Setting, Spread
+from rankshift.report.transcript import printable
+from rankshift.storage.sweep_folder import as_text
 
 _LATEX = {
     **{sign: f"\\{sign}" for sign in "&%$#_{}"},
     "[": "{[}",
     "]": "{]}",
     "*": "{*}",
-    "\n": " ",
     "±": "$\\pm$",
     "\\": "\\textbackslash{}",
     "~": "\\textasciitilde{}",
@@ -34,127 +27,124 @@ _LATEX = {
 
 
 @dataclass(frozen=True)
+class Result:
+    """One metric of one setting."""
+
+    mean: float | None
+    spread: float | None
+    seeds: int
+
+    @classmethod
+    def of(cls, values: list[float], spread: Spread) -> "Result":
+        mean = fmean(values) if values else None
+        return cls(mean, float(spread.of(values)) if len(values) > 1 else None, len(values))
+
+    def word(self, seeds_of_its_row: int) -> str:
+        numbers = [f"{number:.4g}" for number in (self.mean, self.spread) if number is not None]
+        fewer = f" (of {self.seeds})" if 0 < self.seeds < seeds_of_its_row else ""
+        return (" ± ".join(numbers) or "-") + fewer
+
+
+@dataclass(frozen=True)
 class Row:
-    settings: list[object]
-    values: list[float]
-    """A value for each seed that has finished."""
+    setting: Setting
+    results: list[Result]
     missing: list[str]
+    """The runs that have a value for none of the metrics."""
 
     @property
-    def mean(self) -> float | None:
-        return fmean(self.values) if self.values else None
-
-    @property
-    def margin(self) -> float | None:
-        """Half the width of the 95% confidence interval."""
-        count = len(self.values)
-        return t_95(count - 1) * stdev(self.values) / math.sqrt(count) if count > 1 else None
+    def seeds(self) -> int:
+        return len(self.setting.runs) - len(self.missing)
 
     def words(self) -> list[str]:
-        numbers = [f"{number:.4g}" for number in (self.mean, self.margin) if number is not None]
-        result = " ± ".join(numbers) if numbers else "-"
-        runs = f"{len(self.values)} of {len(self.values) + len(self.missing)}"
-        return [*map(as_text, self.settings), result, runs]
-
-
-@functools.cache
-def t_95(freedom: int) -> float:
-    """Student's two-sided 95% point. With t = sqrt(n) tan a, the density is cos^(n-1) a."""
-    angles = [(step + 0.5) * math.pi / 2 / 100_000 for step in range(100_000)]
-    density = [math.cos(angle) ** (freedom - 1) for angle in angles]
-    left = 0.95 * math.fsum(density)
-    for angle, mass in zip(angles, density, strict=True):
-        left -= mass
-        if left <= 0:
-            return math.sqrt(freedom) * math.tan(angle)
-    raise AssertionError
+        values = map(as_text, self.setting.values.values())
+        results = [result.word(self.seeds) for result in self.results]
+        return [*values, *results, f"{self.seeds} of {len(self.setting.runs)}"]
 
 
 class Table:
-    def __init__(self, root: Path, metric: str, last: int) -> None:
+    def __init__(
+        self, settings: list[Setting], metrics: Sequence[str], last: int, spread: Spread
+    ) -> None:
         """A run's value is a key of its summary, or a metric's mean over its `last` steps."""
-        grid = sweep_folder.read(root)
-        self.root = root
-        self.metric = metric
-        self.keys = [key for key in grid if key != "seed"]
-        alike: defaultdict[str, list[Cell]] = defaultdict(list)
-        for cell in sweep_folder.cells(root, grid):
-            alike[as_text([cell.values[key] for key in self.keys])].append(cell)
-        self.rows = []
-        self.missing: list[str] = []
-        for cells in alike.values():
-            found = {cell.folder.root.name: _value(cell.folder, metric, last) for cell in cells}
-            values = [value for value in found.values() if value is not None]
-            missing = [name for name, value in found.items() if value is None]
-            self.rows.append(Row([cells[0].values[key] for key in self.keys], values, missing))
-            self.missing += missing
-        header = [*self.keys, f"{metric} ± 95% CI", "runs"]
-        self.lines = [header] + [row.words() for row in self.rows]
+        runs = [run for setting in settings for run in setting.runs]
+        lines = [line for run in runs for line in run.measured.metrics + run.measured.evaluations]
+        finished = [run.summary for run in runs if run.summary]
+        if finished:
+            check_metrics(metrics, finished + lines)
+        self.settings = settings
+        self.metrics = list(dict.fromkeys(metrics)) or [goal_of(lines) if lines else "reward"]
+        self.last = last
+        self.spread = spread
+        self.keys = list(settings[0].values)
+        self.rows = [self._row(setting) for setting in settings]
+        self.missing = [name for row in self.rows for name in row.missing]
+        self.alarms = [
+            (run.name, finding)
+            for run in runs
+            for finding in run.measured.findings
+            if finding.is_alarm
+        ]
+        header = [*self.keys, *(f"{metric} ± {spread.label}" for metric in self.metrics), "runs"]
+        words = [header] + [row.words() for row in self.rows]
+        self.lines = [[on_one_line(word) for word in line] for line in words]
+
+    def _row(self, setting: Setting) -> Row:
+        found = [
+            [_value(run, metric, self.last) for metric in self.metrics] for run in setting.runs
+        ]
+        results = [
+            Result.of([value for value in column if value is not None], self.spread)
+            for column in zip(*found, strict=True)
+        ]
+        pairs = zip(setting.runs, found, strict=True)
+        return Row(setting, results, [run.name for run, values in pairs if set(values) == {None}])
 
     def text(self) -> str:
         widths = [max(map(len, column)) for column in zip(*self.lines, strict=True)]
         table = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in self.lines]
-        return "\n".join(table + [f"missing: {name}" for name in self.missing])
+        notes = [f"missing: {name}" for name in self.missing]
+        notes += [f"warning: {name}: {finding.short}" for name, finding in self.alarms]
+        return "\n".join(table + [on_one_line(note) for note in notes])
 
-    def write(self, page: Path) -> list[Path]:
-        """Write the page, with the CSV and LaTeX files beside it."""
-        contents = {
-            page: render("sweep.html", table=self),
-            page.with_suffix(".csv"): self._csv(),
-            page.with_suffix(".tex"): self._latex(),
-        }
-        if len(contents) < 3:
-            raise InputError(f"--output: {page} is the page's name. End it in .html.")
-        for path in contents:
-            check_output(path)
-        for path, content in contents.items():
-            files.write_bytes(path, content.encode())
-        return list(contents)
-
-    def _csv(self) -> str:
-        file = io.StringIO()
-        writer = csv.writer(file)
-        writer.writerow(
-            [*self.keys, f"{self.metric}_mean", f"{self.metric}_ci95", "runs", "missing"]
-        )
+    def csv(self) -> str:
+        """With several metrics, each has its own count of seeds."""
+        columns = ["mean", self.spread.value, "seeds"][: 3 if len(self.metrics) > 1 else 2]
+        names = [f"{metric}_{column}" for metric in self.metrics for column in columns]
+        lines: list[list[object]] = [[*self.keys, *names, "runs", "missing"]]
         for row in self.rows:
-            settings = [_inert(value) for value in row.settings]
-            writer.writerow([*settings, row.mean, row.margin, len(row.values), len(row.missing)])
-        return file.getvalue()
+            line: list[object] = [*row.setting.cells]
+            for result in row.results:
+                line += [result.mean, result.spread, result.seeds][: len(columns)]
+            lines.append([*line, row.seeds, len(row.missing)])
+        return as_csv(lines)
 
-    def _latex(self) -> str:
+    def latex(self) -> str:
         head, *body = (_latex_row(line) for line in self.lines)
-        opening = f"\\begin{{tabular}}{{{'l' * len(self.keys)}rr}}"
+        opening = f"\\begin{{tabular}}{{{'l' * len(self.keys)}{'r' * len(self.metrics)}r}}"
         return "\n".join(
             [opening, "\\hline", head, "\\hline", *body, "\\hline", "\\end{tabular}\n"]
         )
+
+
+def on_one_line(text: str) -> str:
+    return printable(text).replace("\n", " ").replace("\t", " ")
 
 
 def _latex_row(words: Sequence[str]) -> str:
     return " & ".join(word.translate(str.maketrans(_LATEX)) for word in words) + " \\\\"
 
 
-def _inert(value: object) -> str:
-    """A value as a CSV cell. A spreadsheet would run text that starts like a formula."""
-    is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
-    return f"'{value}" if is_formula else as_text(value)
-
-
-def _value(folder: RunFolder, metric: str, last: int) -> float | None:
-    summary = folder.read_summary()
+def _value(run: Run, metric: str, last: int) -> float | None:
+    summary = run.summary
     if not summary:
         return None
     if isinstance(summary.get(metric), int | float):
         return summary[metric]
-    steps = folder.read_metrics()[-last:]
+    steps = run.measured.metrics[-last:]
     # An evaluation's step is the number of steps trained before it. The untrained model's is 0.
     oldest = max(summary["steps"] - last + 1, min(1, summary["steps"]))
-    evaluations = [line for line in folder.read_evaluations() if line["step"] >= oldest]
+    evaluations = [line for line in run.measured.evaluations if line["step"] >= oldest]
     lines = evaluations if metric.startswith("eval_") and evaluations else steps
-    if not any(metric in line for line in lines):
-        known = list(summary)
-        for line in steps + evaluations:
-            known += line.keys()
-        raise InputError(f"--metric: the runs have no {metric}.{did_you_mean(metric, known)}")
     values = [line[metric] for line in lines if line.get(metric) is not None]
     return fmean(values) if values else None

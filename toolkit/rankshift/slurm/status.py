@@ -10,6 +10,8 @@ from rankshift.errors import InputError
 from rankshift.printing import fit_to_show
 from rankshift.processes import batch_job_id
 from rankshift.report.failures import failures_of, useful_share
+from rankshift.report.findings import Finding
+from rankshift.report.verdict import verdict_on
 from rankshift.slurm import queue
 from rankshift.storage import attempts
 from rankshift.storage.run_folder import RunFolder
@@ -32,6 +34,7 @@ class Status:
     cause: str | None
     failures: list[dict[str, Any]]
     useful_share: float | None
+    findings: list[Finding]
 
     def text(self) -> str:
         """A line for each fact that has a value."""
@@ -57,7 +60,13 @@ class Status:
         lines["first cause"] = self.cause or ""
         lines["to go on"] = self._remedy
         text = "\n".join(f"{name:16}{value}" for name, value in lines.items() if value)
-        return fit_to_show(text)
+        said = [f"{'warning: ' * each.is_alarm}{each.sentence}" for each in self.findings]
+        return fit_to_show("\n".join([text, *said]))
+
+    def line(self, name: str) -> str:
+        """The run's line in its sweep's overview."""
+        dated = "".join(f"  [{each.short}]" for each in self.findings if each.since is not None)
+        return f"{self.state:10}{self.step:6} of {self.steps or '?':<6} {name}{dated}"
 
     @property
     def _remedy(self) -> str:
@@ -141,6 +150,7 @@ def _describe(folder: RunFolder, job: queue.Job | None) -> Status:
         cause=_cause(folder) if state == "failed" else None,
         failures=failures_of(folder),
         useful_share=useful_share(folder, is_running=state == "running"),
+        findings=verdict_on(folder, metrics),
     )
 
 
