@@ -152,7 +152,7 @@ def test_a_runs_costs_and_load_are_recovered_and_stretched(make_run):
     assert scenario.costs.model_dump(exclude={"message", "jitter"}) == pytest.approx(
         {"prompt_token": 0.01, "decode_step": 0.1, "decode_row": 0.01, "update": 1, "switch": 2}
         | {"decode_context_token": 0, "update_parameter": 0, "update_byte": 0}
-        | {"train_group": 0, "train_pass": 0}
+        | {"train_group": 0, "train_pass": 0, "train_pair": 0}
         | {"train_prompt_token": 0.02, "train_completion_token": 0.05},
         abs=1e-6,
     )
