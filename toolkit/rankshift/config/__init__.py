@@ -187,7 +187,9 @@ class Config(Section):
         """Whether the config shows that code runs in the sandbox. The user's own code may too."""
         if self.rollout.replay_from:
             return False
-        return self.sandbox != SandboxConfig()
+        rewards = [reward.function for reward in self.reward_functions.values()]
+        is_built_in = "unit_tests" in rewards or "python" in self.tools.functions
+        return is_built_in or self.sandbox != SandboxConfig()
 
     @property
     def engines(self) -> dict[str, Engine]:

@@ -180,7 +180,7 @@ class ToolsConfig(Section):
         default_factory=list
     )
     """[Tools](environments.md#tool-calling) that the model may call, as `file.py:function` or
-    `module:function`."""
+    `module:function`. `python` is a [built-in interpreter](sandbox.md#an-interpreter)."""
     environment: Annotated[Function | None, SAMPLES] = None
     """A class with [one live object for each sample](environments.md), as `file.py:Class`."""
     environment_args: Annotated[dict[str, JsonValue], SAMPLES, _AN_ENVIRONMENT, PRIVATE] = Field(

@@ -43,7 +43,8 @@ class OwnCode:
         algorithm = Algorithm.of(config)
         functions = config.tools.functions
         if functions and not config.rollout.replay_from:
-            self.tool_schemas = self._ask("tools.functions", tool_service(functions), "schemas")
+            service = tool_service(functions, config.tools.timeout_seconds)
+            self.tool_schemas = self._ask("tools.functions", service, "schemas")
         if config.has_environments:
             self._check_environment()
         episode = config.rollout.episode

@@ -22,6 +22,7 @@ _NO_ROOT = 1
 _LANDLOCK_RESTRICT_SELF = 446
 _CAPABILITIES_VERSION = 0x20080522
 _ADDR_NO_RANDOMIZE = 0x0040000
+_KERNELS_LIMITS = {signal.SIGXFSZ: "memory", signal.SIGXCPU: "time"}
 _FIRST_PAUSE_S = 0.02
 _LONGEST_PAUSE_S = 0.25
 # An empty file costs an inode, and the time to count it.
@@ -163,7 +164,7 @@ def watch(program: int, orders: Orders) -> tuple[int, str | None]:
         received = signal.sigtimedwait([signal.SIGCHLD, signal.SIGHUP], pause_s)
         code = exit_code_of(program)
         if code is not None:
-            return code, "memory" if code == 128 + signal.SIGXFSZ else None
+            return code, _KERNELS_LIMITS.get(code - 128)
         if received and received.si_signo == signal.SIGHUP:
             break
         if time.monotonic() >= next_look:

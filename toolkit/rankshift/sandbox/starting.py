@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from rankshift.config.sandbox import SandboxConfig
 from rankshift.printing import log
@@ -28,6 +29,18 @@ _VARIABLES = {
 _TRIAL_SECONDS = 120.0
 # Room for the threads that the user's other processes may start, where all are counted together.
 _OTHERS_THREADS = 8192
+
+
+class _Program(NamedTuple):
+    """The arguments of `Sandbox.start`."""
+
+    argv: Sequence[str]
+    files: Files | None = None
+    stdin: str | bytes | socket.socket = ""
+    variables: Mapping[str, str] | None = None
+    read_only: Sequence[str | Path] = ()
+    endpoint: Endpoint | None = None
+    cpu_seconds: int | None = None
 
 
 class Sandbox:
@@ -80,10 +93,12 @@ class Sandbox:
         files: Files | None = None,
         stdin: str | bytes = "",
         timeout_seconds: float | None,
+        cpu_seconds: int | None = None,
     ) -> Result:
         """Run a program to its end, and once more if a signal to the job has come between."""
         while True:
-            result = self.start(argv, files=files, stdin=stdin).wait(timeout_seconds)
+            running = self.start(argv, files=files, stdin=stdin, cpu_seconds=cpu_seconds)
+            result = running.wait(timeout_seconds)
             if not result.is_interrupted:
                 return result
 
@@ -96,17 +111,20 @@ class Sandbox:
         variables: Mapping[str, str] | None = None,
         read_only: Sequence[str | Path] = (),
         endpoint: Endpoint | None = None,
+        cpu_seconds: int | None = None,
     ) -> Running:
         """Start a program in a new folder that holds `files`. Someone must then wait for it.
 
         It sees the paths of `read_only` under their own names. With an `endpoint` it can connect
         to that port of 127.0.0.1. A socket as `stdin` lets two sandboxes talk to each other.
+        `cpu_seconds` limits each of its processes, whatever else the node has to do.
         """
         if isinstance(argv, str) or not argv:
             raise ValueError(f"argv must be a list such as ['python3', 'main.py'], not {argv!r}.")
         name = self.runtime
+        program = _Program(argv, files, stdin, variables, read_only, endpoint, cpu_seconds)
         try:
-            return self._start(name, argv, files or {}, stdin, variables or {}, read_only, endpoint)
+            return self._start(name, program)
         except OSError as error:
             raise SandboxError(f"a sandbox does not start under {name}: {error}.") from None
 
@@ -116,7 +134,7 @@ class Sandbox:
             raise OSError("the kernel lists no children in /proc, so no limit could be kept")
         with tempfile.NamedTemporaryFile(prefix="rankshift-") as outside:
             code = f"import os; print('ready', flush=True); os.open({outside.name!r}, os.O_RDONLY)"
-            running = self._start(name, ["python3", "-S", "-c", code], {}, "", {}, (), None)
+            running = self._start(name, _Program(["python3", "-S", "-c", code]))
             result = running.wait(_TRIAL_SECONDS)
         if result.is_interrupted:
             self._try(name)
@@ -126,30 +144,23 @@ class Sandbox:
         elif result.exit_code == 0 and name != "none":
             raise SandboxError(f"it does not hide {tempfile.gettempdir()}")
 
-    def _start(
-        self,
-        name: str,
-        argv: Sequence[str],
-        files: Files,
-        stdin: str | bytes | socket.socket,
-        variables: Mapping[str, str],
-        read_only: Sequence[str | Path],
-        endpoint: Endpoint | None,
-    ) -> Running:
+    def _start(self, name: str, program: _Program) -> Running:
         settings = self.settings
         runtime = RUNTIMES[name]
         memory_bytes = int(settings.memory_gib * 2**30)
         threads = settings.max_processes + runtime.own_threads
+        limits = _with_limits(runtime, memory_bytes, threads, program.cpu_seconds)
+        read_only = [*settings.read_only, *program.read_only]
         with ExitStack() as opened, ExitStack() as on_failure:
             folder = Path(tempfile.mkdtemp(prefix="rankshift-sandbox-"))
             on_failure.callback(shutil.rmtree, folder)
-            _fill(folder, files)
+            _fill(folder, program.files or {})
             request = Request(
-                argv=[*_with_limits(runtime, memory_bytes, threads), *map(os.fspath, argv)],
+                argv=[*limits, *map(os.fspath, program.argv)],
                 folder=folder,
-                variables=_VARIABLES | python_variables() | dict(variables),
-                read_only=[os.path.abspath(path) for path in (*settings.read_only, *read_only)],
-                endpoint=endpoint,
+                variables=_VARIABLES | python_variables() | dict(program.variables or {}),
+                read_only=[os.path.abspath(path) for path in read_only],
+                endpoint=program.endpoint,
                 image=settings.image,
                 opened=opened,
             )
@@ -162,7 +173,7 @@ class Sandbox:
                 "memory_bytes": memory_bytes,
                 "threads": threads,
             }
-            source = _as_descriptor(stdin, folder, opened)
+            source = _as_descriptor(program.stdin, folder, opened)
             output_bytes = int(settings.max_output_mib * 2**20)
             running = Running(orders, source, launch.descriptors, output_bytes)
             on_failure.pop_all()
@@ -195,7 +206,9 @@ def _as_descriptor(stdin: str | bytes | socket.socket, folder: Path, opened: Exi
     return file.fileno()
 
 
-def _with_limits(runtime: Runtime, memory_bytes: int, threads: int) -> list[str]:
+def _with_limits(
+    runtime: Runtime, memory_bytes: int, threads: int, cpu_seconds: int | None
+) -> list[str]:
     """Return a command that sets the kernel's limits inside the sandbox, and runs its arguments.
 
     They hold between two looks of the keeper, which alone sees the sum over all processes.
@@ -214,5 +227,8 @@ def _with_limits(runtime: Runtime, memory_bytes: int, threads: int) -> list[str]
         # dash has another letter for it than bash.
         f"ulimit -u {most_threads} || ulimit -p {most_threads}",
     ]
+    if cpu_seconds:
+        # The lower one sends SIGXCPU, by which the keeper knows the cause.
+        limits += [f"ulimit -t {cpu_seconds + 1}", f"ulimit -S -t {cpu_seconds}"]
     script = f'{{ {"; ".join(limits)}; }} 2>/dev/null; echo {STARTED} >&2; exec "$@"'
     return ["/bin/sh", "-c", script, "sandbox"]

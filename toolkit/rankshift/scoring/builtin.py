@@ -18,6 +18,7 @@ from rankshift.scoring.numbers import (
     without_latex_spaces,
     written,
 )
+from rankshift.scoring.unit_tests import unit_tests
 
 
 def _number_in(text: str) -> Fraction | None:
@@ -208,6 +209,7 @@ BUILT_IN: dict[str, Callable[..., Any]] = {
     "math": math_equal,
     "overlong": overlong,
     "by_data_source": by_data_source,
+    "unit_tests": unit_tests,
 }
 
 
@@ -227,3 +229,5 @@ def prepare(name: str, args: dict[str, Any]) -> None:
         raise InputError(f"rewards: free of length must be under its limit, {args['limit']}.")
     if name in ("gsm8k", "math", "by_data_source"):
         importlib.import_module("math_verify")
+    if name == "unit_tests":
+        importlib.import_module("rankshift.sandbox")

@@ -12,15 +12,19 @@ from rankshift.scoring.arguments import example_arguments
 from rankshift.scoring.builtin import scorer_for
 from rankshift.scoring.functions import Reward
 from rankshift.scoring.numbers import reference
+from rankshift.scoring.unit_tests import tests_of
 
 
 def doubter(config: Config) -> Callable[[Entry], str | None]:
     """Return a function that says why a built-in reward cannot score a row, or else gives None."""
     rewards = []
+    testers = []
     remapped = set()
     for name, settings in config.reward_functions.items():
         if settings.function == "gsm8k":
             rewards.append(Reward(name, settings.model_dump(), {}))
+        if settings.function == "unit_tests":
+            testers.append(Reward(name, settings.model_dump(), {}))
         if settings.columns:
             remapped.add(name)
     goes_by_source = "by_data_source" in config.named_rewards
@@ -44,6 +48,13 @@ def doubter(config: Config) -> Callable[[Entry], str | None]:
                 answer = answer_of(entry, reward)
                 if answer is not None and reference(answer) is None:
                     return f"gsm8k cannot score it, since {str(answer)[-40:]!r} is not one number"
+        for reward in testers:
+            try:
+                with suppress(InputError, KeyError):
+                    (call,) = reward.keywords.calls(example_arguments(entry, config))
+                    tests_of(call["tests"], call.get("entry_point"), call.get("test_setup_code"))
+            except ValueError as error:
+                return f"unit_tests cannot score it, since {error}"
         return None
 
     return doubt

@@ -33,20 +33,26 @@ def schema_of(name: str, function: Any, key: str) -> dict[str, Any]:
     return schema
 
 
-def tool_service(paths: list[str]) -> Service:
-    return Service("rankshift.tools.functions:Tools", paths, ", ".join(paths))
+def tool_service(paths: list[str], timeout_s: float) -> Service:
+    return Service("rankshift.tools.functions:Tools", (paths, timeout_s), ", ".join(paths))
 
 
 class Tools:
     """What a helper serves."""
 
-    def __init__(self, paths: list[str], code: Code) -> None:
+    def __init__(self, settings: tuple[list[str], float], code: Code) -> None:
+        paths, timeout_s = settings
         self._functions: dict[str, Any] = {}
         for path in paths:
             name = path.rpartition(":")[2]
             if name in self._functions:
                 raise InputError(f"tools.functions: two tools are called {name}.")
-            self._functions[name] = find(path, code, "tools.functions").call
+            if path == "python":
+                from rankshift.tools.interpreter import make_python  # which loads the sandbox
+
+                self._functions[name] = make_python(timeout_s)
+            else:
+                self._functions[name] = find(path, code, "tools.functions").call
 
     def schemas(self) -> list[dict[str, Any]]:
         return [schema_of(*pair, "tools.functions") for pair in self._functions.items()]

@@ -17,7 +17,8 @@ class ToolPool:
         self.names = {path.rpartition(":")[2] for path in config.tools.functions}
         self._settings = config.tools
         self._same_bits = config.repeats_rollout
-        self._helpers = HelperPool(tool_service(config.tools.functions), code, on_timeout)
+        service = tool_service(config.tools.functions, config.tools.timeout_seconds)
+        self._helpers = HelperPool(service, code, on_timeout)
         self._threads = ThreadPoolExecutor(config.tools.processes)
 
     async def call(self, name: str, arguments: dict[str, Any], seed: int) -> Result:

@@ -1,0 +1,1 @@
+"""The programs that run in the sandbox, as plain files under whichever Python it has."""
