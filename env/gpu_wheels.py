@@ -18,7 +18,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 # These are large, and the check has no use for them.
-UNUSED = ("math-verify", "pyarrow", "tensorboard")
+UNUSED = ("aiohttp", "math-verify", "pyarrow", "tensorboard")
 FOR_THE_TESTS = ["psutil", "pytest>=7"]
 GATHER = "On a node with a network, run `make gpu-wheels` with the same PYTHON."
 

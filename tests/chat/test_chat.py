@@ -287,7 +287,7 @@ def test_deepseek_is_told_of_its_tools_unless_the_system_prompt_does_that(base):
     tokenizer = with_template(base, "deepseekv3_v5", [ADD])
     prompt = tokenizer.decode(tokenizer.encode(QUESTION), skip_special=False)
     assert json.dumps(ADD["function"]) in prompt.partition(f"<{BAR}User{BAR}>")[0]
-    tokenizer._system_prompt = "Use add."
+    tokenizer.system_prompt = "Use add."
     assert "integer" not in tokenizer.decode(tokenizer.encode(QUESTION))
 
 

@@ -4,6 +4,8 @@ import re
 from functools import cached_property
 from typing import Any
 
+from rankshift.data.prompts import without_half_pairs
+
 # It stands inside such a spelling while a template renders the text. Encoding cuts the text there.
 _BREAK = "RANKSHIFTBREAK"
 # The start of the word above, and of the words in chat/examples.py.
@@ -47,6 +49,16 @@ class ControlTokens:
     def escape(self, text: str) -> str:
         """Mark a text so that `encode` gives ordinary tokens for all of it."""
         return self._first_character.sub(lambda found: found[0] + _BREAK, text)
+
+    def escape_all(self, value: Any) -> Any:
+        """Escape each text in a value that has come as JSON."""
+        if isinstance(value, dict):
+            return {self.escape_all(key): self.escape_all(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return [self.escape_all(each) for each in value]
+        if isinstance(value, str):
+            return self.escape(without_half_pairs(value))
+        return value
 
     def encode(self, text: str, add_special: bool = False, after: str = "") -> list[int]:
         """Tokenize a text, with ordinary tokens for the parts that `escape` has marked.

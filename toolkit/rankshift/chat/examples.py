@@ -18,7 +18,8 @@ TAG = r"<[^<>\s]{1,40}>|\[[^\[\]\s]{1,40}\]"
 USER_TURN: Message = {"role": "user", "content": QUESTION}
 PLAIN_TURN: Message = {"role": "assistant", "content": ANSWER}
 # Templates differ in the key from which they take the thinking.
-THINKING_TURN = PLAIN_TURN | dict.fromkeys(("reasoning_content", "reasoning", "thinking"), THOUGHT)
+THINKING_KEYS = ("reasoning_content", "reasoning", "thinking")
+THINKING_TURN = PLAIN_TURN | dict.fromkeys(THINKING_KEYS, THOUGHT)
 
 _TYPES = {"count": "integer", "digits": "string", "items": "array", "text": "string"}
 TOOL: dict[str, Any] = {

@@ -51,6 +51,13 @@ class ChatFormat:
     def history(self) -> History:
         return History(self.tokenizer, self._thinking, self._calling)
 
+    def stop_ids_with_tools(self) -> frozenset[int]:
+        """Return the tokens that end a turn, whichever tools an agent brings."""
+        try:
+            return ChatFormat(self.tokenizer.with_tools([examples.TOOL])).stop_ids
+        except InputError:
+            return self.stop_ids
+
     def _markup_in(self, example: str) -> list[str]:
         """Return the special tokens that the template puts around the parts of a turn."""
         thinking_tags = set()
@@ -80,10 +87,17 @@ class ChatFormat:
                 f"the chat template does not show a {reply['role']}'s reply. {trial.REMEDY}"
             )
 
-    def read(self, ids: list[int], context: list[int] | np.ndarray) -> Turn:
-        """Read the ids of one turn, which the model has sampled after those of `context`."""
+    def read(
+        self, ids: list[int], context: list[int] | np.ndarray, until: str | None = None
+    ) -> Turn:
+        """Read the ids of one turn, which the model has sampled after those of `context`.
+
+        The text from `until` on is left out.
+        """
         spoken = ids[:-1] if ids and ids[-1] in self.stop_ids else ids
         text = self.tokenizer.decode(spoken, skip_special=False)
+        if until:
+            text = text.partition(until)[0]
         turn = self._reader.read(self._open_thinking(context) + text)
         if turn.is_still_thinking:
             turn.thinking_tokens = len(ids)
@@ -125,8 +139,8 @@ class ChatFormat:
     ) -> list[int]:
         """Return the ids between a turn and the model's next. `stop_id` is None if it was cut.
 
-        `replies` has a result for each of the turn's calls, or else the user's message. The ids are
-        cut from a made-up chat, so that no real turn is rendered or encoded again.
+        `replies` begins with a result for each of the turn's calls. The ids are cut from a made-up
+        chat, so that no real turn is rendered or encoded again.
         """
         settings = template_settings(row or {})
         made_up, replies = self._made_up(turn.calls, replies)
@@ -149,16 +163,17 @@ class ChatFormat:
 
     def _made_up(self, calls: list[Call], replies: list[Message]) -> tuple[Message, list[Message]]:
         """Return a stand-in for the model's turn, and the replies as the template needs them."""
-        escape = self.tokenizer.control_tokens.escape
-        replies = [reply | {"content": escape(reply["content"])} for reply in replies]
         if not (calls and self._calling):
-            return examples.PLAIN_TURN, replies
+            return examples.PLAIN_TURN, self.history.for_template(replies)
+        escape = self.tokenizer.control_tokens.escape_all
+        results = escape(replies[: len(calls)])
         stand_ins = []
-        for number, (call, reply) in enumerate(zip(calls, replies, strict=True)):
-            reply["name"] = escape(call["function"]["name"])
-            reply["tool_call_id"] = call.get("id", examples.call_id(number))
-            stand_in = examples.call(reply["name"], {"text": ANSWER})
-            stand_ins.append(stand_in | {"id": reply["tool_call_id"]})
+        for number, (call, result) in enumerate(zip(calls, results, strict=True)):
+            result["name"] = escape(call["function"]["name"])
+            result["tool_call_id"] = call.get("id", examples.call_id(number))
+            stand_in = examples.call(result["name"], {"text": ANSWER})
+            stand_ins.append(stand_in | {"id": result["tool_call_id"]})
+        replies = results + self.history.for_template(replies[len(calls) :])
         if self._calling.style is None:
             return examples.PLAIN_TURN, replies
         if not self._calling.writes_several:

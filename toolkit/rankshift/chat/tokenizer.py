@@ -1,5 +1,6 @@
 """Turns prompts into token ids and completions into text. Sampled ids are never re-tokenised."""
 
+import copy
 import json
 import re
 import unicodedata
@@ -59,7 +60,7 @@ class Tokenizer:
         shape = shape.get_text_config()
         self.tools = list(tools)
         self._maker = PromptMaker(config.data)
-        self._system_prompt = config.data.system_prompt or ""
+        self.system_prompt = config.data.system_prompt or ""
         self._needs_chat = bool(tools or config.has_turns)
         self._template_kwargs = config.model.chat_template_kwargs
         path = config.model.chat_template
@@ -73,7 +74,7 @@ class Tokenizer:
             getattr(shape, "max_position_embeddings", None) or 2**31,
             config.rollout.max_model_len or 2**31,
         )
-        self._longest = min(self.context - 1, config.data.max_prompt_tokens or 2**31)
+        self.longest_prompt = min(self.context - 1, config.data.max_prompt_tokens or 2**31)
         self._overheads: dict[tuple[str, ...], tuple[int, int]] = {}
         self._embeddings = getattr(shape, "vocab_size", None) or 2**31
         self._knows_all = max(self.backend.get_vocab().values()) < self._embeddings
@@ -87,6 +88,14 @@ class Tokenizer:
         special = {n for n, token in self.backend.added_tokens_decoder.items() if token.special}
         usual = (getattr(self.backend, f"{name}_token_id") for name in ("bos", "pad", "unk"))
         self._stripped = set() if self.keeps_special else special - {*usual, *self.eos_ids}
+
+    def with_tools(self, tools: list[dict[str, Any]]) -> "Tokenizer":
+        """Return a copy that shows the model these tools."""
+        other = copy.copy(self)
+        other.tools = self.control_tokens.escape_all(tools)
+        other._overheads = {}
+        vars(other).pop("shows_tools", None)
+        return other
 
     def encode(self, prompt: Prompt, row: Row | None = None) -> list[int]:
         """Return the ids that the model reads for a prompt, with the row's template settings."""
@@ -132,7 +141,7 @@ class Tokenizer:
     def _with_tools(self, chat: list[Message]) -> list[Message]:
         """List the tools in the system message, unless `data.system_prompt` names them all."""
         names = [re.escape(tool["function"]["name"]) for tool in self.tools]
-        if all(re.search(rf"\b{name}\b", self._system_prompt) for name in names):
+        if all(re.search(rf"\b{name}\b", self.system_prompt) for name in names):
             return chat
         schemas = [json.dumps(tool["function"], ensure_ascii=False) for tool in self.tools]
         listing = "\n".join(["You can call these tools:", *schemas])
@@ -192,13 +201,15 @@ class Tokenizer:
     def check(self, prompt: Prompt, row: Row | None = None) -> None:
         """Refuse a prompt that the model cannot take. Most need no tokenising to tell."""
         most = None if row and template_settings(row) else self._upper_bound(prompt)
-        if most is not None and most <= self._longest:
+        if most is not None and most <= self.longest_prompt:
             return
         length = len(self.encode(prompt, row))
-        if not 0 < length <= self._longest:
-            whose = "the model" if self._longest == self.context - 1 else "data.max_prompt_tokens"
+        if not 0 < length <= self.longest_prompt:
+            whose = (
+                "the model" if self.longest_prompt == self.context - 1 else "data.max_prompt_tokens"
+            )
             raise UnfitError(
-                f"the prompt has {length} tokens, and {whose} takes 1 to {self._longest}."
+                f"the prompt has {length} tokens, and {whose} takes 1 to {self.longest_prompt}."
             )
 
     def surely_fits(self, text: str, tokens: int) -> bool:

@@ -37,6 +37,7 @@ _KEYS_OF_THE_INPUTS = (
     "data",
     "rewards",
     "tools",
+    "agent",
     "lora",
     "eval",
     "tracking",

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
+from rankshift.config.agents import AgentConfig
 from rankshift.config.base import AbsolutePath, Function, Positive, Section, in_a_list
 from rankshift.config.engines import Engine
 from rankshift.config.inputs import (
@@ -61,9 +62,10 @@ class Config(Section):
         default_factory=list
     )
     """A list of [reward functions](rewards.md) and models, whose weighted scores are summed. With
-    none, and no teacher or environment, verl's `data_source` column chooses the scorer."""
+    none, and no teacher, environment or agent, verl's `data_source` column chooses the scorer."""
     scoring: ScoringConfig = ScoringConfig()
     tools: ToolsConfig = ToolsConfig()
+    agent: AgentConfig = AgentConfig()
     sandbox: SandboxConfig = SandboxConfig()
     rollout: RolloutConfig = RolloutConfig()
     train: TrainConfig = TrainConfig()
@@ -146,7 +148,7 @@ class Config(Section):
     def named_rewards(self) -> dict[str, RewardConfig]:
         """Each reward in its long form, by the name that its metrics have."""
         entries = self.rewards
-        if not (entries or self.train.teacher or self.tools.environment or self.is_supervised):
+        if not (entries or self.train.teacher or self.scores_itself or self.is_supervised):
             entries = ["by_data_source"]
         named = {}
         seen = Counter[str]()
@@ -176,7 +178,16 @@ class Config(Section):
     @property
     def has_turns(self) -> bool:
         """Whether a sample can have more than one turn."""
-        return self.tools.has_turns or bool(self.rollout.episode)
+        return self.tools.has_turns or self.agent.is_given or bool(self.rollout.episode)
+
+    @property
+    def scores_itself(self) -> bool:
+        """Whether an episode may bring a score of its own."""
+        return bool(self.tools.environment or self.agent.function)
+
+    @property
+    def has_agents(self) -> bool:
+        return self.agent.is_given and not self.rollout.replay_from
 
     @property
     def has_environments(self) -> bool:
@@ -285,6 +296,9 @@ class Config(Section):
 
     def _check_reward_names(self) -> None:
         """Refuse a key that names a reward which the run does not have."""
+        # An agent names its scores only as it returns them.
+        if self.agent.function:
+            return
         names = list(self.named_rewards)
         if self.tools.environment_name:
             names.append(self.tools.environment_name)

@@ -35,7 +35,7 @@ _VLLM = Need("rollout.engine=vllm", ("rollout.engine",), lambda c: c.rollout.tra
 _A_REWARD = Need(
     "a reward, since under a teacher alone every group is flat",
     ("rewards", "train.teacher"),
-    lambda c: c.named_rewards or c.tools.environment,
+    lambda c: c.named_rewards or c.scores_itself,
 )
 _REDRAWS = Need(
     "rollout.drop_flat_groups", ("rollout.drop_flat_groups",), lambda c: c.rollout.drop_flat_groups

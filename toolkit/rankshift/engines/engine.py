@@ -1,6 +1,6 @@
 """What a worker asks of a rollout engine."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -17,6 +17,9 @@ RequestSlot = tuple[Key, int]
 """One of a request's samples, by its place there."""
 Seed = Any
 """A number, or what the same kind of engine has given up with a completion."""
+Decode = Callable[[list[int]], str]
+# For stop texts. The device would wait while the host decodes every row at every step.
+_TOKENS_BETWEEN_LOOKS = 8
 
 
 def default_params(config: RolloutConfig) -> SamplingParams:
@@ -33,6 +36,16 @@ class Request:
     max_new_tokens: int
     params: SamplingParams | None = None
     """How to sample. None means as the engine's config says."""
+    stop: tuple[str, ...] = ()
+
+    def is_past_a_stop(self, ids: Sequence[int], decode: Decode | None) -> bool:
+        """Whether a sample has just written a stop text. Ask after each token."""
+        if not (self.stop and decode) or len(ids) % _TOKENS_BETWEEN_LOOKS:
+            return False
+        # A character has up to four bytes, and a token at least one.
+        window = _TOKENS_BETWEEN_LOOKS + 4 * max(map(len, self.stop))
+        text = decode(list(ids[-window:]))
+        return any(stop in text for stop in self.stop)
 
 
 @dataclass

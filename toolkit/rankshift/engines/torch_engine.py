@@ -17,6 +17,7 @@ from rankshift.device.graphs import Step
 from rankshift.engines.decoding import Decoder, Row
 from rankshift.engines.engine import (
     Completion,
+    Decode,
     Key,
     Progress,
     Request,
@@ -43,10 +44,11 @@ class _Running:
     number: int
     completion: Completion
     generator: np.random.Generator
+    is_past_a_stop: bool = False
 
     @property
     def tokens_left(self) -> int:
-        if self.completion.ended:
+        if self.completion.ended or self.is_past_a_stop:
             return 0
         return self.request.max_new_tokens - len(self.completion.ids)
 
@@ -75,8 +77,14 @@ class TorchEngine:
     cache_tokens = None
 
     def __init__(
-        self, model: Model, config: RolloutConfig, eos_ids: frozenset[int], *_: float
+        self,
+        model: Model,
+        config: RolloutConfig,
+        eos_ids: frozenset[int],
+        *_: float,
+        decode: Decode | None = None,
     ) -> None:
+        self._decode = decode
         self._model = model
         self._params = default_params(config)
         self._eos_ids = eos_ids
@@ -219,6 +227,7 @@ class TorchEngine:
                 if experts:
                     row.completion.experts.append(pack(np.array(experts)))
                 row.completion.ended = token in self._eos_ids
+                row.is_past_a_stop = row.request.is_past_a_stop(row.completion.ids, self._decode)
                 count += 1
         return count
 

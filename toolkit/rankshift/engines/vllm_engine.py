@@ -8,7 +8,7 @@ import dataclasses
 import math
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -34,6 +34,7 @@ from rankshift.device import Device
 from rankshift.engines import vllm_cpu
 from rankshift.engines.engine import (
     Completion,
+    Decode,
     Progress,
     Request,
     RequestSlot,
@@ -163,8 +164,14 @@ def _start(arguments: dict[str, Any], device: Device) -> Any:
 
 class VllmEngine:
     def __init__(
-        self, model: Model, config: RolloutConfig, eos_ids: frozenset[int], gpu_share: float
+        self,
+        model: Model,
+        config: RolloutConfig,
+        eos_ids: frozenset[int],
+        gpu_share: float,
+        decode: Decode | None = None,
     ) -> None:
+        self._decode = decode
         self._model = model
         self._params = default_params(config)
         self._eos_ids = eos_ids
@@ -283,26 +290,46 @@ class VllmEngine:
                 routes = [own.routed_experts]
                 slot, sample = self._leave(output.request_id, own.token_ids, own.logprobs, routes)
                 finished[slot] = sample
+        finished |= self._abort(filter(self._is_past_a_stop, self._states()))
         if read:
             return Progress(finished, Work(prompt_tokens=read))
         work = Work(decode_steps=1, decode_rows=len(lengths), context_tokens=sum(lengths))
         return Progress(finished, work)
 
     def take_back(self) -> dict[RequestSlot, tuple[Completion, Seed]]:
+        seeds = {
+            (each.request.key, each.number): each.request.seeds[each.number]
+            for each in self._running.values()
+        }
         taken = {}
-        names = list(self._running)
-        for state in self.llm.output_processor.request_states.values():
-            ids = state.detokenizer.output_token_ids
-            running = self._running[state.external_req_id]
-            steps = state.logprobs_processor.logprobs
-            routes = state.routed_experts_chunks
-            slot, sample = self._leave(state.external_req_id, ids, steps, routes)
-            seed = running.request.seeds[running.number]
-            if ids:
+        for slot, sample in self._abort(self._states()).items():
+            seed = seeds[slot]
+            if sample.ids:
                 # Its generator cannot travel, and the same seed would draw the same numbers again.
-                seed = sample_seeds(seed, (len(ids),), 1)[0]
+                seed = sample_seeds(seed, (len(sample.ids),), 1)[0]
             taken[slot] = (sample, seed)
-        self.llm.abort_request(names)
+        return taken
+
+    def _states(self) -> Iterable[Any]:
+        """vLLM's own record of each running sample."""
+        return self.llm.output_processor.request_states.values()
+
+    def _is_past_a_stop(self, state: Any) -> bool:
+        request = self._running[state.external_req_id].request
+        return request.is_past_a_stop(state.detokenizer.output_token_ids, self._decode)
+
+    def _abort(self, states: Iterable[Any]) -> dict[RequestSlot, Completion]:
+        """Take these samples out of vLLM, with what they have so far."""
+        taken = {}
+        names = []
+        for state in states:
+            ids = state.detokenizer.output_token_ids
+            steps = state.logprobs_processor.logprobs
+            names.append(state.external_req_id)
+            slot, sample = self._leave(names[-1], ids, steps, state.routed_experts_chunks)
+            taken[slot] = sample
+        if names:
+            self.llm.abort_request(names)
         return taken
 
     def _leave(

@@ -4,13 +4,11 @@ import time
 from collections import Counter
 from functools import lru_cache
 
-import numpy as np
-
 from rankshift.chat.format import ChatFormat
 from rankshift.episodes.sampler import Sampler
 from rankshift.errors import InputError, JobError
 from rankshift.samples.sample import Sample, Transcript
-from rankshift.samples.sequence import VERSION, TokenSequence
+from rankshift.samples.sequence import TokenSequence
 from rankshift.samples.task import Message, Prompt, Task, sample_seeds
 from rankshift.samples.turn import Turn
 
@@ -114,7 +112,7 @@ class Chat:
             self._has_no_room = True
             return False
         if context[0] is not self._context[0]:
-            self._earlier.append(_closed(self._context))
+            self._earlier.append(TokenSequence.closed(self._context))
             self._context_has_thinking = False
         self._context = context
         self._completion.append(reply)
@@ -130,7 +128,7 @@ class Chat:
             thinking_tokens=sum(turn.thinking_tokens for turn in self.said),
             still_thinking=sum(turn.is_still_thinking for turn in self.said[-1:]),
         )
-        sequences = [*self._earlier, _closed(self._context)]
+        sequences = [*self._earlier, TokenSequence.closed(self._context)]
         ended = self.is_whole and not self._has_no_room
         return Sample(sequences, ended, transcript=transcript, counts=counts)
 
@@ -160,13 +158,3 @@ class Chat:
         messages = [*self.messages, *replies]
         ids = self._format.history.ids(self._prompt_for_model, messages, self._task.row)
         return None if ids is None else [TokenSequence.given(ids)]
-
-
-def _closed(pieces: list[TokenSequence]) -> TokenSequence:
-    """One sequence, in which a given token has the version of a sampled one beside it."""
-    sequence = TokenSequence.join(pieces)
-    if sequence.trained_tokens:
-        versions = sequence.tokens[VERSION]
-        versions[: sequence.prompt_length] = versions[sequence.prompt_length]
-        sequence.tokens[VERSION] = np.maximum.accumulate(versions)
-    return sequence

@@ -13,7 +13,7 @@ from rankshift.episodes.replay import Replay
 from rankshift.episodes.sampler import Episode
 from rankshift.episodes.supervised import Supervised
 from rankshift.episodes.tool_use import use_tools
-from rankshift.samples.task import ENVIRONMENT, ONE_TURN, REPLAY, SUPERVISED, TOOL_USE
+from rankshift.samples.task import AGENT, ENVIRONMENT, ONE_TURN, REPLAY, SUPERVISED, TOOL_USE
 from rankshift.storage.code import Code
 from rankshift.storage.run_folder import RunFolder
 from rankshift.tools.pool import ToolPool
@@ -34,6 +34,13 @@ def make_episodes(
         return {SUPERVISED: Supervised()}
     if config.rollout.episode:
         return {config.rollout.episode: OwnEpisode(config.rollout.episode, code)}
+    if config.agent.is_given:
+        # Its server takes a while to import, which other runs are spared.
+        from rankshift.agents.live import LiveAgents
+        from rankshift.episodes.agent import AgentEpisode
+
+        agents = resources.enter_context(closing(LiveAgents(config, code)))
+        return {AGENT: AgentEpisode(config, agents, on_timeout)}
     if not config.tools.has_turns:
         return {ONE_TURN: answer_once}
     tools = resources.enter_context(closing(ToolPool(config, code, on_timeout)))

@@ -149,16 +149,27 @@ class EpisodeRunner:
         For the same bits a group's turn is one batch. Otherwise only its first turns wait, so that
         an engine can read a prompt that they share once.
         """
+        if self._decodes_singly(group):
+            return False
         waits = self._same_bits or not (group.has_begun or self._is_crowded)
         return waits and group.is_between_turns
+
+    def _decodes_singly(self, group: GroupState) -> bool:
+        """For the same bits, turns that the clock has brought together must not share a batch."""
+        return self._same_bits and group.task.asks_in_any_order
 
     def _report(self, group: GroupState) -> None:
         requests, ended = group.take_news()
         # Otherwise the rank that made the turn has reported the sample's end.
         if (requests or ended) and not group.task.ends_with_its_turn:
-            part = Part(group.name, tuple(request.number for request in requests))
-            addresses = {(r.group, r.number): self._store.put_object(r) for r in requests}
-            self._send(EpisodeReport(Resumed(part, ended), addresses))
+            batches = [requests]
+            if requests and self._decodes_singly(group):
+                batches = [[request] for request in requests]
+            for batch in batches:
+                part = Part(group.name, tuple(request.number for request in batch))
+                addresses = {(r.group, r.number): self._store.put_object(r) for r in batch}
+                self._send(EpisodeReport(Resumed(part, ended), addresses))
+                ended = 0
         if len(group.samples) == group.size:
             del self._groups[group.name]
             samples = [group.samples[number] for number in range(group.size)]

@@ -26,6 +26,11 @@ _SHARES = {
         "the tool calls were not well formed, and did not run. `rankshift samples` shows them.",
     ),
     "tools/turn_limit_ratio": (0.5, "the episodes were ended by tools.max_turns."),
+    "agent/fork_ratio": (
+        0.5,
+        "the agent's later calls forked, and so their prompts were trained as new sequences. If it "
+        "means to go on, it must send its earlier messages and tools unchanged.",
+    ),
 }
 
 

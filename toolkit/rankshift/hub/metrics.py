@@ -24,7 +24,7 @@ def sample_metrics(config: Config, groups: list[GroupSummary]) -> Line:
     # A replay reads no turn.
     if counts["turns"]:
         line |= _turn_metrics(config, counts, samples)
-    if config.tools.environment:
+    if config.tools.environment or config.agent.is_given:
         line["tools/lost_episodes"] = counts["lost_episodes"]
     if config.tools.has_turns:
         line["tools/call_frequency"] = counts["calls"] / len(samples)
@@ -82,6 +82,10 @@ def _turn_metrics(config: Config, counts: Counter[str], samples: list[SampleSumm
         line["tools/mean_sequences"] = counts["sequences"] / size
         line["tools/turn_limit_ratio"] = counts["at_turn_limit"] / size
         line["tools/unread_call_ratio"] = counts["unread_calls"] / max(1, written_calls)
+    if config.agent.is_given:
+        line["agent/mean_calls"] = counts["turns"] / size
+        line["agent/mean_sequences"] = counts["sequences"] / size
+        line["agent/fork_ratio"] = counts["forks"] / max(1, counts["later_calls"])
     return line
 
 

@@ -7,6 +7,7 @@ from rankshift.config import Config
 from rankshift.data.dataset import Dataset
 from rankshift.data.store import Entry, Shuffle
 from rankshift.samples.task import (
+    AGENT,
     ENVIRONMENT,
     ONE_TURN,
     REPLAY,
@@ -126,4 +127,6 @@ def _episode(config: Config) -> str:
         return config.rollout.episode
     if config.tools.environment:
         return ENVIRONMENT
+    if config.agent.is_given:
+        return AGENT
     return TOOL_USE if config.tools.functions else ONE_TURN

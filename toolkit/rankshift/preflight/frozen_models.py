@@ -47,7 +47,8 @@ def _check_teacher(config: Config, files: ModelFiles, student: ModelFiles, ours:
     if theirs.context < ours.context:
         # Its positions would run out in the middle of a run.
         longest = config.data.max_prompt_tokens or ours.context
-        if config.tools.environment or longest + config.rollout.max_new_tokens > theirs.context:
+        sets_own_prompts = config.tools.environment or config.agent.is_given
+        if sets_own_prompts or longest + config.rollout.max_new_tokens > theirs.context:
             raise InputError(
                 f"{name} reads only {theirs.context} tokens. Keep data.max_prompt_tokens and "
                 "rollout.max_new_tokens together under that."

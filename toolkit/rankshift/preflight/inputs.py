@@ -52,7 +52,8 @@ def check_inputs(
     for key, view in views.items():
         if view.data.path:
             with _about(key):
-                readers[key] = Reader(view.data, not config.has_environments, maker)
+                needs_prompts = not (config.has_environments or config.has_agents)
+                readers[key] = Reader(view.data, needs_prompts, maker)
     with (
         sandbox.configured(config.sandbox),
         closing(OwnCode(config, code or {}, runs_here=keep_rows)) as own,
@@ -170,7 +171,7 @@ def _check_model(config: Config, model: ModelFiles, tools: list[dict[str, Any]])
     tokenizer = Tokenizer(model, config, tools)
     if config.has_turns:
         keys = ("tools.functions", "tools.environment", "rollout.episode")
-        with _about(next(filter(config.get, keys))):
+        with _about(next(filter(config.get, keys), "agent")):
             ChatFormat(tokenizer).check()
     check_model(model.folder, config)
     if config.rollout.traits.check:

@@ -1,4 +1,4 @@
-"""Whether a node may have a process for each environment that is live at once."""
+"""Whether a node may have a process for each environment or agent that is live at once."""
 
 import math
 import os
@@ -18,8 +18,8 @@ REMEDY = (
 
 
 def count(config: Config, eval_data: Sequence[Sized]) -> int:
-    """Count the environments that can be live at once, in the whole job."""
-    if not config.has_environments:
+    """Count the environments or agents that can be live at once, in the whole job."""
+    if not (config.has_environments or config.has_agents):
         return 0
     rollout = config.rollout
     # All samples of the steps within the lag begin together, as do a held-out set's.
@@ -46,6 +46,6 @@ def check(environments: int, workers: int, nodes: int) -> None:
 def _refuse_over(limit: int, name: str, environments: int, needed: int, what: str) -> None:
     if limit != resource.RLIM_INFINITY and needed > limit:
         raise InputError(
-            f"tools.environment: {environments:,} live environments need {needed:,} {what}, and "
+            f"{environments:,} live environments or agents need {needed:,} {what}, and "
             f"{name} allows {limit:,}. Use more nodes, or {REMEDY}."
         )

@@ -5,6 +5,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from rankshift.agents.hosted import agent_service, columns_of
 from rankshift.algorithm.presets import Algorithm
 from rankshift.config import Config
 from rankshift.data.dataset import Dataset
@@ -27,6 +28,7 @@ class OwnCode:
         self._frozen = frozen
         self._runs_here = runs_here
         self.environment: EnvironmentCheck | None = None
+        self._agent: Helper | None = None
         self.tool_schemas: list[dict[str, Any]] = []
         service = reward_service(config)
         if config.rollout.replay_from:
@@ -47,6 +49,10 @@ class OwnCode:
             self.tool_schemas = self._ask("tools.functions", service, "schemas")
         if config.has_environments:
             self._check_environment()
+        if config.has_agents and config.agent.function:
+            with as_bad_input("agent.function"):
+                self._agent = Helper(agent_service(config.agent), self._frozen | self.code)
+            self._note_imports(self._agent)
         episode = config.rollout.episode
         if episode and not config.rollout.replay_from:
             service = Service("rankshift.episodes.own:OwnEpisode", episode, episode)
@@ -89,6 +95,9 @@ class OwnCode:
             self._rewards.ask("check", given)
         if self.environment:
             self.environment.check_columns(data)
+        if self._agent:
+            with as_bad_input("agent.function"):
+                self._agent.ask("check", list(columns_of(data.example.row, data.example.prompt)))
 
     def _hashes(self) -> dict[str, Any]:
         own = {path: hashlib.sha256(each.content).hexdigest() for path, each in self.code.items()}
@@ -106,6 +115,8 @@ class OwnCode:
         self._rewards.close()
         if self.environment:
             self.environment.close()
+        if self._agent:
+            self._agent.close()
 
     def _ask(self, key: str, service: Service, method: str, *arguments: Any) -> Any:
         with as_bad_input(key), closing(Helper(service, self._frozen | self.code)) as helper:

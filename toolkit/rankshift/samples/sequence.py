@@ -51,6 +51,16 @@ class TokenSequence:
         }
         return cls(tokens, parts[-1].ended)
 
+    @classmethod
+    def closed(cls, parts: Sequence["TokenSequence"]) -> "TokenSequence":
+        """Join a context's parts. A given token gets the version of a sampled one beside it."""
+        sequence = cls.join(parts)
+        if sequence.trained_tokens:
+            versions = sequence.tokens[VERSION]
+            versions[: sequence.prompt_length] = versions[sequence.prompt_length]
+            sequence.tokens[VERSION] = np.maximum.accumulate(versions)
+        return sequence
+
     def __len__(self) -> int:
         return len(self.ids)
 

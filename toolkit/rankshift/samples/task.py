@@ -12,6 +12,7 @@ Prompt = str | list[Message]
 ONE_TURN = "one turn"
 TOOL_USE = "tool use"
 ENVIRONMENT = "environment"
+AGENT = "agent"
 REPLAY = "replay"
 SUPERVISED = "supervised"
 
@@ -24,6 +25,8 @@ class SamplingParams(NamedTuple):
     top_p: float = 1.0
     top_k: int = 0
     max_tokens: int = 0
+    stop: tuple[str, ...] = ()
+    """An engine ends a turn a few tokens after one of these texts."""
 
     @property
     def is_truncated(self) -> bool:
@@ -58,6 +61,11 @@ class Task:
     def ends_with_its_turn(self) -> bool:
         """Whether it is known beforehand that no sample asks for a second turn."""
         return self.episode in (ONE_TURN, REPLAY, SUPERVISED)
+
+    @property
+    def asks_in_any_order(self) -> bool:
+        """Whether the clock may decide which of a sample's turns is asked for first."""
+        return self.episode == AGENT
 
 
 def sample_seeds(run_seed: int, place: tuple[int, ...], samples: int) -> list[int]:

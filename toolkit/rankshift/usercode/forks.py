@@ -18,7 +18,7 @@ from multiprocessing.connection import Connection, Pipe
 from rankshift.errors import JobError
 from rankshift.processes import die_with_parent
 from rankshift.storage.code import Code
-from rankshift.usercode.helper import Helper, Line, Service, answer_calls
+from rankshift.usercode.helper import DiedError, Helper, Line, Service, answer_calls
 
 CLOSING_SECONDS = 5.0
 MOST_PRINTED_BYTES = 2**16
@@ -156,9 +156,8 @@ class EnvProcesses:
         for fork in ending:
             fork.wait(deadline)
             fork.signal(signal.SIGKILL)
-            with self._lock:
-                if not self.is_closed:
-                    self.parent.ask("reap", fork.pid)
+            with self._lock, suppress(DiedError):
+                self.parent.ask("reap", fork.pid)
 
     def stop(self) -> None:
         """End all forks, and start no more. Calls that are under way fail."""

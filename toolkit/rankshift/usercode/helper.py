@@ -61,12 +61,12 @@ class Line:
         self._label = label
 
     def ask(
-        self, method: str, *arguments: Any, seed: int = 0, timeout_s: float = _IMPORT_SECONDS
+        self, method: str, *arguments: Any, seed: int = 0, timeout_s: float | None = _IMPORT_SECONDS
     ) -> Any:
         """Call a method in the process, and return its result. After any error, close the line."""
         return self._ask((method, arguments, seed), timeout_s)
 
-    def _ask(self, question: Any, timeout_s: float) -> Any:
+    def _ask(self, question: Any, timeout_s: float | None) -> Any:
         try:
             self._pipe.send(question)
             if not self._pipe.poll(timeout_s):

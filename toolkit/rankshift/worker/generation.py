@@ -106,7 +106,8 @@ class Generation:
                     seeds=[each.seed for each in together],
                     max_new_tokens=first.params.max_tokens - first.sampled_tokens,
                     # An engine draws for all rows with equal parameters at once.
-                    params=first.params._replace(max_tokens=0),
+                    params=first.params._replace(max_tokens=0, stop=()),
+                    stop=first.params.stop,
                 )
             )
         for request in requests:

@@ -4,6 +4,7 @@ import gc
 import pkgutil
 import signal
 from contextlib import ExitStack
+from functools import partial
 from typing import Protocol, TypeVar, cast
 
 from rankshift.algorithm.presets import Algorithm
@@ -191,11 +192,14 @@ class Job:
         config = self.config
         rollout = config.rollout
         chat_format = ChatFormat(self.tokenizer)
-        stop_ids = frozenset() if rollout.ignore_eos else chat_format.stop_ids
+        stop_ids = chat_format.stop_ids_with_tools() if config.has_agents else chat_format.stop_ids
+        if rollout.ignore_eos:
+            stop_ids = frozenset()
         engine = cast(RolloutEngine, NoEngine())
         if not config.is_supervised:
             make_engine = pkgutil.resolve_name(rollout.traits.adapter)
-            engine = make_engine(self.model, rollout, stop_ids, self.start.gpu_share)
+            decode = partial(self.tokenizer.decode, skip_special=False)
+            engine = make_engine(self.model, rollout, stop_ids, self.start.gpu_share, decode=decode)
         self._keep(engine).load(self._store[self.first_step])
         self._note_progress()
         self.node_store = self._keep(NodeStore(self.world, self.mail))

@@ -1,0 +1,137 @@
+"""Agents in their processes, and in whole jobs."""
+
+import asyncio
+import itertools
+
+import psutil
+import pytest
+
+import jobs
+import rankshift
+import reference
+import tiny
+from chat_templates import base_tokenizer, with_template
+from groups import ScriptedSampler
+from rankshift.agents.live import LiveAgents
+from rankshift.chat.format import ChatFormat
+from rankshift.episodes.agent import AgentEpisode
+from rankshift.preflight.inputs import check_inputs
+from rankshift.samples.task import AGENT, SamplingParams, Task
+
+OWN = jobs.TESTS / "own_work"
+UNRULY = f"agent.function={OWN}/unruly_agents.py:agent"
+KINDS = ["committee", "openai", "anthropic", "committee", "openai streams", "anthropic streams"]
+CAUSES = {
+    "behaves": None,
+    "raises": "ValueError: no luck",
+    "hangs": "no call for agent.timeout_seconds",
+    "dies": "ended",
+    "never stops": "more than agent.max_calls, 3",
+    "talks": "returned 'well done'",
+    "is silent": "no score",
+}
+
+
+def play(config, habit, tmp_path):
+    chat_format = ChatFormat(with_template(base_tokenizer(tmp_path), "qwen2_5"))
+    sampler = ScriptedSampler(chat_format, itertools.repeat("Hi<|im_end|>"))
+    row = {"habit": habit, "pid_file": str(tmp_path / "pids")}
+    task = Task(AGENT, 0, 0, 0, [7], row, params=SamplingParams(1.0, max_tokens=50))
+
+    async def run():
+        agents = LiveAgents(config, {})
+        try:
+            sample = await AgentEpisode(config, agents, lambda: None)(task, sampler, 7)
+            pids = (tmp_path / "pids").read_text().split()
+            assert not any(psutil.pid_exists(int(pid)) for pid in pids)
+            return sample
+        finally:
+            await asyncio.to_thread(agents.close)
+
+    return asyncio.run(run())
+
+
+@pytest.mark.parametrize("habit", CAUSES)
+def test_an_agent_that_fails_loses_its_episode_and_leaves_no_process(
+    make_config, habit, tmp_path, monkeypatch
+):
+    # Nothing listens there. A call that took the proxy would fail.
+    monkeypatch.setenv("http_proxy", "http://127.0.0.1:1")
+    limit = ["agent.timeout_seconds=2"] if habit == "hangs" else []
+    sample = play(make_config(UNRULY, "rewards=[]", "agent.max_calls=3", *limit), habit, tmp_path)
+    assert len(sample.sequences) == (3 if habit == "never stops" else 1)
+    if CAUSES[habit]:
+        assert CAUSES[habit] in sample.lost
+    else:
+        assert (sample.lost, sample.scores, sample.reward) == (None, {"agent": 0.5}, 0.5)
+
+
+def test_a_reproducible_run_leaves_no_episode_to_chance(make_config, tmp_path):
+    with pytest.raises(rankshift.JobError, match="cannot leave an episode to the clock"):
+        play(make_config(UNRULY, "reproducible=true"), "dies", tmp_path)
+
+
+def test_a_function_that_cannot_be_called_is_refused_before_the_job(make_config):
+    with pytest.raises(rankshift.InputError, match="takes habit, and can get base_url, api_key, p"):
+        check_inputs(make_config(UNRULY, model="tools"))
+
+
+@pytest.fixture(scope="module")
+def agent_config(make_config, tmp_path_factory):
+    data = tmp_path_factory.mktemp("agents") / "rows.csv"
+    data.write_text("prompt,kind\n" + "".join(f"Add {n}.,{k}\n" for n, k in enumerate(KINDS)))
+
+    def make(*overrides):
+        return make_config(
+            f"agent.function={OWN}/own_agents.py:of_every_kind",
+            f"data.path={data}",
+            "steps=2",
+            "rollout={prompts_per_step: 3, samples_per_prompt: 2, max_new_tokens: 150, lag: 0}",
+            "rollout.temperature=0.8",
+            "checkpoint={every: 1, keep: 9}",
+            tiny.STEADY_ADAM,
+            *overrides,
+            model="tools",
+        )
+
+    return make
+
+
+def check_gradients(config):
+    samples = jobs.samples(config)
+    reference.check_run(config, *reference.replay(config, samples))
+    assert not any("lost" in line for line in samples)
+    for episode in reference.episodes(samples):
+        lines = reference.sequences(episode)
+        turns = sum(own for line in lines for own, _ in itertools.groupby(line["tool_mask"]))
+        if KINDS[episode["row"]] == "committee":
+            assert (len(lines), turns) == (4, 5)
+        else:
+            assert len(lines) == 1
+
+
+def test_agents_train_with_the_plain_gradient_and_the_same_bits_on_any_ranks_and_after_a_kill(
+    agent_config,
+):
+    same_bits = ("reproducible=true", "ranks.threads=1")
+    alone = agent_config(*same_bits)
+    jobs.run_together(1, [alone])
+    check_gradients(alone)
+
+    killed = agent_config(*same_bits, "ranks={policy: scripted, script: [1, 2]}")
+    fault = "rankshift.worker.loop:Worker.update=kill in step 1"
+    status, _ = jobs.finish(jobs.start_ranks(3, [killed], fault))
+    assert status and len(jobs.metrics(killed)) == 1
+    first_done = agent_config(
+        "rollout={order: first_done, lag: 1}",
+        f"eval={{path: {alone.data.path}, max_prompts: 2, pass_reward: own}}",
+        "lora={rank: 4, alpha: 8}",
+    )
+    output = jobs.run_together(3, [killed, first_done])
+    assert jobs.learned(killed) == jobs.learned(alone)
+    check_gradients(first_done)
+    assert len(reference.episodes(jobs.samples(first_done, "eval"))) == 4
+    assert "later calls forked" in output
+    lines = jobs.metrics(alone)
+    assert sum(line["agent/mean_sequences"] for line in lines) == pytest.approx((2 * 4 + 4) / 3)
+    assert not jobs.processes_of(killed)

@@ -1,0 +1,53 @@
+"""The agents that run on this rank, with the endpoint that they call."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, asynccontextmanager, closing
+
+from rankshift.agents.endpoint import Answering, Endpoint
+from rankshift.agents.hosted import columns_of
+from rankshift.agents.programs import FunctionAgent, Program, Scores
+from rankshift.config import Config
+from rankshift.errors import JobError
+from rankshift.samples.task import Task
+from rankshift.storage.code import Code
+
+# An agent's thread only waits for it, and another ends it.
+_MOST_THREADS = 2**15
+
+
+class LiveAgents:
+    def __init__(self, config: Config, code: Code) -> None:
+        self._resources = ExitStack()
+        self._threads = ThreadPoolExecutor(_MOST_THREADS)
+        self._is_closed = False
+        self._endpoint = self._resources.enter_context(closing(Endpoint()))
+        self._program: Program = FunctionAgent(config.agent, code, self._endpoint)
+
+    @asynccontextmanager
+    async def start(
+        self, task: Task, seed: int, episode: Answering
+    ) -> AsyncIterator[asyncio.Future[Scores]]:
+        """Start an agent. Its key and its processes end with the block."""
+        await self._endpoint.start()
+        loop = asyncio.get_running_loop()
+        columns = columns_of(task.row, task.prompt)
+        with self._endpoint.serving(episode) as key:
+            run = await loop.run_in_executor(self._threads, self._program.start, columns, key, seed)
+            scores = loop.run_in_executor(self._threads, run.wait)
+            try:
+                yield scores
+            finally:
+                scores.cancel()
+                if self._is_closed:
+                    raise JobError("the job is ending.")
+                await loop.run_in_executor(self._threads, run.end)
+
+    def close(self) -> None:
+        """Agents that are under way fail."""
+        self._is_closed = True
+        self._program.stop()
+        self._threads.shutdown(cancel_futures=True)
+        self._program.close()
+        self._resources.close()
