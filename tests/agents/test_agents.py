@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import json
 
 import psutil
 import pytest
@@ -78,8 +79,9 @@ def test_a_function_that_cannot_be_called_is_refused_before_the_job(make_config)
 
 @pytest.fixture(scope="module")
 def agent_config(make_config, tmp_path_factory):
-    data = tmp_path_factory.mktemp("agents") / "rows.csv"
-    data.write_text("prompt,kind\n" + "".join(f"Add {n}.,{k}\n" for n, k in enumerate(KINDS)))
+    data = tmp_path_factory.mktemp("agents") / "rows.jsonl"
+    rows = [{"prompt": f"Add {n}.", "kind": kind, "flat": False} for n, kind in enumerate(KINDS)]
+    data.write_text("\n".join(map(json.dumps, rows)))
 
     def make(*overrides):
         return make_config(
