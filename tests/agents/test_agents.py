@@ -33,18 +33,19 @@ CAUSES = {
 }
 
 
-def play(config, habit, tmp_path):
+def play(config, habit, tmp_path, code=None):
     chat_format = ChatFormat(with_template(base_tokenizer(tmp_path), "qwen2_5"))
     sampler = ScriptedSampler(chat_format, itertools.repeat("Hi<|im_end|>"))
     row = {"habit": habit, "pid_file": str(tmp_path / "pids")}
     task = Task(AGENT, 0, 0, 0, [7], row, params=SamplingParams(1.0, max_tokens=50))
 
     async def run():
-        agents = LiveAgents(config, {})
+        agents = LiveAgents(config, code or {})
         try:
             sample = await AgentEpisode(config, agents, lambda: None)(task, sampler, 7)
-            pids = (tmp_path / "pids").read_text().split()
-            assert not any(psutil.pid_exists(int(pid)) for pid in pids)
+            if config.agent.function:
+                pids = (tmp_path / "pids").read_text().split()
+                assert not any(psutil.pid_exists(int(pid)) for pid in pids)
             return sample
         finally:
             await asyncio.to_thread(agents.close)
@@ -65,6 +66,39 @@ def test_an_agent_that_fails_loses_its_episode_and_leaves_no_process(
         assert CAUSES[habit] in sample.lost
     else:
         assert (sample.lost, sample.scores, sample.reward) == (None, {"agent": 0.5}, 0.5)
+
+
+COMMAND = """
+import json, os, sys
+import anthropic
+row = json.load(sys.stdin)
+try:
+    secret = open(row["pid_file"]).read()
+except OSError:
+    secret = os.environ.get("A_SECRET", "nothing")
+messages = [{"role": "user", "content": f"I see {secret}."}]
+anthropic.Anthropic().messages.create(model="claude", max_tokens=9, messages=messages)
+print(1.0)
+assert row["habit"] != "raises", "no luck"
+"""
+
+
+def test_a_command_reaches_the_model_from_the_sandbox_as_its_script_was_at_the_start(
+    make_config, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("A_SECRET", "a variable")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "pids").write_text("a file")
+    (tmp_path / "agent.py").write_text(COMMAND)
+    config = make_config("agent.command=python3 agent.py", model="tools")
+    code = check_inputs(config).code
+    (tmp_path / "agent.py").write_text("raise SystemExit(3)")
+    sample = play(config, "behaves", tmp_path, code)
+    assert sample.transcript.prompt == [{"role": "user", "content": "I see nothing."}]
+    assert (sample.lost, sample.reward) == (None, None)
+    assert "AssertionError: no luck" in play(config, "raises", tmp_path, code).lost
+    with pytest.raises(rankshift.InputError, match="there is no file agnet"):
+        check_inputs(make_config("agent.command=[python3, agnet.py]", model="tools"))
 
 
 def test_a_reproducible_run_leaves_no_episode_to_chance(make_config, tmp_path):

@@ -1,13 +1,18 @@
 """The agents that run on this rank, with the endpoint that they call."""
 
 import asyncio
+import tempfile
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager, closing
+from pathlib import Path
 
+from rankshift import sandbox
+from rankshift.agents.command import CommandAgent
 from rankshift.agents.endpoint import Answering, Endpoint
+from rankshift.agents.function import FunctionAgent
 from rankshift.agents.hosted import columns_of
-from rankshift.agents.programs import FunctionAgent, Program, Scores
+from rankshift.agents.runs import Program, Scores
 from rankshift.config import Config
 from rankshift.errors import JobError
 from rankshift.samples.task import Task
@@ -22,8 +27,17 @@ class LiveAgents:
         self._resources = ExitStack()
         self._threads = ThreadPoolExecutor(_MOST_THREADS)
         self._is_closed = False
-        self._endpoint = self._resources.enter_context(closing(Endpoint()))
-        self._program: Program = FunctionAgent(config.agent, code, self._endpoint)
+        self._program: Program
+        if config.agent.function:
+            self._endpoint = self._resources.enter_context(closing(Endpoint()))
+            self._program = FunctionAgent(config.agent, code, self._endpoint.base_url)
+            return
+        # A socket's path may have only 107 bytes, which a site's TMPDIR can use up.
+        folder = tempfile.TemporaryDirectory(prefix="rankshift-endpoint-", dir="/tmp")
+        socket_path = Path(self._resources.enter_context(folder), "socket")
+        self._endpoint = self._resources.enter_context(closing(Endpoint(socket_path)))
+        way_in = sandbox.Endpoint(self._endpoint.port, str(socket_path))
+        self._program = CommandAgent(config, code, self._endpoint.base_url, way_in)
 
     @asynccontextmanager
     async def start(

@@ -200,7 +200,7 @@ class Config(Section):
             return False
         rewards = [reward.function for reward in self.reward_functions.values()]
         is_built_in = "unit_tests" in rewards or "python" in self.tools.functions
-        return is_built_in or self.sandbox != SandboxConfig()
+        return is_built_in or bool(self.agent.command) or self.sandbox != SandboxConfig()
 
     @property
     def engines(self) -> dict[str, Engine]:

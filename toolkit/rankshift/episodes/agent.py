@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from rankshift.agents.live import LiveAgents
-from rankshift.agents.programs import AgentFailedError, Scores
+from rankshift.agents.runs import AgentFailedError, Scores
 from rankshift.agents.tree import to_sample
 from rankshift.config import Config
 from rankshift.episodes.agent_calls import AgentCalls

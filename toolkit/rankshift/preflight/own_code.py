@@ -5,6 +5,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from rankshift.agents.command import scripts_of
 from rankshift.agents.hosted import agent_service, columns_of
 from rankshift.algorithm.presets import Algorithm
 from rankshift.config import Config
@@ -53,6 +54,8 @@ class OwnCode:
             with as_bad_input("agent.function"):
                 self._agent = Helper(agent_service(config.agent), self._frozen | self.code)
             self._note_imports(self._agent)
+        if config.has_agents and config.agent.command:
+            self.code = self.code | scripts_of(config.agent.command, self._frozen)
         episode = config.rollout.episode
         if episode and not config.rollout.replay_from:
             service = Service("rankshift.episodes.own:OwnEpisode", episode, episode)
