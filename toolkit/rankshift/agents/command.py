@@ -12,6 +12,7 @@ from rankshift.agents.runs import AgentFailedError, Run, Scores
 from rankshift.agents.variables import sdk_variables
 from rankshift.config import Config
 from rankshift.errors import InputError, JobError
+from rankshift.sandbox.visible import python_variables
 from rankshift.storage.code import Code, Source
 
 _SCRIPTS = (".py", ".sh", ".js", ".mjs", ".ts")
@@ -52,7 +53,8 @@ class CommandAgent:
                 self._read_only.append(word)
             self._argv.append(word)
         # A script finds the modules beside it, where `sandbox.read_only` shows them.
-        self._variables = {"PYTHONPATH": os.pathsep.join(folders)} if folders else {}
+        folders.append(python_variables().get("PYTHONPATH", ""))
+        self._variables = {"PYTHONPATH": os.pathsep.join(filter(None, folders))}
         self._lock = threading.Lock()
         self._live: dict[sandbox.Running, threading.Event] = {}
         self._is_stopped = False
