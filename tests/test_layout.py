@@ -19,7 +19,8 @@ CALLERS = {
     "load_config": (*WAYS_IN, "storage/run_folder.py"),
     "load_changed": MAKERS,
     "with_defaults": (*MAKERS, "storage/run_folder.py"),
-    "model_validate": MAKERS,
+    # The body of an agent's request is no config.
+    "model_validate": (*MAKERS, "agents/dialect.py"),
     # An environment's library has pydantic models of its own.
     "model_copy": (*MAKERS, "environments/"),
     "with_variables": ("preflight/inputs.py", "launch/join.py"),
