@@ -62,7 +62,8 @@ def check(path: str, model: str) -> None:
     data = {"path": path, "prompt_column": "question", "chat": True}
     base = {"output": f"{path}.run", "steps": 1, "model": {"name": model}, "rewards": "gsm8k"}
     inputs = check_inputs(rankshift.load_config(base | {"data": data}))
-    assert inputs.data[len(inputs.data) - 1].prompt
+    (data,) = inputs.data.values()
+    assert data[len(data) - 1].prompt
     peak_kib = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
     print(int(peak_kib) / 1024, len(pickle.dumps(inputs)))
 

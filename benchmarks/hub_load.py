@@ -61,7 +61,9 @@ def made_up_group(task: Task, tokens: int) -> Group:
         reward = float(rng.random())
         samples.append(Sample([sequence], True, "word" * tokens, reward, {"made_up": reward}))
     prompt_ids = np.zeros(PROMPT_TOKENS, np.int32)
-    return Group(task.step, task.position, task.row_number, task.step, prompt_ids, samples)
+    return Group(
+        task.step, task.position, task.row_number, task.step, prompt_ids, samples, task=task
+    )
 
 
 def run_rank(options: argparse.Namespace) -> None:
@@ -102,7 +104,10 @@ def run_rank(options: argparse.Namespace) -> None:
     failures = Failures(None, world)
     store = NodeStore(world, mail)
     algorithm = Algorithm.of(config)
-    scoring = ScoringPipeline(config, algorithm, WholeGroups(), [], [], store, mail.send, failures)
+    none = dict.fromkeys(config.views, ())
+    scoring = ScoringPipeline(
+        config, algorithm, WholeGroups(), none, none, store, mail.send, failures
+    )
     server = Server(mail, store, None, failures, is_awaited=False)
     server.start()
     if world.rank == 0:

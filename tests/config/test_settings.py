@@ -54,8 +54,8 @@ OTHER_VALUES = {
 ANY_VALUES = (True, False, 2, 3, 0.5, "own:thing", ["--own=thing"], {"OWN": "thing"})
 # These choose the mode, or the folder.
 MODES = {"output", "eval.only", "rollout.replay_from", "checkpoint.start_from"}
-# tests/chat/test_mask.py has what only supervised training takes.
-KEYS = [key for key in dotted_keys() if key not in {*MODES, "data.completion_column"}]
+# tests/chat/test_mask.py has what only supervised training takes, and test_sets.py has mixtures.
+KEYS = [key for key in dotted_keys() if key not in {*MODES, "data.completion_column", "data.sets"}]
 
 NOT_IN_AN_EVALUATION = (
     r"steps|epochs|data\.(split|shuffle)|lora\..*|offload\..*|checkpoint\..*|tracking\.warn"

@@ -75,7 +75,7 @@ class Algorithm:
 
     def is_flat(self, group: Group) -> bool:
         """Whether all of the group's samples have the same reward, or the same `flat_reward`."""
-        if self.flat_reward:
+        if self.flat_reward and self.flat_reward in group.samples[0].scores:
             rewards = [sample.scores.get(self.flat_reward) for sample in group.samples]
         else:
             rewards = [sample.reward for sample in group.samples]

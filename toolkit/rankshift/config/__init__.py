@@ -6,19 +6,22 @@ from collections import Counter
 from functools import cache
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
+from pydantic import Field, model_validator
 
 from rankshift.config.agents import AgentConfig
-from rankshift.config.base import AbsolutePath, Function, Positive, Section, in_a_list
+from rankshift.config.base import AbsolutePath, Positive, Section
 from rankshift.config.engines import Engine
 from rankshift.config.inputs import (
     DataConfig,
     EvalConfig,
-    EvalSet,
     ModelConfig,
     RewardConfig,
+    Rewards,
     ScoringConfig,
     ToolsConfig,
+    Weight,
+    weight_at,
+    weight_steps,
 )
 from rankshift.config.job import (
     CheckpointConfig,
@@ -30,15 +33,10 @@ from rankshift.config.job import (
 from rankshift.config.learning import LoraConfig, RolloutConfig, TrainConfig, cell_size
 from rankshift.config.rules import JOB, MODEL, SAMPLES, OnResume, Rule, Scope
 from rankshift.config.sandbox import SandboxConfig
+from rankshift.config.views import held_out_views, set_key, training_views
 from rankshift.errors import InputError
 
 TEACHER = "train.teacher"
-# The tag of a reward's form. It shows in pydantic's errors, and is no part of a key.
-FORM = "form: "
-_Reward = Annotated[
-    Annotated[Function, Tag(FORM + "short")] | Annotated[RewardConfig, Tag(FORM + "long")],
-    Discriminator(lambda entry: FORM + ("long" if isinstance(entry, dict | Section) else "short")),
-]
 
 
 class Config(Section):
@@ -58,9 +56,7 @@ class Config(Section):
     again](scheduling.md#replay)."""
     model: ModelConfig
     data: DataConfig
-    rewards: Annotated[list[_Reward], BeforeValidator(in_a_list), SAMPLES] = Field(
-        default_factory=list
-    )
+    rewards: Annotated[Rewards, SAMPLES] = Field(default_factory=list)
     """A list of [reward functions](rewards.md) and models, whose weighted scores are summed. With
     none, and no teacher, environment or agent, verl's `data_source` column chooses the scorer."""
     scoring: ScoringConfig = ScoringConfig()
@@ -90,35 +86,27 @@ class Config(Section):
         return self.train.warmup_steps or math.ceil(self.train.warmup_ratio * steps)
 
     @property
-    def eval_sets(self) -> dict[str, "Config"]:
-        """The config as each held-out set sees it, by the set's name. `eval.path` has no name."""
-        if self._evaluates_own_tasks:
-            return {"": self._view_for(self.eval.model_dump(exclude_none=True))}
-        unnamed = {"": EvalSet(path=self.eval.path)} if self.eval.path else {}
-        views = {}
-        for name, own in (unnamed | self.eval.sets).items():
-            values = self.eval.model_dump(exclude_none=True) | own.model_dump(exclude_none=True)
-            if own.prompt_column:
-                values.setdefault("prompt_template", None)
-            if own.path != self.data.path:
-                values.setdefault("subset", None)
-            views[name] = self._view_for(values)
-        return views
+    def training_sets(self) -> dict[str, "Config"]:
+        """The config as each training set sees it, by the set's name. `data.path` has no name."""
+        return training_views(self)
 
     @property
-    def _evaluates_own_tasks(self) -> bool:
-        """Whether this is an evaluation that names no data, and so takes the environment's."""
-        names_data = self.data.path or self.eval.path or self.eval.sets
-        return self.eval.only and bool(self.tools.environment) and not names_data
+    def eval_sets(self) -> dict[str, "Config"]:
+        """The config as each held-out set sees it, by the set's name. `eval.path` has no name."""
+        return held_out_views(self)
 
-    def _view_for(self, values: dict[str, Any]) -> "Config":
-        """Make a copy in which a held-out set's values replace those of the same names."""
-        update = {}
-        for key in ("data", "rollout", "eval"):
-            section = getattr(self, key)
-            own = {name: value for name, value in values.items() if name in vars(section)}
-            update[key] = section.model_copy(update=own)
-        return self.model_copy(update=update)
+    @property
+    def views(self) -> dict[str, "Config"]:
+        """Both kinds together, by keys such as `data.path` and `eval.sets.aime`.
+
+        Ask these about rewards, tools and episodes. The config's own are only their defaults.
+        """
+        views = {set_key(name, False): view for name, view in self.training_sets.items()}
+        return views | {set_key(name, True): view for name, view in self.eval_sets.items()}
+
+    @property
+    def set_weights(self) -> dict[str, Weight]:
+        return {name: own.weight for name, own in self.data.sets.items()} or {"": 1.0}
 
     @property
     def repeats_rollout(self) -> bool:
@@ -171,9 +159,14 @@ class Config(Section):
         """The models that score each group: a reward's by its name, and a teacher as TEACHER."""
         if self.rollout.replay_from:
             return {}
-        models = {name: reward.model for name, reward in self.named_rewards.items()}
-        models[TEACHER] = self.train.teacher
-        return {key: name for key, name in models.items() if name}
+        models: dict[str, str] = {}
+        for key, view in self.views.items():
+            for name, reward in view.named_rewards.items():
+                if reward.model and reward.model not in models.values():
+                    models[f"{key}.{name}" if name in models else name] = reward.model
+        if self.train.teacher:
+            models[TEACHER] = self.train.teacher
+        return models
 
     @property
     def has_turns(self) -> bool:
@@ -186,8 +179,17 @@ class Config(Section):
         return bool(self.tools.environment or self.agent.function)
 
     @property
+    def makes_own_prompts(self) -> bool:
+        """Whether a live process of the user's says what the model reads."""
+        return bool(self.tools.environment) or self.agent.is_given
+
+    @property
     def has_agents(self) -> bool:
         return self.agent.is_given and not self.rollout.replay_from
+
+    @property
+    def any_set_has_turns(self) -> bool:
+        return any(view.has_turns for view in self.views.values())
 
     @property
     def has_environments(self) -> bool:
@@ -198,9 +200,11 @@ class Config(Section):
         """Whether the config shows that code runs in the sandbox. The user's own code may too."""
         if self.rollout.replay_from:
             return False
-        rewards = [reward.function for reward in self.reward_functions.values()]
-        is_built_in = "unit_tests" in rewards or "python" in self.tools.functions
-        return is_built_in or bool(self.agent.command) or self.sandbox != SandboxConfig()
+        for view in self.views.values():
+            rewards = [reward.function for reward in view.reward_functions.values()]
+            if "unit_tests" in rewards or "python" in view.tools.functions or view.agent.command:
+                return True
+        return self.sandbox != SandboxConfig()
 
     @property
     def engines(self) -> dict[str, Engine]:
@@ -260,8 +264,7 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
-        if not (self.data.path or self.tools.environment or self.eval.only):
-            raise ValueError("data.path is required")
+        self._check_sets()
         if not (self.steps or self.epochs or self.eval.only):
             raise ValueError("steps is required, or else epochs")
         if self.eval.only and not self.eval_sets:
@@ -272,8 +275,11 @@ class Config(Section):
                 f"train.updates_per_step is {self.train.updates_per_step}, which does not cut the "
                 f"{self.rollout.prompts_per_step} rollout.prompts_per_step into equal parts"
             )
-        if self.tools.has_turns and self.rollout.ignore_eos and not self.tools.max_turn_tokens:
-            raise ValueError("under rollout.ignore_eos no turn ends, so no tool would be called")
+        for tools in (view.tools for view in self.views.values()):
+            if tools.has_turns and self.rollout.ignore_eos and not tools.max_turn_tokens:
+                raise ValueError(
+                    "under rollout.ignore_eos no turn ends, so no tool would be called"
+                )
         if self.rollout.fixed_unit > self.rollout.max_groups:
             raise ValueError(
                 "rollout.prompts_per_unit holds more samples than rollout.max_sequences allows"
@@ -294,23 +300,41 @@ class Config(Section):
             )
         return self
 
+    def _check_sets(self) -> None:
+        if self.data.path and self.data.sets:
+            raise ValueError("data.sets takes the place of data.path. Make a set of that path")
+        for name, view in self.training_sets.items():
+            if not (view.data.path or view.tools.environment):
+                raise ValueError(f"{'data.sets.' + name if name else 'data'}.path is required")
+        for name, held_out in self.eval.sets.items():
+            if not (held_out.path or (held_out.tools and held_out.tools.environment)):
+                raise ValueError(f"eval.sets.{name}.path is required")
+        weights = self.set_weights.values()
+        for step in weight_steps(weights):
+            if not sum(weight_at(weight, step) for weight in weights):
+                raise ValueError(f"data.sets: at step {step} every weight is 0")
+
     def _check_reward_names(self) -> None:
-        """Refuse a key that names a reward which the run does not have."""
-        # An agent names its scores only as it returns them.
-        if self.agent.function:
-            return
-        names = list(self.named_rewards)
-        if self.tools.environment_name:
-            names.append(self.tools.environment_name)
-        chosen = {
-            "eval.pass_reward": self.eval.pass_reward,
-            "rollout.flat_reward": self.rollout.flat_reward,
-        }
-        for set_name, held_out in self.eval.sets.items():
-            chosen[f"eval.sets.{set_name}.pass_reward"] = held_out.pass_reward
-        for key, name in chosen.items():
-            if name and name not in names:
-                raise ValueError(f"{key} is {name}, and the rewards are {', '.join(names)}")
+        """Refuse a key that names a reward which its sets do not have."""
+        for name, view in (self.eval_sets or {"": self}).items():
+            own = self.eval.sets.get(name)
+            is_own = own and (own.pass_reward or own.rewards is not None)
+            key = f"eval.sets.{name}.pass_reward" if is_own else "eval.pass_reward"
+            _check_is_a_reward(key, view.eval.pass_reward, [view])
+        trained = list(self.training_sets.values())
+        if trained:
+            _check_is_a_reward("rollout.flat_reward", self.rollout.flat_reward, trained)
+
+
+def _check_is_a_reward(key: str, name: str | None, views: list[Config]) -> None:
+    # An agent names its scores only as it returns them.
+    if not name or any(view.agent.function for view in views):
+        return
+    names = []
+    for view in views:
+        names += filter(None, [*view.named_rewards, view.tools.environment_name])
+    if name not in names:
+        raise ValueError(f"{key} is {name}, and the rewards are {', '.join(dict.fromkeys(names))}")
 
 
 @cache

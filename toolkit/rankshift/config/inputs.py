@@ -2,10 +2,21 @@
 
 import os
 import re
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Discriminator,
+    Field,
+    JsonValue,
+    Tag,
+    field_serializer,
+    model_validator,
+)
 
+from rankshift.config.agents import AgentConfig
 from rankshift.config.base import (
     AbsolutePath,
     Auto,
@@ -75,8 +86,12 @@ _ON_THE_HUB = Need(
 )
 _SPLITS = "a folder or a hub dataset as"
 _SETS = ("eval.path", "eval.sets")
-_A_DATASET = Need(f"{_SPLITS} data.path", ("data.path",), lambda c: _has_splits(c.data.path))
-_ITS_DATASET = Need(f"{_SPLITS} its path", (), lambda own: _has_splits(own.path))
+_OF_THE_SAMPLES = Rule(Scope.TRAINING_SAMPLES, OnResume.FIXED, describes_samples=True)
+_A_DATASET = Need(
+    f"{_SPLITS} data.path", ("data.path", "data.sets"), lambda c: _has_splits(c.data.path)
+)
+_ITS_ROWS = Need("a path", (), lambda c: c.data.path)
+_ITS_DATASET = Need(f"{_SPLITS} its path", (), lambda c: _has_splits(c.data.path))
 _A_HELD_OUT_DATASET = Need(
     f"{_SPLITS} a held-out set",
     _SETS,
@@ -118,37 +133,6 @@ class ModelConfig(Section):
     """Given to the chat template, as in `{enable_thinking: false}`."""
 
 
-class DataConfig(Section):
-    path: Annotated[Sources | None, SAMPLES] = None
-    """A file, a glob, a folder or a hub dataset, or a list of them. See [Data](data.md). It is
-    required, unless an [environment](environments.md#without-data) has the tasks."""
-    subset: Annotated[Text | None, SAMPLES, _A_DATASET] = None
-    """Of a Hugging Face dataset that has several. A held-out set of the same `path` has it too."""
-    split: Annotated[Text, TRAINING_SAMPLES, _A_DATASET] = "train"
-    """Of a Hugging Face dataset or a folder."""
-    encoding: Annotated[Text | None, Rule(Scope.SAMPLING, OnResume.BY_EFFECT), _ROWS] = None
-    """Of the text files that are not Unicode, such as `cp1252`. It is never guessed."""
-    prompt_column: Annotated[Text, SAMPLES, _ROWS] = "prompt"
-    """The column that holds the prompt."""
-    completion_column: Annotated[Text, SAMPLES, _SUPERVISED] = "completion"
-    """The column that holds what the model is to say after it."""
-    prompt_template: Annotated[Text | None, SAMPLES, _ROWS] = None
-    """Makes the prompt from a row's columns, as in `Solve {{ question }}`."""
-    system_prompt: Annotated[Text | None, SAMPLES] = None
-    """Comes before every prompt that has no system message of its own."""
-    chat: Annotated[bool, SAMPLES] = False
-    """Wrap a text prompt as one user message, and apply the chat template."""
-    continue_final_message: Annotated[bool, SAMPLES] = False
-    """Where a chat ends with the assistant's message, go on with it in place of a new turn."""
-    shuffle: Annotated[bool, TRAINING_SAMPLES] = True
-    """Shuffle each pass over the data anew."""
-    max_prompt_tokens: Annotated[Count | None, SAMPLES] = None
-    """A prompt's limit, where it should be below the model's. In supervised training, a whole
-    row's."""
-    drop_unfit: Annotated[bool, SAMPLES, _ROWS] = False
-    """Leave out empty and over-long prompts, with a warning. Otherwise they are refused."""
-
-
 class RewardConfig(Section):
     function: Function = ""
     model: ModelName | None = None
@@ -166,6 +150,15 @@ class RewardConfig(Section):
         if bool(values.get("function")) == bool(values.get("model")):
             raise ValueError("a reward needs either a function or a model")
         return {key: value for key, value in values.items() if value or key != "function"}
+
+
+# The tag of a reward's form. It shows in pydantic's errors, and is no part of a key.
+FORM = "form: "
+_Reward = Annotated[
+    Annotated[Function, Tag(FORM + "short")] | Annotated[RewardConfig, Tag(FORM + "long")],
+    Discriminator(lambda entry: FORM + ("long" if isinstance(entry, dict | Section) else "short")),
+]
+Rewards = Annotated[list[_Reward], BeforeValidator(in_a_list)]
 
 
 class ScoringConfig(Section):
@@ -213,14 +206,101 @@ _Samples = Annotated[int, Field(ge=1, le=2**16)]
 _SetName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w-]{0,63}$"), BeforeValidator(as_text)]
 
 
-class EvalSet(Section):
-    """A held-out set. What it leaves out comes from `eval`, or else from `data` and `rollout`."""
+def _with_numbered_steps(weight: Any) -> Any:
+    """Read a schedule's steps as numbers, since JSON and an override's key spell them as text."""
+    if not isinstance(weight, dict):
+        return weight
+    return {int(step) if str(step).isdecimal() else step: each for step, each in weight.items()}
 
-    path: Sources
+
+_Schedule = Annotated[dict[Annotated[int, Field(ge=0)], NotNegative], Field(min_length=1)]
+Weight = Annotated[NotNegative | _Schedule, BeforeValidator(_with_numbered_steps)]
+
+
+def weight_at(weight: Weight, step: int) -> float:
+    """A schedule is linear between its steps, and constant before the first and after the last."""
+    if not isinstance(weight, dict):
+        return weight
+    before = max((each for each in weight if each <= step), default=min(weight))
+    after = min((each for each in weight if each >= step), default=max(weight))
+    if before == after:
+        return weight[before]
+    return weight[before] + (weight[after] - weight[before]) * (step - before) / (after - before)
+
+
+def weight_steps(weights: Iterable[Weight]) -> list[int]:
+    """List step 0 and the steps that a schedule names. Between them every weight is linear."""
+    return sorted({0}.union(*(each for each in weights if isinstance(each, dict))))
+
+
+class DataSet(Section):
+    """What any set may have of its own. What it leaves out comes from the config."""
+
+    path: Sources | None = None
     subset: Annotated[Text | None, _ITS_DATASET] = None
     split: Annotated[Text | None, _ITS_DATASET] = None
-    prompt_column: Text | None = None
-    prompt_template: Text | None = None
+    encoding: Annotated[Text | None, _ITS_ROWS] = None
+    prompt_column: Annotated[Text | None, _ITS_ROWS] = None
+    completion_column: Annotated[Text | None, _SUPERVISED] = None
+    prompt_template: Annotated[Text | None, _ITS_ROWS] = None
+    system_prompt: Text | None = None
+    chat: bool | None = None
+    continue_final_message: bool | None = None
+    max_prompt_tokens: Count | None = None
+    drop_unfit: Annotated[bool | None, _ITS_ROWS] = None
+    rewards: Rewards | None = None
+    tools: ToolsConfig | None = None
+    agent: AgentConfig | None = None
+
+    @field_serializer("tools", "agent")
+    def _as_written(self, section: Section | None) -> dict[str, Any] | None:
+        """Store only the keys that the set names, so that the others stay the config's."""
+        return section.model_dump(exclude_unset=True) if section else None
+
+
+class TrainingSet(DataSet):
+    weight: Weight = 1.0
+    shuffle: bool | None = None
+
+
+class DataConfig(Section):
+    path: Annotated[Sources | None, SAMPLES] = None
+    """A file, a glob, a folder or a hub dataset, or a list of them. See [Data](data.md). It is
+    required, unless there are `sets` or an [environment](environments.md#without-data) has the
+    tasks."""
+    sets: Annotated[dict[_SetName, TrainingSet], _OF_THE_SAMPLES] = Field(default_factory=dict)
+    """[A mixture](data.md#mixtures) of named sets, in place of `path`. Each has a `weight`, and may
+    have its own data keys, `rewards`, `tools` and `agent`."""
+    subset: Annotated[Text | None, SAMPLES, _A_DATASET] = None
+    """Of a Hugging Face dataset that has several. A held-out set of the same `path` has it too."""
+    split: Annotated[Text, TRAINING_SAMPLES, _A_DATASET] = "train"
+    """Of a Hugging Face dataset or a folder."""
+    encoding: Annotated[Text | None, Rule(Scope.SAMPLING, OnResume.BY_EFFECT), _ROWS] = None
+    """Of the text files that are not Unicode, such as `cp1252`. It is never guessed."""
+    prompt_column: Annotated[Text, SAMPLES, _ROWS] = "prompt"
+    """The column that holds the prompt."""
+    completion_column: Annotated[Text, SAMPLES, _SUPERVISED] = "completion"
+    """The column that holds what the model is to say after it."""
+    prompt_template: Annotated[Text | None, SAMPLES, _ROWS] = None
+    """Makes the prompt from a row's columns, as in `Solve {{ question }}`."""
+    system_prompt: Annotated[Text | None, SAMPLES] = None
+    """Comes before every prompt that has no system message of its own."""
+    chat: Annotated[bool, SAMPLES] = False
+    """Wrap a text prompt as one user message, and apply the chat template."""
+    continue_final_message: Annotated[bool, SAMPLES] = False
+    """Where a chat ends with the assistant's message, go on with it in place of a new turn."""
+    shuffle: Annotated[bool, TRAINING_SAMPLES] = True
+    """Shuffle each pass over the data anew."""
+    max_prompt_tokens: Annotated[Count | None, SAMPLES] = None
+    """A prompt's limit, where it should be below the model's. In supervised training, a whole
+    row's."""
+    drop_unfit: Annotated[bool, SAMPLES, _ROWS] = False
+    """Leave out empty and over-long prompts, with a warning. Otherwise they are refused."""
+
+
+class EvalSet(DataSet):
+    """A held-out set. What it leaves out comes from `eval`, or else from `data` and `rollout`."""
+
     max_prompts: Count | None = None
     samples_per_prompt: _Samples | None = None
     temperature: NotNegative | None = None

@@ -19,6 +19,8 @@ ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
 Schema = TypeVar("Schema", bound=Section)
 Changes = dict[str, list[int]]
 """For each key, the places in a list of changes at which it is set."""
+# A change that sets one key of a pair takes the base's other one away.
+_ALTERNATIVES = (("steps", "epochs"), ("data.path", "data.sets"))
 
 
 def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
@@ -52,9 +54,14 @@ def load_changed(base: dict[str, Any], new_values: Iterable[tuple[str, Any]]) ->
         set_key(changed, key, copy.deepcopy(value))
         for name in _keys_in(key, value):
             changes.setdefault(name, []).append(number)
-    for one, other in (("steps", "epochs"), ("epochs", "steps")):
-        if one in changes and changed[one] and other not in changes:
-            changed.pop(other, None)
+    for pair in _ALTERNATIVES:
+        for one, other in (pair, reversed(pair)):
+            if (
+                one in changes
+                and _section_of(changed, one).get(_name_of(one))
+                and other not in changes
+            ):
+                _delete_key(changed, other)
     while True:
         config = validate(Config, changed, ())
         ended = [each.key for each in settings_of(config) if _is_ended(each, config, changes)]
@@ -75,7 +82,7 @@ def _keys_in(dotted_key: str, value: Any) -> list[str]:
 
 def _is_ended(setting: Setting, config: Config, changes: Changes) -> bool:
     """Whether the changes have turned off the thing that this setting is for."""
-    if setting.is_default or setting.field.is_required():
+    if setting.is_default or setting.field.is_required() or setting.key != setting.schema_key:
         return False
     need = setting.unmet_need
     switches = list(need.switches) if need else []
@@ -136,7 +143,15 @@ def set_key(values: dict[str, Any], dotted_key: str, value: Any) -> None:
     values[key] = values[key] | value if is_merge else value
 
 
+def _section_of(values: dict[str, Any], dotted_key: str) -> dict[str, Any]:
+    section = dotted_key.rpartition(".")[0]
+    found = values.get(section) if section else values
+    return found if isinstance(found, dict) else {}
+
+
+def _name_of(dotted_key: str) -> str:
+    return dotted_key.rpartition(".")[2]
+
+
 def _delete_key(values: dict[str, Any], dotted_key: str) -> None:
-    section, _, name = dotted_key.rpartition(".")
-    owner = values[section] if section else values
-    del owner[name]
+    _section_of(values, dotted_key).pop(_name_of(dotted_key), None)

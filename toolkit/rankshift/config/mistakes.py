@@ -1,16 +1,26 @@
 """Turns each mistake in a config into one message, which names its key."""
 
+import re
 from typing import get_origin
 
 from pydantic import ValidationError
 
-from rankshift.config import FORM, dotted_keys, sections
+from rankshift.config import dotted_keys, sections
+from rankshift.config.agents import AgentConfig
 from rankshift.config.base import Section
-from rankshift.config.inputs import EvalSet, RewardConfig
+from rankshift.config.inputs import FORM, EvalSet, RewardConfig, ToolsConfig, TrainingSet
 from rankshift.config.private import PRIVATE_NAMES
 from rankshift.errors import did_you_mean
 
 _SHOULD_BE = "Input should be "
+# What may stand at a place in a config that is no section of it.
+_ENTRIES: dict[str, tuple[str, type[Section]]] = {
+    r"data\.sets\.[^.]+": ("A set", TrainingSet),
+    r"eval\.sets\.[^.]+": ("A set", EvalSet),
+    r"(\w+\.sets\.[^.]+\.)?rewards\.\d+": ("A reward", RewardConfig),
+    r"\w+\.sets\.[^.]+\.tools": ("The section", ToolsConfig),
+    r"\w+\.sets\.[^.]+\.agent": ("The section", AgentConfig),
+}
 
 
 def unknown_key(schema: type[Section], key: str) -> str:
@@ -32,11 +42,10 @@ def explain(schema: type[Section], error: ValidationError) -> str:
     first = problems[0]
     key = _key_at(schema, first["loc"])
     match first["type"]:
-        case "extra_forbidden" if key.startswith("rewards."):
-            return f"unknown key {key}. A reward has {', '.join(RewardConfig.model_fields)}."
-        case "extra_forbidden" if key.startswith("eval.sets."):
-            return f"unknown key {key}. A set has {', '.join(EvalSet.model_fields)}."
         case "extra_forbidden":
+            for place, (noun, entry) in _ENTRIES.items():
+                if re.fullmatch(place, key.rpartition(".")[0]):
+                    return f"unknown key {key}. {noun} has {', '.join(entry.model_fields)}."
             return unknown_key(schema, key)
         case "missing":
             return f"{key} is required."
@@ -61,9 +70,10 @@ def explain(schema: type[Section], error: ValidationError) -> str:
 def _key_at(schema: type[Section], location: tuple[int | str, ...]) -> str:
     """Turn one of pydantic's locations into a dotted key, without the names of a union's types."""
     parts = [part for part in location if not str(part).startswith(FORM)]
-    if parts[:2] == ["eval", "sets"]:
-        depth = 4
-    elif len(parts) > 2 and isinstance(parts[1], int):
+    if parts[1:2] == ["sets"] and len(parts) > 3:
+        own = ".".join(map(str, parts[:3]))
+        return f"{own}.{_key_at(schema, tuple(parts[3:]))}"
+    if parts[1:2] == ["sets"] or (len(parts) > 2 and isinstance(parts[1], int)):
         depth = 3
     elif parts and _has_keys(schema, str(parts[0])):
         depth = 2

@@ -62,7 +62,7 @@ class Need:
     switches: tuple[str, ...]
     """The keys that decide whether the need is met."""
     is_met: Callable[[Any], object]
-    """A test of the config, or of the reward or evaluation set that the key belongs to."""
+    """A test of a set's view of the config, or of the reward that the key belongs to."""
 
 
 @dataclass(frozen=True)

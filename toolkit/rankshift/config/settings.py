@@ -1,7 +1,7 @@
 """A config as a flat list of settings, each with what its key says about itself."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -9,10 +9,13 @@ from pydantic.fields import FieldInfo
 
 from rankshift.config import Config, dotted_keys, sections
 from rankshift.config.base import Section
+from rankshift.config.inputs import DataSet
 from rankshift.config.rules import FormerDefault, Need, Rule
 from rankshift.config.supervised import is_only_for_rl
 
 Path = tuple[str | int, ...]
+# A held-out set with tools of its own can give these an effect.
+_OF_ANY_SET = ("tools.", "agent.", "sandbox.", "rollout.episode")
 
 
 def field_of(key: str) -> FieldInfo:
@@ -54,8 +57,8 @@ class Setting:
     value: Any
     field: FieldInfo
     rule: Rule
-    owner: Section
-    """The object that its `Need` tests: the config, or else its reward or evaluation set."""
+    owners: tuple[Section, ...]
+    """What its `Need` tests, of which one must meet it: the sets' views, or a reward."""
 
     @property
     def key(self) -> str:
@@ -76,21 +79,48 @@ class Setting:
     @property
     def unmet_need(self) -> Need | None:
         need = need_of(self.field)
-        if need and not need.is_met(self.owner):
+        if need and not any(map(need.is_met, self.owners)):
             return need
         return None
 
 
 def settings_of(config: Config) -> Iterator[Setting]:
     """Yield every setting. Those of a reward or a set follow their list, and share its rule."""
+    views = config.views
+    trained = tuple(config.training_sets.values()) or (config,)
     for key in dotted_keys():
         path = tuple(key.split("."))
-        value = config.get(key)
-        rule = rule_of(key)
-        yield Setting(path, key, value, field_of(key), rule, config)
-        for place, entry in _entries(value):
-            for name, field in type(entry).model_fields.items():
-                yield Setting((*path, place, name), key, getattr(entry, name), field, rule, entry)
+        owners = tuple(views.values()) if key.startswith(_OF_ANY_SET) else trained
+        setting = Setting(path, key, config.get(key), field_of(key), rule_of(key), owners)
+        yield setting
+        yield from _settings_inside(setting, views)
+
+
+def _settings_inside(outer: Setting, views: dict[str, Config]) -> Iterator[Setting]:
+    """Yield the settings of each reward or set in a value, or those that a set's section names."""
+    inside = []
+    for place, entry in _entries(outer.value):
+        path = (*outer.path, place)
+        owner = _view_at(path, views) if isinstance(entry, DataSet) else entry
+        inside += [_inner(outer, path, entry, name, owner) for name, _ in entry]
+    if isinstance(outer.value, Section):
+        view = _view_at(outer.path, views)
+        for name in sorted(outer.value.model_fields_set):
+            inside.append(_inner(outer, outer.path, outer.value, name, view))
+    for setting in inside:
+        yield setting
+        yield from _settings_inside(setting, views)
+
+
+def _view_at(path: Path, views: dict[str, Config]) -> Config:
+    """Return the view of the set that a path leads into. An evaluation has none for training."""
+    return views.get(".".join(map(str, path[:3]))) or next(iter(views.values()))
+
+
+def _inner(outer: Setting, path: Path, section: Section, name: str, owner: Section) -> Setting:
+    field = type(section).model_fields[name]
+    value = getattr(section, name)
+    return replace(outer, path=(*path, name), value=value, field=field, owners=(owner,))
 
 
 def _entries(value: Any) -> list[tuple[str | int, Section]]:
@@ -123,7 +153,8 @@ def put(values: Any, path: Path, value: Any) -> None:
 def without_idle_settings(config: Config) -> dict[str, Any]:
     """Return the config's mapping, with a default in place of each value that has no effect."""
     values = config.model_dump()
-    for setting in settings_of(config):
+    # A set's own settings come before the whole list, which may be emptied.
+    for setting in reversed(list(settings_of(config))):
         if why_idle(setting, config) and not setting.field.is_required():
             put(values, setting.path, setting.default)
     return values

@@ -1,4 +1,4 @@
-"""Builds each kind of episode that a run's tasks can name, with the processes that it needs."""
+"""Chooses a set's kind of episode, and builds it with the processes that it needs."""
 
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -19,32 +19,48 @@ from rankshift.storage.run_folder import RunFolder
 from rankshift.tools.pool import ToolPool
 
 
-def make_episodes(
-    config: Config,
+def kind_of(view: Config) -> str:
+    """Name the kind of episode that a set's tasks have."""
+    if view.rollout.replay_from:
+        return REPLAY
+    if view.is_supervised:
+        return SUPERVISED
+    if view.rollout.episode:
+        return view.rollout.episode
+    if view.tools.environment:
+        return ENVIRONMENT
+    if view.agent.is_given:
+        return AGENT
+    return TOOL_USE if view.tools.functions else ONE_TURN
+
+
+def make_episode(
+    view: Config,
     code: Code,
     resources: ExitStack,
     wants_snapshots: Callable[[], bool],
     on_timeout: Callable[[], object],
     on_crowded: Callable[[], object],
-) -> dict[str, Episode]:
+) -> Episode:
     """Closing `resources` makes the calls that are under way fail."""
-    if config.rollout.replay_from:
-        return {REPLAY: Replay(RunFolder(config.rollout.replay_from))}
-    if config.is_supervised:
-        return {SUPERVISED: Supervised()}
-    if config.rollout.episode:
-        return {config.rollout.episode: OwnEpisode(config.rollout.episode, code)}
-    if config.agent.is_given:
+    kind = kind_of(view)
+    if kind == ONE_TURN:
+        return answer_once
+    if kind == SUPERVISED:
+        return Supervised()
+    if kind == REPLAY:
+        return Replay(RunFolder(view.rollout.replay_from or ""))
+    if kind == AGENT:
         # Its server takes a while to import, which other runs are spared.
         from rankshift.agents.live import LiveAgents
         from rankshift.episodes.agent import AgentEpisode
 
-        agents = resources.enter_context(closing(LiveAgents(config, code)))
-        return {AGENT: AgentEpisode(config, agents, on_timeout)}
-    if not config.tools.has_turns:
-        return {ONE_TURN: answer_once}
-    tools = resources.enter_context(closing(ToolPool(config, code, on_timeout)))
-    if not config.tools.environment:
-        return {TOOL_USE: partial(use_tools, tools.call)}
-    environments = LiveEnvironments(config, code, tools, wants_snapshots(), on_crowded)
-    return {ENVIRONMENT: partial(play, resources.enter_context(closing(environments)))}
+        agents = resources.enter_context(closing(LiveAgents(view, code)))
+        return AgentEpisode(view, agents, on_timeout)
+    if kind not in (TOOL_USE, ENVIRONMENT):
+        return OwnEpisode(kind, code)
+    tools = resources.enter_context(closing(ToolPool(view, code, on_timeout)))
+    if kind == TOOL_USE:
+        return partial(use_tools, tools.call)
+    environments = LiveEnvironments(view, code, tools, wants_snapshots(), on_crowded)
+    return partial(play, resources.enter_context(closing(environments)))

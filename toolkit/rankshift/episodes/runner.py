@@ -24,7 +24,7 @@ class EpisodeRunner:
         self,
         rank: int,
         engine_number: int,
-        chat_format: ChatFormat,
+        formats: Mapping[str, ChatFormat],
         store: NodeStore,
         send: Callable[[Report], None],
         score: Callable[[GroupId, Group], None],
@@ -33,10 +33,10 @@ class EpisodeRunner:
     ) -> None:
         """`score` gets each finished group, and must not block."""
         self.episodes: Mapping[str, Episode] = {}
-        """By the name that a task has for each."""
+        """By a task's `set_key`, as `formats` are."""
         self._rank = rank
         self._engine_number = engine_number
-        self._format = chat_format
+        self._formats = formats
         self._store = store
         self._send = send
         self._score = score
@@ -106,9 +106,9 @@ class EpisodeRunner:
         return requests
 
     async def _run(self, group: GroupState, number: int) -> None:
-        sampler = SampleSampler(group, number, self._format)
+        sampler = SampleSampler(group, number, self._formats[group.task.set_key])
         try:
-            episode = self.episodes[group.task.episode]
+            episode = self.episodes[group.task.set_key]
             sample = await episode(group.task, sampler, group.task.seeds[number])
             sample.counts += sampler.counts
             group.finish(number, sample)

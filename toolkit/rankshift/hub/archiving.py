@@ -36,13 +36,12 @@ class Archiving:
         """Call it when all its errands are done."""
         if not self._has_parts:
             return
-        rows = []
-        for position, group in enumerate(contents.groups):
-            each = group.summary
-            sizes = (each.prompt_length, len(each.samples))
-            rows.append((contents.filed_under, position, each.row, each.version, *sizes))
+        headings = [
+            group.summary.heading._replace(step=contents.filed_under, position=position)
+            for position, group in enumerate(contents.groups)
+        ]
         nodes = [self._node_of[group.address.rank] for group in contents.groups]
-        archives.write_index(contents.path, rows, nodes)
+        archives.write_index(contents.path, headings, nodes)
 
     @property
     def _has_parts(self) -> bool:

@@ -40,16 +40,16 @@ def make_hub(
     coordinator = Coordinator(plan, policy)
     training: Tasks
     held_out = []
-    epoch = None
-    if inputs.data is None:
-        training = ReplayTasks(RunFolder(config.rollout.replay_from or ""), world.size)
+    if config.rollout.replay_from:
+        training = ReplayTasks(RunFolder(config.rollout.replay_from), world.size)
+        in_data = None
     else:
-        training = TrainingTasks(config, inputs.data, start.origin.data_offset)
-        epoch = training.epoch
-        for view, data in zip(config.eval_sets.values(), inputs.eval_data, strict=True):
-            held_out.append(HeldOutTasks(view, data, training))
+        in_data = TrainingTasks(config, inputs.data, start.origin.data_offsets)
+        training = in_data
+        for (name, view), data in zip(config.eval_sets.items(), inputs.eval_data, strict=True):
+            held_out.append(HeldOutTasks(name, view, data, in_data))
     archiving = Archiving(world.ranks_by_node)
-    recorder = make_recorder(config, plan, archiving, epoch, failures.end_the_job)
+    recorder = make_recorder(config, plan, archiving, in_data, failures.end_the_job)
     return Hub(
         coordinator, training, held_out, recorder, HubMail(world.comm), failures, on_progress
     )

@@ -14,7 +14,8 @@ from rankshift.samples.summary import GroupSummary, SampleSummary
 Line = dict[str, Any]
 
 
-def sample_metrics(config: Config, groups: list[GroupSummary]) -> Line:
+def sample_metrics(views: list[Config], groups: list[GroupSummary]) -> Line:
+    """`views` are those of the sets that the groups may be of."""
     samples = [sample for group in groups for sample in group.samples]
     counts = sum((group.counts for group in groups), Counter[str]())
     line = _reward_metrics(groups, samples) | _length_metrics(samples)
@@ -23,10 +24,10 @@ def sample_metrics(config: Config, groups: list[GroupSummary]) -> Line:
         line["teacher_kl"] = -line["entropy"] - _token_mean(groups, TEACHER_LOGPROBS)
     # A replay reads no turn.
     if counts["turns"]:
-        line |= _turn_metrics(config, counts, samples)
-    if config.tools.environment or config.agent.is_given:
+        line |= _turn_metrics(views, counts, samples)
+    if any(view.makes_own_prompts for view in views):
         line["tools/lost_episodes"] = counts["lost_episodes"]
-    if config.tools.has_turns:
+    if any(view.tools.has_turns for view in views):
         line["tools/call_frequency"] = counts["calls"] / len(samples)
         line["tools/failure_frequency"] = counts["failures"] / max(1, counts["calls"])
     line["completions/stripped_ratio"] = counts["stripped"] / len(samples)
@@ -68,7 +69,7 @@ def _length_metrics(samples: list[SampleSummary]) -> Line:
     return line
 
 
-def _turn_metrics(config: Config, counts: Counter[str], samples: list[SampleSummary]) -> Line:
+def _turn_metrics(views: list[Config], counts: Counter[str], samples: list[SampleSummary]) -> Line:
     size = len(samples)
     tokens = sum(sample.trained_tokens for sample in samples)
     line = {
@@ -76,13 +77,13 @@ def _turn_metrics(config: Config, counts: Counter[str], samples: list[SampleSumm
         "completions/mean_answer_length": (tokens - counts["thinking_tokens"]) / size,
         "completions/unfinished_thinking_ratio": counts["still_thinking"] / size,
     }
-    if config.has_turns:
+    if any(view.has_turns for view in views):
         written_calls = counts["read_calls"] + counts["unread_calls"]
         line["tools/mean_turns"] = counts["turns"] / size
         line["tools/mean_sequences"] = counts["sequences"] / size
         line["tools/turn_limit_ratio"] = counts["at_turn_limit"] / size
         line["tools/unread_call_ratio"] = counts["unread_calls"] / max(1, written_calls)
-    if config.agent.is_given:
+    if any(view.agent.is_given for view in views):
         line["agent/mean_calls"] = counts["turns"] / size
         line["agent/mean_sequences"] = counts["sequences"] / size
         line["agent/fork_ratio"] = counts["forks"] / max(1, counts["later_calls"])
@@ -106,7 +107,7 @@ def _logged(groups: list[GroupSummary]) -> Line:
 
 def age_metrics(step: int, groups: list[GroupSummary]) -> Line:
     """How many versions lie between sampling a token and training it, and what was preempted."""
-    oldest = min(group.version for group in groups)
+    oldest = min(group.heading.version for group in groups)
     return {
         "policy_version": oldest,
         "sampling/token_age/mean": step - _token_mean(groups, VERSION),
@@ -132,7 +133,7 @@ def eval_metrics(config: Config, groups: list[GroupSummary]) -> Line:
             score = sample.scores.get(settings.pass_reward)
         return score is not None and score >= settings.pass_threshold
 
-    line = sample_metrics(config, groups)
+    line = sample_metrics([config], groups)
     passed = [sum(map(passes, group.samples)) for group in groups]
     for k in sorted({count, *(2**power for power in range(count.bit_length()))}):
         line[f"pass@{k}"] = fmean(pass_at(k, count, each) for each in passed)

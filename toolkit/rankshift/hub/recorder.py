@@ -3,6 +3,7 @@
 import math
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ from rankshift.hub.alarms import Alarms
 from rankshift.hub.archiving import ArchiveContents, Archiving
 from rankshift.hub.lost import LostSteps, causes_of, warn_of
 from rankshift.hub.metrics import Line, age_metrics, eval_metrics, sample_metrics, update_metrics
+from rankshift.hub.tasks import TrainingTasks
 from rankshift.hub.trackers import Trackers
 from rankshift.printing import log
 from rankshift.samples.summary import GroupSummary
@@ -69,14 +71,15 @@ class Recorder:
         config: Config,
         plan: Plan,
         archiving: Archiving,
-        epoch: Callable[[int], float] | None,
+        tasks: TrainingTasks | None,
         guard: Callable[[], AbstractContextManager[None]],
     ) -> None:
-        """`epoch` gives the passes over the data before a step. `guard` wraps the thread's work."""
+        """A replay has no `tasks`. `guard` wraps the thread's work."""
         self._config = config
         self._plan = plan
         self._archiving = archiving
-        self._epoch = epoch
+        self._tasks = tasks
+        self._training_sets = config.training_sets
         self._guard = guard
         self._eval_sets = config.eval_sets
         self._folder = RunFolder(config.output)
@@ -147,16 +150,19 @@ class Recorder:
         self._note_trained(record.of(Kind.TRAINING))
         groups = _summaries(record.of(Kind.TRAINING))
         self._write_schedule(step, record, groups)
-        self._tokens += sum(g.prompt_length + s.trained_tokens for g in groups for s in g.samples)
+        self._tokens += sum(
+            g.heading.prompt_length + s.trained_tokens for g in groups for s in g.samples
+        )
         causes = causes_of(groups + _summaries(record.dropped))
-        line = {"step": step} | sample_metrics(self._config, groups)
+        line = {"step": step} | sample_metrics(list(self._training_sets.values()), groups)
         line |= update_metrics(record.updates) | age_metrics(step, groups)
         if self._plan.max_redraws:
             line["groups_dropped"] = len(record.dropped)
         line["lost_samples"] = len(causes)
-        line["epoch"] = self._epoch(step + 1) if self._epoch else None
+        line["epoch"] = self._tasks.epoch(step + 1) if self._tasks else None
         line["num_tokens"] = self._tokens
         line["step_time"] = seconds
+        line |= self._metrics_by_set(step, record, lambda view, own: sample_metrics([view], own))
         line = self._append(self._folder.metrics, line)
         goal = "teacher_kl" if line["reward"] is None and "teacher_kl" in line else "reward"
         log.info(
@@ -166,6 +172,26 @@ class Recorder:
         )
         self._alarms.check(line)
         self._lost_steps.check(line, causes)
+
+    def _metrics_by_set(
+        self, step: int, record: StepRecord, describe: Callable[[Config, list[GroupSummary]], Line]
+    ) -> Line:
+        """Return each named set's metrics. `describe` gets a set's view and its trained groups."""
+        groups = _summaries(record.of(Kind.TRAINING))
+        dropped = Counter(group.summary.heading.set_name for group in record.dropped)
+        line: Line = {}
+        for name in self._config.data.sets:
+            own = [group for group in groups if group.heading.set_name == name]
+            found: Line = {"share": len(own) / len(groups)}
+            if self._tasks:
+                found["weight"] = self._tasks.mixture.shares(step)[name]
+                found["epoch"] = self._tasks.epoch(step + 1, name)
+            if self._plan.max_redraws:
+                found["groups_dropped"] = dropped[name]
+            if own:
+                found |= describe(self._training_sets[name], own)
+            line |= {f"sets/{name}/{key}": value for key, value in found.items()}
+        return line
 
     def _write_schedule(self, step: int, record: StepRecord, groups: list[GroupSummary]) -> None:
         line = {

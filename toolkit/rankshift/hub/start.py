@@ -15,10 +15,11 @@ class Inputs:
     """The things that a config names, found and checked."""
 
     model: ModelFiles
-    data: Dataset | None
-    """The training rows, or None for a run that trains on another's samples."""
+    data: dict[str, Dataset]
+    """Each training set's rows, by its name. A replay and an evaluation have none."""
     eval_data: list[Dataset]
-    tool_schemas: list[dict[str, Any]]
+    tool_schemas: dict[str, list[dict[str, Any]]]
+    """By the keys of `Config.views`."""
     code: Code
     hashes: dict[str, Any]
     frozen: dict[str, ModelFiles] = field(default_factory=dict)
@@ -33,8 +34,8 @@ class Origin:
 
     checkpoint: str | None = None
     step: int = 0
-    data_offset: int = 0
-    """A step's first prompt is number `step * prompts_per_step + data_offset` of the order."""
+    data_offsets: dict[str, int] = field(default_factory=dict)
+    """For each training set: what a branch adds to its own count, to go on in the set's order."""
     has_new_data: bool = False
 
 

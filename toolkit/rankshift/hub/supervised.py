@@ -6,10 +6,16 @@ from statistics import fmean
 from rankshift.hub.metrics import Line, update_metrics
 from rankshift.hub.recorder import Recorder, StepRecord
 from rankshift.printing import log
+from rankshift.samples.summary import GroupSummary
 from rankshift.schedule.messages import Kind
 
 # The trainer counts these for any loss, and they speak of a sampler.
 _OF_A_SAMPLER = ("clip_ratio/", "sampling/")
+
+
+def _lengths(groups: list[GroupSummary]) -> Line:
+    lengths = [sample.trained_tokens for group in groups for sample in group.samples]
+    return {"completions/mean_length": fmean(lengths)}
 
 
 class SupervisedRecorder(Recorder):
@@ -20,11 +26,11 @@ class SupervisedRecorder(Recorder):
         found = update_metrics(record.updates)
         line: Line = {"step": step}
         line |= {name: found[name] for name in found if not name.startswith(_OF_A_SAMPLER)}
-        lengths = [sample.trained_tokens for group in groups for sample in group.samples]
-        line["completions/mean_length"] = fmean(lengths)
-        line["epoch"] = self._epoch(step + 1) if self._epoch else None
+        line |= _lengths(groups)
+        line["epoch"] = self._tasks.epoch(step + 1) if self._tasks else None
         line["num_tokens"] = self._tokens
         line["step_time"] = seconds
+        line |= self._metrics_by_set(step, record, lambda _, own: _lengths(own))
         line = self._append(self._folder.metrics, line)
         loss = math.nan if line["loss"] is None else line["loss"]
         log.info(

@@ -1,22 +1,15 @@
 """Says which task has which place in a run. That needs no state, so a resume restores none."""
 
+import zlib
 from functools import lru_cache
 from typing import Protocol
 
 from rankshift.config import Config
 from rankshift.data.dataset import Dataset
+from rankshift.data.mixture import Mixture
 from rankshift.data.store import Entry, Shuffle
-from rankshift.samples.task import (
-    AGENT,
-    ENVIRONMENT,
-    ONE_TURN,
-    REPLAY,
-    SUPERVISED,
-    TOOL_USE,
-    SamplingParams,
-    Task,
-    sample_seeds,
-)
+from rankshift.episodes.kinds import kind_of
+from rankshift.samples.task import REPLAY, SamplingParams, Task, sample_seeds
 from rankshift.storage import archives
 from rankshift.storage.run_folder import RunFolder
 
@@ -27,38 +20,49 @@ class Tasks(Protocol):
 
 
 class TrainingTasks:
-    def __init__(self, config: Config, data: Dataset, data_offset: int) -> None:
-        """`data_offset` is added to a place in the run to give its place in the data."""
-        self._config = config
+    """Each set has an endless order of its own rows, and the mixture gives it its places."""
+
+    def __init__(self, config: Config, data: dict[str, Dataset], offsets: dict[str, int]) -> None:
+        """A set's offset is added to its count in this run to give its place in its order."""
+        self._seed = config.seed
+        self._views = config.training_sets
         self._data = data
-        self._data_offset = data_offset
-        self._shuffle = Shuffle(len(data), config.seed, config.data.shuffle)
+        self._offsets = offsets
+        self.mixture = Mixture(config.set_weights, config.rollout.prompts_per_step)
+        self._places = lru_cache(64)(self.mixture.places)
+        self._shuffles = {}
+        for name, view in self._views.items():
+            # Sets of equal size, such as translations of one another, must not go in step.
+            seed = config.seed + 2**64 * zlib.crc32(name.encode())
+            self._shuffles[name] = Shuffle(len(data[name]), seed, view.data.shuffle)
 
     def at(self, step: int, position: int, draw: int) -> Task:
-        config = self._config
-        rows = len(self._data)
+        name, count = self._places(step)[position]
+        rows = len(self._data[name])
         place = (step, position, draw) if draw else (step, position)
-        index = self._shuffle[self._first_place(step) + position]
+        index = self._shuffles[name][count + self._offsets.get(name, 0)]
         if draw:
-            # Any other row, by a number that no sample has as its seed.
-            (number,) = sample_seeds(config.seed, (*place, 0), 1)
+            # Any other row of the same set, by a number that no sample has as its seed.
+            (number,) = sample_seeds(self._seed, (*place, 0), 1)
             index += 1 + number % max(1, rows - 1)
-        entry = self._data[index % rows]
-        return _task(config, entry, step, position, place, self.epoch(step), is_held_out=False)
+        entry = self._data[name][index % rows]
+        view = self._views[name]
+        return _task(view, name, entry, step, position, place, self.epoch(step), is_held_out=False)
 
-    def epoch(self, step: int) -> float:
-        """The passes over the data before this step."""
-        return max(0, self._first_place(step)) / len(self._data)
-
-    def _first_place(self, step: int) -> int:
-        return step * self._config.rollout.prompts_per_step + self._data_offset
+    def epoch(self, step: int, name: str | None = None) -> float:
+        """The passes before this step over one set, or else over the rows of all."""
+        names = list(self._data) if name is None else [name]
+        before = self.mixture.before(step)
+        taken = sum(max(0, before[each] + self._offsets.get(each, 0)) for each in names)
+        return taken / max(1, sum(len(self._data[each]) for each in names))
 
 
 class HeldOutTasks:
     """Its `step` is the version that is evaluated."""
 
-    def __init__(self, view: Config, data: Dataset, training: TrainingTasks) -> None:
+    def __init__(self, name: str, view: Config, data: Dataset, training: TrainingTasks) -> None:
         """`view` is the config as this set sees it."""
+        self._name = name
         self._view = view
         self._data = data
         self._training = training
@@ -68,25 +72,37 @@ class HeldOutTasks:
         place = (position,)
         epoch = self._training.epoch(step)
         entry = self._data[position]
-        return _task(self._view, entry, step, position, place, epoch, is_held_out=True)
+        return _task(self._view, self._name, entry, step, position, place, epoch, is_held_out=True)
 
 
 class ReplayTasks:
     def __init__(self, source: RunFolder, ranks: int) -> None:
-        self._list_groups = lru_cache(2)(lambda step: archives.list_groups(source.archive(step)))
+        self._source = source
         self._ranks = ranks
+        self._tasks_of = lru_cache(2)(self._list_tasks)
 
     def at(self, step: int, position: int, draw: int) -> Task:
-        listed = self._list_groups(step)
-        stored = listed[position]
+        return self._tasks_of(step)[position]
+
+    def _list_tasks(self, step: int) -> list[Task]:
+        listed = archives.list_groups(self._source.archive(step))
         # One rank reads each file. They are spread over the job, from its last rank down.
         files = sorted({each.file for each in listed})
-        home = self._ranks - 1 - files.index(stored.file) * self._ranks // len(files)
-        return Task(REPLAY, step, position, stored.row, list(range(stored.samples)), home=home)
+        homes = {
+            file: self._ranks - 1 - number * self._ranks // len(files)
+            for number, file in enumerate(files)
+        }
+        tasks = []
+        for position, (stored, file) in enumerate(listed):
+            place = (step, position, stored.row)
+            seeds = list(range(stored.samples))
+            tasks.append(Task(REPLAY, *place, seeds, set_name=stored.set_name, home=homes[file]))
+        return tasks
 
 
 def _task(
     config: Config,
+    set_name: str,
     entry: Entry,
     step: int,
     position: int,
@@ -103,7 +119,7 @@ def _task(
         max_tokens=entry.max_new_tokens or rollout.max_new_tokens,
     )
     return Task(
-        episode=_episode(config),
+        episode=kind_of(config),
         step=step,
         position=position,
         row_number=entry.number,
@@ -115,18 +131,7 @@ def _task(
         params=params,
         max_turns=config.tools.max_turns,
         max_turn_tokens=config.tools.max_turn_tokens,
+        set_name=set_name,
         is_held_out=is_held_out,
         progress={"global_step": step, "max_steps": config.steps, "epoch": epoch},
     )
-
-
-def _episode(config: Config) -> str:
-    if config.is_supervised:
-        return SUPERVISED
-    if config.rollout.episode:
-        return config.rollout.episode
-    if config.tools.environment:
-        return ENVIRONMENT
-    if config.agent.is_given:
-        return AGENT
-    return TOOL_USE if config.tools.functions else ONE_TURN

@@ -97,6 +97,7 @@ def _check_ranks(world: World, gpus: list[str | None], config: Config) -> None:
 
 
 def _manifest(run: CheckedRun, start: Start, world: World, device: Device) -> dict[str, Any]:
+    offsets = run.origin.data_offsets
     return {
         "versions": libraries.versions(run.config, run.inputs.code, run.inputs.modules),
         "defaults": run.defaults,
@@ -107,7 +108,7 @@ def _manifest(run: CheckedRun, start: Start, world: World, device: Device) -> di
         "max_rank_tokens": start.training.max_rank_tokens,
         "most_split_ranks": start.training.most_split_ranks,
         "sha256": run.inputs.hashes,
-        "data_offset": run.origin.data_offset,
+        "data_offset": offsets if run.config.data.sets else offsets.get("", 0),
         "has_new_data": run.origin.has_new_data,
     }
 

@@ -26,7 +26,10 @@ class Activations:
         self._width = width
         self._chunk = chunk
         self._is_tuned = on_gpu and shape.is_like_llama
-        self._prompt = config.data.max_prompt_tokens or PROMPT_TOKENS
+        # A supervised job's own limit follows from its longest row.
+        views = [config] if config.is_supervised else config.views.values()
+        self._prompt = max(view.data.max_prompt_tokens or PROMPT_TOKENS for view in views)
+        self._has_turns = config.any_set_has_turns
         self._answer = config.rollout.max_new_tokens
 
     @property
@@ -173,7 +176,7 @@ class Activations:
         rows = groups * rollout.samples_per_prompt
         rows_per_lane = rollout.samples_per_prompt
         longest_input = self._prompt
-        if self._config.has_turns:
+        if self._has_turns:
             # After its first turn each sample has a lane of its own, and is read again.
             rows_per_lane = 1
             longest_input = self._prompt + self._answer

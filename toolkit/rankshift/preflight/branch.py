@@ -1,10 +1,14 @@
 """Where a run begins: at step 0, or at a checkpoint of another run, and where in the data."""
 
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from rankshift.config import Config, yaml_file
 from rankshift.config.defaults import changed_settings
+from rankshift.config.inputs import TrainingSet
 from rankshift.config.rules import OnResume
+from rankshift.data.mixture import Mixture
 from rankshift.errors import InputError
 from rankshift.hub.start import Inputs, Origin
 from rankshift.printing import log
@@ -23,7 +27,7 @@ def find_origin(config: Config, inputs: Inputs, is_resume: bool) -> Origin:
         return Origin(
             str(recorded) if recorded else None,
             folder.first_step(),
-            manifest.get("data_offset", 0),
+            by_set(manifest.get("data_offset", 0)),
             manifest.get("has_new_data", False),
         )
     if not config.checkpoint.start_from:
@@ -36,11 +40,35 @@ def find_origin(config: Config, inputs: Inputs, is_resume: bool) -> Origin:
     if not theirs:
         return Origin(str(chosen), step)
     _check_same_base(config, inputs, theirs["sha256"]["model"])
-    has_new_data = theirs["sha256"]["data"] != inputs.hashes["data"]
-    place = step * theirs["config"]["rollout"]["prompts_per_step"] + theirs.get("data_offset", 0)
-    if has_new_data:
+    return _in_the_data(config, inputs, Origin(str(chosen), step), theirs)
+
+
+def by_set(stored: Any) -> dict[str, Any]:
+    """Read what a manifest has for each training set. That of `data.path` stands alone there."""
+    return stored if isinstance(stored, dict) else {"": stored}
+
+
+def _in_the_data(config: Config, inputs: Inputs, origin: Origin, theirs: dict[str, Any]) -> Origin:
+    """Let each set that the parent also had go on where it was. Any other begins at its start.
+
+    `theirs` is the parent's manifest.
+    """
+    sets = theirs["config"]["data"].get("sets") or {"": {}}
+    weights = {name: TrainingSet.model_validate(own).weight for name, own in sets.items()}
+    prompts = theirs["config"]["rollout"]["prompts_per_step"]
+    their_counts = Mixture(weights, prompts).before(origin.step)
+    their_offsets = by_set(theirs.get("data_offset", 0))
+    their_hashes = by_set(theirs["sha256"]["data"])
+    our_hashes = by_set(inputs.hashes["data"])
+    our_counts = Mixture(config.set_weights, config.rollout.prompts_per_step).before(origin.step)
+    offsets = {}
+    for name, sha256 in our_hashes.items():
         place = 0
-    return Origin(str(chosen), step, place - step * config.rollout.prompts_per_step, has_new_data)
+        if their_hashes.get(name) == sha256:
+            place = their_counts[name] + their_offsets.get(name, 0)
+        offsets[name] = place - our_counts[name]
+    has_new_data = (their_hashes, weights) != (our_hashes, config.set_weights)
+    return replace(origin, data_offsets=offsets, has_new_data=has_new_data)
 
 
 def warn_of_new_defaults(config: Config, checkpoint: Path) -> None:

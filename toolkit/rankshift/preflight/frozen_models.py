@@ -18,7 +18,9 @@ def find_frozen(
             if key == TEACHER:
                 _check_teacher(config, files, student, tokenizer)
             else:
-                _check_reward_model(config, files)
+                for view in config.views.values():
+                    if any(each.model == name for each in view.named_rewards.values()):
+                        _check_reward_model(view, files)
         except InputError as error:
             cause = str(error).removeprefix("model.name: ")
             raise InputError(f"{key if key == TEACHER else 'rewards'}: {cause}") from None
@@ -46,9 +48,10 @@ def _check_teacher(config: Config, files: ModelFiles, student: ModelFiles, ours:
         raise InputError(f"{name} has {rows} embeddings, and the model has {needed} tokens.")
     if theirs.context < ours.context:
         # Its positions would run out in the middle of a run.
-        longest = config.data.max_prompt_tokens or ours.context
-        sets_own_prompts = config.tools.environment or config.agent.is_given
-        if sets_own_prompts or longest + config.rollout.max_new_tokens > theirs.context:
+        views = config.views.values()
+        longest = max(view.data.max_prompt_tokens or ours.context for view in views)
+        is_open = any(view.makes_own_prompts for view in views)
+        if is_open or longest + config.rollout.max_new_tokens > theirs.context:
             raise InputError(
                 f"{name} reads only {theirs.context} tokens. Keep data.max_prompt_tokens and "
                 "rollout.max_new_tokens together under that."

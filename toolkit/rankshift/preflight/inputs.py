@@ -2,7 +2,7 @@
 
 import pkgutil
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 from rankshift import sandbox
 from rankshift.config import Config
 from rankshift.config.private import with_variables
+from rankshift.config.views import PLAYERS, PROMPT_KEYS, TASK_KEYS, build_for_sets, set_key
 from rankshift.data.dataset import Dataset, Reader
 from rankshift.data.prompts import PromptMaker
 from rankshift.data.rows import Row
@@ -46,33 +47,44 @@ def check_inputs(
     libraries.check(config)
     if config.rollout.replay_from:
         return _inputs_of_replay(config, code or {}, revision, with_weights)
-    views = _views_with_data(config)
+    views = config.views
     maker = SupervisedPrompts if config.is_supervised else PromptMaker
     readers = {}
     for key, view in views.items():
         if view.data.path:
             with _about(key):
-                needs_prompts = not (config.has_environments or config.has_agents)
-                readers[key] = Reader(view.data, needs_prompts, maker)
-    with (
-        sandbox.configured(config.sandbox),
-        closing(OwnCode(config, code or {}, runs_here=keep_rows)) as own,
-    ):
-        hashes = own.check()
-        if keep_rows and (config.uses_sandbox or sandbox.__name__ in own.modules):
+                readers[key] = Reader(view.data, not view.makes_own_prompts, maker)
+    with sandbox.configured(config.sandbox), ExitStack() as helpers:
+
+        def check_code(key: str, view: Config) -> OwnCode:
+            with _about_a_set(key):
+                own = helpers.enter_context(closing(OwnCode(view, code or {}, keep_rows)))
+                own.check_set()
+            return own
+
+        owns = build_for_sets(config, TASK_KEYS, check_code)
+        first, *others = dict.fromkeys(owns.values())
+        hashes = first.check_shared(others)
+        if keep_rows and (config.uses_sandbox or sandbox.__name__ in first.modules):
             sandbox.current().check()
         model = locate(config.model.name, with_weights, revision)
-        tokenizer = _check_model(config, model, own.tool_schemas)
-        frozen = find_frozen(config, model, tokenizer, with_weights)
+        schemas = {key: own.tool_schemas for key, own in owns.items()}
+        tokenizers = _check_model(config, model, schemas)
+        frozen = find_frozen(config, model, next(iter(tokenizers.values())), with_weights)
         datasets = {
-            key: _read(key, view, readers.get(key), tokenizer, own, keep_rows)
+            key: _read(key, view, readers.get(key), tokenizers[key], owns[key], keep_rows)
             for key, view in views.items()
         }
-        data = next(iter(datasets.values()))
-        if own.environment:
-            own.environment.try_out(data)
-    eval_data = [each for key, each in datasets.items() if key != _TRAINING]
-    hashes["data"] = data.sha256
+        for own in (first, *others):
+            key = next(key for key in owns if owns[key] is own)
+            if own.environment:
+                with _about_a_set(key):
+                    own.environment.try_out(datasets[key])
+    data = {name: datasets[set_key(name, False)] for name in config.training_sets}
+    eval_data = [datasets[set_key(name, True)] for name in config.eval_sets]
+    hashes["data"] = next(iter(datasets.values())).sha256
+    if data and config.data.sets:
+        hashes["data"] = {name: each.sha256 for name, each in data.items()}
     if eval_data:
         hashes["eval"] = " ".join(each.sha256 for each in eval_data)
     if with_weights and frozen:
@@ -80,16 +92,8 @@ def check_inputs(
     if with_weights:
         hashes["model"] = _model_hashes(config, model)
     return Inputs(
-        model, data, eval_data, own.tool_schemas, own.code, hashes, frozen, frozenset(own.modules)
+        model, data, eval_data, schemas, first.code, hashes, frozen, frozenset(first.modules)
     )
-
-
-def _views_with_data(config: Config) -> dict[str, Config]:
-    """Return the config as the training data and each held-out set see it, by their keys."""
-    views = {} if config.eval.only else {_TRAINING: config}
-    for name, view in config.eval_sets.items():
-        views[f"eval.sets.{name}" if name else "eval.path"] = view
-    return views
 
 
 def _read(
@@ -103,15 +107,16 @@ def _read(
         if own.environment:
             own.environment.check_row(row)
 
-    most = None if key == _TRAINING else view.eval.max_prompts
-    if reader and view.is_supervised:
-        rows = RowCheck(tokenizer, view)
-        data = reader.read(rows.check, rows.doubt, most, keep_rows)
-        return replace(data, longest_row=rows.longest)
-    if reader:
-        data = reader.read(check, doubter(view), most, keep_rows)
-    else:
-        data = _own_tasks(view, own, most)
+    most = view.eval.max_prompts if key.startswith("eval.") else None
+    with _about_a_set(key):
+        if reader and view.is_supervised:
+            rows = RowCheck(tokenizer, view)
+            data = reader.read(rows.check, rows.doubt, most, keep_rows)
+            return replace(data, longest_row=rows.longest)
+        if reader:
+            data = reader.read(check, doubter(view), most, keep_rows)
+        else:
+            data = _own_tasks(view, own, most)
     with nullcontext() if key == _TRAINING else _about(key):
         own.check_columns(data, view)
     return data
@@ -133,13 +138,13 @@ def _inputs_of_replay(
     """Check a replay's inputs, among which are neither the data nor the rewards and tools."""
     manifest = replay.source_of(config).read_manifest() or {}
     with closing(OwnCode(config, code)) as own:
-        hashes = own.check()
+        hashes = own.check_shared()
     hashes["data"] = manifest["sha256"]["data"]
     internals.check(config)
     model = locate(config.model.name, with_weights, revision)
     if with_weights:
         hashes["model"] = _model_hashes(config, model)
-    return Inputs(model, None, [], [], own.code, hashes, modules=frozenset(own.modules))
+    return Inputs(model, {}, [], {}, own.code, hashes, modules=frozenset(own.modules))
 
 
 def _model_hashes(config: Config, model: ModelFiles) -> dict[str, str]:
@@ -151,30 +156,43 @@ def _model_hashes(config: Config, model: ModelFiles) -> dict[str, str]:
 
 @contextmanager
 def _about(key: str) -> Iterator[None]:
-    """Put this key before the message of a refusal, unless that names a key of `data` itself."""
+    """Put this key before the message of a refusal, unless that names a key of `data` itself.
+
+    A named set may have its own of those.
+    """
     try:
         yield
     except InputError as error:
-        if str(error).startswith("data."):
+        if str(error).startswith("data.") and ".sets." not in key:
             raise InputError(error) from None
         raise InputError(f"{key}: {error}") from None
 
 
-def _check_model(config: Config, model: ModelFiles, tools: list[dict[str, Any]]) -> Any:
-    """Refuse a model that is unfit for the tools, adapter or engine. Returns its tokenizer."""
+def _about_a_set(key: str) -> AbstractContextManager[None]:
+    """Say which set a refusal is about, if the set has a name."""
+    return _about(key) if ".sets." in key else nullcontext()
+
+
+def _check_model(
+    config: Config, model: ModelFiles, schemas: dict[str, list[dict[str, Any]]]
+) -> dict[str, Any]:
+    """Refuse a model that is unfit for the tools, adapter or engine. Returns the tokenizers."""
     internals.check(config)
     # transformers takes seconds to import.
     from rankshift.chat.format import ChatFormat
     from rankshift.chat.tokenizer import Tokenizer
     from rankshift.preflight.model import check_model
 
-    tokenizer = Tokenizer(model, config, tools)
-    if config.has_turns:
-        keys = ("tools.functions", "tools.environment", "rollout.episode")
-        with _about(next(filter(config.get, keys), "agent")):
-            ChatFormat(tokenizer).check()
+    def check_format(key: str, view: Config) -> Tokenizer:
+        tokenizer = Tokenizer(model, view, schemas[key])
+        if view.has_turns:
+            with _about_a_set(key), _about(next(filter(view.get, PLAYERS))):
+                ChatFormat(tokenizer).check()
+        return tokenizer
+
+    tokenizers = build_for_sets(config, PROMPT_KEYS, check_format)
     check_model(model.folder, config)
     if config.rollout.traits.check:
         check_engine = pkgutil.resolve_name(config.rollout.traits.check)
         check_engine(model.folder, config.rollout)
-    return tokenizer
+    return tokenizers

@@ -55,7 +55,7 @@ def check(config: Config) -> None:
 
 def _names(config: Config) -> Iterator[str]:
     yield from _ALWAYS
-    if config.tools.has_turns:
+    if any(view.tools.has_turns for view in config.views.values()):
         yield from _FOR_TOOLS
     if config.lora.rank:
         yield from _FOR_LORA

@@ -47,9 +47,8 @@ def versions(
 
     `code` is the user's own, and `loaded` names the modules that importing it has loaded.
     """
-    has_math = any(
-        reward.function in ("math", "by_data_source") for reward in config.named_rewards.values()
-    )
+    rewards = [each for view in config.views.values() for each in view.named_rewards.values()]
+    has_math = any(reward.function in ("math", "by_data_source") for reward in rewards)
     names = list(_ALWAYS)
     if config.lora.rank:
         names.append("peft")

@@ -7,6 +7,8 @@ from collections.abc import Sequence, Sized
 
 from rankshift import host
 from rankshift.config import Config
+from rankshift.config.inputs import weight_steps
+from rankshift.data.mixture import Mixture
 from rankshift.errors import InputError
 
 # Measured on an empty environment: the pages that it cannot share, and its two threads.
@@ -19,14 +21,21 @@ REMEDY = (
 
 def count(config: Config, eval_data: Sequence[Sized]) -> int:
     """Count the environments or agents that can be live at once, in the whole job."""
-    if not (config.has_environments or config.has_agents):
+    if config.rollout.replay_from:
         return 0
     rollout = config.rollout
     # All samples of the steps within the lag begin together, as do a held-out set's.
-    steps = 0 if config.eval.only else min(config.steps, rollout.lag + 1)
-    sets = zip(eval_data, config.eval_sets.values(), strict=True)
-    evaluated = sum(len(data) * view.eval.samples_per_prompt for data, view in sets)
-    return max(steps * rollout.prompts_per_step * rollout.samples_per_prompt, evaluated)
+    samples = min(config.steps, rollout.lag + 1) * rollout.prompts_per_step
+    samples *= rollout.samples_per_prompt
+    names = [name for name, view in config.training_sets.items() if view.makes_own_prompts]
+    mixture = Mixture(config.set_weights, rollout.prompts_per_step)
+    turning_points = map(mixture.shares, weight_steps(config.set_weights.values()))
+    share = max(sum(shares[name] for name in names) for shares in turning_points) if names else 0
+    evaluated = 0
+    for number, view in enumerate(config.eval_sets.values()):
+        if view.makes_own_prompts:
+            evaluated += len(eval_data[number]) * view.eval.samples_per_prompt
+    return max(math.ceil(share * samples), evaluated)
 
 
 def check(environments: int, workers: int, nodes: int) -> None:

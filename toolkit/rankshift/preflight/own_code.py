@@ -1,6 +1,7 @@
 """Checks the user's own functions, each kind in a helper process, and freezes their code."""
 
 import hashlib
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -40,12 +41,11 @@ class OwnCode:
         self.code = self._rewards.code
         self.modules = set(self._rewards.modules)
 
-    def check(self) -> dict[str, Any]:
-        """Try each kind of function. Returns the hashes of all code that shapes what is learned."""
+    def check_set(self) -> None:
+        """Try the functions that play a set's episodes."""
         config = self._config
-        algorithm = Algorithm.of(config)
         functions = config.tools.functions
-        if functions and not config.rollout.replay_from:
+        if functions:
             service = tool_service(functions, config.tools.timeout_seconds)
             self.tool_schemas = self._ask("tools.functions", service, "schemas")
         if config.has_environments:
@@ -57,9 +57,21 @@ class OwnCode:
         if config.has_agents and config.agent.command:
             self.code = self.code | scripts_of(config.agent.command, self._frozen)
         episode = config.rollout.episode
-        if episode and not config.rollout.replay_from:
+        if episode:
             service = Service("rankshift.episodes.own:OwnEpisode", episode, episode)
             self._ask("rollout.episode", service, "check")
+
+    def check_shared(self, other_sets: Sequence["OwnCode"] = ()) -> dict[str, Any]:
+        """Try the functions that all sets share, and take in the code of the other sets.
+
+        Returns the hashes of all code that shapes what is learned.
+        """
+        config = self._config
+        algorithm = Algorithm.of(config)
+        sources = self._rewards.ask("sources")
+        for other in other_sets:
+            self._note_imports(other)
+            sources |= other._rewards.ask("sources")
         if algorithm.is_users:
             loss = Service("rankshift.train.objective:Objective", algorithm, algorithm.loss)
             self._ask("train.loss", loss, "try_out")
@@ -69,7 +81,7 @@ class OwnCode:
             rewards = [float(at % 2) for at in range(config.rollout.samples_per_prompt)]
             self._ask("train.advantage", advantage, "of", rewards)
         # A policy changes nothing that is learned, so the hashes leave its code out.
-        hashes = self._hashes()
+        hashes = self._hashes(sources)
         if ":" in config.ranks.policy:
             name = config.ranks.policy
             policy = Service("rankshift.usercode.policy:OwnPolicy", name, name)
@@ -102,10 +114,10 @@ class OwnCode:
             with as_bad_input("agent.function"):
                 self._agent.ask("check", list(columns_of(data.example.row, data.example.prompt)))
 
-    def _hashes(self) -> dict[str, Any]:
+    def _hashes(self, sources: dict[str, str | None]) -> dict[str, Any]:
         own = {path: hashlib.sha256(each.content).hexdigest() for path, each in self.code.items()}
         rewards = {}
-        for name, path in self._rewards.ask("sources").items():
+        for name, path in sources.items():
             if not path:
                 rewards[name] = path
             elif path in own:
@@ -126,6 +138,6 @@ class OwnCode:
             self._note_imports(helper)
             return helper.ask(method, *arguments)
 
-    def _note_imports(self, helper: Helper) -> None:
+    def _note_imports(self, helper: "Helper | OwnCode") -> None:
         self.code = self.code | helper.code
         self.modules.update(helper.modules)

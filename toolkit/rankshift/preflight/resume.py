@@ -7,6 +7,7 @@ from rankshift.config import Config
 from rankshift.config.defaults import current_defaults, with_defaults
 from rankshift.errors import InputError
 from rankshift.models.files import are_the_same
+from rankshift.preflight.branch import by_set
 from rankshift.preflight.settings import check_settings
 from rankshift.preflight.splitting import Split
 from rankshift.printing import log
@@ -202,9 +203,11 @@ class Resume:
             log.warning("the held-out prompts have changed. eval.jsonl keeps the earlier results.")
         if earlier and not are_the_same(hashes["model"], earlier["model"]):
             raise InputError(f"{config.model.name} {_CHANGED}. {_RESTORE}")
-        if earlier and hashes["data"] != earlier["data"]:
-            data = config.data.path or "the environment's task set"
-            raise InputError(f"{data} {_CHANGED}. {_RESTORE}")
+        for name, sha256 in by_set(earlier.get("data", {})).items():
+            if by_set(hashes["data"]).get(name) != sha256:
+                path = config.training_sets.get(name, config).data.path
+                data = path or "the environment's task set"
+                raise InputError(f"{data} {_CHANGED}. {_RESTORE}")
         for name, found in earlier.get("frozen", {}).items():
             if not are_the_same(hashes["frozen"][name], found):
                 raise InputError(f"{config.frozen_models[name]} {_CHANGED}. Restore it.")

@@ -36,9 +36,12 @@ def settle_config(config: Config, inputs: Inputs, origin: Origin, earlier: Confi
 def _count_steps(config: Config, inputs: Inputs, origin: Origin, earlier: Config | None) -> int:
     if not config.epochs:
         return config.steps
+    if config.eval.only:
+        return config.steps
     if not inputs.data:
         return config.steps or RunFolder(config.rollout.replay_from or "").read_config().steps
-    prompts = config.epochs * len(inputs.data) - origin.data_offset
+    rows = sum(map(len, inputs.data.values()))
+    prompts = config.epochs * rows - sum(origin.data_offsets.values())
     steps = math.ceil(prompts / config.rollout.prompts_per_step)
     if config.steps in (0, steps):
         return steps

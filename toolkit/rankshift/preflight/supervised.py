@@ -55,7 +55,7 @@ def as_job(config: Config, inputs: Inputs) -> Config:
     """
     if not config.is_supervised:
         return config
-    longest = max(data.longest_row for data in (inputs.data, *inputs.eval_data) if data)
+    longest = max(data.longest_row for data in (*inputs.data.values(), *inputs.eval_data))
     half = math.ceil(longest / 2)
     rollout = {"samples_per_prompt": 1, "lag": 0, "max_new_tokens": half}
     return config.model_copy(

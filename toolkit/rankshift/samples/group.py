@@ -1,12 +1,25 @@
 """The samples of one task."""
 
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from rankshift.samples.sample import Sample
 from rankshift.samples.sequence import TRAINED, VERSION, TokenSequence
 from rankshift.samples.task import Task
+
+
+class Heading(NamedTuple):
+    """What an archive lists of a group, apart from its samples."""
+
+    step: int
+    position: int
+    row: int
+    version: int
+    prompt_length: int
+    samples: int
+    set_name: str
 
 
 @dataclass
@@ -21,6 +34,8 @@ class Group:
     samples: list[Sample]
     prompt: str | None = None
     """The text of `prompt_ids`."""
+    set_name: str = ""
+    """Its task's. `row` counts within that set."""
     task: Task | None = None
     """Known until the group is stored."""
     logged: dict[str, list[float]] = field(default_factory=dict)
@@ -41,7 +56,13 @@ class Group:
         for sample in samples:
             kept = [each[len(prompt_ids) :] for each in sample.sequences if each.trained_tokens]
             own.append(replace(sample, sequences=kept or [TokenSequence.given([])]))
-        return cls(task.step, task.position, task.row_number, version, prompt_ids, own, task=task)
+        place = (task.step, task.position, task.row_number)
+        return cls(*place, version, prompt_ids, own, set_name=task.set_name, task=task)
+
+    @property
+    def heading(self) -> Heading:
+        sizes = (len(self.prompt_ids), len(self.samples))
+        return Heading(self.step, self.position, self.row, self.version, *sizes, self.set_name)
 
     @property
     def sequences(self) -> list[TokenSequence]:

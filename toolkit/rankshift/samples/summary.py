@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rankshift.samples.group import Group
+from rankshift.samples.group import Group, Heading
 from rankshift.samples.sample import Sample
 from rankshift.samples.sequence import IDS, VERSION, TokenSequence
 
@@ -31,9 +31,7 @@ class SampleSummary(NamedTuple):
 
 @dataclass(frozen=True)
 class GroupSummary:
-    row: int
-    version: int
-    prompt_length: int
+    heading: Heading
     samples: list[SampleSummary]
     sums: dict[str, float]
     """Of each column of numbers but the ids, over the tokens that were sampled."""
@@ -49,9 +47,7 @@ class GroupSummary:
         counts["sequences"] = len(group.sequences)
         counts["tokens"] = len(group.prompt_ids) + sum(map(len, group.sequences))
         return cls(
-            row=group.row,
-            version=group.version,
-            prompt_length=len(group.prompt_ids),
+            heading=group.heading,
             samples=samples,
             sums=_sums(group),
             counts=counts,

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rankshift.config.views import set_key
+
 Message = dict[str, Any]
 Prompt = str | list[Message]
 
@@ -51,11 +53,18 @@ class Task:
     """Its `max_tokens` covers all of a sample's turns, and what answers them."""
     max_turns: int | None = None
     max_turn_tokens: int | None = None
+    set_name: str = ""
+    """Its set in `data.sets` or `eval.sets`. That of `data.path` or `eval.path` has no name."""
     is_held_out: bool = False
     home: int | None = None
     """For an episode that needs no engine: the rank on which it runs."""
     progress: dict[str, Any] = field(default_factory=dict)
     """The attributes of TRL's `trainer_state`."""
+
+    @property
+    def set_key(self) -> str:
+        """Its set's key in `Config.views`, by which a rank finds its episode and its rewards."""
+        return set_key(self.set_name, self.is_held_out)
 
     @property
     def ends_with_its_turn(self) -> bool:

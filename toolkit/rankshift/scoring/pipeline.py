@@ -1,7 +1,7 @@
 """Takes a finished group through its scorers, into the node store, and tells the hub of it."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from rankshift.algorithm.presets import Algorithm
@@ -25,13 +25,16 @@ class ScoringPipeline:
         config: Config,
         algorithm: Algorithm,
         cut: Cut,
-        on_cpu: Sequence[Scorer],
-        on_device: Sequence[Scorer],
+        on_cpu: Mapping[str, Sequence[Scorer]],
+        on_device: Mapping[str, Sequence[Scorer]],
         store: NodeStore,
         send: Callable[[Report], None],
         failures: Failures,
     ) -> None:
-        """Those `on_cpu` run in threads of the group's home. The others run on any worker."""
+        """The scorers are by a task's `set_key`.
+
+        Those `on_cpu` run in threads of the group's home. The others run on any worker.
+        """
         self._algorithm = algorithm
         self._cut = cut
         self._keeps_versions = config.rollout.is_first_done
@@ -53,7 +56,7 @@ class ScoringPipeline:
     def score_on_device(self, address: Address) -> None:
         """Finish an UnscoredGroup. Only the worker's thread may use the device."""
         ((name, group, seconds),) = self._store.take_objects([address])
-        for scorer in self._on_device:
+        for scorer in self._on_device[group.task.set_key]:
             scorer(group)
         self._finish(name, group, seconds)
 
@@ -75,11 +78,12 @@ class ScoringPipeline:
                     raise
 
     def _score(self, name: GroupId, group: Group) -> None:
+        assert group.task
         began = time.perf_counter()
-        for scorer in self._on_cpu:
+        for scorer in self._on_cpu[group.task.set_key]:
             scorer(group)
         seconds = time.perf_counter() - began
-        if self._on_device:
+        if self._on_device[group.task.set_key]:
             self._send(UnscoredGroup(name, self._store.put_object((name, group, seconds))))
         else:
             self._finish(name, group, seconds)

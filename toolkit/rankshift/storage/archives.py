@@ -11,7 +11,7 @@ import h5py
 import numpy as np
 
 from rankshift.errors import InputError
-from rankshift.samples.group import Group
+from rankshift.samples.group import Group, Heading
 from rankshift.samples.sample import Sample
 from rankshift.samples.sequence import EXPERTS, IDS, LOGPROBS, TRAINED, VERSION, TokenSequence
 from rankshift.storage import files, trajectories
@@ -21,8 +21,7 @@ from rankshift.storage.run_folder import PARTS
 class Listed(NamedTuple):
     """What can be known of a stored group without reading a token."""
 
-    row: int
-    samples: int
+    heading: Heading
     file: Path
 
 
@@ -30,7 +29,10 @@ class StoredSample(NamedTuple):
     group: Group
     number: int
     """Its place in the group."""
-    set_name: str
+
+    @property
+    def set_name(self) -> str:
+        return self.group.set_name
 
     @property
     def sample(self) -> Sample:
@@ -50,13 +52,12 @@ def part_of(archive: Path, node: int) -> Path:
     return archive.parent / PARTS / f"{archive.stem}.node{node}.h5"
 
 
-def write_index(archive: Path, groups: Sequence[tuple[int, ...]], nodes: Sequence[int]) -> None:
-    """Write it last, when every part is on disk. `groups` has rows of `trajectories.GROUP`."""
+def write_index(archive: Path, groups: Sequence[Heading], nodes: Sequence[int]) -> None:
+    """Write it last, when every part is on disk."""
     names = [part_of(archive, node).name for node in nodes]
     image = io.BytesIO()
     with h5py.File(image, "w") as file:
-        file.attrs["format"] = trajectories.FORMAT
-        file["groups"] = np.array(groups, trajectories.GROUP)
+        trajectories.write_headings(file, groups)
         file[PARTS] = np.frombuffer(json.dumps(names).encode(), "u1")
     files.write_bytes(archive, image.getvalue())
 
@@ -73,13 +74,12 @@ def list_groups(archive: Path) -> list[Listed]:
     """In the order of their positions."""
     # Some sites refuse HDF5's own locks, which it does not take on a file that is open already.
     with _reading(archive), archive.open("rb") as opened, h5py.File(opened, "r") as file:
-        files.check_format(archive, int(file.attrs["format"]), trajectories.FORMAT)
-        table = file["groups"][()]
-        paths = [archive] * len(table)
+        headings = trajectories.read_headings(file, archive)
+        paths = [archive] * len(headings)
         if PARTS in file:
             names = json.loads(file[PARTS][()].tobytes())
             paths = [archive.parent / PARTS / name for name in names]
-    return list(map(Listed, table["row"].tolist(), table["samples"].tolist(), paths))
+    return list(map(Listed, headings, paths))
 
 
 def read_file(path: Path) -> dict[int, Group]:
@@ -92,7 +92,11 @@ def read_archive(archive: Path) -> list[Group]:
     listed = list_groups(archive)
     held = {path: read_file(path) for path in dict.fromkeys(each.file for each in listed)}
     with _reading(archive):
-        return [held[each.file][position] for position, each in enumerate(listed)]
+        groups = [held[each.file][position] for position, each in enumerate(listed)]
+    # In an older run only the archive's name tells a held-out set.
+    for group in groups:
+        group.set_name = group.set_name or set_of(archive)
+    return groups
 
 
 def set_of(archive: Path) -> str:
@@ -104,7 +108,7 @@ def read_groups(archives: Iterable[Path]) -> Iterator[list[StoredSample]]:
     """The samples of each group in these archives."""
     for path in archives:
         for group in read_archive(path):
-            yield [StoredSample(group, n, set_of(path)) for n in range(len(group.samples))]
+            yield [StoredSample(group, n) for n in range(len(group.samples))]
 
 
 def read_samples(archives: Iterable[Path]) -> Iterator[dict[str, Any]]:

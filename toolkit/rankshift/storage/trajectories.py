@@ -14,7 +14,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from rankshift.samples.group import Group
+from rankshift.samples.group import Group, Heading
 from rankshift.samples.sample import Sample
 from rankshift.samples.sequence import IDS, LOGPROBS, TRAINED, VERSION, TokenSequence
 from rankshift.storage.files import check_format
@@ -33,7 +33,17 @@ _SAMPLE = np.dtype([("length", "<i8"), ("text_bytes", "<i8"), ("reward", "<f8"),
 _SEQUENCE = np.dtype([("sample", "<i8"), ("length", "<i8")])
 _TOKEN = np.dtype([("id", "<i4"), ("logprob", "<f4")])
 # Every dataset but these has a value for each token. So a new column needs no new format.
-_NOT_COLUMNS = ("groups", "samples", "sequences", "prompt_ids", "tokens", "notes", "lost", "text")
+_NOT_COLUMNS = (
+    "groups",
+    "sets",
+    "samples",
+    "sequences",
+    "prompt_ids",
+    "tokens",
+    "notes",
+    "lost",
+    "text",
+)
 
 
 def encode(groups: Sequence[Group]) -> bytes:
@@ -41,8 +51,7 @@ def encode(groups: Sequence[Group]) -> bytes:
     texts = [sample.text.encode() for sample in samples]
     image = io.BytesIO()
     with h5py.File(image, "w") as file:
-        file.attrs["format"] = FORMAT
-        file["groups"] = np.array(list(map(_group_row, groups)), GROUP)
+        write_headings(file, [group.heading for group in groups])
         file["samples"] = np.array(list(map(_sample_row, samples, texts)), _SAMPLE)
         if any(len(sample.sequences) > 1 for sample in samples):
             rows = [(n, len(each)) for n, sample in enumerate(samples) for each in sample.sequences]
@@ -57,9 +66,19 @@ def encode(groups: Sequence[Group]) -> bytes:
     return image.getvalue()
 
 
-def _group_row(group: Group) -> tuple[int, ...]:
-    sizes = (len(group.prompt_ids), len(group.samples))
-    return (group.step, group.position, group.row, group.version, *sizes)
+def write_headings(file: h5py.File, headings: Sequence[Heading]) -> None:
+    """Write the format and the list of groups, with which an image and an index both begin."""
+    file.attrs["format"] = FORMAT
+    file["groups"] = np.array([each[:-1] for each in headings], GROUP)
+    if any(each.set_name for each in headings):
+        file["sets"] = _as_bytes([each.set_name for each in headings])
+
+
+def read_headings(file: h5py.File, origin: Path) -> list[Heading]:
+    check_format(origin, int(file.attrs["format"]), FORMAT)
+    rows = file["groups"][()].tolist()
+    names = _read_json(file, "sets") or [""] * len(rows)
+    return [Heading._make((*row, name)) for row, name in zip(rows, names, strict=True)]
 
 
 def _sample_row(sample: Sample, text: bytes) -> tuple[int, int, float, bool]:
@@ -87,13 +106,15 @@ def _as_bytes(value: Any) -> np.ndarray:
 
 def decode(image: bytes, origin: Path = Path("a group")) -> list[Group]:
     with h5py.File(io.BytesIO(image), "r") as file:
-        check_format(origin, int(file.attrs["format"]), FORMAT)
+        headings = read_headings(file, origin)
         samples = _read_samples(file)
         prompt_ids = file["prompt_ids"][()]
         groups = []
-        for step, position, row, version, length, count in file["groups"][()].tolist():
+        for step, position, row, version, length, count, name in headings:
             own = list(islice(samples, count))
-            groups.append(Group(step, position, row, version, prompt_ids[:length], own))
+            groups.append(
+                Group(step, position, row, version, prompt_ids[:length], own, set_name=name)
+            )
             prompt_ids = prompt_ids[length:]
         # The first formats have no notes.
         for group, (prompt, notes) in zip(groups, _read_json(file, "notes"), strict=False):

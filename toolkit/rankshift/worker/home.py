@@ -1,7 +1,7 @@
 """A rank as the home of groups: it runs their episodes and their scorers, and keeps them."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
 from functools import partial
 
 from rankshift.algorithm.presets import Algorithm
@@ -12,8 +12,10 @@ from rankshift.comm.messages import Left
 from rankshift.comm.node_store import NodeStore
 from rankshift.comm.world import World
 from rankshift.config import Config
-from rankshift.episodes.kinds import make_episodes
+from rankshift.config.views import TASK_KEYS, build_for_sets
+from rankshift.episodes.kinds import make_episode
 from rankshift.episodes.runner import EpisodeRunner
+from rankshift.episodes.sampler import Episode
 from rankshift.schedule.messages import Tick
 from rankshift.scoring.pipeline import ScoringPipeline
 from rankshift.scoring.rewards import RewardFunctions
@@ -31,24 +33,32 @@ class Home:
         self,
         config: Config,
         code: Code,
-        chat_format: ChatFormat,
-        on_device: Sequence[Scorer],
+        formats: Mapping[str, ChatFormat],
+        on_device: Mapping[str, Sequence[Scorer]],
         cut: Cut,
         world: World,
         mail: WorkerMail,
         store: NodeStore,
         failures: Failures,
     ) -> None:
+        """`formats` and `on_device` have each set's, by the keys of `config.views`."""
         self._mail = mail
         self._processes = ExitStack()
         self._is_stopped = False
         # Time-outs can follow one another for long, and this shows the hub that it is no stall.
         on_timeout = partial(mail.send, Tick())
-        on_cpu: list[Scorer] = [Texts(chat_format.tokenizer)]
-        self._rewards = None
+        on_cpu: dict[str, list[Scorer]] = {
+            key: [Texts(each.tokenizer)] for key, each in formats.items()
+        }
+
+        def start_rewards(_: str, view: Config) -> RewardFunctions:
+            return self._processes.enter_context(closing(RewardFunctions(view, code, on_timeout)))
+
+        rewards = {}
         if not config.rollout.replay_from:
-            self._rewards = RewardFunctions(config, code, on_timeout)
-            on_cpu.append(self._rewards)
+            rewards = build_for_sets(config, TASK_KEYS, start_rewards)
+        for key, functions in rewards.items():
+            on_cpu[key].append(functions)
         algorithm = Algorithm.of(config, code)
         self.scoring = ScoringPipeline(
             config, algorithm, cut, on_cpu, on_device, store, mail.send, failures
@@ -56,22 +66,26 @@ class Home:
         self.runner = EpisodeRunner(
             rank=world.rank,
             engine_number=world.rank // config.rollout.tensor_parallel,
-            chat_format=chat_format,
+            formats=formats,
             store=store,
             send=mail.send,
             score=self.scoring.submit,
             failures=failures,
             same_bits=config.repeats_rollout,
         )
-        self.runner.episodes = make_episodes(
-            config,
-            code,
-            self._processes,
-            wants_snapshots=lambda: bool(self._rewards and self._rewards.wants_snapshots()),
-            on_timeout=on_timeout,
-            on_crowded=self.runner.note_crowded,
-        )
-        is_awaited = config.has_turns or world.nodes > 1
+
+        def start_episode(key: str, view: Config) -> Episode:
+            return make_episode(
+                view,
+                code,
+                self._processes,
+                wants_snapshots=lambda: rewards[key].wants_snapshots(),
+                on_timeout=on_timeout,
+                on_crowded=self.runner.note_crowded,
+            )
+
+        self.runner.episodes = build_for_sets(config, TASK_KEYS, start_episode)
+        is_awaited = config.any_set_has_turns or world.nodes > 1
         self._server = Server(mail, store, self.runner, failures, is_awaited)
 
     def open(self) -> None:
@@ -94,6 +108,4 @@ class Home:
         self.runner.stop()
         self.scoring.stop()
         self._processes.close()
-        if self._rewards:
-            self._rewards.close()
         self.scoring.close()

@@ -8,8 +8,7 @@ from functools import partial
 from typing import Protocol, TypeVar, cast
 
 from rankshift.algorithm.presets import Algorithm
-from rankshift.chat.format import ChatFormat
-from rankshift.chat.tokenizer import Tokenizer
+from rankshift.chat.sets import formats_of_sets
 from rankshift.comm.cell import Cell
 from rankshift.comm.failure import Failures
 from rankshift.comm.mail import WorkerMail
@@ -130,7 +129,9 @@ class Job:
         serves_both_roles = is_all_torch and self.start.training.shards == 1
         self.model = Model(inputs.model, dtype, self._device, serves_both_roles, config)
         self._note_progress()
-        self.tokenizer = Tokenizer(inputs.model, config, inputs.tool_schemas)
+        self._formats = formats_of_sets(config, inputs.model, inputs.tool_schemas)
+        # For what all sets have in common, such as the context's length.
+        self.tokenizer = next(iter(self._formats.values())).tokenizer
         scoring_models = {
             name: Model(each, dtype, self._device, classifies=name != TEACHER)
             for name, each in inputs.frozen.items()
@@ -191,10 +192,8 @@ class Job:
     def _build_rollout(self) -> None:
         config = self.config
         rollout = config.rollout
-        chat_format = ChatFormat(self.tokenizer)
-        stop_ids = chat_format.stop_ids_with_tools() if config.has_agents else chat_format.stop_ids
-        if rollout.ignore_eos:
-            stop_ids = frozenset()
+        chat_format = next(iter(self._formats.values()))
+        stop_ids = frozenset() if rollout.ignore_eos else chat_format.stop_ids
         engine = cast(RolloutEngine, NoEngine())
         if not config.is_supervised:
             make_engine = pkgutil.resolve_name(rollout.traits.adapter)
@@ -208,7 +207,7 @@ class Job:
         self.home = Home(
             config,
             self.start.inputs.code,
-            chat_format,
+            self._formats,
             self._device_scorers,
             self._cut,
             self.world,

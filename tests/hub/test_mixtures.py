@@ -1,0 +1,130 @@
+"""Jobs that train on several sets, each with its own rewards and its own kind of episode."""
+
+import json
+from collections import Counter
+from pathlib import Path
+from statistics import fmean
+
+import pytest
+
+import jobs
+import tiny
+
+CHECKSUM = f"{tiny.REWARDS}:checksum"
+
+
+def save_rows(path, column, count, **others):
+    rows = [{column: f"{path.stem} {number}", **others} for number in range(count)]
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+@pytest.fixture(scope="module")
+def mixture(make_config, tmp_path_factory):
+    """Gives the config of a mixture: plain text, chats with a tool, and a set that comes later."""
+    folder = tmp_path_factory.mktemp("sets")
+    judge = str(tiny.save_classifier("llama", folder / "judge"))
+    sums = {
+        "path": save_rows(folder / "sums.jsonl", "question", 3, flat=False),
+        "prompt_column": "question",
+        "system_prompt": "Use the tool.",
+        "tools": {"functions": f"{tiny.TOOLS}:add", "processes": 1},
+        "rewards": {"function": CHECKSUM, "name": "summed", "weight": 2},
+    }
+    sets = {
+        "text": {"path": save_rows(folder / "text.jsonl", "prompt", 7, flat=False), "weight": 2},
+        "sums": sums,
+        "later": {
+            "path": save_rows(folder / "later.jsonl", "prompt", 4),
+            "weight": {1: 0, 2: 3},
+            "rewards": {"model": judge},
+        },
+    }
+    held_out = {"sums": sums | {"max_prompts": 2}, "text": {"path": sets["text"]["path"]}}
+
+    def make(*overrides):
+        schedule = json.dumps(sets).replace('"1":', "1:").replace('"2":', "2:")
+        return make_config(
+            f"data.sets={schedule}",
+            f"eval={json.dumps({'sets': held_out, 'max_prompts': 1})}",
+            "tools.max_turns=2",
+            "rollout={prompts_per_step: 6, max_new_tokens: 80}",
+            "reproducible=true",
+            "ranks.threads=1",
+            *overrides,
+            model="tools",
+        )
+
+    return make
+
+
+@pytest.fixture(scope="module")
+def runs(mixture):
+    """One mixture on one worker, and on three: resumed, replayed, and branched."""
+    alone = mixture("checkpoint={every: 2, keep: 2}")
+    stopped = mixture("steps=2")
+    resumed = mixture(f"output={stopped.output}")
+    replay = mixture("eval=null", f"rollout.replay_from={alone.output}")
+    branch = mixture(
+        f"checkpoint.start_from={jobs.checkpoint(alone, 2)}",
+        "eval=null",
+        "data.sets.sums.weight=4",
+        "data.sets.later.weight=0",
+    )
+    jobs.run_together(1, [alone, stopped, branch])
+    jobs.run_together(3, [resumed, replay])
+    return {"alone": alone, "resumed": resumed, "replay": replay, "branch": branch}
+
+
+def rows_of(config, name, steps=range(4)):
+    found = [each for each in jobs.samples(config) if each["sample"] == each["sequence"] == 0]
+    return [each["row"] for each in found if each["set"] == name and each["step"] in steps]
+
+
+def test_a_mixture_has_the_same_bits_on_three_workers_after_a_resume(runs):
+    assert jobs.learned(runs["resumed"]) == jobs.learned(runs["alone"])
+
+
+def test_each_set_has_its_own_prompts_tools_and_rewards(runs):
+    for kind in ("step", "eval"):
+        samples = jobs.samples(runs["alone"], kind)
+        for each in samples:
+            name = each["set"]
+            assert f"{name} {each['row']}" in each["prompt"]
+            assert ("[can]add[system]Use the tool." in each["prompt"]) == (name == "sums")
+            ((reward, score),) = each["rewards"].items()
+            assert reward == {"text": "checksum", "sums": "summed", "later": "judge"}[name]
+            assert each["reward"] == score * (2 if name == "sums" else 1)
+        turns = Counter()
+        for each in samples:
+            own = [turn for turn in each.get("turns", []) if turn["by"] == "model"]
+            turns[each["set"]] = max(turns[each["set"]], len(own))
+        assert +turns == {"sums": 2}
+
+
+def test_the_metrics_of_a_set_are_those_of_its_samples(runs):
+    lines = jobs.metrics(runs["alone"])
+    assert [line["sets/later/share"] for line in lines] == [0, 0, 0.5, 0.5]
+    assert [line["sets/text/weight"] for line in lines] == [2 / 3, 2 / 3, 1 / 3, 1 / 3]
+    assert [line["sets/sums/epoch"] for line in lines] == [2 / 3, 4 / 3, 5 / 3, 2]
+    for step, line in enumerate(lines):
+        samples = [each for each in jobs.samples(runs["alone"]) if each["step"] == step]
+        for name in {each["set"] for each in samples}:
+            rewards = [each["reward"] for each in samples if each["set"] == name]
+            assert line[f"sets/{name}/reward"] == pytest.approx(fmean(rewards))
+        assert "sets/sums/tools/call_frequency" in line
+        assert "sets/text/tools/call_frequency" not in line
+    evaluation = json.loads(Path(runs["alone"].output, "eval.jsonl").read_text().splitlines()[0])
+    assert {"eval_sums_rewards/summed/mean", "eval_text_rewards/checksum/mean"} <= evaluation.keys()
+
+
+def test_a_replay_keeps_each_group_in_its_set(runs):
+    assert jobs.samples(runs["replay"]) == jobs.samples(runs["alone"])
+    assert jobs.learned(runs["replay"])[0] == jobs.learned(runs["alone"])[0]
+    assert [line["sets/later/share"] for line in jobs.metrics(runs["replay"])] == [0, 0, 0.5, 0.5]
+
+
+def test_a_branch_with_other_weights_goes_on_in_each_set_where_its_parent_was(runs):
+    assert rows_of(runs["branch"], "text") == rows_of(runs["alone"], "text", (2, 3))
+    assert rows_of(runs["branch"], "sums")[:2] == rows_of(runs["alone"], "sums", (2, 3))
+    assert len(rows_of(runs["branch"], "sums")) == 8
