@@ -196,7 +196,9 @@ import sys, threading, time
 from rankshift.sandbox import Sandbox, SandboxConfig
 sandbox = Sandbox(SandboxConfig(**{make().settings.model_dump()}))
 argv = [sys.executable, "-S", "-c", {WITH_A_STRAY!r}, "300"]
-threading.Thread(target=lambda: sandbox.start(argv, variables=dict(MARK="{mark}"))).start()
+kept = []
+start = lambda: kept.append(sandbox.start(argv, variables=dict(MARK="{mark}")))
+threading.Thread(target=start).start()
 time.sleep(300)
 """
     variables = os.environ | {"TMPDIR": str(folders)}

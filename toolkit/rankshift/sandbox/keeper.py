@@ -1,16 +1,22 @@
-"""Stands outside one sandbox, to start it, watch its limits, and clear it away.
+"""A keeper stands outside one sandbox, to start it, watch its limits, and clear it away.
 
-It outlives a rank that is killed, for just long enough to do that. Its one argument is the
-descriptor of a file, which holds its orders and gets its report. Each sandbox pays for its start,
-so it imports little, and nothing of rankshift.
+It outlives a rank that is killed, for just long enough to do that. Starting Python would double a
+sandbox's cost, so this program forks a keeper for each request that comes to its stdin. It imports
+little, and nothing of rankshift.
 """
 
-import _signal as signal  # type: ignore[import-not-found]  # `signal` takes 5 ms to import
 import ctypes
 import marshal
 import os
+import select
+import signal
+import socket
 import sys
 import time
+from contextlib import suppress
+
+RULES = 3
+"""The descriptor on which a program starts with its runtime's rules."""
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_SECCOMP = 22
@@ -22,7 +28,7 @@ _NO_ROOT = 1
 _LANDLOCK_RESTRICT_SELF = 446
 _CAPABILITIES_VERSION = 0x20080522
 _ADDR_NO_RANDOMIZE = 0x0040000
-_KERNELS_LIMITS = {signal.SIGXFSZ: "memory", signal.SIGXCPU: "time"}
+_KERNELS_LIMITS: dict[int, str] = {signal.SIGXFSZ: "memory", signal.SIGXCPU: "time"}
 _FIRST_PAUSE_S = 0.02
 _LONGEST_PAUSE_S = 0.25
 # An empty file costs an inode, and the time to count it.
@@ -36,9 +42,8 @@ class Orders:
 
     argv: list[str]
     variables: dict[str, str]
-    ruleset: int | None
     filter: bytes
-    parent: int
+    """With a filter, the rules are a Landlock ruleset, and the keeper applies both."""
     work: str
     writable: list[str]
     own_folder: str
@@ -56,21 +61,24 @@ def prctl(option: int, *arguments: int) -> None:
     checked(libc.prctl(option, *map(ctypes.c_ulong, padded)))
 
 
-def restrict(ruleset: int, rules: bytes) -> None:
+def restrict(rules: bytes) -> None:
     """Put this process under a Landlock ruleset and a seccomp filter, without root's powers."""
     prctl(_PR_SET_NO_NEW_PRIVS, 1)
     if os.getuid() == 0:
         # Root would ask for them again at each program, which also makes addresses random.
         libc.prctl(_PR_SET_SECUREBITS, _NO_ROOT)
     checked(libc.capset((ctypes.c_uint32 * 2)(_CAPABILITIES_VERSION), (ctypes.c_uint32 * 6)()))
-    checked(libc.syscall(_LANDLOCK_RESTRICT_SELF, ruleset, 0))
-    os.close(ruleset)
+    checked(libc.syscall(_LANDLOCK_RESTRICT_SELF, RULES, 0))
+    os.close(RULES)
     instructions = ctypes.create_string_buffer(rules, len(rules))
     program = (ctypes.c_size_t * 2)(len(rules) // 8, ctypes.addressof(instructions))
     prctl(_PR_SET_SECCOMP, _FILTER_MODE, ctypes.addressof(program))
 
 
-def become_the_program(orders: Orders) -> None:
+def become_the_program(orders: Orders, streams: list[int]) -> None:
+    for number, stream in enumerate(streams):
+        os.dup2(stream, number)
+    os.closerange(len(streams), max(streams) + 1)
     os.setsid()
     prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     # Python prints an object's address, and orders sets by it. Both must be the same in each run.
@@ -84,8 +92,8 @@ def become_the_program(orders: Orders) -> None:
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     os.chdir(orders.work)
-    if orders.ruleset is not None:
-        restrict(orders.ruleset, orders.filter)
+    if orders.filter:
+        restrict(orders.filter)
     os.execve(orders.argv[0], orders.argv, orders.variables)
 
 
@@ -154,42 +162,44 @@ def exit_code_of(program: int) -> int | None:
             return None
 
 
-def watch(program: int, orders: Orders) -> tuple[int, str | None]:
+def watch(program: int, orders: Orders, line: socket.socket) -> tuple[int, str | None]:
     """Wait until the program ends or must be ended. Returns its exit code, and the limit passed."""
     killed = 128 + signal.SIGKILL
+    signals, wakeup = os.pipe2(os.O_NONBLOCK)
+    signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
     began = time.monotonic()
     next_look = began + _FIRST_PAUSE_S
-    while os.getppid() == orders.parent:
-        pause_s = max(0, next_look - time.monotonic())
-        received = signal.sigtimedwait([signal.SIGCHLD, signal.SIGHUP], pause_s)
+    while True:
         code = exit_code_of(program)
         if code is not None:
             return code, _KERNELS_LIMITS.get(code - 128)
-        if received and received.si_signo == signal.SIGHUP:
-            break
+        ready, _, _ = select.select([line, signals], [], [], max(0, next_look - time.monotonic()))
+        # The rank has hung up, or has died.
+        if line in ready:
+            return killed, None
+        if ready:
+            os.read(signals, 2**16)
         if time.monotonic() >= next_look:
             limit = passed_limit(orders)
             if limit:
                 return killed, limit
             now = time.monotonic()
             next_look = now + min(_LONGEST_PAUSE_S, _FIRST_PAUSE_S + (now - began) / 10)
-    return killed, None
 
 
 def end_all() -> None:
     """Kill every process below this one. An orphan becomes its child, so none gets away."""
     while True:
         for pid in descendants():
-            try:
+            with suppress(OSError):
                 os.kill(pid, signal.SIGKILL)
-            except OSError:
-                continue
         try:
             while os.waitpid(-1, os.WNOHANG)[0]:
                 pass
         except ChildProcessError:
             return
-        signal.sigtimedwait([signal.SIGCHLD], _FIRST_PAUSE_S)
+        time.sleep(0.001)
 
 
 def remove(folder: str) -> None:
@@ -212,30 +222,49 @@ def is_interrupted(code: int) -> bool:
     return signal.SIGTERM in received or (signal.SIGUSR2 in received and code != 0)
 
 
-def main(descriptor: int) -> None:
-    os.set_inheritable(descriptor, False)
+def keep(line: socket.socket, streams: list[int]) -> None:
+    """Take orders from the line, run their program on these descriptors, and report on the line."""
     orders = Orders()
-    vars(orders).update(marshal.loads(os.pread(descriptor, os.fstat(descriptor).st_size, 0)))
-    os.ftruncate(descriptor, 0)
+    vars(orders).update(marshal.load(line.makefile("rb")))
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     prctl(_PR_SET_CHILD_SUBREAPER, 1)
-    program = os.fork()
-    if not program:
-        try:
-            become_the_program(orders)
-        except OSError as error:
-            print(error, file=sys.stderr, flush=True)
-        finally:
-            os._exit(1)
-    # The two outputs stay open, so that their end tells the rank that all is cleared away.
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     try:
-        code, limit = watch(program, orders)
+        program = os.fork()
+        if not program:
+            try:
+                become_the_program(orders, streams)
+            except (OSError, ValueError) as error:
+                print(error, file=sys.stderr, flush=True)
+            finally:
+                os._exit(1)
+        # The two outputs stay open, so that their end tells the rank that all is cleared away.
+        os.close(streams[0])
+        code, limit = watch(program, orders, line)
     finally:
         end_all()
         remove(orders.own_folder)
-    os.pwrite(descriptor, marshal.dumps((code, limit, is_interrupted(code))), 0)
+    line.sendall(marshal.dumps((code, limit, is_interrupted(code))))
+
+
+def main() -> None:
+    requests = socket.socket(fileno=0)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while True:
+        _, descriptors, _, _ = socket.recv_fds(requests, 1, maxfds=5)
+        if not descriptors:
+            return
+        # Without a keeper the rank finds its line closed, and says so.
+        with suppress(OSError):
+            if not os.fork():
+                try:
+                    os.dup2(1, 0)
+                    os.set_inheritable(descriptors[0], False)
+                    keep(socket.socket(fileno=descriptors[0]), descriptors[1:])
+                finally:
+                    os._exit(0)
+        for descriptor in descriptors:
+            os.close(descriptor)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
-    os._exit(0)
+    main()

@@ -4,24 +4,26 @@ import marshal
 import os
 import selectors
 import signal
+import socket
 import subprocess
 import sys
-import tempfile
 import threading
 import time
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from pathlib import Path
-from typing import IO, Any, Literal
+from functools import cache
+from typing import Any, Literal
 
 from rankshift.errors import UnsupportedError
+from rankshift.sandbox import keeper
+from rankshift.sandbox.visible import python_variables
 
 STARTED = "sandbox-started"
 """A line on stderr that comes just before the program's own. What precedes it is the runtime's."""
 
 Limit = Literal["time", "memory", "processes", "output"]
 
-_KEEPER = str(Path(__file__).with_name("keeper.py"))
-_FOR_THE_KEEPER = (signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
+_FOR_THE_JOB = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
 
 
 class SandboxError(UnsupportedError):
@@ -44,48 +46,41 @@ class Running:
     """One thread may wait for it, and any may kill it."""
 
     def __init__(
-        self,
-        orders: dict[str, Any],
-        stdin: IO[bytes] | int,
-        descriptors: list[int],
-        output_bytes: int,
+        self, orders: dict[str, Any], stdin: int, rules: int | None, output_bytes: int
     ) -> None:
-        """Start a keeper with these orders. It inherits `descriptors`."""
+        """Give these orders to a new keeper. The program is killed once nothing refers to this."""
         self._room = output_bytes + len(STARTED) + 1
         self._lock = threading.Lock()
         self._is_killed = False
+        self._report = b""
         self._result: Result | None = None
-        self._report = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        self._report.write(marshal.dumps(orders))
-        # The keeper inherits the mask, and takes these signals only when it asks for them.
-        earlier = signal.pthread_sigmask(signal.SIG_BLOCK, _FOR_THE_KEEPER)
-        try:
-            self._keeper = subprocess.Popen(
-                [sys.executable, "-I", "-S", _KEEPER, str(self._report.fileno())],
-                stdin=stdin,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                pass_fds=[self._report.fileno(), *descriptors],
-                start_new_session=True,
-            )
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
+        with ExitStack() as stack:
+            self._line, keepers_end = socket.socketpair()
+            # The user's code may have set a default time-out, which makes sockets non-blocking.
+            self._line.setblocking(True)
+            keepers_end.setblocking(True)
+            theirs = [stack.enter_context(keepers_end).fileno(), stdin]
+            self._outputs = []
+            for _ in ("stdout", "stderr"):
+                source, sink = os.pipe()
+                self._outputs.append(os.fdopen(source, "rb", buffering=0))
+                stack.callback(os.close, sink)
+                theirs.append(sink)
+            _ask_for_a_keeper(theirs if rules is None else [*theirs, rules])
+        self._line.sendall(marshal.dumps(orders))
 
     def wait(self, timeout_seconds: float | None = None) -> Result:
         """Read what the program prints until it ends, and end it after this many seconds."""
         if self._result:
             return self._result
-        assert self._keeper.stdout and self._keeper.stderr
-        with self._report, self._keeper.stdout as stdout, self._keeper.stderr as stderr:
+        with self._outputs[0] as stdout, self._outputs[1] as stderr:
             printed = {stdout.fileno(): bytearray(), stderr.fileno(): bytearray()}
             try:
                 limit = self._read(printed, timeout_seconds)
             finally:
                 self._end()
-            self._report.seek(0)
-            report = self._report.read()
         texts = [each.decode(errors="replace") for each in printed.values()]
-        self._result = self._conclude(report, texts[0], texts[1], limit)
+        self._result = self._conclude(texts[0], texts[1], limit)
         return self._result
 
     def kill(self) -> None:
@@ -94,9 +89,10 @@ class Running:
         self._end()
 
     def _end(self) -> None:
-        with self._lock:
-            self._keeper.send_signal(signal.SIGHUP)
-            self._keeper.wait()
+        # A line that is closed has given its report.
+        with self._lock, suppress(OSError), self._line:
+            self._line.shutdown(socket.SHUT_WR)
+            self._report = self._line.recv(2**10)
 
     def _read(self, printed: dict[int, bytearray], timeout_seconds: float | None) -> Limit | None:
         """Fill `printed` from its pipes until the keeper has gone, or a limit is passed."""
@@ -121,12 +117,42 @@ class Running:
                         selector.unregister(key.fd)
         return None
 
-    def _conclude(self, report: bytes, stdout: str, stderr: str, limit: Limit | None) -> Result:
+    def _conclude(self, stdout: str, stderr: str, limit: Limit | None) -> Result:
         runtimes_words, mark, own_words = stderr.partition(f"{STARTED}\n")
-        if self._keeper.returncode:
-            raise SandboxError(f"its keeper ended with status {self._keeper.returncode}. {stderr}")
-        exit_code, keepers_limit, is_interrupted = marshal.loads(report)
+        if not self._report:
+            raise SandboxError("a sandbox's keeper was killed, or the node has no room for one.")
+        exit_code, keepers_limit, is_interrupted = marshal.loads(self._report)
         if not (mark or limit or is_interrupted or self._is_killed):
             cause = " ".join(runtimes_words.split())[-300:]
             raise SandboxError(cause or f"it ended with status {exit_code} as it started")
         return Result(exit_code, stdout, own_words, keepers_limit or limit, is_interrupted)
+
+
+def _ask_for_a_keeper(descriptors: list[int]) -> None:
+    try:
+        socket.send_fds(_keepers_parent()[0], [b"?"], descriptors)
+    except ConnectionError:
+        _keepers_parent.cache_clear()
+        socket.send_fds(_keepers_parent()[0], [b"?"], descriptors)
+
+
+@cache
+def _keepers_parent() -> tuple[socket.socket, subprocess.Popen[bytes]]:
+    """Start the process that forks keepers. It ends when the socket to it closes."""
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    theirs.setblocking(True)
+    # It inherits the mask, so that the signals to a job leave it and its keepers alone.
+    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, _FOR_THE_JOB)
+    try:
+        process = subprocess.Popen(
+            [sys.executable, "-I", "-S", keeper.__file__],
+            stdin=theirs.fileno(),
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            env=python_variables(),
+            start_new_session=True,
+        )
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
+        theirs.close()
+    return ours, process

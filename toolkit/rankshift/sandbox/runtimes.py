@@ -6,11 +6,13 @@ import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
 from rankshift.sandbox import landlock, seccomp
+from rankshift.sandbox.keeper import RULES
 from rankshift.sandbox.visible import SYSTEM, is_within, outermost, python_paths
 
 WORK = "work"
@@ -52,8 +54,8 @@ class Launch:
 
     argv: list[str]
     variables: dict[str, str]
-    descriptors: list[int] = field(default_factory=list)
-    ruleset: int | None = None
+    rules: int | None = None
+    """A descriptor, which the program gets as `RULES`."""
     filter: bytes = b""
 
 
@@ -70,17 +72,17 @@ def _bubblewrap(request: Request) -> Launch:
     rules.write(seccomp.for_namespaces())
     rules.seek(0)
     command = [_program("bwrap"), "--unshare-all", "--unshare-user", "--die-with-parent"]
-    command += ["--cap-drop", "ALL", "--seccomp", str(rules.fileno()), "--hostname", "sandbox"]
+    command += ["--cap-drop", "ALL", "--seccomp", str(RULES), "--hostname", "sandbox"]
     command += ["--proc", "/proc", "--dev", "/dev"]
     for source, target in _writable_mounts(request):
         command += ["--bind", source, target]
-    for source, target in _read_only_mounts(request, _all_readable(request)):
+    for source, target in _read_only_mounts(request, _all_readable(*request.read_only)):
         command += ["--ro-bind", source, target]
     for target in ("/proc", "/dev", "/"):
         command += ["--remount-ro", target]
     command += ["--chdir", _WORK_INSIDE, "--", *_with_relay(request, sys.executable)]
     variables = {"PATH": _HOST_PATH, "HOME": _WORK_INSIDE, "TMPDIR": "/tmp"} | request.variables
-    return Launch(command, variables, [rules.fileno()])
+    return Launch(command, variables, rules.fileno())
 
 
 def _apptainer(request: Request) -> Launch:
@@ -110,13 +112,13 @@ def _apptainer(request: Request) -> Launch:
 
 
 def _landlock(request: Request) -> Launch:
-    readable = [*_all_readable(request), "/proc/cpuinfo", "/proc/meminfo"]
+    readable = [*_all_readable(*request.read_only), "/proc/cpuinfo", "/proc/meminfo"]
     writable = [str(request.folder / WORK), str(request.folder / TEMPORARY), *_DEVICES]
     port = request.endpoint.port if request.endpoint else None
     ruleset = landlock.ruleset(readable, writable, port)
     request.opened.callback(os.close, ruleset)
     rules = seccomp.for_landlock(bool(port), landlock.version() >= landlock.SCOPES_SIGNALS)
-    return Launch(request.argv, _unconfined(request).variables, [ruleset], ruleset, rules)
+    return Launch(request.argv, _unconfined(request).variables, ruleset, rules)
 
 
 def _unconfined(request: Request) -> Launch:
@@ -140,8 +142,10 @@ def _program(*names: str) -> str:
     raise OSError(f"{names[0]} is not on PATH")
 
 
-def _all_readable(request: Request) -> list[str]:
-    return outermost([*SYSTEM, *python_paths(), *request.read_only])
+@lru_cache(maxsize=16)
+def _all_readable(*read_only: str) -> list[str]:
+    """Looking up so many paths is slow on a cluster's file system."""
+    return outermost([*SYSTEM, *python_paths(), *read_only])
 
 
 def _writable_mounts(request: Request) -> list[tuple[str, str]]:

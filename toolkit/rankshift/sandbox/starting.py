@@ -121,6 +121,8 @@ class Sandbox:
         """
         if isinstance(argv, str) or not argv:
             raise ValueError(f"argv must be a list such as ['python3', 'main.py'], not {argv!r}.")
+        if any("\0" in str(word) for word in argv):
+            raise ValueError("argv must be free of null characters.")
         name = self.runtime
         program = _Program(argv, files, stdin, variables, read_only, endpoint, cpu_seconds)
         try:
@@ -165,8 +167,10 @@ class Sandbox:
                 opened=opened,
             )
             launch = runtime.launch(request)
-            orders = vars(launch) | {
-                "parent": os.getpid(),
+            orders = {
+                "argv": launch.argv,
+                "variables": launch.variables,
+                "filter": launch.filter,
                 "work": str(folder / WORK),
                 "writable": [str(folder / WORK), str(folder / TEMPORARY)],
                 "own_folder": str(folder),
@@ -175,7 +179,7 @@ class Sandbox:
             }
             source = _as_descriptor(program.stdin, folder, opened)
             output_bytes = int(settings.max_output_mib * 2**20)
-            running = Running(orders, source, launch.descriptors, output_bytes)
+            running = Running(orders, source, launch.rules, output_bytes)
             on_failure.pop_all()
         return running
 

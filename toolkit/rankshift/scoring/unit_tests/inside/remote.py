@@ -7,40 +7,37 @@ it is, and the other side gets a `Remote`, which equals nothing else.
 from __future__ import annotations
 
 import builtins
+import importlib
 import json
 import os
 import sys
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import date, datetime, time, timedelta
-from decimal import Decimal
-from fractions import Fraction
-from typing import Any
 
-# For each type: how to take a value apart, and how to build it from those parts.
-_COPIED: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
-    list: (list, list),
-    tuple: (list, tuple),
-    set: (list, set),
-    frozenset: (list, frozenset),
-    deque: (list, deque),
-    dict: (lambda value: value.items(), dict),
-    bytes: (lambda value: [value.hex()], lambda parts: bytes.fromhex(*parts)),
-    bytearray: (lambda value: [value.hex()], lambda parts: bytearray.fromhex(*parts)),
-    complex: (lambda value: [value.real, value.imag], lambda parts: complex(*parts)),
-    range: (lambda value: [value.start, value.stop, value.step], lambda parts: range(*parts)),
-    Decimal: (lambda value: [str(value)], lambda parts: Decimal(*parts)),
-    Fraction: (lambda value: [str(value)], lambda parts: Fraction(*parts)),
-    datetime: (lambda value: [value.isoformat()], lambda parts: datetime.fromisoformat(*parts)),
-    date: (lambda value: [value.isoformat()], lambda parts: date.fromisoformat(*parts)),
-    time: (lambda value: [value.isoformat()], lambda parts: time.fromisoformat(*parts)),
-    timedelta: (
-        lambda value: [value.days, value.seconds, value.microseconds],
-        lambda parts: timedelta(*parts),
-    ),
+# Importing `typing` would add a tenth to each test's time.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+# For each type that is copied: the arguments that build a value again.
+_COPIED: dict[str, Callable[[Any], list[Any]]] = {
+    "builtins.tuple": lambda value: [list(value)],
+    "builtins.set": lambda value: [list(value)],
+    "builtins.frozenset": lambda value: [list(value)],
+    "collections.deque": lambda value: [list(value)],
+    "builtins.dict": lambda value: [[list(item) for item in value.items()]],
+    "builtins.bytes": lambda value: [value.decode("latin-1"), "latin-1"],
+    "builtins.bytearray": lambda value: [bytes(value)],
+    "builtins.complex": lambda value: [value.real, value.imag],
+    "builtins.range": lambda value: [value.start, value.stop, value.step],
+    "decimal.Decimal": lambda value: [str(value)],
+    "fractions.Fraction": lambda value: [str(value)],
+    "datetime.date": lambda value: [value.year, value.month, value.day],
+    "datetime.time": lambda value: [value.hour, value.minute, value.second, value.microsecond],
+    "datetime.datetime": lambda value: [*value.timetuple()[:6], value.microsecond, value.tzinfo],
+    "datetime.timedelta": lambda value: [value.days, value.seconds, value.microseconds],
+    "datetime.timezone": lambda value: [value.utcoffset(None)],
 }
-_BUILDERS = {kind.__name__: build for kind, (_, build) in _COPIED.items()}
 
 
 def call(function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
@@ -133,9 +130,12 @@ class Peer:
             return value
         if isinstance(value, Remote):
             return ["yours", value._remote_number]
-        for kind, (parts_of, _) in _COPIED.items():
-            if isinstance(value, kind):
-                return [kind.__name__, [self._encode(part) for part in parts_of(value)]]
+        if isinstance(value, list):
+            return ["list", [self._encode(each) for each in value]]
+        for base in type(value).__mro__:
+            kind = f"{base.__module__}.{base.__name__}"
+            if kind in _COPIED:
+                return [kind, [self._encode(each) for each in _COPIED[kind](value)]]
         if type(value).__module__ == "numpy" and hasattr(value, "ndim"):
             plain = self._encode(value.tolist())
             return ["array", plain] if value.ndim else plain
@@ -151,8 +151,14 @@ class Peer:
         if kind == "mine":
             return self._borrowed.setdefault(content, Remote(self, content))
         if kind == "array":
-            return __import__("numpy").array(self._decode(content))
-        return _BUILDERS[kind]([self._decode(part) for part in content])
+            return importlib.import_module("numpy").array(self._decode(content))
+        parts = [self._decode(each) for each in content]
+        if kind == "list":
+            return parts
+        if kind not in _COPIED:
+            raise TypeError(f"{kind} is not copied")
+        module, _, name = kind.partition(".")
+        return getattr(importlib.import_module(module), name)(*parts)
 
 
 def _error(names: list[str], message: str) -> Exception:

@@ -5,15 +5,13 @@ from __future__ import annotations
 import ast
 import builtins
 import importlib
-import inspect
 import os
 import random
 import sys
 from contextlib import suppress
-from types import ModuleType
-from typing import Any
+from types import FunctionType, ModuleType
 
-from remote import Peer, call
+from remote import Peer, Remote, call
 
 _MODULES = {name: name for name in getattr(sys, "stdlib_module_names", ("math", "re", "sys"))}
 _MODULES.update(np="numpy", numpy="numpy", pytest="pytest")
@@ -34,14 +32,14 @@ def bound_names(nodes: list[ast.AST]) -> set[str]:
     return names
 
 
-def borrowed_names(tree: ast.Module, solution: Any) -> dict[str, Any]:
+def borrowed_names(tree: ast.Module, solution: Remote) -> dict[str, object]:
     """Find what the tests use and do not define. The code cannot replace `abs` or `math` there."""
     nodes = list(ast.walk(tree))
     used = {node.id for node in nodes if isinstance(node, ast.Name)}
     free = used - bound_names(nodes)
     owners = [node.value for node in nodes if isinstance(node, ast.Attribute)]
     modules = {owner.id for owner in owners if isinstance(owner, ast.Name)} & free & set(_MODULES)
-    found = {name: importlib.import_module(_MODULES[name]) for name in modules}
+    found: dict[str, object] = {name: importlib.import_module(_MODULES[name]) for name in modules}
     wanted = used - modules - set(vars(builtins))
     imports = any(isinstance(node, (ast.Import, ast.ImportFrom)) for node in nodes)
     if not (wanted & free or imports):
@@ -56,17 +54,17 @@ def borrowed_names(tree: ast.Module, solution: Any) -> dict[str, Any]:
 def run_definitions(tests: ModuleType, called: set[str]) -> None:
     """Run the tests that are only defined, as pytest or unittest would find them."""
     for name, value in list(vars(tests).items()):
-        if name in called or not (inspect.isfunction(value) or inspect.isclass(value)):
+        if name in called or not isinstance(value, (FunctionType, type)):
             continue
         if value.__module__ != tests.__name__:
             continue
-        if inspect.isfunction(value) and name.startswith("test"):
+        if isinstance(value, FunctionType) and name.startswith("test"):
             value()
         elif hasattr(value, "failureException"):
             unittest = sys.modules["unittest"]
             suite = unittest.defaultTestLoader.loadTestsFromTestCase(value)
             assert suite.run(unittest.TestResult()).wasSuccessful()
-        elif name.startswith("Test"):
+        elif isinstance(value, type) and name.startswith("Test"):
             for method in dir(value):
                 if method.startswith("test"):
                     getattr(value(), method)()
