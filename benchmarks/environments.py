@@ -15,7 +15,7 @@ from statistics import mean, median
 
 from slow_tools import TEMPLATE
 
-KEYS, STEPS, LAG = 1000, 16, 3
+KEYS, STEPS, LAG, TURNS = 1000, 16, 3, 4
 
 
 class Table:
@@ -64,6 +64,25 @@ def rate_while_full(run: dict) -> float:
     return run["samples"] / STEPS * (STEPS - 2 * LAG - 2) / (ends[-LAG - 2] - ends[LAG]) * 1e6
 
 
+def config_in(root: Path) -> dict:
+    """Write the data into this folder, which has the model."""
+    (root / "data.csv").write_text("prompt\n" + "".join(f"Look up {n}.\n" for n in range(99)))
+    return {
+        "steps": STEPS,
+        "model": {"name": f"{root}/model"},
+        "data": {"path": f"{root}/data.csv"},
+        "rewards": f"{Path(__file__).with_name('slow_tools.py')}:checksum",
+        "tools": {"environment": f"{__file__}:Table", "max_turns": TURNS, "processes": 128},
+        "rollout": {
+            "order": "first_done",
+            "prompts_per_step": 16,
+            "max_new_tokens": 128,
+            "lag": LAG,
+        },
+        "ranks": {"workers": 2, "threads": 1},
+    }
+
+
 def main() -> None:
     # Not at the top, because helpers import this file.
     import measure
@@ -73,21 +92,7 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         write_model((root := Path(scratch)) / "model")
-        (root / "data.csv").write_text("prompt\n" + "".join(f"Look up {n}.\n" for n in range(99)))
-        config = {
-            "steps": STEPS,
-            "model": {"name": f"{root}/model"},
-            "data": {"path": f"{root}/data.csv"},
-            "rewards": f"{Path(__file__).with_name('slow_tools.py')}:checksum",
-            "tools": {"environment": f"{__file__}:Table", "max_turns": 4, "processes": 128},
-            "rollout": {
-                "order": "first_done",
-                "prompts_per_step": 16,
-                "max_new_tokens": 128,
-                "lag": LAG,
-            },
-            "ranks": {"workers": 2, "threads": 1},
-        }
+        config = config_in(root)
         runs = [measure.run_rankshift(config) for _ in range(args.repeats)]
     full = median(map(rate_while_full, runs))
     whole = median(run["samples"] / run["wall_seconds"] for run in runs)

@@ -108,6 +108,11 @@ def test_the_example_of_a_game_is_learned(tmp_path):
     assert first < 0.3 < 0.8 < last
 
 
+def test_the_example_of_an_agent_is_learned(tmp_path):
+    first, last = curve_of("agent", "reward", tmp_path)
+    assert first < 0.3 < 0.7 < last
+
+
 def test_the_example_of_a_teacher_halves_its_kl(tmp_path):
     first, last = curve_of("distil", "teacher_kl", tmp_path)
     assert last < first / 2

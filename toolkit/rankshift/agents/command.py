@@ -59,6 +59,10 @@ class CommandAgent:
         self._live: dict[sandbox.Running, threading.Event] = {}
         self._is_stopped = False
 
+    def warm_up(self, key: str) -> None:
+        """Try the runtimes once, and not in each of the first episodes."""
+        assert self._sandbox.runtime
+
     def start(self, columns: dict[str, Any], key: str, seed: int) -> Run:
         running = self._sandbox.start(
             self._argv,

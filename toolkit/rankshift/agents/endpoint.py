@@ -69,7 +69,7 @@ class _Client:
 
 
 class Endpoint:
-    """It serves in the event loop of its first `start`, whose thread alone may call `serving`."""
+    """It serves in the event loop of `start`, whose thread alone may call `serving`."""
 
     def __init__(self, socket_path: Path | None = None) -> None:
         """It also listens on that Unix socket, for agents whose network is cut."""
@@ -82,9 +82,8 @@ class Endpoint:
         self._starting: asyncio.Task[web.AppRunner] | None = None
 
     async def start(self) -> None:
-        if self._starting is None:
-            self._starting = asyncio.create_task(self._listen())
-        await asyncio.shield(self._starting)
+        self._starting = asyncio.create_task(self._listen())
+        await self._starting
 
     @contextmanager
     def serving(self, episode: Answering) -> Iterator[str]:

@@ -17,6 +17,9 @@ class FunctionAgent:
         self._base_url = base_url
         self._processes = EnvProcesses(agent_service(settings), code)
 
+    def warm_up(self, key: str) -> None:
+        self._processes.parent.ask("warm_up", self._base_url, key)
+
     def start(self, columns: dict[str, Any], key: str, seed: int) -> Run:
         process = self._processes.start()
         wait = partial(self._call, process, columns, key, seed)

@@ -8,6 +8,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from rankshift.agents.variables import sdk_variables, without_proxy
+from rankshift.agents.warm_up import call_with_each_sdk
 from rankshift.config.agents import AgentConfig
 from rankshift.data.rows import Row
 from rankshift.errors import InputError, JobError
@@ -56,6 +57,9 @@ class HostedAgent(Forking):
         for name in self._arguments:
             if name in (*_OURS, *columns) or not self._function.accepted({name: None}):
                 raise InputError(f"agent.args has {name}, which {self._path} cannot get from it.")
+
+    def warm_up(self, base_url: str, api_key: str) -> None:
+        call_with_each_sdk(base_url, api_key)
 
     def fork(self, pipe: Connection) -> int:
         pid = super().fork(pipe)

@@ -13,6 +13,7 @@ from rankshift.agents.endpoint import Answering, Endpoint
 from rankshift.agents.function import FunctionAgent
 from rankshift.agents.hosted import columns_of
 from rankshift.agents.runs import Program, Scores
+from rankshift.agents.warm_up import NoModel
 from rankshift.config import Config
 from rankshift.errors import JobError
 from rankshift.samples.task import Task
@@ -27,6 +28,7 @@ class LiveAgents:
         self._resources = ExitStack()
         self._threads = ThreadPoolExecutor(_MOST_THREADS)
         self._is_closed = False
+        self._preparing: asyncio.Task[None] | None = None
         self._program: Program
         if config.agent.function:
             self._endpoint = self._resources.enter_context(closing(Endpoint()))
@@ -44,7 +46,9 @@ class LiveAgents:
         self, task: Task, seed: int, episode: Answering
     ) -> AsyncIterator[asyncio.Future[Scores]]:
         """Start an agent. Its key and its processes end with the block."""
-        await self._endpoint.start()
+        if self._preparing is None:
+            self._preparing = asyncio.create_task(self._prepare())
+        await asyncio.shield(self._preparing)
         loop = asyncio.get_running_loop()
         columns = columns_of(task.row, task.prompt)
         with self._endpoint.serving(episode) as key:
@@ -57,6 +61,12 @@ class LiveAgents:
                 if self._is_closed:
                     raise JobError("the job is ending.")
                 await loop.run_in_executor(self._threads, run.end)
+
+    async def _prepare(self) -> None:
+        await self._endpoint.start()
+        with self._endpoint.serving(NoModel()) as key:
+            loop = asyncio.get_running_loop()
+            await loop.run_in_executor(self._threads, self._program.warm_up, key)
 
     def close(self) -> None:
         """Agents that are under way fail."""

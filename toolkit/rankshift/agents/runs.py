@@ -24,6 +24,9 @@ class Run(NamedTuple):
 
 
 class Program(Protocol):
+    def warm_up(self, key: str) -> None:
+        """It is called before any `start`, with a key whose calls are answered at once."""
+
     def start(self, columns: dict[str, Any], key: str, seed: int) -> Run: ...
 
     def stop(self) -> None:
