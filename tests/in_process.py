@@ -1,6 +1,7 @@
 """Drives the engines and the trainer in the test's own process."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -55,8 +56,14 @@ def make_trainer(model, config, reference=None):
     return trainer
 
 
+def as_text(ids):
+    return "".join(chr(0x100 + token) for token in ids)
+
+
 def make_engine(model, temperature=1.0, ends=tiny.EOS_IDS):
-    return TorchEngine(model, RolloutConfig(temperature=temperature), frozenset(ends))
+    return TorchEngine(
+        model, RolloutConfig(temperature=temperature), frozenset(ends), decode=as_text
+    )
 
 
 def request(position, prompt_length, samples=4, limit=45):
@@ -79,6 +86,18 @@ def generate(engine, requests, steps_apart=0):
         samples = [Sample([one.as_sequence()], one.ended) for one in completions]
         groups.append(group_of(each.prompt_ids, samples))
     return groups
+
+
+def check_stop_texts(engine):
+    """A sample with a stop text is the start of the one without, and its neighbours go on."""
+    asked = request(0, 5, samples=24)
+    free = [ids_of(sample) for sample in generate(engine, [asked])[0].samples]
+    longest = max(free, key=len)
+    stop = as_text(longest[6:9])
+    stopped = generate(engine, [replace(asked, stop=(stop,))])[0].samples
+    assert len(longest) > 16
+    for whole, sample in zip(free, stopped, strict=True):
+        assert ids_of(sample) == (whole[:16] if whole is longest else whole)
 
 
 def plain(group):

@@ -14,6 +14,7 @@ import tiny
 from groups import group_of, ids_of, sample_of
 from in_process import (
     check_cached_logprobs,
+    check_stop_texts,
     count_logits,
     count_rows,
     expected_gradient,
@@ -99,6 +100,10 @@ def test_any_micro_batch_size_and_trainer_count_gives_one_gradient(
             trainer.accumulate([group])
     found = gradient_of(trainers, models[0], tokens=3 * 132)
     assert reference.distance(found, expected_gradient(tiny_model(), uneven_groups)) < 1e-5
+
+
+def test_a_sample_ends_soon_after_a_stop_text(tiny_model):
+    check_stop_texts(make_engine(load(tiny_model())))
 
 
 def test_training_reads_a_prompt_once_and_makes_logits_in_bounded_chunks(

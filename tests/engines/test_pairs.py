@@ -50,6 +50,15 @@ CASES = {
         *LORA,
         "steps=3",
     ),
+    "vLLM, an agent": (
+        "tools",
+        VLLM,
+        *RESIZING,
+        f"agent={{function: {jobs.TESTS}/own_work/own_agents.py:of_every_kind}}",
+        "agent.args.kind=committee",
+        "rollout={prompts_per_step: 3, max_new_tokens: 80}",
+        "steps=2",
+    ),
     # Last, since vLLM's CPU build starts no other engine in a process that has imported numba.
     "vLLM, replay, n-grams": (
         "wide_tied",
@@ -83,6 +92,7 @@ def test_each_step_has_the_gradient_of_one_process_and_samples_of_the_right_vers
     steps, versions = reference.replay(config, samples)
     reference.check_run(config, steps, versions, tolerance=1e-4, sampler_tolerance=1e-3)
     shards = config.train.shards
+    assert not any("lost" in sample for sample in samples)
     if shards == "auto":
         jobs.check_script(config, [2, 1, 3, 2])
     else:

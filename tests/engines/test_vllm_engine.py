@@ -10,7 +10,15 @@ import torch
 
 import reference
 import tiny
-from in_process import check_cached_logprobs, generate, load, plain, request
+from in_process import (
+    as_text,
+    check_cached_logprobs,
+    check_stop_texts,
+    generate,
+    load,
+    plain,
+    request,
+)
 from rankshift import InputError, JobError
 from rankshift.config.learning import RolloutConfig
 from rankshift.device import Device
@@ -29,7 +37,7 @@ def served(tiny_model):
 
     folder, config = tiny_model("wide_tied"), RolloutConfig(engine="vllm", temperature=1.3)
     model = load(folder)
-    engine = VllmEngine(model, config, frozenset(tiny.EOS_IDS), gpu_share=0.8)
+    engine = VllmEngine(model, config, frozenset(tiny.EOS_IDS), gpu_share=0.8, decode=as_text)
     yield engine, model
     engine.close()
 
@@ -56,6 +64,12 @@ def sampled(engine, model, requests):
         expected = reference.logprobs(model, sample, 1.3)
         assert sample["logprobs"] == pytest.approx(expected.tolist(), abs=1e-3)
     return [tuple(sample["completion_ids"]) for sample in samples]
+
+
+def test_a_sample_ends_soon_after_a_stop_text(served, version):
+    engine, _ = served
+    engine.load(version()[0])
+    check_stop_texts(engine)
 
 
 def test_one_system_prompt_across_three_versions_never_hits_older_weights(

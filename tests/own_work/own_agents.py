@@ -93,7 +93,7 @@ async def committee(client, prompt):
 def of_every_kind(base_url, api_key, prompt, kind):
     if kind == "committee":
         client = openai.AsyncOpenAI(base_url=base_url, api_key=api_key)
-        asyncio.run(committee(client, prompt))
+        asyncio.run(committee(client, str(prompt)[-30:]))
         return None
     sdk, _, stream = kind.partition(" ")
     if sdk == "openai":
