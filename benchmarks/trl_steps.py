@@ -23,7 +23,7 @@ class Stopwatch(TrainerCallback):
         self.seconds = time.perf_counter() - self.start
 
 
-def train(rank: int, config_path: str, processes: int, micro_batch: int, result_path: str) -> None:
+def join_the_others(rank: int, processes: int, result_path: str) -> None:
     if processes > 1:
         # The ranks meet through a file, where torchrun would listen on every interface.
         torch.distributed.init_process_group(
@@ -31,6 +31,10 @@ def train(rank: int, config_path: str, processes: int, micro_batch: int, result_
         )
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1")
         os.environ.update(WORLD_SIZE=str(processes), LOCAL_WORLD_SIZE=str(processes))
+
+
+def train(rank: int, config_path: str, processes: int, micro_batch: int, result_path: str) -> None:
+    join_the_others(rank, processes, result_path)
     config = json.loads(Path(config_path).read_text())
     rollout = config["rollout"]
     samples = rollout["prompts_per_step"] * rollout["samples_per_prompt"]
