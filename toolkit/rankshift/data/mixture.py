@@ -1,4 +1,9 @@
-"""How many prompts of each training set a step has. It follows from the weights and the step."""
+"""How many prompts of each training set a step has. It follows from the weights and the step.
+
+Rounding each set's running total would keep it near its share of the whole run. But with three
+sets or more, a stretch of steps could then be off by nearly two prompts. So each prompt goes to
+the set that is furthest behind, among those that the stretches of `WINDOW` steps allow.
+"""
 
 import math
 import threading
@@ -16,12 +21,14 @@ class Mixture:
     def __init__(self, weights: Mapping[str, Weight], prompts_per_step: int) -> None:
         self._weights = weights
         self._prompts = prompts_per_step
-        none = [0] * len(weights)
-        self._dealt = [none]
-        """For each step, how many prompts of each set the steps before it have."""
-        self._owed: list[list[float]] = [[0.0] * len(weights)]
-        """The same, if prompts could be divided."""
+        self._dealt = {name: [0] for name in weights}
+        """For each set and step, how many of its prompts the steps before have."""
+        self._owed = {name: [0.0] for name in weights}
+        """The same, if prompts could be divided. It runs a window ahead."""
+        self._steps = 0
         self._lock = threading.Lock()
+        for step in range(WINDOW - 1):
+            self._owe(step)
 
     def shares(self, step: int) -> dict[str, float]:
         """Return each set's part of the sum of the weights at this step."""
@@ -32,9 +39,10 @@ class Mixture:
     def before(self, step: int) -> dict[str, int]:
         """Count the prompts of each set in the steps before this one."""
         with self._lock:
-            while len(self._dealt) <= step:
-                self._deal_next_step()
-        return dict(zip(self._weights, self._dealt[step], strict=True))
+            while self._steps < step:
+                self._deal(self._steps)
+                self._steps += 1
+        return {name: dealt[step] for name, dealt in self._dealt.items()}
 
     def places(self, step: int) -> list[tuple[str, int]]:
         """For each place of a step: its set, and how many of that set's prompts came before it.
@@ -48,44 +56,39 @@ class Mixture:
             spread += [((number + 0.5) / count, name, first + number) for number in range(count)]
         return [(name, number) for _, name, number in sorted(spread)]
 
-    def _deal_next_step(self) -> None:
-        """Give each place to the set that is furthest behind, as far as the windows allow."""
-        step = len(self._dealt) - 1
-        while len(self._owed) <= step + WINDOW:
-            shares = self.shares(len(self._owed) - 1).values()
-            pairs = zip(self._owed[-1], shares, strict=True)
-            self._owed.append([owed + self._prompts * share for owed, share in pairs])
-        counts = self._dealt[step].copy()
-        owed = self._owed[step + 1]
-        # For each set that has any weight: its totals for the windows that hold this step.
-        totals = {
-            index: [self._total_at(step + 1 + ahead, index) for ahead in range(WINDOW)]
-            for index, share in enumerate(self.shares(step).values())
-            if share
-        }
-        for left in range(self._prompts, 0, -1):
-            chosen = max(
-                self._most_urgent(totals, counts, left),
-                key=lambda index: (counts[index] < min(totals[index]), owed[index] - counts[index]),
-            )
-            counts[chosen] += 1
-        self._dealt.append(counts)
+    def _owe(self, step: int) -> None:
+        for name, share in self.shares(step).items():
+            self._owed[name].append(self._owed[name][step] + self._prompts * share)
 
-    def _most_urgent(
-        self, totals: dict[int, list[float]], counts: list[int], left: int
-    ) -> list[int]:
-        """List the sets that lack prompts in the first window with none to spare, or else all."""
-        for ahead in range(WINDOW):
-            lacking = {
-                index: math.floor(own[ahead]) - counts[index] for index, own in totals.items()
-            }
-            short = [index for index in lacking if lacking[index] > 0]
-            if sum(lacking[index] for index in short) >= left + ahead * self._prompts:
-                return short
-        return list(totals)
+    def _deal(self, step: int) -> None:
+        self._owe(step + WINDOW - 1)
+        shares = {name: share for name, share in self.shares(step).items() if share}
+        bounds = {name: self._bounds(name, step) for name in shares}
+        totals = {name: dealt[step] for name, dealt in self._dealt.items()}
+        # Only the last few prompts of a step are in doubt.
+        for name, share in shares.items():
+            totals[name] += max(0, int(self._prompts * share) - 1)
 
-    def _total_at(self, end: int, index: int) -> float:
-        """The total that a set must have before step `end`, to make the window up to it exact."""
-        start = max(0, end - WINDOW)
-        in_window = self._owed[end][index] - self._owed[start][index]
-        return self._dealt[start][index] + round(in_window, 6)
+        def claim(name: str) -> tuple[bool, bool, float]:
+            least, most = bounds[name]
+            behind = self._owed[name][step + 1] - totals[name]
+            return totals[name] < most, totals[name] < least, behind
+
+        for _ in range((step + 1) * self._prompts - sum(totals.values())):
+            totals[max(shares, key=claim)] += 1
+        for name, total in totals.items():
+            self._dealt[name].append(total)
+
+    def _bounds(self, name: str, step: int) -> tuple[int, int]:
+        """Return the least and the most that a set may have in all, after this step."""
+        owed = self._owed[name]
+        exact = []
+        due_now = []
+        # Each window that holds this step asks for an exact total at its end.
+        for end in range(step + 1, step + WINDOW + 1):
+            start = max(0, end - WINDOW)
+            exact.append(self._dealt[name][start] + round(owed[end] - owed[start], 6))
+            # With no weight between here and that end, the set cannot make up for a lack.
+            if owed[end] == owed[step + 1]:
+                due_now.append(exact[-1])
+        return math.floor(max(due_now)), math.ceil(min(exact))
