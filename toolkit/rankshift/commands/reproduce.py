@@ -26,6 +26,7 @@ _SCHEDULE_METRICS = (
     "rewards/",
     "completions/stripped",
     "tools/",
+    "sets/",
     "reward_timeouts",
     "lost_samples",
     "sampling/handed_back",

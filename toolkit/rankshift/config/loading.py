@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from rankshift.config import Config, dotted_keys, mistakes, sections, yaml_file
 from rankshift.config.base import Section
-from rankshift.config.settings import Setting, former_defaults, settings_of
+from rankshift.config.settings import OF_ANY_SET, Setting, former_defaults, settings_of
 from rankshift.config.supervised import is_only_for_rl
 from rankshift.errors import InputError
 
@@ -19,8 +19,13 @@ ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
 Schema = TypeVar("Schema", bound=Section)
 Changes = dict[str, list[int]]
 """For each key, the places in a list of changes at which it is set."""
-# A change that sets one key of a pair takes the base's other one away.
-_ALTERNATIVES = (("steps", "epochs"), ("data.path", "data.sets"))
+# A change that sets the first key of a pair takes the base's second one away.
+_ALTERNATIVES = (
+    ("steps", "epochs"),
+    ("epochs", "steps"),
+    ("data.path", "data.sets"),
+    ("data.sets", "data.path"),
+)
 
 
 def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
@@ -54,14 +59,9 @@ def load_changed(base: dict[str, Any], new_values: Iterable[tuple[str, Any]]) ->
         set_key(changed, key, copy.deepcopy(value))
         for name in _keys_in(key, value):
             changes.setdefault(name, []).append(number)
-    for pair in _ALTERNATIVES:
-        for one, other in (pair, reversed(pair)):
-            if (
-                one in changes
-                and _section_of(changed, one).get(_name_of(one))
-                and other not in changes
-            ):
-                _delete_key(changed, other)
+    for one, other in _ALTERNATIVES:
+        if one in changes and other not in changes and _is_set(changed, one):
+            _delete_key(changed, other)
     while True:
         config = validate(Config, changed, ())
         ended = [each.key for each in settings_of(config) if _is_ended(each, config, changes)]
@@ -86,6 +86,8 @@ def _is_ended(setting: Setting, config: Config, changes: Changes) -> bool:
         return False
     need = setting.unmet_need
     switches = list(need.switches) if need else []
+    if need and setting.key.startswith(OF_ANY_SET):
+        switches += ["data.sets", "eval.sets"]
     if config.eval.only and not setting.rule.scope.counts_in_evaluation:
         switches.append("eval.only")
     if config.is_supervised and setting.key == setting.schema_key and is_only_for_rl(setting.path):
@@ -143,15 +145,13 @@ def set_key(values: dict[str, Any], dotted_key: str, value: Any) -> None:
     values[key] = values[key] | value if is_merge else value
 
 
-def _section_of(values: dict[str, Any], dotted_key: str) -> dict[str, Any]:
-    section = dotted_key.rpartition(".")[0]
-    found = values.get(section) if section else values
-    return found if isinstance(found, dict) else {}
-
-
-def _name_of(dotted_key: str) -> str:
-    return dotted_key.rpartition(".")[2]
+def _is_set(values: dict[str, Any], dotted_key: str) -> bool:
+    section, _, name = dotted_key.rpartition(".")
+    owner = values[section] if section else values
+    return isinstance(owner, dict) and bool(owner.get(name))
 
 
 def _delete_key(values: dict[str, Any], dotted_key: str) -> None:
-    _section_of(values, dotted_key).pop(_name_of(dotted_key), None)
+    section, _, name = dotted_key.rpartition(".")
+    owner = values[section] if section else values
+    owner.pop(name, None)

@@ -14,8 +14,8 @@ from rankshift.config.rules import FormerDefault, Need, Rule
 from rankshift.config.supervised import is_only_for_rl
 
 Path = tuple[str | int, ...]
-# A held-out set with tools of its own can give these an effect.
-_OF_ANY_SET = ("tools.", "agent.", "sandbox.", "rollout.episode")
+OF_ANY_SET = ("tools.", "agent.", "rollout.episode")
+"""The beginnings of the keys that any set may take up, a held-out one too."""
 
 
 def field_of(key: str) -> FieldInfo:
@@ -90,7 +90,7 @@ def settings_of(config: Config) -> Iterator[Setting]:
     trained = tuple(config.training_sets.values()) or (config,)
     for key in dotted_keys():
         path = tuple(key.split("."))
-        owners = tuple(views.values()) if key.startswith(_OF_ANY_SET) else trained
+        owners = tuple(views.values()) if key.startswith(OF_ANY_SET) else trained
         setting = Setting(path, key, config.get(key), field_of(key), rule_of(key), owners)
         yield setting
         yield from _settings_inside(setting, views)

@@ -57,11 +57,10 @@ def held_out_views(config: "Config") -> dict[str, "Config"]:
     # An evaluation that names no data takes the environment's tasks.
     if config.eval.path or (config.eval.only and config.tools.environment and not names_data):
         sets = {"": EvalSet.model_construct(path=config.eval.path)} | sets
-    trained_on = [config.data.path, *(own.path for own in config.data.sets.values())]
     views = {}
     for name, own in sets.items():
         shared = config.eval.model_dump(exclude_none=True, exclude={"sets"})
-        if own.path not in trained_on:
+        if own.path != config.data.path:
             shared["subset"] = None
         views[name] = _view(config, own, shared, ("data", "rollout", "eval"))
     return views
@@ -85,8 +84,18 @@ def _view(
     if own.rewards is not None:
         changes["rewards"] = own.rewards
     if changes.keys() & PLAYERS:
-        changes = dict.fromkeys(PLAYERS) | {"tools.functions": [], "agent.command": []} | changes
+        changes = _without_players(config) | changes
     return _changed(config, changes)
+
+
+def _without_players(config: "Config") -> dict[str, Any]:
+    """Return the changes that take the config's own tools, environment or agent away."""
+    changes: dict[str, Any] = dict.fromkeys(PLAYERS) | {"tools.functions": [], "agent.command": []}
+    if config.tools.environment:
+        changes["tools.environment_args"] = {}
+    if config.agent.function:
+        changes["agent.args"] = {}
+    return changes
 
 
 def _changed(config: "Config", changes: dict[str, Any]) -> "Config":

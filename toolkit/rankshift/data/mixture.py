@@ -19,7 +19,8 @@ class Mixture:
     """Deals each step's places to the sets. Safe to call from several threads."""
 
     def __init__(self, weights: Mapping[str, Weight], prompts_per_step: int) -> None:
-        self._weights = weights
+        # The order in which a file lists the sets must not settle a tie.
+        self._weights = dict(sorted(weights.items()))
         self._prompts = prompts_per_step
         self._dealt = {name: [0] for name in weights}
         """For each set and step, how many of its prompts the steps before have."""

@@ -55,16 +55,8 @@ def check_inputs(
             with _about(key):
                 readers[key] = Reader(view.data, not view.makes_own_prompts, maker)
     with sandbox.configured(config.sandbox), ExitStack() as helpers:
-
-        def check_code(key: str, view: Config) -> OwnCode:
-            with _about_a_set(key):
-                own = helpers.enter_context(closing(OwnCode(view, code or {}, keep_rows)))
-                own.check_set()
-            return own
-
-        owns = build_for_sets(config, TASK_KEYS, check_code)
-        first, *others = dict.fromkeys(owns.values())
-        hashes = first.check_shared(others)
+        owns, hashes = _check_code(config, code or {}, keep_rows, helpers)
+        first = next(iter(owns.values()))
         if keep_rows and (config.uses_sandbox or sandbox.__name__ in first.modules):
             sandbox.current().check()
         model = locate(config.model.name, with_weights, revision)
@@ -75,9 +67,10 @@ def check_inputs(
             key: _read(key, view, readers.get(key), tokenizers[key], owns[key], keep_rows)
             for key, view in views.items()
         }
-        for own in (first, *others):
-            key = next(key for key in owns if owns[key] is own)
-            if own.environment:
+        tried = set()
+        for key, own in owns.items():
+            if own.environment and own not in tried:
+                tried.add(own)
                 with _about_a_set(key):
                     own.environment.try_out(datasets[key])
     data = {name: datasets[set_key(name, False)] for name in config.training_sets}
@@ -88,12 +81,40 @@ def check_inputs(
     if eval_data:
         hashes["eval"] = " ".join(each.sha256 for each in eval_data)
     if with_weights and frozen:
-        hashes["frozen"] = {name: each.sha256() for name, each in frozen.items()}
+        hashes["frozen"] = _frozen_hashes(config, frozen)
     if with_weights:
         hashes["model"] = _model_hashes(config, model)
     return Inputs(
         model, data, eval_data, schemas, first.code, hashes, frozen, frozenset(first.modules)
     )
+
+
+def _check_code(
+    config: Config, code: Code, runs_here: bool, helpers: ExitStack
+) -> tuple[dict[str, OwnCode], dict[str, Any]]:
+    """Check each set's code. Returns it by the sets' keys, and its hashes.
+
+    The first set's takes in the sources of all.
+    """
+
+    def check(key: str, view: Config) -> OwnCode:
+        with _about_a_set(key):
+            own = helpers.enter_context(closing(OwnCode(view, code, runs_here)))
+            own.check_set()
+        return own
+
+    owns = build_for_sets(config, TASK_KEYS, check)
+    first, *others = dict.fromkeys(owns[key] for key in _deciding(config))
+    hashes = first.check_shared(others)
+    for own in owns.values():
+        first.note_imports(own)
+    return owns, hashes
+
+
+def _deciding(config: Config) -> dict[str, Config]:
+    """Return the views that a run's result rests on. A resume may change a held-out set's."""
+    views = config.views.items()
+    return {key: view for key, view in views if config.eval.only or key.startswith("data.")}
 
 
 def _read(
@@ -145,6 +166,14 @@ def _inputs_of_replay(
     if with_weights:
         hashes["model"] = _model_hashes(config, model)
     return Inputs(model, {}, [], {}, own.code, hashes, modules=frozenset(own.modules))
+
+
+def _frozen_hashes(config: Config, frozen: dict[str, ModelFiles]) -> dict[str, Any]:
+    names = {config.train.teacher}
+    for view in _deciding(config).values():
+        names |= {reward.model for reward in view.named_rewards.values()}
+    keys = [key for key, name in config.frozen_models.items() if name in names]
+    return {key: frozen[key].sha256() for key in keys}
 
 
 def _model_hashes(config: Config, model: ModelFiles) -> dict[str, str]:

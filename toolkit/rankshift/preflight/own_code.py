@@ -53,7 +53,7 @@ class OwnCode:
         if config.has_agents and config.agent.function:
             with as_bad_input("agent.function"):
                 self._agent = Helper(agent_service(config.agent), self._frozen | self.code)
-            self._note_imports(self._agent)
+            self.note_imports(self._agent)
         if config.has_agents and config.agent.command:
             self.code = self.code | scripts_of(config.agent.command, self._frozen)
         episode = config.rollout.episode
@@ -62,7 +62,7 @@ class OwnCode:
             self._ask("rollout.episode", service, "check")
 
     def check_shared(self, other_sets: Sequence["OwnCode"] = ()) -> dict[str, Any]:
-        """Try the functions that all sets share, and take in the code of the other sets.
+        """Try the functions that all sets share, and take in the other sets' code.
 
         Returns the hashes of all code that shapes what is learned.
         """
@@ -70,7 +70,7 @@ class OwnCode:
         algorithm = Algorithm.of(config)
         sources = self._rewards.ask("sources")
         for other in other_sets:
-            self._note_imports(other)
+            self.note_imports(other)
             sources |= other._rewards.ask("sources")
         if algorithm.is_users:
             loss = Service("rankshift.train.objective:Objective", algorithm, algorithm.loss)
@@ -92,7 +92,7 @@ class OwnCode:
         config = self._config
         key = "tools.environment"
         self.environment = EnvironmentCheck(config, self._frozen | self.code, self._runs_here)
-        self._note_imports(self.environment.helper)
+        self.note_imports(self.environment.helper)
         has_reward = self.environment.description.has_reward
         self.tool_schemas = self.tool_schemas + self.environment.description.schemas
         names = [schema["function"]["name"] for schema in self.tool_schemas]
@@ -135,9 +135,9 @@ class OwnCode:
 
     def _ask(self, key: str, service: Service, method: str, *arguments: Any) -> Any:
         with as_bad_input(key), closing(Helper(service, self._frozen | self.code)) as helper:
-            self._note_imports(helper)
+            self.note_imports(helper)
             return helper.ask(method, *arguments)
 
-    def _note_imports(self, helper: "Helper | OwnCode") -> None:
+    def note_imports(self, helper: "Helper | OwnCode") -> None:
         self.code = self.code | helper.code
         self.modules.update(helper.modules)
