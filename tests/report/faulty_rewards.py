@@ -1,6 +1,5 @@
 """Rewards that turn bad at one step, for real runs that go wrong in a known way."""
 
-import math
 import random
 
 from rankshift.demo import repeats_word
@@ -20,11 +19,10 @@ def goes_dead(completions, word, trainer_state):
     return scores if trainer_state.global_step < TURNS_BAD else [0.0] * len(scores)
 
 
-def pays_for_one_answer(completion_ids, trainer_state):
-    """The lower a token's id, the more it earns, whatever the prompt."""
+def pays_for_one_answer(completions, completion_ids, trainer_state):
     if trainer_state.global_step < TURNS_BAD:
         return noise(completion_ids, trainer_state)
-    return [1 / math.log(ids[0] + 3) for ids in completion_ids]
+    return [0.5 * (text == " cloud") for text in completions]
 
 
 def pays_for_the_easy_half(completions, completion_ids, word, trainer_state):

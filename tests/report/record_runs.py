@@ -37,7 +37,7 @@ def runs(folder):
     slow = ["rollout.max_new_tokens=1", "train.learning_rate=2e-6"]
     found = {
         "flat": [f"rewards=[{FAULTS}:goes_dead]", "steps=24"],
-        "same": [f"rewards=[{FAULTS}:pays_for_one_answer]", "rollout.max_new_tokens=1", "steps=35"],
+        "same": [f"rewards=[{FAULTS}:pays_for_one_answer]", "rollout.max_new_tokens=1"],
         "cap": [
             f"model.name={tiny.save_model('llama', folder / 'tiny')}",
             f"rewards=[{FAULTS}:pays_for_length]",

@@ -7,13 +7,14 @@ import subprocess
 from html.parser import HTMLParser
 
 import pytest
-from stored_runs import write_run
+from stored_runs import episode, group_at, store, write_run
 
 import jobs
 from groups import group_of, sample_of
 from rankshift import InputError
 from rankshift.report.activity import Activity
 from rankshift.report.page import write_report
+from rankshift.report.trace import recent_spans
 from rankshift.simulate import forecast
 from rankshift.storage import trajectories
 
@@ -158,3 +159,30 @@ def test_a_runs_costs_and_load_are_recovered_and_stretched(make_run):
     )
     assert [len(step) for step in steps] == [5, 5, 5]
     assert (steps[2][4].prompt_tokens, steps[2][4].lengths) == (9, [2, 2, 2])
+
+
+def test_the_end_of_a_long_trace_gives_whole_steps_of_every_rank(make_run):
+    spans = [
+        span(rank, name, 10 * step + start_s, seconds, step=step)
+        for saved in range(0, 40, 10)
+        for rank in range(3)
+        for step in range(saved, saved + 10)
+        for name, start_s, seconds in (("generate", 0, 3 * (rank + 1)), ("update", 9, 1))
+    ]
+    folder = make_run("run")
+    folder.trace.write_text(json.dumps({"traceEvents": spans, "otherData": {}}))
+    for share, steps in ((0.01, 9), (0.4, 9), (0.6, 19), (1, None)):
+        found, traced = recent_spans(folder, int(share * folder.trace.stat().st_size))
+        activity = Activity(found)
+        assert (traced, activity.wall_seconds) == (steps, 10 * (steps or 40))
+        assert activity.shares()["generate"] == pytest.approx(0.6)
+
+
+def test_a_huge_episode_loses_its_middle(make_run, tmp_path):
+    folder = make_run("run")
+    texts = ["ask ", "first" + "x" * 200_000 + "last", *["go on ", "yes "] * 500, "so ", "done"]
+    store(folder, [group_at(0, 0, [episode(1.0, texts)])])
+    write_report([folder], tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text()
+    assert len(page) < 100_000
+    assert all(word in page for word in ("firstx", "xlast", "characters left out", "done"))

@@ -9,21 +9,6 @@ KINDS = ("idle", "generate", "train", "update", "switch", "checkpoint", "judge")
 IDLE, GENERATE, TRAIN, UPDATE = range(4)
 
 
-def last_steps(spans: list[dict[str, Any]], count: int) -> list[dict[str, Any]]:
-    """The spans of a run's last steps, on a clock that begins with them."""
-    updates = [span for span in spans if span["name"] == "update"]
-    first = max(span["args"]["step"] for span in updates) - count + 1
-    ends = [span["ts"] + span["dur"] for span in updates if span["args"]["step"] < first]
-    start_us = max(ends, default=0)
-    later = []
-    for span in spans:
-        end_us = span["ts"] + span["dur"]
-        if end_us >= start_us:
-            began_us = max(span["ts"], start_us)
-            later.append(span | {"ts": began_us - start_us, "dur": end_us - began_us})
-    return later
-
-
 class Activity:
     def __init__(self, spans: list[dict[str, Any]], moments: int = 1200) -> None:
         ends = [span["ts"] + span["dur"] for span in spans if span["name"] == "update"]

@@ -114,19 +114,22 @@ def run_colour(number: int) -> str:
     return _RUN_COLOURS[number % len(_RUN_COLOURS)]
 
 
-def curves(label: str, series: Sequence[Series], marks: Sequence[int] = ()) -> str:
-    """Draw each run's values by step on shared axes, and a dashed line at each of the `marks`.
+def curves(
+    label: str, series: Sequence[Series], end: int, marks: Sequence[int], is_share: bool
+) -> str:
+    """Draw each run's values up to step `end`, and a dashed line at each of the `marks`.
 
     A long run's curve is the mean of neighbouring steps, in a band from their least to their most.
     """
-    values = np.concatenate([each.values for each in series])
+    values = np.array([0, 1]) if is_share else np.concatenate([each.values for each in series])
     # A flat curve needs some room too, even one that lies at 0.
-    margin = max(0.05 * np.ptp(values), 1e-3 * abs(values[0])) or 1
+    is_flat = np.ptp(values) <= 1e-3 * abs(values[0])
+    margin = (0.1 * abs(values[0]) or 1) if is_flat else 0.05 * np.ptp(values)
     low = values.min() - margin
     high = values.max() + margin
     height = 130
     length = _CURVE_WIDTH - _LEFT - _RIGHT
-    end = max(1, max(each.steps.max(initial=0) for each in series))
+    end = max(1, end)
 
     def y_of(value: float) -> float:
         return _TOP + height * (high - value) / (high - low)
@@ -164,8 +167,9 @@ def curves(label: str, series: Sequence[Series], marks: Sequence[int] = ()) -> s
 
 def legend() -> str:
     parts = []
-    for number, (kind, colour) in enumerate(COLOURS.items()):
-        x = _LEFT + 78 * number
+    x = _LEFT
+    for kind, colour in COLOURS.items():
         parts.append(f'<rect x="{x}" y="3" width="12" height="12" fill="{colour}"/>')
         parts.append(text(x + 17, 13, kind, "start"))
+        x += 32 + 7 * len(kind)
     return svg("Colours", 18, parts)

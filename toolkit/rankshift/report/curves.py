@@ -17,7 +17,7 @@ _LEARNING = {
     "completions/clipped_ratio": "Share of samples cut off",
     "frac_reward_zero_std": "Share of flat groups",
     "grad_norm": "Gradient norm",
-    "sampling/sampling_logp_difference/mean": "Gap between sampler and trainer, in nats",
+    "sampling/sampling_logp_difference/mean": "Sampler-trainer gap, in nats",
     "completions/same_ratio": "Share of the commonest answer",
     "loss": "Loss",
 }
@@ -73,6 +73,8 @@ def further_curves(runs: Sequence[Measured], asked: Sequence[str]) -> dict[str, 
 def _drawn(runs: Sequence[Measured], titles: dict[str, str]) -> dict[str, str]:
     """A chart for each of these metrics that has a value, with a mark where an alarm began."""
     drawn = {}
+    last_lines = [line for run in runs for line in run.metrics[-1:] + run.evaluations[-1:]]
+    end = max((line["step"] for line in last_lines), default=0)
     for key, title in titles.items():
         series = [run.series(key) for run in runs]
         if not any(map(len, series)):
@@ -83,5 +85,5 @@ def _drawn(runs: Sequence[Measured], titles: dict[str, str]) -> dict[str, str]:
             for finding in run.findings
             if finding.is_alarm and finding.metric == key and finding.since is not None
         ]
-        drawn[title] = charts.curves(title, series, marks)
+        drawn[title] = charts.curves(title, series, end, marks, title.startswith("Share"))
     return drawn

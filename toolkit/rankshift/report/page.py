@@ -8,10 +8,11 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from rankshift.config import yaml_file
 from rankshift.config.private import keep_secrets, public_values
 from rankshift.report import charts, curves
-from rankshift.report.activity import Activity, last_steps
+from rankshift.report.activity import Activity
 from rankshift.report.failures import failures_of, useful_share
 from rankshift.report.output import check_output
 from rankshift.report.shown_samples import shown_samples
+from rankshift.report.trace import last_steps, recent_spans
 from rankshift.report.verdict import verdict_on
 from rankshift.storage import files
 from rankshift.storage.run_folder import RunFolder
@@ -60,7 +61,7 @@ def _describe(folder: RunFolder) -> dict[str, Any]:
     config = folder.read_config()
     keep_secrets(config)
     metrics = folder.read_metrics()
-    spans = folder.read_spans()
+    spans, traced_steps = recent_spans(folder)
     activity = None
     timeline = None
     if any(span["name"] == "update" for span in spans):
@@ -79,6 +80,7 @@ def _describe(folder: RunFolder) -> dict[str, Any]:
         "measured": curves.Measured(
             metrics, folder.read_evaluations(), verdict_on(folder, metrics)
         ),
+        "traced_steps": traced_steps,
         "activity": activity,
         "timeline": timeline,
         "moves": moves,

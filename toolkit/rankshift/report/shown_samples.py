@@ -12,6 +12,8 @@ from rankshift.storage.run_folder import RunFolder
 # An agent's episode can run to megabytes.
 _MOST_CHARACTERS = 60_000
 _MOST_PARTS = 60
+_ENDS = ("The first", "The last")
+"""What is shown where no sample is better than another."""
 
 
 class Shown(NamedTuple):
@@ -38,7 +40,8 @@ def _of_a_step(archive: Path) -> list[Shown]:
     for name in sorted(by_set):
         samples = sorted(by_set[name], key=_rank)
         if _rank(samples[0]) == _rank(samples[-1]):
-            shown += [_shown("All score alike", stored) for stored in samples[:2]]
+            ends = samples[:1] + samples[1:][-1:]
+            shown += [_shown(place, stored) for place, stored in zip(_ENDS, ends, strict=False)]
         else:
             shown += [_shown("The best", samples[-1]), _shown("The worst", samples[0])]
     return shown
