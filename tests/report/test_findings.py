@@ -164,3 +164,26 @@ def test_a_branch_on_a_new_task_is_not_held_against_its_parent(
         manifest["config"]["rewards"] = parents_rewards
         files.write_json(parent.manifest, manifest)
     assert [each.name for each in status.of_run(folder.root).findings] == [expected]
+
+
+def test_a_mixture_is_judged_set_by_set_and_not_by_its_falling_mean():
+    """The easy set gives way to a hard one, on which nothing is earned from step 20 on."""
+    hard_share = np.linspace(0.5, 0.9, 40)
+    hard_reward = np.where(np.arange(40) < 20, 0.05, 0)
+    sets = {
+        "easy": {"share": 1 - hard_share, "reward": 1.0, "frac_reward_zero_std": 1.0},
+        "hard": {
+            "share": hard_share,
+            "reward": hard_reward,
+            "frac_reward_zero_std": hard_reward == 0,
+        },
+        "retired": {"share": 0, "weight": 0},
+    }
+    columns = {f"sets__{name}__{key}": sets[name][key] for name in sets for key in sets[name]}
+    history = made_up(reward=1 - hard_share, policy_version=np.arange(40), groups=32, **columns)
+    found = [(each.set_name, each.name, each.since) for each in findings_of(history)]
+    assert found == [
+        ("hard", "reward_falls", 20),
+        ("hard", "flat_groups", 20),
+        ("easy", "solved", 0),
+    ]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from rankshift.errors import InputError, did_you_mean
 from rankshift.report import charts
-from rankshift.report.findings import Finding, goal_of, held_out_curves
+from rankshift.report.findings import Finding, goal_of, held_out_curve, held_out_curves, set_names
 from rankshift.report.series import Line, Series
 
 # The page opens with these, and with the held-out curves after the first.
@@ -29,6 +29,7 @@ _FURTHER = {
     "sampling/token_age/mean": "Mean age of a token, in versions",
     "sampling/handed_back/samples": "Samples handed back",
 }
+_OF_A_SET = _LEARNING | {"share": "Share of the trained groups"}
 
 
 class Measured(NamedTuple):
@@ -52,7 +53,12 @@ def check_metrics(asked: Iterable[str], lines: Iterable[Line]) -> None:
 
 
 def title_of(key: str) -> str:
-    for name, measure in held_out_curves([{key: None}] if key.startswith("eval_") else []).values():
+    if key.startswith("sets/") and key.count("/") > 1:
+        _, name, own = key.split("/", 2)
+        return f"{_OF_A_SET[own]}: {name}" if own in _OF_A_SET else key
+    held_out = held_out_curve(key)
+    if held_out:
+        name, measure = held_out
         return f"Held-out {measure}: {name}" if name else f"Held-out {measure}"
     return (_LEARNING | _FURTHER).get(key, key)
 
@@ -64,6 +70,15 @@ def opening_curves(runs: Sequence[Measured], asked: Sequence[str]) -> dict[str, 
     held_out = held_out_curves([line for run in runs for line in run.evaluations])
     keys = [*goals, *held_out, *_LEARNING, *asked]
     return _drawn(runs, {key: title_of(key) for key in keys})
+
+
+def curves_by_set(runs: Sequence[Measured]) -> dict[str, dict[str, str]]:
+    """For each of `data.sets`, by its name."""
+    found = {}
+    for name in dict.fromkeys(name for run in runs for name in set_names(run.metrics)):
+        keys = [f"sets/{name}/{key}" for key in _OF_A_SET]
+        found[name] = _drawn(runs, {key: title_of(key) for key in keys})
+    return found
 
 
 def further_curves(runs: Sequence[Measured], asked: Sequence[str]) -> dict[str, str]:

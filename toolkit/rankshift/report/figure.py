@@ -3,6 +3,7 @@
 import io
 import textwrap
 import warnings
+from typing import Any
 
 from matplotlib import font_manager, rc_context, ticker
 from matplotlib.figure import Figure
@@ -20,11 +21,13 @@ MOST_BANDS = _COLOURS * len(_DASHES)
 _LABEL_COLUMNS = 72
 _LONGEST_LABEL = 4 * _LABEL_COLUMNS
 # All else follows the user's matplotlibrc.
-_STYLE = {
+_STYLE: dict[Any, Any] = {
     # A user's text stays text, also between dollar signs.
     "text.parse_math": False,
     "text.usetex": False,
     "axes.formatter.use_mathtext": False,
+    "savefig.bbox": "tight",
+    "savefig.pad_inches": 0.05,
     "svg.fonttype": "none",
     # Many publishers refuse Type 3, which is the default.
     "pdf.fonttype": 42,
@@ -41,12 +44,11 @@ def draw(curves: Curves) -> tuple[bytes, bytes]:
         # In an SVG the reader's own fonts draw the letters.
         warnings.filterwarnings("ignore", "Glyph .* missing from font")
         figure = _figure(curves)
-        options = {"bbox_inches": "tight", "pad_inches": 0.05}
-        figure.savefig(svg, format="svg", metadata={"Creator": MAKER, "Date": None}, **options)
+        figure.savefig(svg, format="svg", metadata={"Creator": MAKER, "Date": None})
         for text in figure.findobj(Text):
             _escape_missing_letters(text)
         figure.savefig(
-            pdf, format="pdf", metadata={"Creator": MAKER, "CreationDate": None}, **options
+            pdf, format="pdf", metadata={"Creator": MAKER, "CreationDate": None}
         )
     return svg.getvalue(), pdf.getvalue()
 

@@ -4,6 +4,7 @@ docs/reports.md states each rule. They are functions of values, and open no file
 """
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
@@ -62,6 +63,17 @@ class History:
     def series(self, key: str) -> Series:
         return Series.of(self.metrics, key)
 
+    def of_set(self, name: str) -> "History":
+        """The steps in which a set was trained, with its own metrics under the usual names."""
+        prefix = f"sets/{name}/"
+        lines = []
+        for line in self.metrics:
+            if line.get(f"{prefix}share"):
+                own = {k.removeprefix(prefix): v for k, v in line.items() if k.startswith(prefix)}
+                lines.append(own | {key: line[key] for key in ("step", "policy_version")})
+        groups = self.groups_per_step * Series.of(lines, "share").last(WINDOW)
+        return History(lines, groups, self.cut_off_on_purpose)
+
     def alarm(self, name: str, key: str, step: int, sentence: str) -> Finding:
         before = [line for line in self.metrics if line["step"] < step]
         version = before[-1].get("policy_version", before[-1]["step"]) if before else None
@@ -69,7 +81,35 @@ class History:
 
 
 def findings_of(history: History) -> list[Finding]:
-    """The alarms, the earliest first. Where there is none, one sentence on how the run is doing."""
+    """The alarms, the earliest first. Where there is none, one sentence on how the run is doing.
+
+    A mixture is judged set by set, since its overall curves move with its weights.
+    """
+    sets = [name for name in set_names(history.metrics) if _is_being_rewarded(history, name)]
+    if not sets:
+        return _findings_of_one_task(history)
+    found = [_same_answers(history, is_solved=False), _not_finite(history)]
+    found += _held_out_worsens(history)
+    for name in sets:
+        for finding in _findings_of_one_task(history.of_set(name)):
+            sentence = f"Set {name}: {finding.sentence}"
+            metric = finding.metric and f"sets/{name}/{finding.metric}"
+            found.append(replace(finding, sentence=sentence, metric=metric, set_name=name))
+    return sorted(filter(None, found), key=lambda each: (not each.is_alarm, each.since or 0))
+
+
+def set_names(metrics: list[Line]) -> list[str]:
+    """Those of `data.sets`. Every step has each one's share, even if that is 0."""
+    keys = metrics[-1] if metrics else {}
+    return list(dict.fromkeys(key.split("/")[1] for key in keys if key.startswith("sets/")))
+
+
+def _is_being_rewarded(history: History, name: str) -> bool:
+    is_retired = history.metrics[-1].get(f"sets/{name}/weight") == 0
+    return not is_retired and bool(history.series(f"sets/{name}/reward"))
+
+
+def _findings_of_one_task(history: History) -> list[Finding]:
     share_of_top = _share_of_top_reward(history)
     is_solved = share_of_top >= _SOLVED
     found = [
@@ -224,16 +264,16 @@ def _not_finite(history: History) -> Finding | None:
     return history.alarm("not_finite", "grad_norm", step, sentence)
 
 
+def held_out_curve(key: str) -> tuple[str, str] | None:
+    """If this is the key of a held-out reward or loss: its set's name, and which of the two."""
+    found = re.fullmatch(r"eval_(?:([\w-]+)_)?(reward|loss)", key)
+    return (found[1] or "", found[2]) if found else None
+
+
 def held_out_curves(evaluations: list[Line]) -> dict[str, tuple[str, str]]:
-    """For each key of a held-out reward or loss: its set's name, and which of the two it is."""
     keys = dict.fromkeys(key for line in evaluations for key in line)
-    found = {}
-    for key in keys:
-        name, _, measure = key.removeprefix("eval").rpartition("_")
-        # A reward's own functions have a slash in their keys.
-        if measure in ("reward", "loss") and "/" not in key:
-            found[key] = (name.removeprefix("_"), measure)
-    return found
+    curves = {key: held_out_curve(key) for key in keys}
+    return {key: curve for key, curve in curves.items() if curve}
 
 
 def _held_out_worsens(history: History) -> Iterator[Finding]:
@@ -254,7 +294,7 @@ def _held_out_worsens(history: History) -> Iterator[Finding]:
         better, worse = ("rises", "falls") if sign > 0 else ("falls", "rises")
         change = f"from {held_out.values[best]:.3g} at step {step} to {held_out.values[-1]:.3g}"
         sentence = f"The {title} {worse}, {change}."
-        own = history.series(measure)
+        own = history.series(f"sets/{name}/{measure}") or history.series(measure)
         if len(own):
             then = own.around(step, WINDOW)
             now = own.around(held_out.steps[-1], WINDOW)

@@ -19,8 +19,9 @@ from rankshift.storage.run_folder import RunFolder
 from rankshift.worker.slow_ranks import slow_ranks
 
 _MOVES_SHOWN = 200
-# A timeline of more steps than this is a blur.
-_STEPS_IN_A_TIMELINE = 60
+# A timeline of more steps than this is a blur, so a longer run's has only its last few.
+_MOST_STEPS_IN_A_TIMELINE = 60
+_LAST_STEPS = 10
 # For all ranks together. It keeps a timeline under 3 MB.
 _MOMENTS_IN_A_TIMELINE = 150_000
 
@@ -43,10 +44,11 @@ def write_report(folders: list[RunFolder], output: Path, *metrics: str) -> None:
         runs=runs,
         charts=charts,
         opening_curves=curves.opening_curves(measured, metrics),
+        curves_by_set=curves.curves_by_set(measured),
         further_curves=curves.further_curves(measured, metrics),
         axis_s=_longest_s([run["activity"] for run in runs]),
         timeline_axis_s=_longest_s([run["timeline"] for run in runs]),
-        timeline_steps=_STEPS_IN_A_TIMELINE,
+        last_steps=_LAST_STEPS,
         moves_shown=_MOVES_SHOWN,
     )
     files.write_bytes(output, page.encode(errors="replace"))
@@ -67,7 +69,8 @@ def _describe(folder: RunFolder) -> dict[str, Any]:
     if any(span["name"] == "update" for span in spans):
         activity = Activity(spans)
         moments = min(1200, _MOMENTS_IN_A_TIMELINE // len(activity.kinds))
-        timeline = Activity(last_steps(spans, _STEPS_IN_A_TIMELINE), moments)
+        is_long = len(metrics) > _MOST_STEPS_IN_A_TIMELINE
+        timeline = Activity(last_steps(spans, _LAST_STEPS) if is_long else spans, moments)
     moves = []
     for line in files.read_lines(folder.schedule):
         for move in line["moves"]:

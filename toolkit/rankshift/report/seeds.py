@@ -107,7 +107,7 @@ def settings_in(roots: Sequence[Path], by: Sequence[str] = ()) -> list[Setting]:
 
 def _runs_in(roots: Sequence[Path]) -> list[Run]:
     """Each once. Of a sweep, those that have begun: only they have a config."""
-    folders = {}
+    folders: dict[Path, RunFolder] = {}
     for root in roots:
         if sweep_folder.is_sweep(root):
             cells = sweep_folder.cells(root, sweep_folder.read(root))
