@@ -44,8 +44,9 @@ def episode(reward, *sequences):
     return Sample(own, True, reward=reward, transcript=Transcript("", said, [], []))
 
 
-def group_at(step, row, samples):
-    group = Group.of(Task(TOOL_USE, step, row, row, [0] * len(samples)), samples, 0)
+def group_at(step, row, samples, set_name="", kind=TOOL_USE):
+    task = Task(kind, step, row, row, [0] * len(samples), set_name=set_name)
+    group = Group.of(task, samples, 0)
     Texts(_Bytes())(group)
     return group
 

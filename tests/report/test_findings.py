@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from faulty_rewards import TURNS_BAD
-from stored_runs import write_run
+from stored_runs import episode, group_at, store, write_run
 
 from rankshift import cli
 from rankshift.report.findings import History, findings_of
@@ -187,3 +187,14 @@ def test_a_mixture_is_judged_set_by_set_and_not_by_its_falling_mean():
         ("hard", "flat_groups", 20),
         ("easy", "solved", 0),
     ]
+
+
+@pytest.mark.parametrize(("prompts", "expected"), [(4, "no_gain"), (400, "held_out_worsens")])
+def test_a_fall_on_few_held_out_prompts_may_be_chance(make_config, tmp_path, prompts, expected):
+    scores = [
+        {"step": 20 * n, "eval_reward": r, "eval_reward_std": 0.5} for n, r in [(0, 0.75), (2, 0.5)]
+    ]
+    metrics = made_up(reward=0.5, step_time=1).metrics
+    folder = write_run(tmp_path / "run", make_config("steps=40"), metrics, scores)
+    store(folder, [group_at(40, n, [episode(0, ["?", "!"])]) for n in range(prompts)], "eval")
+    assert [each.name for each in status.of_run(folder.root).findings] == [expected]

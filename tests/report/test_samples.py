@@ -1,13 +1,18 @@
 """`rankshift samples`, and episodes as conversations."""
 
 import json
+import re
 import signal
 
 import pytest
 from stored_runs import episode, group_at, store, write_run
 
 from rankshift import InputError, cli
+from rankshift.commands.samples import Filter, print_samples
 from rankshift.report.page import write_report
+from rankshift.report.transcript import conversation
+from rankshift.samples.task import SUPERVISED
+from rankshift.storage.archives import StoredSample
 
 ASKED = "system: Be brief.\nuser: Plan a trip.\nassistant: "
 PLANNED = ASKED + "Ask two others.\n"
@@ -115,3 +120,32 @@ def test_a_group_is_printed_with_its_prompt_once(printed):
 def test_a_filter_that_cannot_be_met_gets_a_message(printed, words, message):
     with pytest.raises(InputError, match=message):
         printed(*words.split())
+
+
+def test_a_given_chat_of_several_sequences_shows_its_prompt_once():
+    given = episode(None, ["Hi.\n", "Hm. Yes.\n"], ["Hi.\nYes.\nWhy?\n", "So.\n"])
+    given.transcript = None
+    parts = conversation(StoredSample(group_at(0, 0, [given], kind=SUPERVISED), 0))
+    assert [part.text for part in parts] == ["Hi.\n", "Hm. Yes.\n", "Yes.\nWhy?\n", "So.\n"]
+
+
+def test_a_mixtures_samples_and_curves_are_split_by_set(make_config, tmp_path, capsys):
+    path = make_config().data.path
+    sets = json.dumps({name: {"path": path} for name in ("maths", "code")})
+    metrics = [{"step": 0, "policy_version": 0, "sets/code/share": 1, "sets/code/reward": 0.5}]
+    folder = write_run(
+        tmp_path / "mix", make_config("data.path=null", f"data.sets={sets}"), metrics
+    )
+    groups = [
+        group_at(0, row, [episode(reward, ["?", f"{name} {reward}"]) for reward in (0, 1, 2)], name)
+        for row, name in enumerate(["maths", "code"])
+    ]
+    store(folder, groups)
+    print_samples(folder, Filter(set_name="code"), whole_groups=False, for_reading=True)
+    assert re.findall(r"set (\w+), row", capsys.readouterr().out) == ["code"] * 3
+    with pytest.raises(InputError, match="Did you mean maths"):
+        Filter(set_name="math").archives(folder)
+    write_report([folder], tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text()
+    assert re.findall(r"<pre>(\w+ \d)<", page) == ["code 2", "code 0", "maths 2", "maths 0"]
+    assert "<h2>Reward: code</h2>" in page

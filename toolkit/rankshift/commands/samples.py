@@ -57,8 +57,11 @@ class Filter:
 
     def _of_the_set(self, archives: list[Path], folder: RunFolder) -> list[Path]:
         assert self.set_name is not None
-        known = sorted(set(map(set_of, archives)) - {""})
-        archives = [archive for archive in archives if set_of(archive) == self.set_name]
+        if self.kind == "eval":
+            known = sorted(set(map(set_of, archives)) - {""})
+            archives = [archive for archive in archives if set_of(archive) == self.set_name]
+        else:
+            known = list(folder.read_config().data.sets)
         if self.set_name not in known:
             hint = did_you_mean(self.set_name, known)
             raise InputError(f"--set: {folder.root} has no such samples of {self.set_name}.{hint}")

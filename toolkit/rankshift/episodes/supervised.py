@@ -23,8 +23,4 @@ class Supervised:
         for sequence in sequences:
             sequence.tokens[VERSION] = np.full(len(sequence), task.step, np.int32)
         said = [text for context in contexts for text in context.said]
-        sample = Sample(sequences, ended=True, text="".join(said))
-        if len(said) > 1:
-            # The first stretch is the group's prompt.
-            sample.turns = [each for context in contexts for each in context.stretches][1:]
-        return sample
+        return Sample(sequences, ended=True, text="".join(said))

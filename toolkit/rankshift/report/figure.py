@@ -47,9 +47,7 @@ def draw(curves: Curves) -> tuple[bytes, bytes]:
         figure.savefig(svg, format="svg", metadata={"Creator": MAKER, "Date": None})
         for text in figure.findobj(Text):
             _escape_missing_letters(text)
-        figure.savefig(
-            pdf, format="pdf", metadata={"Creator": MAKER, "CreationDate": None}
-        )
+        figure.savefig(pdf, format="pdf", metadata={"Creator": MAKER, "CreationDate": None})
     return svg.getvalue(), pdf.getvalue()
 
 

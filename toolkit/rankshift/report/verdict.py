@@ -52,7 +52,7 @@ def _held_out_samples(folder: RunFolder) -> dict[str, int]:
     for name, archive in newest.items():
         # A damaged file is for `samples` to name. The curves are whole without it.
         with suppress(InputError):
-            sizes[name] = sum(group.samples for group in list_groups(archive))
+            sizes[name] = sum(group.heading.samples for group in list_groups(archive))
     return sizes
 
 

@@ -4,6 +4,7 @@ from rankshift.chat.tokenizer import Tokenizer
 from rankshift.samples.group import Group
 from rankshift.samples.sample import Sample
 from rankshift.samples.sequence import IDS, TokenSequence
+from rankshift.samples.task import SUPERVISED
 
 
 class Texts:
@@ -14,7 +15,9 @@ class Texts:
         assert group.task
         group.prompt = self._tokenizer.decode(group.prompt_ids.tolist(), skip_special=False)
         for sample in group.samples:
-            # A sample that is replayed has its texts already.
+            if group.task.episode == SUPERVISED and _said(sample) > 1:
+                sample.turns = self._turns_of(sample)
+            # A sample that is replayed or given has its text already.
             if sample.transcript is None:
                 continue
             completion = sample.transcript.completion
@@ -37,3 +40,8 @@ class Texts:
             for sequence in sample.sequences
             for is_own, ids in sequence.stretches()
         ]
+
+
+def _said(sample: Sample) -> int:
+    """How many turns of it are the model's."""
+    return sum(is_own for sequence in sample.sequences for is_own, _ in sequence.stretches())
