@@ -159,3 +159,9 @@ def last_message(completions):
     """1 for a bare 7 beside the thinking that led to it, as TRL's messages have them."""
     last = [chat[-1] for chat in completions]
     return [float(each["content"] == "7" and "reasoning_content" in each) for each in last]
+
+
+def with_images(completion_ids, images):
+    """Differs from sample to sample, and opens the row's images."""
+    widths = sum(image.open().width for image in images[0])
+    return [zlib.crc32(repr((ids, widths)).encode()) / 2**32 for ids in completion_ids]

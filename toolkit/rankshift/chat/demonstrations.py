@@ -25,7 +25,7 @@ class Demonstrations:
 
     def render(self, prompt: Prompt, completion: Prompt | None, row: Row) -> list[MaskedText]:
         """Return a row's contexts. Without a completion, the prompt is the whole chat."""
-        given = self._tokenizer.for_model(prompt, needs_chat=not isinstance(completion, str))
+        given = self._tokenizer.for_model(prompt, not isinstance(completion, str), row)
         if isinstance(given, str):
             assert isinstance(completion, str)
             return [self._without_a_template(given, completion)]

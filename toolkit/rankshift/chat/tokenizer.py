@@ -14,11 +14,27 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer,
 
 from rankshift.chat.control_tokens import ControlTokens
 from rankshift.chat.examples import QUESTION, USER_TURN
+from rankshift.chat.images import (
+    as_parts,
+    images_in,
+    processors_template,
+    with_images,
+    with_placeholders,
+)
 from rankshift.config import Config
-from rankshift.data.prompts import PromptMaker, UnfitError, has_parts, template_settings, text_of
-from rankshift.data.rows import Row
+from rankshift.data.prompts import (
+    IMAGE_MARK,
+    PromptMaker,
+    UnfitError,
+    has_parts,
+    template_settings,
+    text_of,
+)
+from rankshift.data.rows import Row, find_column
 from rankshift.errors import InputError, first_line
 from rankshift.models.files import ModelFiles
+from rankshift.models.image_processing import FAMILIES, ImageProcessing, is_only_multimodal
+from rankshift.samples.image import COLUMNS, images_of
 from rankshift.samples.task import Message, Prompt
 
 # Where a text meets its template, both may be cut into tokens in another way.
@@ -55,8 +71,14 @@ class Tokenizer:
             generation = GenerationConfig.from_pretrained(folder) if has_own else None
         except Exception as error:
             raise InputError(f"model.name: cannot load {folder}: {first_line(error)}") from None
-        if type(shape) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        if not (type(shape) in MODEL_FOR_CAUSAL_LM_MAPPING or is_only_multimodal(shape)):
             raise InputError(f"model.name: {shape.model_type} is not a causal language model.")
+        family = FAMILIES.get(shape.model_type)
+        self.takes_images = bool(family) and config.model.vision_tower != "unused"
+        self._processing = (family, folder, shape, config.model.image_processor_kwargs)
+        self._is_only_multimodal = is_only_multimodal(shape)
+        if self._is_only_multimodal:
+            self.backend.chat_template = processors_template(files) or self.backend.chat_template
         shape = shape.get_text_config()
         self.tools = list(tools)
         self._maker = PromptMaker(config.data)
@@ -100,7 +122,7 @@ class Tokenizer:
     def encode(self, prompt: Prompt, row: Row | None = None) -> list[int]:
         """Return the ids that the model reads for a prompt, with the row's template settings."""
         own = template_settings(row or {})
-        prompt = self.for_model(prompt, needs_chat=self._needs_chat)
+        prompt = self.for_model(prompt, self._needs_chat, row)
         if isinstance(prompt, str):
             has_bos = self.backend.bos_token and prompt.startswith(self.backend.bos_token)
             return self.encode_rendered(prompt, add_special=not has_bos)
@@ -110,12 +132,27 @@ class Tokenizer:
             own |= {"continue_final_message": True, "add_generation_prompt": False}
         return self.encode_rendered(self.render(prompt, **own))
 
-    def for_model(self, prompt: Prompt, needs_chat: bool = False) -> Prompt:
-        """Return a prompt as text to tokenize, or as a chat in the form that the template takes."""
-        prompt = self._maker.for_model(prompt, needs_chat)
+    def for_model(self, prompt: Prompt, needs_chat: bool = False, row: Row | None = None) -> Prompt:
+        """Return a prompt as text to tokenize, or as a chat in the form that the template takes.
+
+        The chat holds the row's images, for which `render` then writes the placeholders.
+        """
+        may_have_images = self._may_have_images(row)
+        prompt = self._maker.for_model(prompt, needs_chat or may_have_images)
+        if may_have_images and not isinstance(prompt, str):
+            prompt = with_images(prompt, images_of(row or {}))
         if not isinstance(prompt, str) and any(map(has_parts, prompt)):
             return self._without_parts(prompt)
         return prompt
+
+    @cached_property
+    def image_processing(self) -> ImageProcessing:
+        family, *arguments = self._processing
+        return family(*arguments)
+
+    def _may_have_images(self, row: Row | None) -> bool:
+        """Whether the row has a column for images. Its prompt is a chat, even if that is empty."""
+        return self.takes_images and any(find_column(name, row or {}) for name in COLUMNS)
 
     def as_chat(self, prompt: Prompt) -> list[Message]:
         chat = self._maker.for_model(prompt, needs_chat=True)
@@ -129,7 +166,9 @@ class Tokenizer:
         """
         with suppress(InputError):
             if QUESTION in self.render([USER_TURN]):
-                return [m | {"content": text_of(m)} if has_parts(m) else m for m in chat]
+                is_text = [has_parts(message) and not images_in([message]) for message in chat]
+                pairs = zip(chat, is_text, strict=True)
+                return [m | {"content": text_of(m)} if is_text else m for m, is_text in pairs]
         return chat
 
     @cached_property
@@ -192,15 +231,31 @@ class Tokenizer:
             )
         ours: dict[str, Any] = {"tools": self.tools or None, "add_generation_prompt": for_reply}
         settings = self._template_kwargs | ours | own | {"tokenize": False}
+        if self._is_only_multimodal and self._takes_only_parts:
+            messages = list(map(as_parts, messages))
         try:
-            return self.backend.apply_chat_template(messages, **settings)
+            text = self.backend.apply_chat_template(messages, **settings)
         # A template is a program, and can raise anything.
         except Exception as error:
             raise InputError(f"the model's chat template refuses it: {first_line(error)}") from None
+        images = images_in(messages) if self.takes_images else []
+        return with_placeholders(text, images, self.image_processing) if images else text
+
+    @cached_property
+    def _takes_only_parts(self) -> bool:
+        """Whether the template drops a content that is plain text, as SmolVLM's first ones do."""
+        with suppress(Exception):
+            return QUESTION not in self.backend.apply_chat_template([USER_TURN], tokenize=False)
+        return True
 
     def check(self, prompt: Prompt, row: Row | None = None) -> None:
         """Refuse a prompt that the model cannot take. Most need no tokenising to tell."""
-        most = None if row and template_settings(row) else self._upper_bound(prompt)
+        may_have_images = self._may_have_images(row)
+        lacks_images = self._is_only_multimodal and self.takes_images and not may_have_images
+        if lacks_images and IMAGE_MARK in str(prompt):
+            raise InputError(f'the prompt has {IMAGE_MARK}, and the row has no column "images".')
+        is_plain = not (may_have_images or template_settings(row or {}))
+        most = self._upper_bound(prompt) if is_plain else None
         if most is not None and most <= self.longest_prompt:
             return
         length = len(self.encode(prompt, row))

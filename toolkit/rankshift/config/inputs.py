@@ -131,6 +131,20 @@ class ModelConfig(Section):
         default_factory=dict
     )
     """Given to the chat template, as in `{enable_thinking: false}`."""
+    vision_tower: Annotated[
+        Literal["auto", "frozen", "trained", "unused"], MODEL, FormerDefault("unused")
+    ] = "auto"
+    """`frozen` or `trained`, for [images](images.md). `auto` freezes it if the data has any.
+    With `unused`, the model sees no image, and `image` is a column like any other."""
+    image_processor_kwargs: Annotated[
+        dict[str, JsonValue], Rule(Scope.SAMPLING, OnResume.FIXED, describes_samples=True)
+    ] = Field(default_factory=dict)
+    """Given to the model's image processor, as in `{do_image_splitting: false}`."""
+
+    @property
+    def uses_vision_tower(self) -> bool:
+        """Ask once the config is settled, when `auto` is left only where the data has no images."""
+        return self.vision_tower in ("frozen", "trained")
 
 
 class RewardConfig(Section):

@@ -8,6 +8,7 @@ from itertools import chain, islice
 
 from rankshift.config.inputs import DataConfig
 from rankshift.data import rows
+from rankshift.data.images import ImageReader
 from rankshift.data.prompts import NoColumnError, PromptMaker, UnfitError, is_blank, token_limit
 from rankshift.data.rows import Row, RowError, find_column
 from rankshift.data.sources import Source, find_sources
@@ -34,6 +35,8 @@ class Dataset:
     """The first entry. It is there even where the rows were only checked, and not stored."""
     longest_row: int = 0
     """In tokens, where the rows hold their answers."""
+    image_tokens: int = 0
+    """The most tokens that the images of one row take."""
 
     @classmethod
     def of_tasks(cls, keys: list[str] | None) -> "Dataset":
@@ -89,6 +92,7 @@ class Reader:
         self._sources = find_sources(config)
         self._columns: dict[str, None] = {}
         self._first: Entry | None = None
+        self._images: ImageReader | None = None
         self._unfit = _Findings()
         self._blank = _Findings()
         self._doubts = _Findings()
@@ -99,11 +103,13 @@ class Reader:
         doubt: Callable[[Entry], str | None] = lambda _: None,
         most: int | None = None,
         keep: bool = True,
+        images: ImageReader | None = None,
     ) -> Dataset:
         """Read and check the rows, up to `most` of them.
 
         `check` may refuse a prompt, and `doubt` warn of a row. `keep` stores the rows.
         """
+        self._images = images
         store = Store(islice(self._entries(check, doubt), most), keep)
         self._report()
         if not self._first:
@@ -113,12 +119,14 @@ class Reader:
         except NoColumnError as error:
             raise InputError(f"data.prompt_template: {error}{error.hint}") from None
         hashes = [source.sha256() for source in self._sources]
+        hashes += images.hashes() if images else []
         if len(hashes) > 1:
             sha256 = hashlib.sha256("".join(hashes).encode()).hexdigest()
         else:
             sha256 = hashes[0]
         example = self._first._replace(row=self._columns | self._first.row)
-        return Dataset(store, tuple(self._columns), sha256, example)
+        image_tokens = images.most_tokens if images else 0
+        return Dataset(store, tuple(self._columns), sha256, example, image_tokens=image_tokens)
 
     def _entries(
         self, check: Callable[[Prompt, Row], None], doubt: Callable[[Entry], str | None]
@@ -126,6 +134,8 @@ class Reader:
         rest, has_prompts = self._look_for_prompts(self._rows())
         for place, (source, number, row) in enumerate(rest):
             try:
+                if self._images:
+                    row = self._images.with_files(row, source.folder)
                 prompt = self._maker.make(row) if has_prompts else self._no_prompt(row)
                 entry = Entry(place, row, prompt, token_limit(row))
                 pickled = pickle.dumps(tuple(entry))
@@ -135,6 +145,8 @@ class Reader:
                         raise UnfitError(_BLANK)
                     self._blank.add(source.place(number), _BLANK)
                 check(prompt, row)
+                if self._images:
+                    self._images.note(row)
                 cause = self._maker.doubt(row, prompt) or doubt(entry)
             except RecursionError:
                 raise InputError(f"{source.place(number)}: {rows.TOO_DEEP}") from None

@@ -12,6 +12,9 @@ from rankshift.data.rows import Row, find_column
 from rankshift.errors import InputError, did_you_mean, first_line
 from rankshift.samples.task import Message, Prompt
 
+IMAGE_MARK = "<image>"
+"""Stands for an image in a prompt's text, as in verl's data."""
+
 
 class UnfitError(InputError):
     """A prompt is empty or too long, so that `data.drop_unfit` may leave it out."""
@@ -111,7 +114,7 @@ class PromptMaker:
         column = self._config.prompt_column
         chat = values[column] if is_chat(values.get(column)) else None
         if chat:
-            values[column] = text_of(chat[-1])
+            values[column] = text_of(chat[-1], marks_images=True)
         values = {name: "" if value is None else value for name, value in values.items()}
         try:
             text = self._template.render(values)
@@ -150,18 +153,27 @@ def without_half_pairs(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-def text_of(message: Message) -> Any:
+def is_image_part(part: dict[str, Any]) -> bool:
+    return part["type"] in ("image", "image_url")
+
+
+def text_of(message: Message, marks_images: bool = False) -> Any:
     if not has_parts(message):
         return message.get("content")
+    texts = []
     for part in message["content"]:
-        if not isinstance(part.get("text"), str):
+        if marks_images and is_image_part(part):
+            texts.append(IMAGE_MARK)
+        elif isinstance(part.get("text"), str):
+            texts.append(part["text"])
+        else:
             raise InputError(f"a message has a part of type {part['type']!r}. Only text is read.")
-    return "".join(part["text"] for part in message["content"])
+    return "".join(texts)
 
 
 def is_blank(prompt: Any) -> bool:
     if is_chat(prompt):
-        return all(is_blank(text_of(message) or "") for message in prompt)
+        return all(is_blank(text_of(message, marks_images=True) or "") for message in prompt)
     return isinstance(prompt, str) and not prompt.strip()
 
 

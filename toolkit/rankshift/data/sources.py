@@ -65,6 +65,8 @@ def _arrow_rows(batches: Iterable[Any]) -> Rows:
 class _File:
     def __init__(self, path: Path, encoding: str | None) -> None:
         self._path = path
+        self.folder = path.parent
+        """Where the paths in its rows start from."""
         self._encoding = encoding
         self._unit = "line"
         try:
@@ -126,6 +128,7 @@ def _batches(file: Any, magic: bytes) -> Iterable[Any]:
 class _Dataset:
     def __init__(self, name: str, dataset: Any) -> None:
         self._name = name
+        self.folder = Path(name if os.path.isabs(name) else "").absolute()
         self._dataset = dataset
         self._digest = hashlib.sha256()
 

@@ -17,6 +17,9 @@ class Row(NamedTuple):
     position: int
     last_position: int
 
+    def moved(self, by: int) -> "Row":
+        return Row(self.sample, self.position + by, self.last_position + by)
+
 
 class Decoder(Protocol):
     def join(self, requests: list[Request]) -> torch.Tensor:

@@ -8,6 +8,7 @@ import numpy as np
 
 from rankshift.config.learning import RolloutConfig
 from rankshift.models.weights import Weights
+from rankshift.samples.image import Images
 from rankshift.samples.sequence import EXPERTS, VERSION, TokenSequence
 from rankshift.samples.task import SamplingParams
 
@@ -37,6 +38,8 @@ class Request:
     params: SamplingParams | None = None
     """How to sample. None means as the engine's config says."""
     stop: tuple[str, ...] = ()
+    images: Images = ()
+    """Those whose placeholders the prompt has, in order."""
 
     def is_past_a_stop(self, ids: Sequence[int], decode: Decode | None) -> bool:
         """Whether a sample has just written a stop text. Ask after each token."""

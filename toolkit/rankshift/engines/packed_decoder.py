@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -38,6 +39,8 @@ class PackedDecoder:
         self._owners = np.empty((0, 0), np.int32)
         self._used = np.empty(0, np.int64)
         self._joined: dict[Key, dict[int, torch.Tensor]] = defaultdict(dict)
+        self._shifts: dict[Key, int] = {}
+        """By how much images have moved the positions of what follows a prompt."""
 
     def join(self, requests: list[Request]) -> torch.Tensor:
         model = self._model
@@ -53,13 +56,25 @@ class PackedDecoder:
             return torch.cat([attend(q, k, v, scale) for q, k, v in parts])
 
         ids = model.tensor([token for request in requests for token in request.prompt_ids])
-        positions = model.tensor(np.concatenate([np.arange(length) for length in lengths]))
+        positions = np.concatenate([np.arange(length) for length in lengths])
+        seen = [model.sees(request.prompt_ids, request.images) for request in requests]
+        for request, own in zip(requests, seen, strict=True):
+            # A sample's next turn has the same key.
+            self._shifts.pop(request.key, None)
+            if own:
+                self._shifts[request.key] = own.shift
+        starts = accumulate(lengths, initial=0)
+        images = model.shown(list(zip(starts, seen, strict=False)), positions[None])
         ends = model.tensor(np.cumsum(lengths) - 1)
-        hidden = model.hidden_states(ids, positions, remember).index_select(0, ends)
+        hidden = model.hidden_states(ids, model.tensor(positions), remember, **images)
+        hidden = hidden.index_select(0, ends)
         rows = np.repeat(np.arange(len(requests)), [len(request.seeds) for request in requests])
         return with_routes(model, model.head(hidden), ends).index_select(0, model.tensor(rows))
 
     def arrange(self, batch: Mapping[Key, list[Row]], steps: int) -> Step:
+        self._shifts = {group: by for group, by in self._shifts.items() if group in batch}
+        shifted = {key: [row.moved(by) for row in batch[key]] for key, by in self._shifts.items()}
+        batch = {**batch, **shifted}
         counts = np.array([len(rows) for rows in batch.values()])
         is_same = not self._joined and list(batch) == self._lanes
         if not is_same or self._needed(counts * steps) > self._owners.shape[1]:

@@ -11,11 +11,13 @@ from rankshift.device.graphs import Step
 from rankshift.engines.decoding import Row, with_routes
 from rankshift.engines.engine import Key, Request
 from rankshift.models.module import Model
+from rankshift.models.vision import Seen
 
 
 @dataclass
 class _Group:
     ids: torch.Tensor
+    seen: Seen | None
     cache: Any = None
 
 
@@ -38,7 +40,9 @@ class PaddedDecoder:
     def join(self, requests: list[Request]) -> torch.Tensor:
         for request in requests:
             ids = self._model.tensor([request.prompt_ids] * len(request.seeds))
-            self._groups[request.key] = _Group(ids)
+            self._groups[request.key] = _Group(
+                ids, self._model.sees(request.prompt_ids, request.images)
+            )
         return torch.cat([self._next_logits(self._groups[each.key]) for each in requests])
 
     def arrange(self, batch: Mapping[Key, list[Row]], steps: int) -> Step:
@@ -61,10 +65,16 @@ class PaddedDecoder:
 
     def _next_logits(self, state: _Group) -> torch.Tensor:
         # A model that returns no cache of this kind reads its whole sequence again.
-        inputs = {"input_ids": state.ids}
+        rows, length = state.ids.shape
         # At that length the cache's keys would be rotated in the old way.
-        if state.cache is not None and state.ids.shape[1] - 1 != self._model.rope_switch:
+        if state.cache is None or length - 1 == self._model.rope_switch:
+            inputs = {"input_ids": state.ids} | self._model.shown_in_rows(state.seen, rows, length)
+        else:
             inputs = {"input_ids": state.ids[:, -1:], self._cache_name: state.cache}
+            if state.seen and state.seen.shift:
+                inputs["position_ids"] = state.ids.new_full(
+                    (rows, 1), length - 1 + state.seen.shift
+                )
         output = self._model.module(**inputs, use_cache=True, logits_to_keep=1)
         state.cache = output.get(self._cache_name)
         return with_routes(self._model, output.logits[:, -1])

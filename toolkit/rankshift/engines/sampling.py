@@ -12,7 +12,10 @@ _BLOCK = 256
 
 
 def draw(
-    logits: torch.Tensor, params: SamplingParams, generators: Sequence[np.random.Generator]
+    logits: torch.Tensor,
+    params: SamplingParams,
+    generators: Sequence[np.random.Generator],
+    never: Sequence[int] = (),
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Draw a token for each row of `logits`, with its log-probability at the temperature.
 
@@ -20,15 +23,21 @@ def draw(
     running sum it seldom moves when a batch's shape changes the last digit of a logit. Drawing a
     block of the vocabulary first, and then a token in it, needs hundreds of random numbers for
     each row and not one for every token. `logits` is overwritten. Nothing here waits for the
-    device.
+    device. The ids in `never` are left out as top-k leaves others out, and so change no
+    log-probability.
     """
     chances = logits.float().contiguous()
     if not params.temperature:
+        logprobs = chances.log_softmax(dim=1)
+        for token in never:
+            chances[:, token] = -torch.inf
         best = chances.argmax(dim=1, keepdim=True)
-        return best.ravel(), chances.log_softmax(dim=1).gather(1, best).ravel()
+        return best.ravel(), logprobs.gather(1, best).ravel()
     if params.temperature != 1:
         chances /= params.temperature
     torch.softmax(chances, dim=1, out=chances)
+    for token in never:
+        chances[:, token] = 0
     if params.is_truncated:
         chances.mul_(chances >= _least_kept(chances, params))
     vocabulary = chances.shape[1]

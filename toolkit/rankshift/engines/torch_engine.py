@@ -201,7 +201,7 @@ class TorchEngine:
         for params, alike in groupby(rows, lambda row: row.request.params or self._params):
             generators = [row.generator for row in alike]
             stop = start + len(generators)
-            drawn.append(draw(logits[start:stop], params, generators))
+            drawn.append(draw(logits[start:stop], params, generators, self._model.never_sampled))
             start = stop
         if len(drawn) == 1:
             tokens, logprobs = drawn[0]

@@ -121,6 +121,7 @@ class SampleSampler:
                 seed=seed,
                 is_first=self._is_first,
                 is_last=self._group.task.ends_with_its_turn,
+                images=self._group.task.images,
             )
             self._is_first = False
             result = await self._group.request(request)

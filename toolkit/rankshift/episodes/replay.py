@@ -26,4 +26,4 @@ class Replay:
         for stored in sample.sequences:
             own = TokenSequence(stored.tokens | {VERSION: group.versions_of(stored)})
             sequences.append(TokenSequence.join([TokenSequence.given(group.prompt_ids), own]))
-        return replace(sample, sequences=sequences)
+        return replace(sample, sequences=sequences, images=group.images)

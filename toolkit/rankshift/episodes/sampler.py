@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from rankshift.chat.format import ChatFormat
+from rankshift.samples.image import Images
 from rankshift.samples.sample import Sample
 from rankshift.samples.sequence import TokenSequence
 from rankshift.samples.task import SamplingParams, Task
@@ -44,6 +45,7 @@ class TurnRequest:
     is_first: bool
     is_last: bool
     """Whether the sample is known to end with this turn."""
+    images: Images = ()
     sampled: list[TokenSequence] = field(default_factory=list)
     """What each engine that has had it so far has sampled."""
     preempted_tokens: list[int] = field(default_factory=list)

@@ -26,6 +26,8 @@ class Inputs:
     """The teacher and the reward models, by their names in `Config.frozen_models`."""
     modules: frozenset[str] = frozenset()
     """The modules that importing the user's code has loaded."""
+    image_tokens: int = 0
+    """The most tokens that the images of one prompt take. It is 0 where none has any."""
 
 
 @dataclass(frozen=True)

@@ -108,6 +108,7 @@ def _manifest(run: CheckedRun, start: Start, world: World, device: Device) -> di
         "max_rank_tokens": start.training.max_rank_tokens,
         "most_split_ranks": start.training.most_split_ranks,
         "sha256": run.inputs.hashes,
+        "image_tokens": run.inputs.image_tokens,
         "data_offset": offsets if run.config.data.sets else offsets.get("", 0),
         "has_new_data": run.origin.has_new_data,
     }

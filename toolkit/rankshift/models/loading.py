@@ -13,13 +13,14 @@ from typing import Any
 
 import torch
 from torch.nn import Parameter
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import AutoConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rankshift.errors import InputError, first_line
 from rankshift.models import lora, stacking
 from rankshift.models.conversion import Source, find_sources
 from rankshift.models.files import ModelFiles, read_checkpoint
+from rankshift.models.image_processing import auto_class
 
 
 @dataclass
@@ -144,8 +145,8 @@ def layers(module: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, list[Para
 
 def _on_the_meta_device(files: ModelFiles, dtype: torch.dtype, classifies: bool) -> Any:
     """Have transformers load the model without values, which checks all names and shapes."""
-    loader: Any = AutoModelForSequenceClassification if classifies else AutoModelForCausalLM
-    module, report = loader.from_pretrained(
+    config = AutoConfig.from_pretrained(files.folder, trust_remote_code=False)
+    module, report = auto_class(config, classifies).from_pretrained(
         files.folder,
         dtype=dtype,
         device_map="meta",

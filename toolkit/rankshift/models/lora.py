@@ -1,5 +1,6 @@
 """LoRA through peft, tested with version 0.22."""
 
+import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from rankshift.errors import InputError, first_line
 from rankshift.models.lora_layers import add_before_rounding
 from rankshift.models.rounding import rounded
 from rankshift.models.routing import expert_blocks
+from rankshift.models.vision import frozen_tower
 
 _NAME = "default"
 
@@ -28,11 +30,13 @@ class Adapter:
         lora = config.lora
         assert lora.rank
         head = module.get_output_embeddings()
+        tower = frozen_tower(module, config)
         settings = peft.LoraConfig(
             task_type="CAUSAL_LM",
             r=lora.rank,
             lora_alpha=lora.rank if lora.alpha == "auto" else lora.alpha,
             target_modules=_target_modules(module, lora.targets),
+            exclude_modules="|".join(rf"{re.escape(name)}\..*" for name in tower) or None,
         )
         # Every rank must start from the same adapter, and it must follow from the run's seed.
         with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):

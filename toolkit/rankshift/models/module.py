@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from rankshift.config import Config
@@ -16,7 +17,9 @@ from rankshift.models.lora import Adapter, plain_name
 from rankshift.models.routing import Routing
 from rankshift.models.shape import head_gives_logits
 from rankshift.models.sharing import Attention, packed, try_sharing
+from rankshift.models.vision import Seen, Vision, parameters_outside, tower_names
 from rankshift.models.weights import Layout, Weights, fingerprint
+from rankshift.samples.image import Images
 
 
 class Model:
@@ -43,8 +46,9 @@ class Model:
         lora = run if run and run.lora.rank else None
         self.pretrained = Pretrained(files, dtype, classifies)
         self.module = self.pretrained.module
-        with self.pretrained.layer_by_layer():
-            self.why_padded = "it is a classifier" if classifies else try_sharing(self.module)
+        has_tower = not classifies and tower_names(self.module, run)
+        self.vision = Vision(self.module, self.folder, run, device.torch) if has_tower else None
+        self.why_padded = "it is a classifier" if classifies else self._try_sharing()
         self.shares_prompts = not self.why_padded
         if self.shares_prompts:
             device.tune(self.module)
@@ -55,7 +59,7 @@ class Model:
         self.rope_switch = switch_length(self.module, run.rollout if run else None)
         self.module.routing = Routing(self.module, bool(run and run.train.replay_routing))
         self.adapter = Adapter(self.module, lora) if lora else None
-        named: dict[str, torch.nn.Parameter] = dict(self.module.named_parameters())
+        named = parameters_outside(self.module, self.vision.frozen_names if self.vision else [])
         self.parameters: dict[str, torch.nn.Parameter] = {}
         self.frozen: dict[str, torch.nn.Parameter] = {}
         for name, parameter in named.items():
@@ -71,6 +75,12 @@ class Model:
         self._loaded: Weights | None = None
         self.device_weights: torch.Tensor | None = None
         """The flat weights, where the device has a copy of its own."""
+
+    def _try_sharing(self) -> str | None:
+        if self.vision and self.vision.sees_both_ways:
+            return "an image's tokens attend to later ones"
+        with self.pretrained.layer_by_layer():
+            return try_sharing(self.module)
 
     def read_pretrained(self, span: slice, out: torch.Tensor, base: bool = False) -> None:
         """Copy a slice of version 0, or of the base. Call it before any weights are given."""
@@ -102,6 +112,8 @@ class Model:
 
     def whole(self, weights: Weights) -> Iterator[tuple[str, torch.Tensor]]:
         """Yield this version's parameters one at a time, with any adapter merged in."""
+        if self.vision:
+            yield from self.vision.frozen_parameters()
         if not (self.adapter and self.base):
             yield from weights.layout.views(weights.flat)
             return
@@ -147,6 +159,8 @@ class Model:
         """Give up device memory as the rank changes role. Weights that both roles use stay."""
         if self._loaded and not self._serves_both_roles:
             self.view(self._loaded)
+        if self.vision and not self._serves_both_roles:
+            self.vision.release()
         self.device.release_cached_memory()
 
     def replica(self, weights: Weights) -> "Model":
@@ -159,7 +173,12 @@ class Model:
             base = self.base_layout.views(self.base.flat)
             twin.frozen = {name: torch.nn.Parameter(view, False) for name, view in base}
             copies |= {id(self.frozen[name]): new for name, new in twin.frozen.items()}
-        twin.module = copy.deepcopy(self.module, copies)
+        # A frozen tower is shared, and stays outside of whatever shards the second module.
+        tower = self.vision.frozen if self.vision else []
+        left_out = {id(part): torch.nn.Identity() for part in tower}
+        twin.module = copy.deepcopy(self.module, {**copies, **left_out})
+        if self.vision and not tower:
+            twin.vision = self.vision.of_a_copy(twin.module)
         twin._forget_loaded_weights()
         twin._serves_both_roles = False
         twin.head = twin.module.get_output_embeddings()
@@ -195,6 +214,30 @@ class Model:
         size = size or config.hidden_size // config.num_attention_heads
         return self.device.has_flash(self.module.dtype, size)
 
-    def hidden_states(self, ids: torch.Tensor, positions: torch.Tensor, packing: Attention) -> Any:
+    def hidden_states(
+        self, ids: torch.Tensor, positions: torch.Tensor, packing: Attention, **images: Any
+    ) -> Any:
         """Compute the head's input for a packed sequence. The model must share prompts."""
-        return packed(self.module, ids, positions, packing)
+        return packed(self.module, ids, positions, packing, **images)
+
+    def sees(self, ids: Sequence[int] | np.ndarray, images: Images) -> Seen | None:
+        """Run a prompt's images through the vision tower, if it has any."""
+        return self.vision.read(ids, images) if self.vision and images else None
+
+    def shown(self, prompts: Sequence[tuple[int, Seen | None]], positions: Any) -> dict[str, Any]:
+        """Return the keywords with which the module sees images. See `Vision.keywords`."""
+        if not (self.vision and any(seen for _, seen in prompts)):
+            return {}
+        return self.vision.keywords(prompts, np.asarray(positions))
+
+    def shown_in_rows(self, seen: Seen | None, rows: int, length: int) -> dict[str, Any]:
+        """Return those keywords for a batch whose rows all begin with one prompt."""
+        if not seen:
+            return {}
+        prompts = [(row * length, seen) for row in range(rows)]
+        return self.shown(prompts, np.tile(np.arange(length), (rows, 1)))
+
+    @property
+    def never_sampled(self) -> list[int]:
+        """The ids of the placeholders. No token of the model's own may be taken for an image."""
+        return self.vision.never_sampled if self.vision else []

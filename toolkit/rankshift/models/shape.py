@@ -6,15 +6,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import AutoConfig
 
 from rankshift.config import TEACHER, Config
 from rankshift.config.learning import RolloutConfig
 from rankshift.device.kernels import is_plain_rms_norm
 from rankshift.models.files import ModelFiles
+from rankshift.models.image_processing import FAMILIES, auto_class, decoder_of
 from rankshift.models.lora import Adapter
 from rankshift.models.routing import expert_blocks
 from rankshift.models.sharing import why_not_shared
+from rankshift.models.vision import frozen_tower, parameters_outside
 from rankshift.models.weights import Layout
 
 # Prompts are not tokenised before a run, so estimates take them to be this long.
@@ -24,8 +26,7 @@ PROMPT_TOKENS = 256
 def empty_module(folder: Path, classifies: bool = False) -> Any:
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     with torch.device("meta"):
-        kind: Any = AutoModelForSequenceClassification if classifies else AutoModelForCausalLM
-        return kind.from_config(config, trust_remote_code=False)
+        return auto_class(config, classifies).from_config(config, trust_remote_code=False)
 
 
 def trained_layout(folder: Path, config: Config) -> Layout:
@@ -35,7 +36,7 @@ def trained_layout(folder: Path, config: Config) -> Layout:
             Adapter(module, config)
     return Layout(
         (name, parameter)
-        for name, parameter in module.named_parameters()
+        for name, parameter in parameters_outside(module, frozen_tower(module, config)).items()
         if parameter.requires_grad or not config.lora.rank
     )
 
@@ -68,10 +69,21 @@ def _count(module: torch.nn.Module) -> int:
 
 def _layer_sizes(module: torch.nn.Module, layers: int) -> list[int]:
     """Count each layer's parameters. A model without a list of layers is taken as one layer."""
-    for stack in module.modules():
+    for stack in decoder_of(module).modules():
         if isinstance(stack, torch.nn.ModuleList) and len(stack) == layers:
             return [_count(layer) for layer in stack]
     return [_count(module)]
+
+
+def _tower_sizes(config: Any) -> dict[str, Any]:
+    if config.model_type not in FAMILIES:
+        return {}
+    vision = config.vision_config
+    return {
+        "tower_layers": getattr(vision, "depth", None) or vision.num_hidden_layers,
+        "tower_hidden": getattr(vision, "embed_dim", None) or vision.hidden_size,
+        "tower_patches": FAMILIES[config.model_type].patches_a_token(config),
+    }
 
 
 @dataclass(frozen=True)
@@ -104,14 +116,40 @@ class Shape:
     """Parameters that LoRA adds. They are then all that is trained."""
     frozen: tuple["Shape", ...] = ()
     """The run's teacher and reward models."""
+    frozen_tower: int = 0
+    """The parameters of a vision tower that is not trained. No other count includes them."""
+    image_tokens: int = 0
+    """The most tokens that the images of one prompt take."""
+    tower_layers: int = 0
+    tower_hidden: int = 0
+    tower_patches: int = 0
+    """The patches that the vision tower reads for each of an image's tokens."""
 
     @classmethod
     def of(
-        cls, folder: Path, config: Config, frozen: dict[str, ModelFiles] | None = None
+        cls,
+        folder: Path,
+        config: Config,
+        frozen: dict[str, ModelFiles] | None = None,
+        image_tokens: int = 0,
     ) -> "Shape":
         others = (cls.read(each.folder, key != TEACHER) for key, each in (frozen or {}).items())
         adapter = trained_layout(folder, config).elements if config.lora.rank else 0
-        return replace(cls.read(folder), adapter=adapter, frozen=tuple(others))
+        shape = replace(cls.read(folder), adapter=adapter, frozen=tuple(others))
+        return shape._with_tower(folder, config, image_tokens) if shape.tower_layers else shape
+
+    def _with_tower(self, folder: Path, config: Config, image_tokens: int) -> "Shape":
+        module = empty_module(folder)
+        names = frozen_tower(module, config)
+        tower = sum(_count(module.get_submodule(name)) for name in names)
+        return replace(
+            self,
+            parameters=Layout(parameters_outside(module, names).items()).elements,
+            outside_layers=self.outside_layers - tower,
+            frozen_tower=tower,
+            image_tokens=image_tokens,
+            why_not_packed="its prompts have images" if image_tokens else self.why_not_packed,
+        )
 
     @classmethod
     @functools.cache
@@ -151,6 +189,7 @@ class Shape:
             why_not_packed=why_not_shared(module.config),
             experts_per_token=size("num_experts_per_tok", 1) if blocks else 0,
             routes=len(blocks) * size("num_experts_per_tok", 1),
+            **_tower_sizes(module.config),
         )
 
     @property

@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from transformers import AttentionInterface
 
+from rankshift.models.image_processing import decoder_of
+
 _NAME = "rankshift"
 _TRIAL_LAYERS = 4
 _TRIAL_TOKENS = 8
@@ -82,11 +84,12 @@ def why_not_shared(config: Any) -> str | None:
     return None
 
 
-def packed(module: Any, ids: torch.Tensor, positions: torch.Tensor, packing: Attention) -> Any:
+def packed(
+    module: Any, ids: torch.Tensor, positions: torch.Tensor, packing: Attention, **images: Any
+) -> Any:
     """Run a packed sequence through the layers, and return the head's input."""
-    output = module.base_model(
-        input_ids=ids[None], position_ids=positions[None], use_cache=False, packing=packing
-    )
+    inputs = {"input_ids": ids[None], "position_ids": positions[None]} | images
+    output = module.base_model(**inputs, use_cache=False, packing=packing)
     return output.last_hidden_state.squeeze(0)
 
 
@@ -98,7 +101,9 @@ def try_sharing(module: Any) -> str | None:
         return reason
     if not module.is_backend_compatible():
         return "its attention cannot be replaced"
-    own_attention = module.config._attn_implementation
+    # A vision tower keeps its own attention.
+    config = decoder_of(module).config
+    own_attention = config._attn_implementation
     ids = torch.arange(2 * _TRIAL_TOKENS) * 7 % module.get_input_embeddings().num_embeddings
     # GPT-2 would wait for the device to look for padding, of which there is none.
     module.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
@@ -109,7 +114,7 @@ def try_sharing(module: Any) -> str | None:
     # A model that was not written for this fails in its own way.
     except Exception as error:
         reason = f"a packed sequence fails ({error!s:.80})"
-    module.config._attn_implementation = own_attention
+    config._attn_implementation = own_attention
     return reason
 
 
@@ -124,7 +129,7 @@ def _packing_gives_the_same_logits(module: Any, ids: torch.Tensor) -> bool:
 
     with _first_layers(module) as layers:
         expected = module(input_ids=ids.view(2, -1), use_cache=False).logits.flatten(0, 1)
-        module.config._attn_implementation = _NAME
+        decoder_of(module).config._attn_implementation = _NAME
         hidden = packed(module, ids, torch.arange(_TRIAL_TOKENS).repeat(2), in_halves)
     errors = (module.get_output_embeddings()(hidden) - expected).float().norm(dim=1)
     allowed = _TOLERANCES[expected.itemsize] * expected.float().norm(dim=1)
@@ -138,7 +143,8 @@ def _first_layers(module: Any) -> Iterator[int]:
     The trial runs on the CPU, which would take minutes over all of a large model.
     """
     count = module.config.get_text_config().num_hidden_layers
-    stack = next(m for m in module.modules() if type(m) is torch.nn.ModuleList and len(m) == count)
+    parts = decoder_of(module).modules()
+    stack = next(m for m in parts if type(m) is torch.nn.ModuleList and len(m) == count)
     rest = list(stack[_TRIAL_LAYERS:])
     del stack[_TRIAL_LAYERS:]
     try:

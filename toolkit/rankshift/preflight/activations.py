@@ -14,6 +14,8 @@ from rankshift.train.setup import TrainingSetup
 
 # The layers' inputs that are on the GPU at once, while the others wait in host memory.
 _INPUTS_IN_FLIGHT = 3
+# What a layer of a vision tower keeps of each patch, as a multiple of its width.
+_VALUES_A_WIDTH = 24
 
 
 class Activations:
@@ -28,7 +30,8 @@ class Activations:
         self._is_tuned = on_gpu and shape.is_like_llama
         # A supervised job's own limit follows from its longest row.
         views = [config] if config.is_supervised else config.views.values()
-        self._prompt = max(view.data.max_prompt_tokens or PROMPT_TOKENS for view in views)
+        usual = PROMPT_TOKENS + shape.image_tokens
+        self._prompt = max(view.data.max_prompt_tokens or usual for view in views)
         self._has_turns = config.any_set_has_turns
         self._answer = config.rollout.max_new_tokens
 
@@ -151,6 +154,14 @@ class Activations:
         # Key heads are repeated until the ranks divide them.
         keys = math.lcm(shape.keys, head_size * setup.most_split_ranks)
         return shape.queries + 2 * keys + 2 * (keys - shape.keys)
+
+    def of_an_image(self) -> float:
+        """Estimate the vision tower's peak. One that is trained keeps all its layers' values."""
+        shape = self._shape
+        patches = shape.image_tokens * shape.tower_patches
+        is_trained = self._config.model.vision_tower == "trained"
+        layers = shape.tower_layers if is_trained else 1
+        return self._width * patches * layers * _VALUES_A_WIDTH * shape.tower_hidden
 
     def of_scoring(self) -> float:
         """Estimate the most that a frozen model needs: its largest layer, and a batch's work."""

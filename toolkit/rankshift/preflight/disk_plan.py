@@ -61,7 +61,9 @@ class DiskPlan:
             to_come = min(max(1, count - len(self._folder.checkpoints())), steps_left)
             self.parts[f"{to_come} x checkpoint"] = to_come * one
         is_adapter = shape.adapter and config.lora.export != "merged"
-        self.parts["model"] = width * (shape.adapter if is_adapter else shape.parameters)
+        self.parts["model"] = width * (
+            shape.adapter if is_adapter else shape.parameters + shape.frozen_tower
+        )
         rollout = config.rollout
         samples = steps_left * rollout.prompts_per_step * rollout.samples_per_prompt
         of_routes = 2 * shape.routes if config.train.replay_routing else 0

@@ -20,6 +20,7 @@ from rankshift.hub.start import Inputs
 from rankshift.models.files import ModelFiles, locate
 from rankshift.preflight import internals, libraries, replay
 from rankshift.preflight.frozen_models import find_frozen
+from rankshift.preflight.images import image_reader
 from rankshift.preflight.own_code import OwnCode
 from rankshift.preflight.supervised import RowCheck
 from rankshift.samples.task import Prompt
@@ -84,8 +85,10 @@ def check_inputs(
         hashes["frozen"] = _frozen_hashes(config, frozen)
     if with_weights:
         hashes["model"] = _model_hashes(config, model)
+    modules = frozenset(first.modules)
+    image_tokens = max(each.image_tokens for each in datasets.values())
     return Inputs(
-        model, data, eval_data, schemas, first.code, hashes, frozen, frozenset(first.modules)
+        model, data, eval_data, schemas, first.code, hashes, frozen, modules, image_tokens
     )
 
 
@@ -129,13 +132,14 @@ def _read(
             own.environment.check_row(row)
 
     most = view.eval.max_prompts if key.startswith("eval.") else None
+    images = image_reader(view, tokenizer)
     with _about_a_set(key):
         if reader and view.is_supervised:
             rows = RowCheck(tokenizer, view)
-            data = reader.read(rows.check, rows.doubt, most, keep_rows)
+            data = reader.read(rows.check, rows.doubt, most, keep_rows, images)
             return replace(data, longest_row=rows.longest)
         if reader:
-            data = reader.read(check, doubter(view), most, keep_rows)
+            data = reader.read(check, doubter(view), most, keep_rows, images)
         else:
             data = _own_tasks(view, own, most)
     with nullcontext() if key == _TRAINING else _about(key):
@@ -165,7 +169,8 @@ def _inputs_of_replay(
     model = locate(config.model.name, with_weights, revision)
     if with_weights:
         hashes["model"] = _model_hashes(config, model)
-    return Inputs(model, {}, [], {}, own.code, hashes, modules=frozenset(own.modules))
+    image_tokens = manifest.get("image_tokens", 0)
+    return Inputs(model, {}, [], {}, own.code, hashes, {}, frozenset(own.modules), image_tokens)
 
 
 def _frozen_hashes(config: Config, frozen: dict[str, ModelFiles]) -> dict[str, Any]:

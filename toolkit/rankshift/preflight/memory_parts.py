@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from rankshift.config import Config
 from rankshift.device import logits_per_chunk
 from rankshift.models.shape import Shape
+from rankshift.models.vision import CACHE_BYTES
 from rankshift.offload.pipeline import RING
 from rankshift.offload.subgroups import IN_FLIGHT, auto_size
 from rankshift.preflight import live_processes
@@ -148,6 +149,10 @@ class MemoryParts:
             return parts
         if self._shape.frozen:
             parts["frozen models~"] = self._activations.of_scoring()
+        if self._shape.frozen_tower:
+            parts["vision tower"] = self._width * self._shape.frozen_tower
+        if self._shape.image_tokens:
+            parts["reading an image~"] = self._activations.of_an_image()
         ring = 4 * 4 * RING * self._subgroup if self._config.offload.gpu_fraction else 0
         parts["update buffers"] = ring + in_flight_bytes
         parts[ALLOWANCE] = 2**30 * (_CUDA_GIB + self._config.rollout.traits.gpu_gib)
@@ -237,6 +242,9 @@ class MemoryParts:
             WAITING: self._waiting_bytes() / machine.nodes,
             "libraries~": ranks * 2**30 * libraries,
         }
+        if self._shape.image_tokens and self._shape.frozen_tower:
+            tower = self._width * self._shape.frozen_tower
+            parts["vision towers~"] = ranks * (tower + CACHE_BYTES)
         if self._environments:
             on_a_node = math.ceil(self._environments / machine.nodes)
             parts["live environments"] = on_a_node * live_processes.LEAST_BYTES

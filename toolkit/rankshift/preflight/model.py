@@ -6,6 +6,7 @@ from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoConfig
 
 from rankshift.config import Config
 from rankshift.errors import InputError, first_line
+from rankshift.models.image_processing import FAMILIES
 from rankshift.models.routing import Routing
 from rankshift.models.shape import Shape, empty_module
 
@@ -27,5 +28,16 @@ def check_model(folder: Path, config: Config) -> None:
         raise InputError(f"model.name: {name} is no causal language model.")
     if config.train.replay_routing and not Routing(empty_module(folder), True).layers:
         raise InputError(f"train.replay_routing: {name} has no experts whose routing is known.")
+    if config.model.uses_vision_tower and settings.model_type not in FAMILIES:
+        raise InputError(
+            f"model.vision_tower: {name} is a {settings.model_type}, and rankshift can show images "
+            "only to SmolVLM, Qwen-VL and Gemma 3."
+        )
+    shards = 1 if config.train.shards == "auto" else config.train.shards
+    if config.model.vision_tower == "trained" and config.train.gathers(shards):
+        raise InputError(
+            "model.vision_tower: a tower that is trained cannot be sharded, since the ranks' rows "
+            "have different numbers of images. Freeze it, or use train.backend=torch with 1 shard."
+        )
     if config.lora.rank:
         Shape.of(folder, config)

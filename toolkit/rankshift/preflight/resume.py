@@ -8,6 +8,7 @@ from rankshift.config.defaults import current_defaults, with_defaults
 from rankshift.errors import InputError
 from rankshift.models.files import are_the_same
 from rankshift.preflight.branch import by_set
+from rankshift.preflight.images import with_vision_tower
 from rankshift.preflight.settings import check_settings
 from rankshift.preflight.splitting import Split
 from rankshift.printing import log
@@ -36,7 +37,10 @@ class Resume:
             self._manifest = manifest
             self.earlier = folder.read_config()
             self.defaults = folder.read_defaults()
-        self.config = with_defaults(config, self.defaults)
+        config = with_defaults(config, self.defaults)
+        if self.earlier and self.earlier.model.vision_tower == "frozen":
+            config = with_vision_tower(config, "frozen")
+        self.config = config
         """The config to go on with."""
         self._config = self.config
         """The same config with its steps filled in, as soon as they are known."""

@@ -80,6 +80,8 @@ def _possible_shards(config: Config, workers: int) -> list[int]:
     if config.train.shards != "auto":
         return [config.train.shards]
     counts = [1]
+    if config.model.vision_tower == "trained":
+        return counts
     for shards in range(2, workers + 1):
         cell = Cells(workers, shards, config.rollout.tensor_parallel).size
         if cell <= workers and not any(count % cell for count in config.ranks.named_trainers):

@@ -35,7 +35,7 @@ def plan_start(run: CheckedRun, world: World, device: Device) -> StartPlan:
         shared_bytes=host.shared_memory_bytes(),
         unified_bytes=device.unified_bytes,
     )
-    shape = Shape.of(run.inputs.model.folder, config, run.inputs.frozen)
+    shape = Shape.of(run.inputs.model.folder, config, run.inputs.frozen, run.inputs.image_tokens)
     environments = live_processes.count(config, run.inputs.eval_data)
     memory = MemoryPlan(config, shape, machine, environments, run.kept_split)
     memory.check()

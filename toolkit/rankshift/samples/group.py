@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rankshift.samples.image import Images
 from rankshift.samples.sample import Sample
 from rankshift.samples.sequence import TRAINED, VERSION, TokenSequence
 from rankshift.samples.task import Task
@@ -36,6 +37,8 @@ class Group:
     """The text of `prompt_ids`."""
     set_name: str = ""
     """Its task's. `row` counts within that set."""
+    images: Images = ()
+    """Those of its row, in the order of their placeholders."""
     task: Task | None = None
     """Known until the group is stored."""
     logged: dict[str, list[float]] = field(default_factory=dict)
@@ -57,7 +60,8 @@ class Group:
             kept = [each[len(prompt_ids) :] for each in sample.sequences if each.trained_tokens]
             own.append(replace(sample, sequences=kept or [TokenSequence.given([])]))
         place = (task.step, task.position, task.row_number)
-        return cls(*place, version, prompt_ids, own, set_name=task.set_name, task=task)
+        images = task.images or samples[0].images
+        return cls(*place, version, prompt_ids, own, set_name=task.set_name, images=images, task=task)
 
     @property
     def heading(self) -> Heading:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
+from rankshift.samples.image import Images
 from rankshift.samples.sequence import TokenSequence
 from rankshift.samples.task import Message, Prompt
 from rankshift.samples.turn import Turn
@@ -40,6 +41,8 @@ class Sample:
     turns: list[tuple[bool, str]] = field(default_factory=list)
     """For people: each stretch of each sequence, with whether the model has written it."""
     transcript: Transcript | None = None
+    images: Images = ()
+    """Those of its prompt, where it is replayed, and so has a task without a row."""
     counts: Counter[str] = field(default_factory=Counter)
     """For the metrics. They are not stored."""
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rankshift.config.views import set_key
+from rankshift.samples.image import Images, images_of
 
 Message = dict[str, Any]
 Prompt = str | list[Message]
@@ -65,6 +66,10 @@ class Task:
     def set_key(self) -> str:
         """Its set's key in `Config.views`, by which a rank finds its episode and its rewards."""
         return set_key(self.set_name, self.is_held_out)
+
+    @property
+    def images(self) -> Images:
+        return images_of(self.row)
 
     @property
     def ends_with_its_turn(self) -> bool:

@@ -182,7 +182,7 @@ def plan_memory(config: Config, inputs: Inputs, kept_split: Split | None = None)
     has_gpus = asked.gpus_per_node > 0
     gpu_bytes = asked.gpu_memory_gib * 2**30 if has_gpus and asked.gpu_memory_gib else None
     machine = Machine(slurm_workers(config), asked.nodes, has_gpus, gpu_bytes, asked.mem_bytes)
-    shape = Shape.of(inputs.model.folder, config, inputs.frozen)
+    shape = Shape.of(inputs.model.folder, config, inputs.frozen, inputs.image_tokens)
     environments = live_processes.count(config, inputs.eval_data)
     plan = MemoryPlan(config, shape, machine, environments, kept_split)
     plan.check()

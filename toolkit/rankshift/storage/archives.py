@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -137,6 +138,8 @@ def _line(
         line["turns"] = [
             {"by": "model" if is_own else "environment", "text": text} for is_own, text in turns
         ]
+    if group.images:
+        line["images"] = [os.path.abspath(str(image.source)) for image in group.images]
     if sample.lost:
         line["lost"] = sample.lost
     for name, values in sequence.tokens.items():

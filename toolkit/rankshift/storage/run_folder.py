@@ -25,6 +25,7 @@ FORMAT = 2
 ORIGIN = "origin.json"
 """The file in parent/ that names the checkpoint of which that folder is a copy."""
 PARTS = "parts"
+IMAGES = "images"
 """The folder beside the archives that holds what each of several nodes has written of them."""
 TIMED = "timed"
 """An empty file in a checkpoint that only the clock has asked for."""

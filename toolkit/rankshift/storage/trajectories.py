@@ -15,6 +15,7 @@ import h5py
 import numpy as np
 
 from rankshift.samples.group import Group, Heading
+from rankshift.samples.image import ImageFile
 from rankshift.samples.sample import Sample
 from rankshift.samples.sequence import IDS, LOGPROBS, TRAINED, VERSION, TokenSequence
 from rankshift.storage.files import check_format
@@ -32,6 +33,8 @@ STORED_NAMES = {TRAINED: "tool_mask", VERSION: "token_versions"}
 _SAMPLE = np.dtype([("length", "<i8"), ("text_bytes", "<i8"), ("reward", "<f8"), ("ended", "u1")])
 _SEQUENCE = np.dtype([("sample", "<i8"), ("length", "<i8")])
 _TOKEN = np.dtype([("id", "<i4"), ("logprob", "<f4")])
+_IMAGES = "images"
+_IMAGE_FILES = "image_files"
 # Every dataset but these has a value for each token. So a new column needs no new format.
 _NOT_COLUMNS = (
     "groups",
@@ -43,6 +46,8 @@ _NOT_COLUMNS = (
     "notes",
     "lost",
     "text",
+    _IMAGES,
+    _IMAGE_FILES,
 )
 
 
@@ -62,6 +67,8 @@ def encode(groups: Sequence[Group]) -> bytes:
         file["notes"] = _as_bytes(notes)
         if any(sample.lost for sample in samples):
             file["lost"] = _as_bytes([sample.lost for sample in samples])
+        if any(group.images for group in groups):
+            _write_images(file, groups)
         file["text"] = np.frombuffer(b"".join(texts), "u1")
     return image.getvalue()
 
@@ -100,6 +107,32 @@ def _write_tokens(file: h5py.File, groups: Sequence[Group]) -> None:
         file[STORED_NAMES.get(name, name)] = values
 
 
+def _write_images(file: h5py.File, groups: Sequence[Group]) -> None:
+    """An image has a path, or else a size. Its content is then the next part of `image_files`."""
+    listed = []
+    contents = []
+    for number, group in enumerate(groups):
+        for image in group.images:
+            entry = {"group": number, "sha256": image.sha256, "size": [image.width, image.height]}
+            if isinstance(image.source, bytes):
+                entry["bytes"] = len(image.source)
+                contents.append(image.source)
+            else:
+                entry["path"] = str(image.source)
+            listed.append(entry)
+    file[_IMAGES] = _as_bytes(listed)
+    if contents:
+        file[_IMAGE_FILES] = np.frombuffer(b"".join(contents), "u1")
+
+
+def _read_images(file: h5py.File, groups: Sequence[Group], folder: Path) -> None:
+    contents = io.BytesIO(file[_IMAGE_FILES][()].tobytes() if _IMAGE_FILES in file else b"")
+    for entry in _read_json(file, _IMAGES):
+        source = folder / entry["path"] if "path" in entry else contents.read(entry["bytes"])
+        width, height = entry["size"]
+        groups[entry["group"]].images += (ImageFile(entry["sha256"], width, height, source),)
+
+
 def _as_bytes(value: Any) -> np.ndarray:
     return np.frombuffer(json.dumps(value).encode(), "u1")
 
@@ -122,6 +155,8 @@ def decode(image: bytes, origin: Path = Path("a group")) -> list[Group]:
             for sample, (scores, turns) in zip(group.samples, notes, strict=True):
                 sample.scores = scores
                 sample.turns = turns
+        if _IMAGES in file:
+            _read_images(file, groups, origin.parent)
     return groups
 
 

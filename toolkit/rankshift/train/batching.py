@@ -8,6 +8,7 @@ import numpy as np
 
 from rankshift.algorithm.presets import Algorithm
 from rankshift.samples.group import Group
+from rankshift.samples.image import Images
 from rankshift.samples.sequence import TokenSequence
 
 
@@ -26,6 +27,7 @@ class Piece:
 
     prompt_ids: np.ndarray
     examples: list[Example]
+    images: Images = ()
 
     @classmethod
     def filler(cls) -> "Piece":
@@ -83,4 +85,4 @@ def pieces_of(group: Group, algorithm: Algorithm, budget: int, shares: bool) -> 
     examples = list(_examples(group, algorithm))
     lengths = [len(example.sequence) for example in examples]
     for run in cut_lengths(len(group.prompt_ids), lengths, budget, shares):
-        yield Piece(group.prompt_ids, examples[run])
+        yield Piece(group.prompt_ids, examples[run], group.images)

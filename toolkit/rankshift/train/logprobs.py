@@ -12,7 +12,9 @@ from torch.utils.checkpoint import checkpoint
 
 from rankshift.config import Config
 from rankshift.device import upload
+from rankshift.errors import JobError
 from rankshift.models.module import Model
+from rankshift.models.vision import Seen
 from rankshift.train.batching import Piece
 from rankshift.train.packing import Packing
 
@@ -41,12 +43,29 @@ def packed_logprobs(model: Model, packing: Packing, options: LogprobOptions) -> 
     ids = model.tensor(packing.ids)
     positions = model.tensor(packing.positions)
     model.routing.force(packing.experts, model.tensor)
-    hidden = model.hidden_states(ids, positions, packing.attention)
+    seen = [(start, _seen(model, piece)) for start, piece in packing.prompts]
+    images = model.shown(seen, [packing.positions])
+    hidden = model.hidden_states(ids, positions, packing.attention, **images)
     predictors = model.tensor(packing.predictors)
     model.routing.count(predictors)
     hidden = hidden.index_select(0, predictors)
     with _head_as(model, partial(_pick_in_chunks, model, model.head.forward, options)):
         return model.head(hidden, model.tensor(packing.targets))
+
+
+def _seen(model: Model, piece: Piece) -> Seen | None:
+    """Read a piece's images. Only a sequence that is alone in it may have some after the prompt."""
+    if not piece.images:
+        return None
+    first, *others = piece.sequences
+    if not others:
+        return model.sees(np.concatenate([piece.prompt_ids, first.ids[:-1]]), piece.images)
+    if any(np.isin(each.ids, model.never_sampled).any() for each in piece.sequences):
+        raise JobError(
+            "the contexts of a group differ before their images end. Put the images first, and "
+            "show them in every context."
+        )
+    return model.sees(piece.prompt_ids, piece.images)
 
 
 @contextmanager
@@ -157,7 +176,10 @@ def _in_rows(model: Model, piece: Piece, options: LogprobOptions, wanted: range)
         return values[:, -longest:].flatten(0, 1).index_select(0, predictors)
 
     def run() -> Tensor:
-        output = model.module(input_ids=model.tensor(ids), use_cache=False, logits_to_keep=longest)
+        images = model.shown_in_rows(_seen(model, piece), len(ids), len(ids[0]))
+        output = model.module(
+            input_ids=model.tensor(ids), use_cache=False, logits_to_keep=longest, **images
+        )
         model.routing.count(predictors + (predictors // longest + 1) * (len(prompt) - 1))
         return output.logits
 

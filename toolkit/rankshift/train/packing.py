@@ -5,7 +5,7 @@ proportion to the tokens.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -43,6 +43,8 @@ class Packing:
     targets: np.ndarray
     """The sampled tokens."""
     attention: Attention
+    prompts: list[tuple[int, Piece]] = field(default_factory=list)
+    """Each piece, with the place at which it starts."""
 
     @classmethod
     def of(cls, model: Model, pieces: Sequence[Piece]) -> "Packing":
@@ -60,6 +62,7 @@ class Packing:
 
     def _add(self, piece: Piece) -> None:
         prompt = len(piece.prompt_ids)
+        self.prompts.append((len(self.ids), piece))
         self.ids += piece.prompt_ids.tolist()
         self.positions += range(prompt)
         # The samples may have come from several passes over the prompt. One speaks for all.

@@ -108,6 +108,7 @@ class Generation:
                     # An engine draws for all rows with equal parameters at once.
                     params=first.params._replace(max_tokens=0, stop=()),
                     stop=first.params.stop,
+                    images=first.images,
                 )
             )
         for request in requests:

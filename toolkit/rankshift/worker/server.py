@@ -12,6 +12,7 @@ from rankshift.comm.mail import WorkerMail
 from rankshift.comm.node_store import NodeStore
 from rankshift.episodes.runner import EpisodeRunner
 from rankshift.storage import files, trajectories
+from rankshift.storage.images import keep_images
 
 # The longest time between two looks at the mail, where a worker or an episode may wait for it.
 _PROMPT_PAUSE_S = 1e-3
@@ -78,5 +79,6 @@ class Server(threading.Thread):
             groups.append(replace(group, step=errand.filed_under, position=position))
         with files.writing(errand.path):
             errand.path.parent.mkdir(exist_ok=True)
+        keep_images(groups, errand.path)
         files.write_bytes(errand.path, trajectories.encode(groups))
         self._mail.send(messages.Archived(errand.step))

@@ -1,0 +1,106 @@
+"""Whole jobs on prompts with images."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForImageTextToText
+
+import jobs
+import tiny
+import tiny_vision
+from rankshift.models.files import read_tensors
+from tiny_vision import Reference
+
+SIZES = "rollout={prompts_per_step: 3, samples_per_prompt: 2, max_new_tokens: 5}"
+
+
+def make_runs(make_config, folder, kind):
+    model = tiny_vision.save_model(kind, folder / "model")
+    (folder / "data").mkdir()
+    data, images = tiny_vision.save_rows(folder / "data")
+
+    def make(*settings):
+        return make_config(
+            f"model.name={model}",
+            f"data.path={data}",
+            f"rewards=[{tiny.REWARDS}:with_images]",
+            "steps=3",
+            "reproducible=true",
+            "train={weight_decay: 0.1, kl_coef: 0.01}",
+            SIZES,
+            *settings,
+        )
+
+    return make, images
+
+
+@pytest.fixture(scope="module")
+def runs(make_config, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("images")
+    make, images = make_runs(make_config, folder, "qwen3_vl")
+    whole = make(f"eval.path={folder / 'data/rows.jsonl'}")
+    sharded = make("train.shards=2", "ranks.policy=colocated", "steps=2")
+    resumed = sharded.model_copy(update={"steps": 3})
+    replay = make(f"rollout.replay_from={whole.output}")
+    jobs.run_together(2, [whole, sharded, resumed, replay])
+    shutil.rmtree(folder / "data")
+    return {"whole": whole, "resumed": resumed, "replay": replay, "images": images}
+
+
+def test_shards_a_resume_and_a_replay_give_the_same_bits(runs):
+    names = ("whole", "resumed", "replay")
+    assert len({jobs.summary(runs[name])["weights_sha256"] for name in names}) == 1
+
+
+def test_the_stored_samples_are_the_models_answers_to_their_rows_images(runs):
+    theirs = Reference(runs["whole"].model.name)
+    first = [line for line in jobs.samples(runs["whole"], "eval") if line["step"] == 0]
+    assert len(first) == len(runs["images"])
+    for line in first:
+        images = runs["images"][line["row"]]
+        assert [Path(path).read_bytes() for path in line.get("images", [])] == images
+        inputs = theirs.ask(f"Row {line['row']}?", images)
+        expected = theirs.logprobs(inputs, line["completion_ids"]).tolist()
+        assert line["logprobs"] == pytest.approx(expected, abs=2e-5)
+
+
+@pytest.mark.parametrize("name", ["whole", "replay"])
+def test_each_file_is_stored_once(runs, name):
+    stored = Path(runs[name].output, "trajectories", "images").glob("*/*")
+    expected = [content for images in runs["images"] for content in images]
+    assert sorted(path.read_bytes() for path in stored) == sorted(expected)
+
+
+def changed_tensors(config):
+    before = read_tensors(Path(config.model.name))
+    after = read_tensors(Path(config.output, "model"))
+    assert before.keys() == after.keys()
+    return {name for name in before if not torch.equal(before[name], after[name])}
+
+
+def test_the_export_is_whole_and_its_tower_is_unchanged(runs):
+    changed = changed_tensors(runs["whole"])
+    assert changed
+    assert not [name for name in changed if "visual" in name]
+    assert Reference(Path(runs["whole"].output, "model")).ask("?", runs["images"][2])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["idefics3", "qwen2_5_vl", "gemma3"])
+def test_lora_and_a_trained_tower_work_in_each_family(make_config, tmp_path, kind):
+    make, _ = make_runs(make_config, tmp_path, kind)
+    trained = make("model.vision_tower=trained")
+    lora = make("lora={rank: 2, export: merged}")
+    sharded = make("lora={rank: 2, export: merged}", "train.shards=2", "ranks.policy=colocated")
+    both = make("lora={rank: 2, export: merged}", "model.vision_tower=trained")
+    loose = make("reproducible=false", "rollout.order=first_done", "model.vision_tower=trained")
+    jobs.run_together(2, [trained, lora, sharded, both, loose])
+    assert jobs.summary(lora)["weights_sha256"] == jobs.summary(sharded)["weights_sha256"]
+    for config in (trained, lora, both, loose):
+        assert any("vis" in name for name in changed_tensors(config)) == (config is not lora)
+        _, report = AutoModelForImageTextToText.from_pretrained(
+            Path(config.output, "model"), output_loading_info=True
+        )
+        assert not any(report.values())

@@ -1,0 +1,50 @@
+"""Decides whether a run shows its model images, and refuses what cannot work with them."""
+
+from typing import Any
+
+from rankshift.config import Config
+from rankshift.data.images import ImageReader
+from rankshift.errors import InputError
+from rankshift.hub.start import Inputs
+from rankshift.preflight import replay
+
+
+def image_reader(config: Config, tokenizer: Any) -> ImageReader | None:
+    """Make the reader for one set of rows. Without one, `image` is a column like any other."""
+    if config.model.vision_tower == "unused":
+        return None
+    if not tokenizer.takes_images:
+        return ImageReader(None)
+    return ImageReader(lambda image: tokenizer.image_processing.tokens(image))
+
+
+def with_vision_tower(config: Config, tower: str) -> Config:
+    """Put `tower` in the place of `auto`. Any other value stays."""
+    if config.model.vision_tower != "auto":
+        return config
+    model = config.model.model_copy(update={"vision_tower": tower})
+    return config.model_copy(update={"model": model})
+
+
+def settle_vision_tower(config: Config, inputs: Inputs) -> Config:
+    """Make `auto` a frozen tower if the data has images. A replay does as its source did."""
+    if config.rollout.replay_from:
+        of_source = replay.source_of(config).read_config().model
+        if of_source.uses_vision_tower:
+            config = with_vision_tower(config, of_source.vision_tower)
+    if not inputs.image_tokens:
+        if config.model.image_processor_kwargs:
+            raise InputError("model.image_processor_kwargs has no effect: the data has no images.")
+        return config
+    _refuse_what_reads_only_text(config)
+    return with_vision_tower(config, "frozen")
+
+
+def _refuse_what_reads_only_text(config: Config) -> None:
+    if config.model.vision_tower == "unused":
+        raise InputError("model.vision_tower is unused, and the stored prompts have images.")
+    for name in config.frozen_models.values():
+        raise InputError(
+            f"the data has images, which a teacher or a reward model would not see ({name}). "
+            "Leave it out. A reward function gets the images, and can call a model itself."
+        )
