@@ -31,7 +31,7 @@ from vllm.usage.usage_lib import UsageContext
 
 from rankshift.config.learning import RolloutConfig
 from rankshift.device import Device
-from rankshift.engines import vllm_cpu
+from rankshift.engines import vllm_cpu, vllm_images
 from rankshift.engines.engine import (
     Completion,
     Decode,
@@ -115,16 +115,24 @@ def engine_arguments(model: Model, config: RolloutConfig, gpu_share: float) -> d
     ours["distributed_executor_backend"] = "external_launcher" if dist.is_initialized() else "uni"
     if model.routing.replays:
         ours["enable_return_routed_experts"] = True
-    if default_params(config).is_truncated:
-        # The processed ones would be normalised over what top-p and top-k leave.
+    if _leaves_tokens_out(model, config):
+        # The processed ones would be normalised over the tokens that are left.
         ours["logprobs_mode"] = "raw_logprobs"
+    if model.vision and model.vision.is_used:
+        ours |= vllm_images.arguments_for(model.vision)
     ours |= {name: False for name in _OFF if name in ARGUMENTS}
     return defaults | config.engine_args | _FIXED | ours
+
+
+def _leaves_tokens_out(model: Model, config: RolloutConfig) -> bool:
+    return default_params(config).is_truncated or bool(model.never_sampled)
 
 
 @dataclasses.dataclass
 class _Running:
     request: Request
+    prompt: dict[str, Any]
+    """The request's prompt in vLLM's form."""
     number: int
     versions: list[Any] = dataclasses.field(default_factory=list)
     """The version of each token that it had when the weights last changed."""
@@ -194,7 +202,7 @@ class VllmEngine:
         self.llm = _start(arguments, model.device)
         if not model.device.is_gpu:
             vllm_cpu.patch_runner(self.llm.model_executor.driver_worker.worker.model_runner)
-        self._logit_divisor = config.temperature if self._params.is_truncated else 1.0
+        self._logit_divisor = config.temperature if _leaves_tokens_out(model, config) else 1.0
         if self._logit_divisor != 1:
             self.llm.apply_model(partial(_divide_logits, by=self._logit_divisor))
         self._version: int | None = None
@@ -223,6 +231,9 @@ class VllmEngine:
         self._version = weights.version
         self._is_asleep = False
         self.llm.abort_request(not_begun)
+        if self._model.vision:
+            # A reload drops the tower's results, and does not tell the scheduler.
+            self.llm.reset_encoder_cache()
         for name in not_begun:
             self._send(name)
 
@@ -251,9 +262,10 @@ class VllmEngine:
 
     def add(self, request: Request) -> None:
         self._unread_tokens += len(request.prompt_ids)
+        prompt = vllm_images.prompt_of(request, self._model.vision, self._model.module.dtype)
         for number in range(len(request.seeds)):
             name = repr((request.key, number))
-            self._running[name] = _Running(request, number)
+            self._running[name] = _Running(request, prompt, number)
             self._send(name)
 
     def _send(self, name: str) -> None:
@@ -267,6 +279,7 @@ class VllmEngine:
             seed=request.seeds[number],
             max_tokens=request.max_new_tokens,
             logprobs=0,
+            logit_bias=dict.fromkeys(self._model.never_sampled, -math.inf) or None,
             detokenize=False,
             # Our list alone says what ends a sample.
             ignore_eos=True,
@@ -275,8 +288,8 @@ class VllmEngine:
             routed_experts_prompt_start=len(request.prompt_ids) - 1,
         )
         # The salt keeps a prompt from hitting what older weights have left in the prefix cache.
-        prompt = {"prompt_token_ids": request.prompt_ids, "cache_salt": f"v{self._version}"}
-        self.llm.add_request(name, {"type": "token"} | prompt, settings)
+        prompt = self._running[name].prompt | {"cache_salt": f"v{self._version}"}
+        self.llm.add_request(name, prompt, settings)
 
     def step(self) -> Progress:
         read = self._unread_tokens

@@ -7,11 +7,16 @@ import re
 from pathlib import Path
 from typing import Any
 
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+)
 
 from rankshift.config.engines import SAMPLERS
 from rankshift.config.learning import RolloutConfig
 from rankshift.errors import InputError, did_you_mean, first_line
+from rankshift.models.image_processing import is_only_multimodal
 
 # What the engine uses of each class. Importing the engine tries the names that it imports.
 _NAMES = {
@@ -29,6 +34,7 @@ _NAMES = {
         "from_vllm_config",
         "apply_model",
         "collective_rpc",
+        "reset_encoder_cache",
         "sleep",
         "wake_up",
         "engine_core",
@@ -135,7 +141,10 @@ def _check_model(folder: Path, ranks: int) -> None:
 
     check_heads(folder, ranks)
     shape = AutoConfig.from_pretrained(folder)
-    kind: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(shape)]
+    kinds = MODEL_FOR_CAUSAL_LM_MAPPING
+    if is_only_multimodal(shape):
+        kinds = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    kind: Any = kinds[type(shape)]
     is_known = kind.__name__ in ModelRegistry.get_supported_archs()
     # What vLLM lacks, it can run through transformers, if the model's attention can be replaced.
     if not is_known and not kind.is_backend_compatible():

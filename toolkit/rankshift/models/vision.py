@@ -74,7 +74,9 @@ class Vision:
         config = module.config
         self._base = module.base_model
         self._folder = folder
-        self._settings = run.model.image_processor_kwargs if run else {}
+        self.is_used = bool(run and run.model.uses_vision_tower)
+        """Whether the run has images. Some models have a tower even in a run that has none."""
+        self.settings = run.model.image_processor_kwargs if run else {}
         self._device = device
         self._family = FAMILIES[config.model_type]
         self.frozen_names = frozen_tower(module, run)
@@ -91,7 +93,7 @@ class Vision:
 
     @cached_property
     def processing(self) -> ImageProcessing:
-        return self._family(self._folder, self._base.config, self._settings)
+        return self._family(self._folder, self._base.config, self.settings)
 
     def places(self, ids: Sequence[int] | np.ndarray, images: Images) -> list[np.ndarray]:
         """Find each image's placeholders. A context that has none at all shows no image."""

@@ -1,0 +1,49 @@
+"""A real vLLM engine sees images as transformers does, also after new weights."""
+
+from contextlib import closing
+
+import pytest
+import torch
+
+import tiny
+import tiny_vision
+from rankshift.models.files import locate
+from rankshift.models.weights import Weights
+from seeing import SMOLVLM, Ours, check_logprobs
+from tiny_vision import Reference
+
+pytestmark = [pytest.mark.engines, pytest.mark.long]
+
+
+def serve(ours):
+    from rankshift.engines.vllm_engine import VllmEngine
+
+    ours.engine = VllmEngine(ours.model, ours.config.rollout, frozenset(tiny.EOS_IDS), 0.8)
+    ours.engine.load(ours.model._loaded)
+    return closing(ours.engine)
+
+
+@pytest.mark.parametrize("kind", tiny_vision.FAMILIES)
+@torch.no_grad()
+def test_logprobs_are_those_of_transformers_in_two_versions(make_config, tmp_path, kind):
+    folder = tiny_vision.save_model(kind, tmp_path)
+    ours = Ours(make_config, folder, "rollout.engine=vllm", "model.vision_tower=trained")
+    theirs = Reference(folder)
+    with serve(ours):
+        check_logprobs(ours, theirs, 1e-3)
+        layout = ours.model.layout
+        later = Weights(1, ours.model._flat + 0.02 * torch.randn(layout.elements), layout)
+        theirs.model.load_state_dict(dict(layout.views(later.flat)), strict=False)
+        ours.model.load(later)
+        ours.engine.load(later)
+        check_logprobs(ours, theirs, 1e-3)
+
+
+@torch.no_grad()
+def test_so_are_those_of_smolvlm(make_config):
+    folder = locate(SMOLVLM).folder
+    settings = "model.image_processor_kwargs={do_image_splitting: false}"
+    ours = Ours(make_config, folder, "rollout={engine: vllm, max_model_len: 512}", settings)
+    with serve(ours):
+        theirs = Reference(folder, do_image_splitting=False)
+        check_logprobs(ours, theirs, 1e-3, samples=1, limit=4)
