@@ -122,9 +122,11 @@ def _joined(part: torch.Tensor, owner: Any) -> torch.Tensor:
 def common_name(name: str) -> str:
     """Return a parameter's name without the prefix, on which the two libraries differ."""
     in_a_layer = re.search(r"\.\d+\..*", name)
+    # A vision tower's layers are numbered and named as the decoder's are.
+    tower = "the vision tower's " if re.search(r"\b(visual|vision_\w+)\.", name) else ""
     if in_a_layer:
-        return f"layer {in_a_layer[0][1:]}"
-    return ".".join(name.split(".")[-2:])
+        return f"{tower}layer {in_a_layer[0][1:]}"
+    return tower + ".".join(name.split(".")[-2:])
 
 
 def stored_columns(module: Any, name: str, tensor: torch.Tensor) -> dict[str, torch.Tensor]:

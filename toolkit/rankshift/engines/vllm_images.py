@@ -37,12 +37,13 @@ def prompt_of(request: Request, vision: Vision | None, dtype: torch.dtype) -> di
     places = vision.places(request.prompt_ids, request.images) if vision and request.images else []
     if not (vision and places):
         return prompt
-    items = [_item(image, vision, dtype) for image in request.images]
+    images = request.images[: len(places)]
+    items = [_item(image, vision, dtype) for image in images]
     return prompt | {
         "type": "multimodal",
         "mm_kwargs": MultiModalKwargsItems({"image": items}),
         # By these vLLM runs its tower once for all samples of a group.
-        "mm_hashes": {"image": [image.sha256 for image in request.images]},
+        "mm_hashes": {"image": [image.sha256 for image in images]},
         "mm_placeholders": {"image": list(map(_span, places))},
     }
 

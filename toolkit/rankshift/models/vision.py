@@ -8,6 +8,7 @@ import copy
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -96,22 +97,23 @@ class Vision:
         return self._family(self._folder, self._base.config, self.settings)
 
     def places(self, ids: Sequence[int] | np.ndarray, images: Images) -> list[np.ndarray]:
-        """Find each image's placeholders. A context that has none at all shows no image."""
+        """Find each image's placeholders. A context may show only its row's first few images."""
         places = np.flatnonzero(np.asarray(ids) == self.placeholder_id)
         if not len(places):
             return []
-        sizes = [self.processing.tokens(image) for image in images]
-        if len(places) != sum(sizes):
+        ends = list(accumulate(self.processing.tokens(image) for image in images))
+        if len(places) not in ends:
             raise JobError(
                 f"a context has {len(places)} placeholders for images, and its row's images take "
-                f"{sum(sizes)}. It must show all of them, once and in their order, or none."
+                f"{ends[-1]}. It must show each of them once, in their order."
             )
-        return np.split(places, np.cumsum(sizes[:-1]))
+        return np.split(places, ends[: ends.index(len(places))])
 
     def read(self, ids: Sequence[int] | np.ndarray, images: Images) -> Seen | None:
         places = self.places(ids, images)
         if not places:
             return None
+        images = images[: len(places)]
         embeddings = torch.cat([self._embeddings(image) for image in images], dim=1)
         return Seen(np.concatenate(places), embeddings, self._positions(ids, images))
 

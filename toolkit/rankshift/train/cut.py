@@ -1,7 +1,10 @@
 """A run's micro-batches. The rank that scores a group and the ranks that train it cut it alike."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
+
+import numpy as np
 
 from rankshift.algorithm.presets import Algorithm
 from rankshift.models.module import Model
@@ -40,6 +43,7 @@ class Cut:
         self._setup = setup
         self._budget = setup.budget(micro_batch_tokens)
         self._is_packed = model.shares_prompts
+        self._placeholders = model.never_sampled
         shape = Shape.read(model.folder)
         in_a_layer = shape.hidden * (2 * shape.queries + 2 * shape.keys + 3 * shape.mlp)
         multiplied = in_a_layer + shape.hidden * shape.vocabulary / shape.layers
@@ -47,7 +51,11 @@ class Cut:
         """What it costs one token to attend to another, as a share of its other arithmetic."""
 
     def pieces(self, group: Group) -> list[Piece]:
-        return list(pieces_of(group, self._algorithm, self._budget, self._is_packed))
+        pieces = list(pieces_of(group, self._algorithm, self._budget, self._is_packed))
+        if group.images and any(np.isin(s.ids, self._placeholders).any() for s in group.sequences):
+            # A sequence with an image of its own cannot go on from a prompt that others share.
+            return [replace(piece, examples=[each]) for piece in pieces for each in piece.examples]
+        return pieces
 
     def sizes(self, group: Group) -> tuple[BatchSize, ...]:
         """Describe a group's micro-batches. It has none when it has no gradient to give."""

@@ -12,7 +12,6 @@ from torch.utils.checkpoint import checkpoint
 
 from rankshift.config import Config
 from rankshift.device import upload
-from rankshift.errors import JobError
 from rankshift.models.module import Model
 from rankshift.models.vision import Seen
 from rankshift.train.batching import Piece
@@ -58,14 +57,8 @@ def _seen(model: Model, piece: Piece) -> Seen | None:
     if not piece.images:
         return None
     first, *others = piece.sequences
-    if not others:
-        return model.sees(np.concatenate([piece.prompt_ids, first.ids[:-1]]), piece.images)
-    if any(np.isin(each.ids, model.never_sampled).any() for each in piece.sequences):
-        raise JobError(
-            "the contexts of a group differ before their images end. Put the images first, and "
-            "show them in every context."
-        )
-    return model.sees(piece.prompt_ids, piece.images)
+    ids = piece.prompt_ids if others else np.concatenate([piece.prompt_ids, first.ids[:-1]])
+    return model.sees(ids, piece.images)
 
 
 @contextmanager
