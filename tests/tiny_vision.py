@@ -91,7 +91,7 @@ _TEMPLATE = (
 )
 
 
-def save_model(kind, folder):
+def save_model(kind, folder, **changes):
     family = FAMILIES[kind]
     tiny.make_tokenizer().save_pretrained(folder)
     tokenizer = AutoTokenizer.from_pretrained(folder, extra_special_tokens=family["tokens"])
@@ -102,7 +102,9 @@ def save_model(kind, folder):
         ids = {name.replace("_id", "_index"): value for name, value in ids.items()}
     ends = {"bos_token_id": tiny.BOS, "eos_token_id": tiny.EOS, "pad_token_id": 0}
     text = family["text"] | ends | {"vocab_size": len(tokenizer)}
-    own = family.get("own", {}) | ids | ({"pad_token_id": 0} if kind == "idefics3" else {})
+    own = (
+        family.get("own", {}) | changes | ids | ({"pad_token_id": 0} if kind == "idefics3" else {})
+    )
     config = AutoConfig.for_model(kind, text_config=text, vision_config=family["vision"], **own)
     torch.manual_seed(0)
     model = AutoModelForImageTextToText.from_config(config)
@@ -112,7 +114,8 @@ def save_model(kind, folder):
     model.generation_config.eos_token_id = tiny.EOS_IDS
     model.save_pretrained(folder)
     (folder / "preprocessor_config.json").write_text(json.dumps(family["processor"]))
-    (folder / "processor_config.json").write_text('{"image_seq_len": 4, "image_seq_length": 4}')
+    tokens = {"image_seq_len": 4, "image_seq_length": own.get("mm_tokens_per_image", 4)}
+    (folder / "processor_config.json").write_text(json.dumps(tokens))
     return folder
 
 

@@ -57,7 +57,7 @@ def store(config):
 
 def store_as_released(file, *overrides):
     """Release 0.1.0 stored every key's value, and no defaults."""
-    folder = store(load_config(file, [*WRITTEN_OUT, *overrides]))
+    folder = store(load_config(file, [*WRITTEN_OUT, "model.vision_tower=unused", *overrides]))
     manifest = folder.read_manifest()
     del manifest["defaults"]
     files.write_json(folder.manifest, manifest)

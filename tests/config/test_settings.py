@@ -63,7 +63,7 @@ NOT_IN_AN_EVALUATION = (
     r"|rollout\.(samples_per_prompt|drop_flat_groups|max_redraws|flat_reward|lag|order|max_age)"
 )
 NOT_IN_A_REPLAY = (
-    r"epochs|seed|rewards|model\.chat_template.*|(data|scoring|tools|sandbox|rollout|eval)\..*"
+    r"epochs|seed|rewards|model\.(chat_template|image_).*|(data|scoring|tools|sandbox|rollout|eval)\..*"
     r"|train\.(teacher|replay_routing)"
 )
 MAY_CHANGE_AT_A_RESUME = (

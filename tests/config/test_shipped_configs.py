@@ -55,7 +55,10 @@ def test_each_setting_has_an_effect_and_a_gpu_job_asks_for_its_plans_memory(
     AutoConfig.for_model(**dict(zip(NAMES, shape, strict=True))).save_pretrained(tmp_path)
     fewest = config.slurm.min_nodes or config.slurm.nodes
     for each in (config, rankshift.load_config(path, [f"slurm.nodes={fewest}"])):
-        plan_memory(each, SimpleNamespace(model=ModelFiles(tmp_path), frozen={}, eval_data=[]))
+        plan_memory(
+            each,
+            SimpleNamespace(model=ModelFiles(tmp_path), frozen={}, eval_data=[], image_tokens=0),
+        )
     assert warnings == []
 
 

@@ -7,6 +7,7 @@ import torch
 
 import tiny
 import tiny_vision
+from rankshift import InputError
 from rankshift.models.files import locate
 from rankshift.models.weights import Weights
 from seeing import SMOLVLM, Ours, check_logprobs
@@ -26,9 +27,17 @@ def serve(ours):
 @pytest.mark.parametrize("kind", tiny_vision.FAMILIES)
 @torch.no_grad()
 def test_logprobs_are_those_of_transformers_in_two_versions(make_config, tmp_path, kind):
-    folder = tiny_vision.save_model(kind, tmp_path)
+    if kind != "idefics3":
+        pytest.importorskip("torchvision")
+    # Only with one token for an image is Gemma's attention one that vLLM has on a CPU.
+    changes = {"mm_tokens_per_image": 1} if kind == "gemma3" else {}
+    folder = tiny_vision.save_model(kind, tmp_path, **changes)
     ours = Ours(make_config, folder, "rollout.engine=vllm", "model.vision_tower=trained")
     theirs = Reference(folder)
+    if kind == "gemma3":
+        with pytest.raises(InputError, match="on a CPU"):
+            serve(ours)
+        ours.model.vision.sees_both_ways = False
     with serve(ours):
         check_logprobs(ours, theirs, 1e-3)
         layout = ours.model.layout

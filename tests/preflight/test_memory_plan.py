@@ -33,7 +33,10 @@ def planned(models, name, *overrides):
     config = rankshift.load_config(example, overrides)
     return "\n".join(
         plan_memory(
-            config, SimpleNamespace(model=ModelFiles(models[name]), frozen={}, eval_data=[])
+            config,
+            SimpleNamespace(
+                model=ModelFiles(models[name]), frozen={}, eval_data=[], image_tokens=0
+            ),
         )
     )
 

@@ -1,6 +1,6 @@
 """Whole jobs on prompts with images."""
 
-import shutil
+import json
 from pathlib import Path
 
 import pytest
@@ -8,12 +8,16 @@ import torch
 from transformers import AutoModelForImageTextToText
 
 import jobs
+import rankshift
 import tiny
 import tiny_vision
 from rankshift.models.files import read_tensors
 from tiny_vision import Reference
 
 SIZES = "rollout={prompts_per_step: 3, samples_per_prompt: 2, max_new_tokens: 5}"
+LOOK = {"role": "user", "content": [{"type": "text", "text": "This?"}, {"type": "image"}]}
+SAID = {"role": "assistant", "content": [{"type": "text", "text": "Noise."}]}
+CHATS = [[{"role": "user", "content": "Hm?"}, SAID], [LOOK, SAID], [LOOK, SAID, LOOK, SAID, LOOK]]
 
 
 def make_runs(make_config, folder, kind):
@@ -44,9 +48,49 @@ def runs(make_config, tmp_path_factory):
     sharded = make("train.shards=2", "ranks.policy=colocated", "steps=2")
     resumed = sharded.model_copy(update={"steps": 3})
     replay = make(f"rollout.replay_from={whole.output}")
-    jobs.run_together(2, [whole, sharded, resumed, replay])
-    shutil.rmtree(folder / "data")
-    return {"whole": whole, "resumed": resumed, "replay": replay, "images": images}
+    supervised = rankshift.load_config(
+        {
+            "output": folder / "supervised",
+            "steps": 1,
+            "model": {"name": whole.model.name},
+            "data": {"path": save_chats(folder)},
+            "eval": {"path": folder / "chats.jsonl"},
+            "rollout": {"prompts_per_step": 3},
+            "train": {"loss": "sft"},
+        }
+    )
+    configs = {"whole": whole, "sharded": sharded, "resumed": resumed, "replay": replay}
+    configs["supervised"] = supervised
+    jobs.run_together(2, configs.values())
+    return configs | {"images": images}
+
+
+def save_chats(folder):
+    """The second image comes after a turn that is trained, and the third after the last."""
+    rows = []
+    for number, chat in enumerate(CHATS):
+        names = [f"chat-{number}-{n}.png" for n in range(str(chat).count("'image'"))]
+        for n, name in enumerate(names):
+            (folder / name).write_bytes(tiny_vision.png(n, 20 + 8 * n))
+        rows.append(json.dumps({"messages": chat, "images": names}))
+    (folder / "chats.jsonl").write_text("\n".join(rows))
+    return folder / "chats.jsonl"
+
+
+def test_the_supervised_loss_is_that_of_transformers_on_the_answers(runs):
+    config = runs["supervised"]
+    theirs = Reference(config.model.name)
+    images = [tiny_vision.png(n, 20 + 8 * n) for n in range(3)]
+    answer = [*theirs.processor.tokenizer.encode("Noise.", add_special_tokens=False), tiny.EOS]
+    logprobs = []
+    for chat in CHATS:
+        for at in range(1, len(chat), 2):
+            inputs = theirs.inputs(chat[:at], images[: str(chat[:at]).count("'image'")])
+            logprobs += theirs.logprobs(inputs, answer).tolist()
+    expected = pytest.approx(-sum(logprobs) / len(logprobs), abs=1e-5)
+    assert jobs.metrics(config)[0]["loss"] == expected
+    held_out = Path(config.output, "eval.jsonl").read_text().splitlines()
+    assert json.loads(held_out[0])["eval_loss"] == expected
 
 
 def test_shards_a_resume_and_a_replay_give_the_same_bits(runs):

@@ -28,9 +28,10 @@ _UNUSED = "If the model is not meant to see it, set model.vision_tower=unused."
 class ImageReader:
     """Reads the images of one set of rows."""
 
-    def __init__(self, count_tokens: Callable[[ImageFile], int] | None) -> None:
-        """Without `count_tokens` the model takes no images, and a row that has one is refused."""
+    def __init__(self, count_tokens: Callable[[ImageFile], int], why_not: str = "") -> None:
+        """With a reason `why_not` to show images, a row that has one is refused."""
         self._count_tokens = count_tokens
+        self._why_not = why_not
         self._digest = hashlib.sha256()
         self.most_tokens = 0
         """The most tokens that the images of one row take."""
@@ -39,9 +40,10 @@ class ImageReader:
         """Return the row with checked files in its column. Paths start from `folder`."""
         columns = filter(None, (find_column(name, row) for name in COLUMNS))
         filled = [column for column in columns if _values(row[column])]
-        if self._count_tokens is None:
+        if self._why_not:
             for column in filled:
-                _refuse_an_image(column, _values(row[column])[0])
+                if _is_plainly_an_image(_values(row[column])[0]):
+                    raise InputError(f'"{column}" holds an image, and {self._why_not}. {_UNUSED}')
             return row
         in_messages = _in_messages(row)
         if len(filled) + bool(in_messages) > 1:
@@ -58,7 +60,7 @@ class ImageReader:
 
     def note(self, row: Row) -> None:
         """Count the images of a row that is used."""
-        if self._count_tokens is None:
+        if self._why_not:
             return
         images = images_of(row)
         self.most_tokens = max(self.most_tokens, sum(map(self._count_tokens, images)))
@@ -96,14 +98,10 @@ def _place(value: Any) -> Any:
     return _place(next(filter(None, map(value.get, _PLACES)), None))
 
 
-def _refuse_an_image(column: str, value: Any) -> None:
-    """Refuse a value that is plainly an image. Such a column may also name a container."""
+def _is_plainly_an_image(value: Any) -> bool:
+    """A column `image` may also name a container."""
     place = _place(value)
-    if isinstance(place, bytes) or (isinstance(place, str) and _ENDINGS.search(place)):
-        raise InputError(
-            f'"{column}" holds an image, and rankshift can show images only to SmolVLM, Qwen-VL '
-            f"and Gemma 3. {_UNUSED}"
-        )
+    return isinstance(place, bytes) or (isinstance(place, str) and bool(_ENDINGS.search(place)))
 
 
 def _checked(value: Any, folder: Path) -> ImageFile:

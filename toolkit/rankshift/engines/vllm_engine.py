@@ -118,6 +118,8 @@ def engine_arguments(model: Model, config: RolloutConfig, gpu_share: float) -> d
     if _leaves_tokens_out(model, config):
         # The processed ones would be normalised over the tokens that are left.
         ours["logprobs_mode"] = "raw_logprobs"
+    if model.vision:
+        vllm_images.check(model.vision, config, is_gpu)
     if model.vision and model.vision.is_used:
         ours |= vllm_images.arguments_for(model.vision)
     ours |= {name: False for name in _OFF if name in ARGUMENTS}

@@ -15,9 +15,25 @@ from vllm.multimodal.inputs import (
     PlaceholderRange,
 )
 
+from rankshift.config.learning import RolloutConfig
 from rankshift.engines.engine import Request
+from rankshift.errors import InputError
 from rankshift.models.vision import Vision
 from rankshift.samples.image import ImageFile
+
+
+def check(vision: Vision, config: RolloutConfig, is_gpu: bool) -> None:
+    if config.engine_args.get("speculative_config"):
+        raise InputError(
+            "rollout.engine_args: with speculative_config, vLLM cannot be kept from sampling an "
+            "image's placeholder. Leave it out."
+        )
+    # Its attention on a CPU would be causal there, and say nothing of it.
+    if vision.sees_both_ways and not is_gpu:
+        raise InputError(
+            "on a CPU, vLLM cannot let an image's tokens attend to later ones, as this model's "
+            "must. Use rollout.engine=torch."
+        )
 
 
 def arguments_for(vision: Vision) -> dict[str, Any]:

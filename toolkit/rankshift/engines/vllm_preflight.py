@@ -1,6 +1,6 @@
 """Refuses a vLLM, a model or an argument that cannot work, before a GPU is held."""
 
-import importlib
+import importlib.util
 import inspect
 import pkgutil
 import re
@@ -16,7 +16,7 @@ from transformers import (
 from rankshift.config.engines import SAMPLERS
 from rankshift.config.learning import RolloutConfig
 from rankshift.errors import InputError, did_you_mean, first_line
-from rankshift.models.image_processing import is_only_multimodal
+from rankshift.models.image_processing import FAMILIES, is_only_multimodal
 
 # What the engine uses of each class. Importing the engine tries the names that it imports.
 _NAMES = {
@@ -62,6 +62,8 @@ _NAMES = {
     "vllm.model_executor.layers.linear:QKVParallelLinear": ("num_kv_head_replicas",),
     "vllm.model_executor.model_loader.reload.types:LayerReloadingInfo": ("loaded_weights",),
 }
+
+_NEED_TORCHVISION = FAMILIES.keys() - {"idefics3"}
 
 
 def check(folder: Path, config: RolloutConfig) -> None:
@@ -141,6 +143,11 @@ def _check_model(folder: Path, ranks: int) -> None:
 
     check_heads(folder, ranks)
     shape = AutoConfig.from_pretrained(folder)
+    if shape.model_type in _NEED_TORCHVISION and not importlib.util.find_spec("torchvision"):
+        raise InputError(
+            f"vLLM needs torchvision for {shape.model_type}. Install the one that suits your "
+            "torch, or use rollout.engine=torch."
+        )
     kinds = MODEL_FOR_CAUSAL_LM_MAPPING
     if is_only_multimodal(shape):
         kinds = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING

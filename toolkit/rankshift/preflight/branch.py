@@ -78,6 +78,9 @@ def warn_of_new_defaults(config: Config, checkpoint: Path) -> None:
     for setting in changed_settings(config, defaults):
         if setting.rule.on_resume is OnResume.FREE:
             continue
+        # In a settled config, that means data without images, for which nothing has changed.
+        if (setting.key, setting.value) == ("model.vision_tower", "auto"):
+            continue
         former = defaults[setting.key]
         if theirs.read_config().get(setting.key) == former:
             log.warning(

@@ -13,9 +13,12 @@ def image_reader(config: Config, tokenizer: Any) -> ImageReader | None:
     """Make the reader for one set of rows. Without one, `image` is a column like any other."""
     if config.model.vision_tower == "unused":
         return None
+    why_not = ""
     if not tokenizer.takes_images:
-        return ImageReader(None)
-    return ImageReader(lambda image: tokenizer.image_processing.tokens(image))
+        why_not = "rankshift can show images only to SmolVLM, Qwen-VL and Gemma 3"
+    elif config.agent.is_given:
+        why_not = "an agent's calls can have only text"
+    return ImageReader(lambda image: tokenizer.image_processing.tokens(image), why_not)
 
 
 def with_vision_tower(config: Config, tower: str) -> Config:

@@ -61,7 +61,9 @@ class Group:
             own.append(replace(sample, sequences=kept or [TokenSequence.given([])]))
         place = (task.step, task.position, task.row_number)
         images = task.images or samples[0].images
-        return cls(*place, version, prompt_ids, own, set_name=task.set_name, images=images, task=task)
+        return cls(
+            *place, version, prompt_ids, own, set_name=task.set_name, images=images, task=task
+        )
 
     @property
     def heading(self) -> Heading:
