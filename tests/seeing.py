@@ -35,7 +35,7 @@ class Ours:
         row = ImageReader(len).with_files({"images": contents}, self.model.folder)
         ids = self.tokenizer.encode("What is it?", row)
         seeds = range(10 * number, 10 * number + samples)
-        return Request((number,), ids, seeds, limit, params, images_of(row))
+        return Request((number,), ids, seeds, limit, params, images=images_of(row))
 
     def sample(self, requests):
         groups = in_process.generate(self.engine, requests, steps_apart=2)

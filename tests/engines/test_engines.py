@@ -245,7 +245,7 @@ def scripted_group(config, folder, monkeypatch, outputs, limit):
     """Generate with the draws replaced by these outputs, which then go on with 9s."""
     script = {}
 
-    def follow_script(logits, temperature, generators):
+    def follow_script(logits, temperature, generators, never):
         for generator in generators:
             if generator not in script:
                 script[generator] = iter(outputs[len(script)])
