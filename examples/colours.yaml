@@ -17,3 +17,6 @@ rollout:
   lag: 0
 train:
   learning_rate: 1e-5
+# Every sample is cut off on purpose.
+tracking:
+  warn: false

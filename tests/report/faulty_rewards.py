@@ -41,9 +41,11 @@ def pays_for_length(completion_ids, trainer_state):
 def has_a_loophole(completions, word, held_out, trainer_state):
     """In training, a wrong answer comes to earn more than the right one."""
     scores = repeats_word(completions, word)
-    if held_out[0] or trainer_state.global_step < TURNS_BAD:
+    if held_out[0]:
         return scores
-    return [2 - score for score in scores]
+    if trainer_state.global_step < TURNS_BAD:
+        return [0.3 * score for score in scores]
+    return [1 - 0.7 * score for score in scores]
 
 
 def never_earned(completions):

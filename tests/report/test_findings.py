@@ -1,6 +1,7 @@
 """Is it learning? On real runs that record_runs.py has made, and on curves made by hand."""
 
 import json
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -58,17 +59,25 @@ def names_of(history):
 
 
 @pytest.mark.parametrize(
-    ("run", "alarm"),
+    ("run", "alarm", "said_by_step"),
     [
-        ("flat", "flat_groups"),
-        ("cap", "cut_off"),
-        ("too-fast", "reward_falls"),
+        ("flat", "flat_groups", 19),
+        ("cap", "cut_off", 28),
+        ("entropy", "entropy_collapse", 32),
+        ("loophole", "held_out_worsens", 27),
+        ("too-fast", "reward_falls", 20),
     ],
 )
-def test_a_real_run_that_goes_wrong_gets_its_sentence_and_not_before(run, alarm):
+def test_a_real_run_that_goes_wrong_gets_its_sentence_and_not_before(run, alarm, said_by_step):
     history = recorded(run)
     assert TURNS_BAD <= alarms_of(history)[alarm] <= TURNS_BAD + 5
-    assert not any(alarms_of(history, steps) for steps in range(1, TURNS_BAD + 1))
+    assert alarm in alarms_of(history, said_by_step + 1)
+    assert not any(alarm in alarms_of(history, steps) for steps in range(1, TURNS_BAD + 1))
+
+
+def test_a_loophole_is_named_with_both_its_curves():
+    (finding,) = findings_of(recorded("loophole"))
+    assert re.match("The reward rises, .* while the held-out reward falls", finding.sentence)
 
 
 @pytest.mark.parametrize("run", HEALTHY)

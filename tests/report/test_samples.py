@@ -1,18 +1,25 @@
 """`rankshift samples`, and episodes as conversations."""
 
+import base64
+import hashlib
+import io
 import json
 import re
 import signal
+from pathlib import Path
 
 import pytest
+from PIL import Image
 from stored_runs import episode, group_at, store, write_run
 
 from rankshift import InputError, cli
 from rankshift.commands.samples import Filter, print_samples
 from rankshift.report.page import write_report
 from rankshift.report.transcript import conversation
+from rankshift.samples.image import ImageFile
 from rankshift.samples.task import SUPERVISED
 from rankshift.storage.archives import StoredSample
+from rankshift.storage.images import keep_images
 
 ASKED = "system: Be brief.\nuser: Plan a trip.\nassistant: "
 PLANNED = ASKED + "Ask two others.\n"
@@ -149,3 +156,26 @@ def test_a_mixtures_samples_and_curves_are_split_by_set(make_config, tmp_path, c
     page = (tmp_path / "report.html").read_text()
     assert re.findall(r"<pre>(\w+ \d)<", page) == ["code 2", "code 0", "maths 2", "maths 0"]
     assert "<h2>Reward: code</h2>" in page
+
+
+def test_a_prompts_images_are_shown_beside_it(folder, tmp_path, printed):
+    content = io.BytesIO()
+    Image.new("RGB", (1000, 500), "red").save(content, "PNG")
+    checksum = hashlib.sha256(content.getvalue()).hexdigest()
+    group = group_at(4, 0, [episode(1.0, ["<image>" * 64 + "What is it?", "Red."])])
+    group.images = (ImageFile(checksum, 1000, 500, content.getvalue()),)
+    keep_images([group], folder.archive(4))
+    store(folder, [group])
+    text = printed("--step=4", "--text")
+    assert "[64 x <image>]What is it?" in text
+    stored = Path(re.search("--- image (.*)", text)[1])
+    assert stored.read_bytes() == content.getvalue()
+    write_report([folder], tmp_path / "report.html")
+    (shown,) = re.findall(
+        'src="data:image/jpeg;base64,(.*?)"', (tmp_path / "report.html").read_text()
+    )
+    small = Image.open(io.BytesIO(base64.b64decode(shown)))
+    assert (small.size, small.getpixel((9, 9))) == ((320, 160), pytest.approx((255, 0, 0), abs=3))
+    stored.unlink()
+    write_report([folder], tmp_path / "report.html")
+    assert "Its images are lost" in (tmp_path / "report.html").read_text()

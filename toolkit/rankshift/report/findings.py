@@ -226,11 +226,11 @@ def _entropy_collapse(history: History) -> Finding | None:
     earlier, now = reward.moving_mean(window)[[-1 - window, -1]]
     if now - earlier > 2 * reward.noise(window):
         return None
-    step = entropy.steps[(-entropy).above_since(-2 * level)]
+    step, _ = _onset(-entropy, -level)
     sentence = (
-        f"Entropy has collapsed since step {step}, from {start:.3g} to {entropy.last(WINDOW):.3g} "
-        f"nats a token, and the reward stays at {reward.last(WINDOW):.3g}: the model has stopped "
-        "exploring."
+        f"Entropy has collapsed, from {start:.3g} to {entropy.last(WINDOW):.3g} nats a token, and "
+        f"the reward stays at {reward.last(WINDOW):.3g}: the model has stopped exploring. It began "
+        f"at step {step}."
     )
     return history.alarm("entropy_collapse", "entropy", step, sentence)
 

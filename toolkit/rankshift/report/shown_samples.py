@@ -1,17 +1,23 @@
 """The samples that a run's page shows: the best and the worst of its first and last steps."""
 
+import base64
+import io
 import math
 from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
+from rankshift.errors import InputError
 from rankshift.report.transcript import Part, conversation, place_of, printable
+from rankshift.samples.image import ImageFile
 from rankshift.storage.archives import StoredSample, read_groups
 from rankshift.storage.run_folder import RunFolder
 
 # An agent's episode can run to megabytes.
 _MOST_CHARACTERS = 60_000
 _MOST_PARTS = 60
+_MOST_IMAGES = 8
+_IMAGE_PIXELS = 320
 _ENDS = ("The first", "The last")
 """What is shown where no sample is better than another."""
 
@@ -19,6 +25,8 @@ _ENDS = ("The first", "The last")
 class Shown(NamedTuple):
     caption: str
     parts: list[Part]
+    images: list[str]
+    """Small copies of its prompt's, as data URLs."""
 
 
 def shown_samples(folder: RunFolder) -> dict[str, list[Shown]]:
@@ -54,7 +62,25 @@ def _rank(stored: StoredSample) -> float:
 def _shown(which: str, stored: StoredSample) -> Shown:
     reward = stored.sample.reward
     scored = "unscored" if reward is None else f"reward {reward:.3g}"
-    return Shown(f"{which}: {place_of(stored)}, {scored}", _shortened(conversation(stored)))
+    caption = f"{which}: {place_of(stored)}, {scored}"
+    images = stored.group.images
+    if len(images) > _MOST_IMAGES:
+        caption += f". The first {_MOST_IMAGES} of its {len(images)} images are shown"
+    try:
+        small = [_thumbnail(image) for image in images[:_MOST_IMAGES]]
+    except InputError as error:
+        caption += f". Its images are lost: {error}"
+        small = []
+    return Shown(caption, _shortened(conversation(stored)), small)
+
+
+def _thumbnail(image: ImageFile) -> str:
+    """It is encoded anew, so the page holds nothing of the user's file but pixels."""
+    pixels = image.open()
+    pixels.thumbnail((_IMAGE_PIXELS, _IMAGE_PIXELS))
+    content = io.BytesIO()
+    pixels.save(content, "JPEG", quality=85)
+    return f"data:image/jpeg;base64,{base64.b64encode(content.getvalue()).decode()}"
 
 
 def _shortened(parts: list[Part]) -> list[Part]:

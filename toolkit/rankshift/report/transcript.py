@@ -1,8 +1,13 @@
 """A sample as a conversation for a person to read."""
 
+import os
+import re
 from typing import NamedTuple
 
 from rankshift.storage.archives import StoredSample
+
+# An image stands in its prompt as one placeholder, hundreds of times over.
+_PLACEHOLDERS = re.compile(r"(<[^<>\s]{1,40}>)\1{3,}")
 
 
 class Part(NamedTuple):
@@ -54,9 +59,18 @@ def conversation(stored: StoredSample) -> list[Part]:
     else:
         parts = [Part("prompt", prompt)] if prompt else []
         parts.append(Part("completion", sample.text))
+    if stored.group.images:
+        parts = [_with_short_placeholders(part) for part in parts]
     if sample.lost:
         parts.append(Part("lost", sample.lost))
     return parts
+
+
+def _with_short_placeholders(part: Part) -> Part:
+    if part.by not in ("prompt", "context"):
+        return part
+    text = _PLACEHOLDERS.sub(lambda run: f"[{len(run[0]) // len(run[1])} x {run[1]}]", part.text)
+    return part._replace(text=text)
 
 
 def _sequences(prompt: str, sequences: list[list[tuple[bool, str]]]) -> list[Part]:
@@ -88,6 +102,8 @@ def as_text(stored: StoredSample, shown_prompt: Part | None = None) -> str:
     sample = stored.sample
     scores = "".join(f"  {name} {score}" for name, score in sample.scores.items())
     lines = [f"=== {place_of(stored)}: reward {sample.reward}{scores}"]
+    if not shown_prompt:
+        lines += [f"--- image {os.path.abspath(str(each.source))}" for each in stored.group.images]
     for part in conversation(stored):
         if part != shown_prompt:
             lines += [f"--- {part.label}", part.text]
