@@ -3,6 +3,8 @@
 import base64
 import io
 import json
+import re
+import shutil
 import tracemalloc
 
 import datasets
@@ -99,6 +101,20 @@ def test_each_form_gives_the_processors_prompt_and_the_same_pixels(configure, mo
     assert tokenizer.encode(entry.prompt, entry.row) == expected
     pixels = [Image.open(io.BytesIO(content)).tobytes() for content in (FIRST, SECOND)]
     assert [image.open().tobytes() for image in images_of(entry.row)] == pixels
+
+
+def test_the_processors_template_counts_even_if_it_takes_only_parts(configure, model, tmp_path):
+    folder = shutil.copytree(model, tmp_path / "model")
+    template = (
+        "{% for m in messages %}{% for part in m.content %}{% if part.type == 'image' %}"
+        "<|image_pad|>{% elif part.type == 'text' %}({{ part.text }}){% endif %}"
+        "{% endfor %}{% endfor %}"
+    )
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": template}))
+    settings = (f"model.name={folder}", "data.system_prompt=Look.")
+    data, tokenizer = read(configure(FORMS["TRL's plain chat"], *settings))
+    prompt = tokenizer.decode(tokenizer.encode(data[0].prompt, data[0].row), skip_special=False)
+    assert re.fullmatch(r"\(Look.\)(<\|image_pad\|>)+\(Which\?\)", prompt)
 
 
 def encoded(image, kind="PNG", **options):

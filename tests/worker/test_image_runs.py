@@ -1,10 +1,14 @@
 """Whole jobs on prompts with images."""
 
+import base64
+import io
 import json
+import re
 from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 from transformers import AutoModelForImageTextToText
 
 import jobs
@@ -12,6 +16,8 @@ import rankshift
 import tiny
 import tiny_vision
 from rankshift.models.files import read_tensors
+from rankshift.report.page import write_report
+from rankshift.storage.run_folder import RunFolder
 from tiny_vision import Reference
 
 SIZES = "rollout={prompts_per_step: 3, samples_per_prompt: 2, max_new_tokens: 5}"
@@ -115,6 +121,15 @@ def test_each_file_is_stored_once(runs, name):
     stored = Path(runs[name].output, "trajectories", "images").glob("*/*")
     expected = [content for images in runs["images"] for content in images]
     assert sorted(path.read_bytes() for path in stored) == sorted(expected)
+
+
+def test_the_report_shows_the_images(runs, tmp_path):
+    write_report([RunFolder(runs["supervised"].output)], tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text()
+    shown = re.findall(r'<img src="data:image/jpeg;base64,([^"]+)"', page)
+    sizes = {Image.open(io.BytesIO(base64.b64decode(each))).size for each in shown}
+    assert (20, 17) in sizes
+    assert "&lt;|image_pad|&gt;" * 2 not in page
 
 
 def changed_tensors(config):

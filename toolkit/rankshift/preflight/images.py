@@ -36,7 +36,7 @@ def settle_vision_tower(config: Config, inputs: Inputs) -> Config:
         if of_source.uses_vision_tower:
             config = with_vision_tower(config, of_source.vision_tower)
     if not inputs.image_tokens:
-        if config.model.image_processor_kwargs:
+        if config.model.image_processor_kwargs and not config.model.uses_vision_tower:
             raise InputError("model.image_processor_kwargs has no effect: the data has no images.")
         return config
     _refuse_what_reads_only_text(config)

@@ -76,4 +76,4 @@ def _as_messages(prompt: Prompt, system_prompt: str | None) -> list[Message]:
 def _extended(message: Message, text: str) -> Message:
     if not text:
         return message
-    return message | {"content": (text_of(message) or "") + text}
+    return message | {"content": (text_of(message, marks_images=True) or "") + text}
