@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from PIL import Image
-from transformers import AutoModelForImageTextToText
+from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import jobs
 import rankshift
@@ -157,6 +157,9 @@ def test_lora_and_a_trained_tower_work_in_each_family(make_config, tmp_path, kin
     loose = make("reproducible=false", "rollout.order=first_done", "model.vision_tower=trained")
     jobs.run_together(2, [trained, lora, sharded, both, loose])
     assert jobs.summary(lora)["weights_sha256"] == jobs.summary(sharded)["weights_sha256"]
+    if kind != "qwen2_5_vl":
+        processor = AutoProcessor.from_pretrained(Path(lora.output, "model"))
+        assert processor.image_processor
     for config in (trained, lora, both, loose):
         assert any("vis" in name for name in changed_tensors(config)) == (config is not lora)
         _, report = AutoModelForImageTextToText.from_pretrained(

@@ -22,6 +22,7 @@ from rankshift.chat.images import (
     with_placeholders,
 )
 from rankshift.config import Config
+from rankshift.data.images import image_columns
 from rankshift.data.prompts import (
     IMAGE_MARK,
     PromptMaker,
@@ -30,11 +31,11 @@ from rankshift.data.prompts import (
     template_settings,
     text_of,
 )
-from rankshift.data.rows import Row, find_column
+from rankshift.data.rows import Row
 from rankshift.errors import InputError, first_line
 from rankshift.models.files import ModelFiles
 from rankshift.models.image_processing import FAMILIES, ImageProcessing, is_only_multimodal
-from rankshift.samples.image import COLUMNS, images_of
+from rankshift.samples.image import images_of
 from rankshift.samples.task import Message, Prompt
 
 # Where a text meets its template, both may be cut into tokens in another way.
@@ -152,7 +153,7 @@ class Tokenizer:
 
     def _may_have_images(self, row: Row | None) -> bool:
         """Whether the row has a column for images. Its prompt is a chat, even if that is empty."""
-        return self.takes_images and any(find_column(name, row or {}) for name in COLUMNS)
+        return self.takes_images and bool(image_columns(tuple(row or ())))
 
     def as_chat(self, prompt: Prompt) -> list[Message]:
         chat = self._maker.for_model(prompt, needs_chat=True)

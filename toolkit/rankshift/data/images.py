@@ -9,15 +9,17 @@ import re
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from rankshift.data.prompts import has_parts, is_chat, is_image_part
 from rankshift.data.rows import MAX_BYTES, Row, find_column
 from rankshift.errors import InputError, first_line
-from rankshift.samples.image import COLUMNS, FORMATS, ImageFile, images_of
+from rankshift.samples.image import FORMATS, ImageFile, images_of
 
 MAX_PIXELS = 50_000_000
+_COLUMNS = ("image", "images")
 _ENDINGS = re.compile(r"\.(png|jpe?g|webp|gif|bmp|tiff?)\W*$|^data:image/", re.IGNORECASE)
 _PLACES = ("bytes", "path", "image", "url", "image_url")
 """The keys under which a Hugging Face image, verl's, or a part of a message has its file."""
@@ -38,7 +40,9 @@ class ImageReader:
 
     def with_files(self, row: Row, folder: Path) -> Row:
         """Return the row with checked files in its column. Paths start from `folder`."""
-        columns = filter(None, (find_column(name, row) for name in COLUMNS))
+        columns = image_columns(tuple(row))
+        if self._why_not and not columns:
+            return row
         filled = [column for column in columns if _values(row[column])]
         if self._why_not:
             for column in filled:
@@ -70,6 +74,12 @@ class ImageReader:
     def hashes(self) -> list[str]:
         """Return the hash of all images that were noted, if there were any."""
         return [self._digest.hexdigest()] if self.most_tokens else []
+
+
+@lru_cache(maxsize=256)
+def image_columns(names: tuple[str, ...]) -> tuple[str, ...]:
+    """Pick the columns that may hold images from a row's."""
+    return tuple(filter(None, (find_column(name, names) for name in _COLUMNS)))
 
 
 def _values(cell: Any) -> list[Any]:

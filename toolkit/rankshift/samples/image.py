@@ -10,7 +10,6 @@ from rankshift.errors import InputError
 
 # Pillow would hand some other formats to programs outside it.
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
-COLUMNS = ("image", "images")
 
 
 @dataclass(frozen=True)
