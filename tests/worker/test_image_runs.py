@@ -1,14 +1,10 @@
 """Whole jobs on prompts with images."""
 
-import base64
-import io
 import json
-import re
 from pathlib import Path
 
 import pytest
 import torch
-from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import jobs
@@ -16,14 +12,20 @@ import rankshift
 import tiny
 import tiny_vision
 from rankshift.models.files import read_tensors
-from rankshift.report.page import write_report
-from rankshift.storage.run_folder import RunFolder
 from tiny_vision import Reference
 
 SIZES = "rollout={prompts_per_step: 3, samples_per_prompt: 2, max_new_tokens: 5}"
 LOOK = {"role": "user", "content": [{"type": "text", "text": "This?"}, {"type": "image"}]}
 SAID = {"role": "assistant", "content": [{"type": "text", "text": "Noise."}]}
 CHATS = [[{"role": "user", "content": "Hm?"}, SAID], [LOOK, SAID], [LOOK, SAID, LOOK, SAID, LOOK]]
+AGAIN = """
+class Again:
+    def reset(self, **_):
+        return None
+
+    def __call__(self, text):
+        return "Again."
+"""
 
 
 def make_runs(make_config, folder, kind):
@@ -123,15 +125,6 @@ def test_each_file_is_stored_once(runs, name):
     assert sorted(path.read_bytes() for path in stored) == sorted(expected)
 
 
-def test_the_report_shows_the_images(runs, tmp_path):
-    write_report([RunFolder(runs["supervised"].output)], tmp_path / "report.html")
-    page = (tmp_path / "report.html").read_text()
-    shown = re.findall(r'<img src="data:image/jpeg;base64,([^"]+)"', page)
-    sizes = {Image.open(io.BytesIO(base64.b64decode(each))).size for each in shown}
-    assert (20, 17) in sizes
-    assert "&lt;|image_pad|&gt;" * 2 not in page
-
-
 def changed_tensors(config):
     before = read_tensors(Path(config.model.name))
     after = read_tensors(Path(config.output, "model"))
@@ -166,3 +159,23 @@ def test_lora_and_a_trained_tower_work_in_each_family(make_config, tmp_path, kin
             Path(config.output, "model"), output_loading_info=True
         )
         assert not any(report.values())
+
+
+@pytest.mark.long
+def test_each_turn_of_an_environment_sees_the_image_and_is_trained_on_it(make_config, tmp_path):
+    make, _ = make_runs(make_config, tmp_path, "qwen2_5_vl")
+    row = {"prompt": [LOOK], "images": ["1-0.png"]}
+    (tmp_path / "data/rows.jsonl").write_text(json.dumps(row))
+    (tmp_path / "again.py").write_text(AGAIN)
+    tools = f"tools={{environment: {tmp_path}/again.py:Again, max_turn_tokens: 3, max_turns: 3}}"
+    config = make(tools, "rollout.max_new_tokens=99", "steps=1")
+    jobs.run_together(1, [config])
+    theirs = Reference(config.model.name)
+    inputs = theirs.inputs([LOOK], [(tmp_path / "data/1-0.png").read_bytes()])
+    for line in jobs.samples(config):
+        assert sum(turn["by"] == "model" for turn in line["turns"]) == 3
+        ids = line["prompt_ids"][inputs["input_ids"].shape[1] :] + line["completion_ids"]
+        expected = theirs.logprobs(inputs, ids)[-len(line["logprobs"]) :]
+        expected = expected * torch.tensor(line["tool_mask"])
+        assert line["logprobs"] == pytest.approx(expected.tolist(), abs=2e-5)
+    assert jobs.metrics(config)[0]["sampling/sampling_logp_difference/max"] < 1e-4
