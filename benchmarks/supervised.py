@@ -54,7 +54,7 @@ def main(scratch: Path) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, nargs="?", help=gsm8k.HELP)
     parser.add_argument(
-        "--trl", nargs="*", default=["2x1024", "1x1024"], help="PROCESSESxMAX_LENGTH to try"
+        "--trl", nargs="*", default=["2x1024", "2x512"], help="PROCESSESxMAX_LENGTH to try"
     )
     parser.add_argument("--steps", type=int, default=2)
     parser.add_argument("--rows-per-step", type=int, default=10)

@@ -131,7 +131,8 @@ def train(case, gpu):
     trainer = Trainer(model, config, {}, setup, reference, shards)
     cut = Cut(model, Algorithm.of(config), config.train.micro_batch_tokens, setup)
     groups = {GroupId(0, at): group for at, group in enumerate(case.groups)}
-    passes = cut.passes(deal(cut, groups, len(case.nodes)), dist.get_rank(), groups)
+    pieces = {name: cut.pieces(group) for name, group in groups.items()}
+    passes = cut.passes(deal(cut, groups, len(case.nodes)), dist.get_rank(), pieces)
 
     # It begins with other weights, and changes its role in the middle of the step.
     trainer.load(Weights(0, weights.flat * 1.5, weights.layout))

@@ -52,7 +52,7 @@ class Group:
     def of(cls, task: Task, samples: list[Sample], version: int) -> "Group":
         """Take what the samples' sequences share out of them. `version` is for one without any."""
         sequences = [each for sample in samples for each in sample.sequences if each.trained_tokens]
-        prompt_ids = _common_start([each.ids[: each.prompt_length] for each in sequences])
+        prompt_ids = common_start([each.ids[: each.prompt_length] for each in sequences])
         if sequences:
             version = min(int(each.of_trained(VERSION).min()) for each in sequences)
         own = []
@@ -102,7 +102,8 @@ class Group:
                 sample.reward = min(rewards, default=None)
 
 
-def _common_start(prompts: list[np.ndarray]) -> np.ndarray:
+def common_start(prompts: list[np.ndarray]) -> np.ndarray:
+    """Return the ids that all of these begin with."""
     if not prompts:
         return np.empty(0, np.int32)
     shortest = min(map(len, prompts))

@@ -10,9 +10,10 @@ from rankshift.algorithm.presets import Algorithm
 from rankshift.models.module import Model
 from rankshift.models.shape import Shape
 from rankshift.samples.group import Group
-from rankshift.schedule.messages import BatchSize, GroupId, Round
+from rankshift.schedule.messages import BatchSize, GroupId, Kind, Round
 from rankshift.train.batching import Piece, pieces_of
 from rankshift.train.setup import TrainingSetup
+from rankshift.train.shared_starts import share_starts
 
 
 class Pass(NamedTuple):
@@ -67,10 +68,9 @@ class Cut:
         return tuple(sizes)
 
     def passes(
-        self, rounds: Sequence[Round], seat: int, groups: Mapping[GroupId, Group]
+        self, rounds: Sequence[Round], seat: int, pieces: Mapping[GroupId, list[Piece]]
     ) -> list[Pass | None]:
         """Return one seat's passes. Each of a cell's seats has as many, if need be empty ones."""
-        pieces = {name: self.pieces(group) for name, group in groups.items()}
         passes: list[Pass | None] = []
         for seats in rounds:
             own = [pieces[name][number] for name, number in seats[seat]]
@@ -79,7 +79,11 @@ class Cut:
                 passes += [Pass([piece]) for piece in own]
                 passes += [None] * (max(map(len, seats)) - len(own))
             elif own:
-                passes.append(Pass(own, self._setup.ranks_for(own[0].tokens())))
+                ranks = self._setup.ranks_for(own[0].tokens())
+                # A held-out piece stays apart, since its own loss is wanted.
+                if self._algorithm.loss == "sft" and seats[seat][0].group.kind is Kind.TRAINING:
+                    own = share_starts(own)
+                passes.append(Pass(own, ranks))
             else:
                 passes.append(None)
         return passes

@@ -183,7 +183,6 @@ class Trainer:
         with holder.one_pass(partial(self._logprobs, work, options)) as found:
             if work is _FILLER:
                 loss = 0 * found.sum()
-                totals = Totals()
             else:
                 loss, totals = self._objective(work.pieces, found, fixed)
             # The scale is a power of two, so it changes no digit.

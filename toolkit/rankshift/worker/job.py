@@ -41,6 +41,7 @@ from rankshift.storage.run_folder import RunFolder
 from rankshift.train.cut import Cut
 from rankshift.train.trainer import Trainer
 from rankshift.worker.checkpointer import Checkpointer
+from rankshift.worker.fetching import Fetcher
 from rankshift.worker.generation import Generation
 from rankshift.worker.home import Home
 from rankshift.worker.leading_engine import LeadingEngine
@@ -297,7 +298,7 @@ class Job:
             self.cell,
             self.communicators,
             self.generation,
-            self.node_store,
+            Fetcher(self.node_store, self._cut),
             self._cut,
             self.trainer,
             self.home.scoring,

@@ -18,12 +18,10 @@ from rankshift.comm.messages import (
     ToTrain,
     UpdateReport,
 )
-from rankshift.comm.node_store import NodeStore
 from rankshift.comm.world import RoleCommunicators
 from rankshift.config import Config
 from rankshift.errors import JobError
 from rankshift.models.weights import Weights
-from rankshift.samples.group import Group
 from rankshift.samples.task import Task
 from rankshift.schedule import messages
 from rankshift.schedule.messages import (
@@ -38,10 +36,11 @@ from rankshift.schedule.messages import (
     Update,
 )
 from rankshift.scoring.pipeline import ScoringPipeline
-from rankshift.storage import trajectories
+from rankshift.train.batching import Piece
 from rankshift.train.cut import Cut
 from rankshift.train.totals import Totals
 from rankshift.train.trainer import Trainer
+from rankshift.worker.fetching import Fetcher
 from rankshift.worker.generation import Generation
 from rankshift.worker.timeline import Timeline
 from rankshift.worker.update import Optimizer
@@ -70,7 +69,7 @@ class Worker:
     cell: Cell
     communicators: RoleCommunicators
     generation: Generation
-    node_store: NodeStore
+    fetcher: Fetcher
     cut: Cut
     trainer: Trainer
     scoring: ScoringPipeline
@@ -172,10 +171,12 @@ class Worker:
         self.become(Role.TRAINING, first if interim is None else store.interim(interim))
         with self.timeline.span("train", self.step) as span:
             self.optimizer.updater.relieve()
-            fetched = self._fetch(command, groups)
-            self._measure(_only(Kind.EVALUATION, command.rounds), fetched)
-            rounds = _only(Kind.TRAINING, command.rounds)
-            passes = self.cut.passes(rounds, self.cell.seat, fetched)
+            seat = self.cell.seat
+            names = {batch.group for seats in command.rounds for batch in seats[seat]}
+            own = [each for each in groups if each.name in names]
+            pieces = self.fetcher.pieces_of(own, command.reward_std)
+            self._measure(_only(Kind.EVALUATION, command.rounds), pieces)
+            passes = self.cut.passes(_only(Kind.TRAINING, command.rounds), seat, pieces)
             needs_first = interim is not None and self.config.train.importance_cap
             self.trainer.accumulate(passes, first if needs_first else None)
             tokens = [each.tokens if each else 0 for each in passes]
@@ -191,25 +192,11 @@ class Worker:
             seconds = self.timeline.now() - span.start_s
             self.mail.send(messages.Trained(self.cell.engine, seconds))
 
-    def _fetch(self, command: Train, listed: tuple[ToTrain, ...]) -> dict[GroupId, Group]:
-        """Fetch the groups that this rank's seat needs."""
-        seat = self.cell.seat
-        names = {batch.group for seats in command.rounds for batch in seats[seat]}
-        own = [each for each in listed if each.name in names]
-        images = self.node_store.fetch([each.address for each in own])
-        groups = {}
-        for each, image in zip(own, images, strict=True):
-            (group,) = trajectories.decode(image)
-            group.step_reward_std = command.reward_std
-            group.advantages = each.advantages
-            groups[each.name] = group
-        return groups
-
-    def _measure(self, rounds: list[Round], groups: dict[GroupId, Group]) -> None:
+    def _measure(self, rounds: list[Round], pieces: dict[GroupId, list[Piece]]) -> None:
         """Tell the hub the losses of this seat's held-out micro-batches."""
         if not rounds:
             return
-        losses = self.trainer.measure(self.cut.passes(rounds, self.cell.seat, groups))
+        losses = self.trainer.measure(self.cut.passes(rounds, self.cell.seat, pieces))
         batches = [batch for seats in rounds for batch in seats[self.cell.seat]]
         if batches:
             self.mail.send(Measured(self.step, dict(zip(batches, losses, strict=True))))
@@ -235,6 +222,7 @@ class Worker:
         if command.version is None:
             return
         self.step += 1
+        self.fetcher.finish_step()
         if self.config.rollout.is_first_done and self.generation.engine.is_busy:
             self.become(Role.ROLLOUT, self.optimizer.store[command.version])
         self.after_update(self.step)
