@@ -1,4 +1,4 @@
-"""Supervised jobs: TRL's loss and gradient, the same bits, and a start for RL."""
+"""Supervised jobs: TRL's loss and gradient, a start for RL, and any sharding."""
 
 import json
 import random
@@ -13,6 +13,7 @@ from trl import SFTConfig, SFTTrainer
 import chat_templates
 import jobs
 import rankshift
+import standin
 import tiny
 from chat_templates import SOURCES, call, tool
 
@@ -72,42 +73,40 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def runs(model, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("runs")
-    files = {form: save(folder / f"{form}.jsonl", rows_of(form)) for form in FORMS}
+def make(model, tmp_path_factory):
+    """Gives a run's config. By default it trains on all forms, and holds out a set of each."""
+    folder = tmp_path_factory.mktemp("rows")
+    sets = {form: {"path": save(folder / f"{form}.jsonl", rows_of(form))} for form in FORMS}
     rng = random.Random(1)
     mixed = save(folder / "mixed.jsonl", [make(rng) for make in [*FORMS.values(), thinking] * 3])
 
-    def make(name, *overrides):
+    def make(*overrides, form=None):
         values = {
-            "output": folder / name,
-            "steps": 1,
+            "output": tmp_path_factory.mktemp("run") / "run",
+            "steps": 1 if form else 3,
             "model": {"name": model},
-            "data": {"path": files.get(name, mixed)},
+            "data": sets.get(form, {"path": mixed}),
             "rollout": {"prompts_per_step": ROWS},
-            "train": {"loss": "sft", "learning_rate": 1e-2, "micro_batch_tokens": 1024},
+            "train": {"loss": "sft", "learning_rate": 1e-2, "eps": 1e-6},
+            "eval": {} if form else {"sets": sets, "every": 2},
             "offload": {"subgroup_size": 4096},
         }
         return rankshift.load_config(values, overrides)
 
-    held_out = "eval.sets=" + json.dumps({form: {"path": path} for form, path in files.items()})
-    exact = ("reproducible=true", "steps=3", held_out, "eval.every=2", "train.updates_per_step=2")
-    runs = {form: make(form, "train.max_grad_norm=null") for form in FORMS}
-    runs["one"] = make("one", *exact)
-    runs["lora"] = make("lora", "lora.rank=4", "steps=2", held_out)
-    runs["stopped"] = make("resumed", *exact, "steps=2")
-    prompts = tiny.save_prompts(folder / "prompts.jsonl")
-    as_rl = ("train.loss=dapo", f"rewards={tiny.REWARDS}:checksum", "rollout.max_new_tokens=4")
-    start = f"checkpoint.start_from={runs['one'].output}"
-    runs["rl"] = make("rl", *as_rl, start, "steps=4", f"data.path={prompts}")
+    return make
+
+
+@pytest.fixture(scope="module")
+def runs(make, tmp_path_factory):
+    runs = {form: make("train.max_grad_norm=null", form=form) for form in FORMS}
+    runs["mixed"] = make()
+    runs["rl"] = make(
+        *("train.loss=dapo", f"rewards={tiny.REWARDS}:checksum", "rollout.max_new_tokens=4"),
+        f"data.path={tiny.save_prompts(tmp_path_factory.mktemp('prompts') / 'prompts.jsonl')}",
+        *(f"checkpoint.start_from={runs['mixed'].output}", "steps=4", "eval=null"),
+    )
     jobs.run_together(1, runs.values())
-    on_three = {
-        "three": make("three", *exact),
-        "resumed": make("resumed", *exact, "train.shards=3"),
-        "sharded lora": make("sharded lora", "lora.rank=4", "steps=2", held_out, "train.shards=3"),
-    }
-    jobs.run_together(3, on_three.values())
-    return runs | on_three
+    return runs
 
 
 def evaluations(config):
@@ -140,36 +139,21 @@ def test_the_loss_the_gradient_and_the_held_out_loss_are_trls(runs, model, form,
     loss, gradient = by_trl(model, form, tmp_path)
     assert jobs.metrics(runs[form])[0]["loss"] == pytest.approx(loss, rel=1e-5)
     torch.testing.assert_close(jobs.applied_gradient(runs[form], 0), gradient, atol=1e-6, rtol=1e-4)
-    for name in ("one", "sharded lora"):
-        assert evaluations(runs[name])[0][f"eval_{form}_loss"] == pytest.approx(loss, rel=1e-5)
-    trained, _ = by_trl(Path(runs["one"].output, "model"), form, tmp_path)
-    assert evaluations(runs["one"])[3][f"eval_{form}_loss"] == pytest.approx(trained, rel=1e-5)
+    assert evaluations(runs["mixed"])[0][f"eval_{form}_loss"] == pytest.approx(loss, rel=1e-5)
+    trained, _ = by_trl(Path(runs["mixed"].output, "model"), form, tmp_path)
+    assert evaluations(runs["mixed"])[3][f"eval_{form}_loss"] == pytest.approx(trained, rel=1e-5)
     assert trained < loss - 0.1
 
 
-@pytest.mark.parametrize("name", ["three", "resumed"])
-def test_three_workers_and_a_resume_in_shards_give_the_bits_of_one(runs, name):
-    assert jobs.learned(runs[name]) == jobs.learned(runs["one"])
-    assert evaluations(runs[name]) == evaluations(runs["one"])
-    assert list(evaluations(runs[name])) == [0, 2, 3]
-    assert jobs.metrics(runs[name])[-1]["trainers"] == 3
-    assert jobs.summary(runs[name])["resizes"] == 0
-
-
-def test_an_adapter_learns_alike_in_shards(runs):
-    whole = evaluations(runs["lora"])
-    assert evaluations(runs["sharded lora"])[2] == pytest.approx(whole[2], rel=1e-4)
-    assert whole[2]["eval_calls_loss"] < whole[0]["eval_calls_loss"] - 0.01
-
-
-def test_rows_share_a_pass(runs):
-    spans = jobs.read(runs["chat"], "trace.json")["traceEvents"]
-    assert sum(span.get("args", {}).get("passes", 0) for span in spans) == 1
+def test_rows_share_a_pass_and_their_list_of_tools(runs):
+    spans = jobs.read(runs["calls"], "trace.json")["traceEvents"]
+    ((computed,),) = [span["args"]["seats"] for span in spans if "seats" in span.get("args", {})]
+    assert computed < 0.6 * jobs.metrics(runs["calls"])[0]["num_tokens"]
 
 
 def test_rl_samples_from_the_supervised_weights_and_starts_adamw_anew(runs):
     config = runs["rl"]
-    trained = AutoModelForCausalLM.from_pretrained(Path(runs["one"].output, "model"))
+    trained = AutoModelForCausalLM.from_pretrained(Path(runs["mixed"].output, "model"))
     sample = jobs.samples(config)[0]
     ids = torch.tensor(sample["prompt_ids"] + sample["completion_ids"])
     logprobs = trained(ids[None]).logits[0, :-1].log_softmax(1).gather(1, ids[1:, None])
@@ -179,3 +163,34 @@ def test_rl_samples_from_the_supervised_weights_and_starts_adamw_anew(runs):
     squares = {name: 0.1 * each**2 for name, each in jobs.saved(config, 4, "exp_avg").items()}
     torch.testing.assert_close(jobs.saved(config, 4, "exp_avg_sq"), squares, atol=1e-12, rtol=1e-4)
     assert [line["step"] for line in jobs.metrics(config) if "reward" in line] == [3]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("device", ["CPU", "stand-in"])
+def test_shards_a_kill_and_an_adapter_change_nothing_that_is_learned(make, device, monkeypatch):
+    exact = ("reproducible=true", "train.updates_per_step=2", "checkpoint.every=1")
+    lora = ("lora.rank=4", "train.micro_batch_tokens=700")
+    whole = {"exact": make(*exact), "lora": make(*lora), "packed": make()}
+    killed = make(*exact)
+    sharded = {
+        "exact": rankshift.load_config(killed, ["train.shards=3"]),
+        "lora": make(*lora, "train.shards=3"),
+        # One rank is spare, and the rows with tools are split over two.
+        "packed": make("train={shards: 2, max_rank_tokens: 300}"),
+    }
+    if device == "stand-in":
+        for name, value in standin.environment(3).items():
+            monkeypatch.setenv(name, value)
+        del sharded["lora"], sharded["packed"], whole["lora"], whole["packed"]
+    jobs.run_together(1, whole.values())
+    fault = "rankshift.worker.loop:Worker.train=kill in step 2"
+    assert jobs.finish(jobs.start_ranks(2, [killed], fault))[0]
+    jobs.run_together(3, sharded.values(), timeout=900)
+    assert jobs.learned(sharded["exact"]) == jobs.learned(whole["exact"])
+    assert evaluations(sharded["exact"]) == evaluations(whole["exact"])
+    for name, config in sharded.items():
+        found = evaluations(config)
+        assert list(found) == [0, 2, 3]
+        assert found[3] == pytest.approx(evaluations(whole[name])[3], rel=1e-4)
+        assert found[3]["eval_calls_loss"] < found[0]["eval_calls_loss"] - 0.01
+        assert jobs.summary(config)["resizes"] == 0

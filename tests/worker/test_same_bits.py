@@ -33,12 +33,16 @@ def policies(workers):
 
 
 @pytest.fixture(scope="module")
-def runs(make_config):
+def runs(make_config, tmp_path_factory):
     def make(*overrides):
         return make_config(*SETTINGS, "steps=6", *overrides)
 
     def until(steps, config):
         return rankshift.load_config(config, [f"steps={steps}"])
+
+    rows = tmp_path_factory.mktemp("rows") / "rows.csv"
+    rows.write_text("prompt,completion\n" + "".join(f"{n}:,{'ab' * n}.\n" for n in range(13)))
+    supervised = ("reproducible=true", "train.loss=sft", f"data.path={rows}", f"eval.path={rows}")
 
     runs = {n: [make(*policy) for policy in policies(n)] for n in (1, 2, 3)}
     runs |= {
@@ -52,6 +56,8 @@ def runs(make_config):
         "emulated, alone": make("offload={gpu_fraction: 0.6, residents: 2}"),
         "by lot": make(f"train={{advantage: {IDEAS}:by_lot, micro_batch_tokens: 1}}"),
         "damaged": make("checkpoint.every=2"),
+        "supervised": make_config(*supervised),
+        "supervised, resumed": make_config(*supervised),
     }
     halves = until(5, runs["damaged"]), until(2, runs["short of memory"])
     jobs.run_together(2, [*runs[2], until(2, runs["resumed"]), *halves])
@@ -66,9 +72,11 @@ def runs(make_config):
         runs["by lot"],
         rankshift.load_config(runs["short of memory"], LESS_MEMORY),
         until(4, runs["emulated"]),
+        until(2, runs["supervised, resumed"]),
     ]
     runs["output"] = jobs.run_together(3, [*runs[3], *three])
     alone = ("seed", "one chunk", "resumed", "emulated", "emulated, alone")
+    alone += ("supervised", "supervised, resumed")
     jobs.run_together(1, [*runs[1], *map(runs.get, alone)])
     return runs
 
@@ -173,3 +181,9 @@ def test_a_resume_that_would_change_the_run_is_refused(runs, changes, message):
     with pytest.raises(rankshift.InputError, match=message):
         rankshift.run(rankshift.load_config(runs[2][0], changes))
     assert jobs.snapshot(runs[2][0].output) == before
+
+
+def test_supervised_training_on_three_workers_and_then_on_one_gives_the_bits_of_one(runs):
+    resumed = runs["supervised, resumed"]
+    assert jobs.learned(resumed) == jobs.learned(runs["supervised"])
+    assert [line["trainers"] for line in jobs.metrics(resumed)] == [3, 3, 1, 1]
