@@ -2,7 +2,7 @@
 #
 #     rankshift run examples/colours.yaml
 output: runs/colours
-steps: 12
+steps: 6
 model:
   name: HuggingFaceTB/SmolVLM-256M-Instruct
   # An image is then 64 tokens, and not over a thousand.

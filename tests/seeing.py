@@ -1,7 +1,7 @@
 """Drives a model that sees in the test's own process, and holds it against transformers."""
 
-import pytest
 import torch
+from torch.testing import assert_close
 
 import in_process
 from rankshift.chat.tokenizer import Tokenizer
@@ -55,9 +55,9 @@ def check_logprobs(ours, theirs, tolerance, **sizes):
         assert piece.prompt_ids.tolist() == inputs["input_ids"][0].tolist()
         for sequence in piece.sequences:
             expected.append(theirs.logprobs(inputs, sequence.ids.tolist()))
-            assert sequence.logprobs == pytest.approx(expected[-1].detach().numpy(), abs=tolerance)
+            assert_close(torch.from_numpy(sequence.logprobs), expected[-1], atol=tolerance, rtol=0)
     found = completion_logprobs(ours.model, pieces, LogprobOptions(1.0))[:, 0]
-    torch.testing.assert_close(found, torch.cat(expected), atol=tolerance, rtol=0)
+    assert_close(found, torch.cat(expected), atol=tolerance, rtol=0)
 
     pieces[0].images = ours.request(0, [png(4)]).images
     with_another = completion_logprobs(ours.model, pieces[:1], LogprobOptions(1.0))[:, 0]

@@ -95,6 +95,9 @@ def save_model(kind, folder, **changes):
     family = FAMILIES[kind]
     tiny.make_tokenizer().save_pretrained(folder)
     tokenizer = AutoTokenizer.from_pretrained(folder, extra_special_tokens=family["tokens"])
+    if kind == "gemma3":
+        # vLLM looks these up.
+        tokenizer.add_tokens(["\n" * count for count in range(1, 5)])
     tokenizer.chat_template = _TEMPLATE.replace("IMAGE", family["written"])
     tokenizer.save_pretrained(folder)
     ids = {f"{name}_id": getattr(tokenizer, f"{name}_id") for name in family["tokens"]}
@@ -102,6 +105,9 @@ def save_model(kind, folder, **changes):
         ids = {name.replace("_id", "_index"): value for name, value in ids.items()}
     ends = {"bos_token_id": tiny.BOS, "eos_token_id": tiny.EOS, "pad_token_id": 0}
     text = family["text"] | ends | {"vocab_size": len(tokenizer)}
+    if kind == "qwen3_vl":
+        # The published ones say so. transformers takes it for granted, and vLLM does not.
+        text["rope_parameters"] = _MROPE | {"mrope_interleaved": True}
     own = (
         family.get("own", {}) | changes | ids | ({"pad_token_id": 0} if kind == "idefics3" else {})
     )

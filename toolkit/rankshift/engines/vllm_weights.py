@@ -46,8 +46,15 @@ def as_in_a_checkpoint(
             is_rearranged = tensor.dim() > 2 or common_name(name) in split_by_input
             tensors[name] = _upload(tensor, model.device.torch) if is_rearranged else tensor
         tensors = revert_weight_conversion(module, tensors)
-        yield from tensors.items()
+        yield from ((_with_published_tower(name, served), each) for name, each in tensors.items())
         _move_waiting_to_host(queues)
+
+
+def _with_published_tower(name: str, served: Any) -> str:
+    """Put back a level of Gemma 3's tower, which transformers 5.19 drops and vLLM 0.32 has."""
+    if not hasattr(getattr(served, "vision_tower", None), "vision_model"):
+        return name
+    return re.sub(r"\bvision_tower\.(?!vision_model\.)", "vision_tower.vision_model.", name)
 
 
 def _layer_number(parameter: tuple[str, torch.Tensor]) -> str | None:
