@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from pathlib import Path
 from statistics import fmean
+from types import SimpleNamespace
 
 import pytest
 
@@ -43,9 +44,8 @@ def mixture(make_config, tmp_path_factory):
     held_out = {"sums": sums | {"max_prompts": 2}, "text": {"path": sets["text"]["path"]}}
 
     def make(*overrides):
-        schedule = json.dumps(sets).replace('"1":', "1:").replace('"2":', "2:")
         return make_config(
-            f"data.sets={schedule}",
+            f"data.sets={json.dumps(sets)}",
             f"eval={json.dumps({'sets': held_out, 'max_prompts': 1})}",
             "tools.max_turns=2",
             "rollout={prompts_per_step: 6, max_new_tokens: 80}",
@@ -59,7 +59,23 @@ def mixture(make_config, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def runs(mixture):
+def uneven(make_config, tmp_path_factory):
+    """A mixture that trains on what is first done, of which one set is slow and one always flat."""
+    folder = tmp_path_factory.mktemp("sets")
+    easy = save_rows(folder / "easy.jsonl", "prompt", 99, flat=False, max_new_tokens=2)
+    slow = save_rows(folder / "slow.jsonl", "prompt", 99, flat=False, max_new_tokens=60)
+    hard = save_rows(folder / "hard.jsonl", "prompt", 99, flat=True, max_new_tokens=2)
+    sets = {"easy": {"path": easy, "weight": 2}, "slow": {"path": slow}, "hard": {"path": hard}}
+    return make_config(
+        f"data.sets={json.dumps(sets)}",
+        "steps=6",
+        "rollout={prompts_per_step: 4, order: first_done, lag: 2, ignore_eos: true}",
+        "rollout={drop_flat_groups: true, max_redraws: 2}",
+    )
+
+
+@pytest.fixture(scope="module")
+def runs(mixture, uneven):
     """One mixture on one worker, and on three: resumed, replayed, and branched."""
     alone = mixture("checkpoint={every: 2, keep: 2}")
     stopped = mixture("steps=2")
@@ -72,8 +88,10 @@ def runs(mixture):
         "data.sets.later.weight=0",
     )
     jobs.run_together(1, [alone, stopped, branch])
-    jobs.run_together(3, [resumed, replay])
-    return {"alone": alone, "resumed": resumed, "replay": replay, "branch": branch}
+    jobs.run_together(3, [resumed, replay, uneven])
+    return SimpleNamespace(
+        alone=alone, resumed=resumed, replay=replay, branch=branch, uneven=uneven
+    )
 
 
 def rows_of(config, name, steps=range(4)):
@@ -82,12 +100,12 @@ def rows_of(config, name, steps=range(4)):
 
 
 def test_a_mixture_has_the_same_bits_on_three_workers_after_a_resume(runs):
-    assert jobs.learned(runs["resumed"]) == jobs.learned(runs["alone"])
+    assert jobs.learned(runs.resumed) == jobs.learned(runs.alone)
 
 
 def test_each_set_has_its_own_prompts_tools_and_rewards(runs):
     for kind in ("step", "eval"):
-        samples = jobs.samples(runs["alone"], kind)
+        samples = jobs.samples(runs.alone, kind)
         for each in samples:
             name = each["set"]
             assert f"{name} {each['row']}" in each["prompt"]
@@ -103,28 +121,99 @@ def test_each_set_has_its_own_prompts_tools_and_rewards(runs):
 
 
 def test_the_metrics_of_a_set_are_those_of_its_samples(runs):
-    lines = jobs.metrics(runs["alone"])
+    lines = jobs.metrics(runs.alone)
     assert [line["sets/later/share"] for line in lines] == [0, 0, 0.5, 0.5]
     assert [line["sets/text/weight"] for line in lines] == [2 / 3, 2 / 3, 1 / 3, 1 / 3]
     assert [line["sets/sums/epoch"] for line in lines] == [2 / 3, 4 / 3, 5 / 3, 2]
     for step, line in enumerate(lines):
-        samples = [each for each in jobs.samples(runs["alone"]) if each["step"] == step]
+        samples = [each for each in jobs.samples(runs.alone) if each["step"] == step]
         for name in {each["set"] for each in samples}:
             rewards = [each["reward"] for each in samples if each["set"] == name]
             assert line[f"sets/{name}/reward"] == pytest.approx(fmean(rewards))
         assert "sets/sums/tools/call_frequency" in line
         assert "sets/text/tools/call_frequency" not in line
-    evaluation = json.loads(Path(runs["alone"].output, "eval.jsonl").read_text().splitlines()[0])
+    evaluation = json.loads(Path(runs.alone.output, "eval.jsonl").read_text().splitlines()[0])
     assert {"eval_sums_rewards/summed/mean", "eval_text_rewards/checksum/mean"} <= evaluation.keys()
 
 
 def test_a_replay_keeps_each_group_in_its_set(runs):
-    assert jobs.samples(runs["replay"]) == jobs.samples(runs["alone"])
-    assert jobs.learned(runs["replay"])[0] == jobs.learned(runs["alone"])[0]
-    assert [line["sets/later/share"] for line in jobs.metrics(runs["replay"])] == [0, 0, 0.5, 0.5]
+    assert jobs.samples(runs.replay) == jobs.samples(runs.alone)
+    assert jobs.learned(runs.replay)[0] == jobs.learned(runs.alone)[0]
+    assert [line["sets/later/share"] for line in jobs.metrics(runs.replay)] == [0, 0, 0.5, 0.5]
 
 
 def test_a_branch_with_other_weights_goes_on_in_each_set_where_its_parent_was(runs):
-    assert rows_of(runs["branch"], "text") == rows_of(runs["alone"], "text", (2, 3))
-    assert rows_of(runs["branch"], "sums")[:2] == rows_of(runs["alone"], "sums", (2, 3))
-    assert len(rows_of(runs["branch"], "sums")) == 8
+    assert rows_of(runs.branch, "text") == rows_of(runs.alone, "text", (2, 3))
+    assert rows_of(runs.branch, "sums")[:2] == rows_of(runs.alone, "sums", (2, 3))
+    assert len(rows_of(runs.branch, "sums")) == 8
+
+
+def test_a_slow_or_hard_set_keeps_its_share_and_the_metrics_tell_when_it_is_trained(runs):
+    trained = [each for each in jobs.samples(runs.uneven) if each["sample"] == 0]
+    assert Counter(each["set"] for each in trained) == {"easy": 12, "slow": 6, "hard": 6}
+    dropped = [each for each in jobs.samples(runs.uneven, "dropped") if each["sample"] == 0]
+    assert Counter(each["set"] for each in dropped) == {"hard": 12}
+    lines = jobs.metrics(runs.uneven)
+    assert sum(line["sets/hard/groups_dropped"] for line in lines) == 12
+    for line in lines:
+        names = [each["set"] for each in trained if each["step"] == line["step"]]
+        for name, weight in (("easy", 0.5), ("slow", 0.25), ("hard", 0.25)):
+            assert line[f"sets/{name}/share"] == names.count(name) / 4
+            assert line[f"sets/{name}/weight"] == weight
+
+
+@pytest.mark.long
+def test_a_mixture_has_code_an_interpreter_an_agent_and_an_environment(
+    make_config, tmp_path, monkeypatch
+):
+    # Each is one token, so that a model with random weights often writes it.
+    call = {"name": "python", "arguments": {"code": "print(6 * 7)"}}
+    calls = [f"<tool_call>{' ' * n}{json.dumps(call)}</tool_call>" for n in range(20)]
+    solutions = [f"\n```python\ndef one():\n    return 1  # {n}\n```\n" for n in range(20)]
+    monkeypatch.setattr(tiny, "CALLS", calls + solutions)
+    model = tiny.save_model("tools", tmp_path / "model")
+    tests = save_rows(tmp_path / "code.jsonl", "prompt", 2, tests="assert one() == 1")
+    own = jobs.TESTS / "own_work"
+    code = {"path": tests, "rewards": "unit_tests"}
+    agent = {
+        "path": save_rows(tmp_path / "agent.jsonl", "prompt", 2, kind="openai"),
+        "agent": {"function": f"{own}/own_agents.py:of_every_kind"},
+        "rewards": [],
+    }
+    sets = {
+        "code": code,
+        "python": {
+            "path": save_rows(tmp_path / "python.jsonl", "prompt", 2, flat=False),
+            "tools": {"functions": "python", "max_turns": 2},
+        },
+        "agent": agent,
+        "game": {"tools": {"environment": f"{own}/environments.py:Parrot"}, "rewards": []},
+    }
+    settings = (
+        f"model.name={model}",
+        f"data.sets={json.dumps(sets)}",
+        f"eval.sets={json.dumps({'code': code, 'agent': agent})}",
+        "rollout={prompts_per_step: 4, samples_per_prompt: 4, max_new_tokens: 80}",
+        "steps=2",
+        "reproducible=true",
+        "ranks.threads=1",
+    )
+    alone = make_config(*settings)
+    shared = make_config(*settings)
+    jobs.run_together(1, [alone], timeout=900)
+    jobs.run_together(2, [shared], timeout=900)
+    assert jobs.learned(shared) == jobs.learned(alone)
+    samples = jobs.samples(alone) + jobs.samples(alone, "eval")
+    assert not [each["lost"] for each in samples if "lost" in each]
+    assert {(each["set"], *each["rewards"]) for each in samples} == {
+        ("code", "unit_tests"),
+        ("python", "checksum"),
+        ("agent", "own", "none"),
+        ("game", "Parrot"),
+    }
+    assert {each["reward"] for each in samples if each["set"] == "code"} == {0, 1}
+    heard = [turn["text"] for each in samples for turn in each.get("turns", [])]
+    assert any("[tool]42" in text for text in heard)
+    line = jobs.metrics(alone)[0]
+    assert line["sets/agent/agent/mean_calls"] >= 1
+    assert "sets/code/agent/mean_calls" not in line
