@@ -1,6 +1,7 @@
 """Jobs that train on several sets, each with its own rewards and its own kind of episode."""
 
 import json
+import os
 from collections import Counter
 from pathlib import Path
 from statistics import fmean
@@ -10,6 +11,8 @@ import pytest
 
 import jobs
 import tiny
+import tiny_vision
+from rankshift.storage.run_folder import RunFolder
 
 CHECKSUM = f"{tiny.REWARDS}:checksum"
 
@@ -76,22 +79,25 @@ def uneven(make_config, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def runs(mixture, uneven):
-    """One mixture on one worker, and on three: resumed, replayed, and branched."""
     alone = mixture("checkpoint={every: 2, keep: 2}")
+    jobs.run_together(1, [alone, uneven])
+    return SimpleNamespace(alone=alone, uneven=uneven)
+
+
+@pytest.fixture(scope="module")
+def again(mixture, runs):
+    """The same mixture on three workers: resumed, replayed, and branched with other weights."""
     stopped = mixture("steps=2")
     resumed = mixture(f"output={stopped.output}")
-    replay = mixture("eval=null", f"rollout.replay_from={alone.output}")
+    replay = mixture("eval=null", f"rollout.replay_from={runs.alone.output}")
     branch = mixture(
-        f"checkpoint.start_from={jobs.checkpoint(alone, 2)}",
+        f"checkpoint.start_from={jobs.checkpoint(runs.alone, 2)}",
         "eval=null",
         "data.sets.sums.weight=4",
         "data.sets.later.weight=0",
     )
-    jobs.run_together(1, [alone, stopped, branch])
-    jobs.run_together(3, [resumed, replay, uneven])
-    return SimpleNamespace(
-        alone=alone, resumed=resumed, replay=replay, branch=branch, uneven=uneven
-    )
+    jobs.run_together(3, [stopped, resumed, replay, branch], timeout=900)
+    return SimpleNamespace(resumed=resumed, replay=replay, branch=branch)
 
 
 def rows_of(config, name, steps=range(4)):
@@ -99,25 +105,21 @@ def rows_of(config, name, steps=range(4)):
     return [each["row"] for each in found if each["set"] == name and each["step"] in steps]
 
 
-def test_a_mixture_has_the_same_bits_on_three_workers_after_a_resume(runs):
-    assert jobs.learned(runs.resumed) == jobs.learned(runs.alone)
+@pytest.mark.long
+def test_a_mixture_has_the_same_bits_on_three_workers_after_a_resume(runs, again):
+    assert jobs.learned(again.resumed) == jobs.learned(runs.alone)
 
 
 def test_each_set_has_its_own_prompts_tools_and_rewards(runs):
-    for kind in ("step", "eval"):
-        samples = jobs.samples(runs.alone, kind)
-        for each in samples:
-            name = each["set"]
-            assert f"{name} {each['row']}" in each["prompt"]
-            assert ("[can]add[system]Use the tool." in each["prompt"]) == (name == "sums")
-            ((reward, score),) = each["rewards"].items()
-            assert reward == {"text": "checksum", "sums": "summed", "later": "judge"}[name]
-            assert each["reward"] == score * (2 if name == "sums" else 1)
-        turns = Counter()
-        for each in samples:
-            own = [turn for turn in each.get("turns", []) if turn["by"] == "model"]
-            turns[each["set"]] = max(turns[each["set"]], len(own))
-        assert +turns == {"sums": 2}
+    samples = jobs.samples(runs.alone) + jobs.samples(runs.alone, "eval")
+    for each in samples:
+        name = each["set"]
+        assert f"{name} {each['row']}" in each["prompt"]
+        assert ("[can]add[system]Use the tool." in each["prompt"]) == (name == "sums")
+        ((reward, score),) = each["rewards"].items()
+        assert reward == {"text": "checksum", "sums": "summed", "later": "judge"}[name]
+        assert each["reward"] == score * (2 if name == "sums" else 1)
+    assert {each["set"] for each in samples if 0 in each.get("tool_mask", ())} == {"sums"}
 
 
 def test_the_metrics_of_a_set_are_those_of_its_samples(runs):
@@ -136,16 +138,18 @@ def test_the_metrics_of_a_set_are_those_of_its_samples(runs):
     assert {"eval_sums_rewards/summed/mean", "eval_text_rewards/checksum/mean"} <= evaluation.keys()
 
 
-def test_a_replay_keeps_each_group_in_its_set(runs):
-    assert jobs.samples(runs.replay) == jobs.samples(runs.alone)
-    assert jobs.learned(runs.replay)[0] == jobs.learned(runs.alone)[0]
-    assert [line["sets/later/share"] for line in jobs.metrics(runs.replay)] == [0, 0, 0.5, 0.5]
+@pytest.mark.long
+def test_a_replay_keeps_each_group_in_its_set(runs, again):
+    assert jobs.samples(again.replay) == jobs.samples(runs.alone)
+    assert jobs.learned(again.replay)[0] == jobs.learned(runs.alone)[0]
+    assert [line["sets/later/share"] for line in jobs.metrics(again.replay)] == [0, 0, 0.5, 0.5]
 
 
-def test_a_branch_with_other_weights_goes_on_in_each_set_where_its_parent_was(runs):
-    assert rows_of(runs.branch, "text") == rows_of(runs.alone, "text", (2, 3))
-    assert rows_of(runs.branch, "sums")[:2] == rows_of(runs.alone, "sums", (2, 3))
-    assert len(rows_of(runs.branch, "sums")) == 8
+@pytest.mark.long
+def test_a_branch_with_other_weights_goes_on_in_each_set_where_its_parent_was(runs, again):
+    assert rows_of(again.branch, "text") == rows_of(runs.alone, "text", (2, 3))
+    assert rows_of(again.branch, "sums")[:2] == rows_of(runs.alone, "sums", (2, 3))
+    assert len(rows_of(again.branch, "sums")) == 8
 
 
 def test_a_slow_or_hard_set_keeps_its_share_and_the_metrics_tell_when_it_is_trained(runs):
@@ -217,3 +221,27 @@ def test_a_mixture_has_code_an_interpreter_an_agent_and_an_environment(
     line = jobs.metrics(alone)[0]
     assert line["sets/agent/agent/mean_calls"] >= 1
     assert "sets/code/agent/mean_calls" not in line
+
+
+@pytest.mark.long
+def test_the_pipeline_goes_from_supervised_sets_to_a_mixture_with_images_and_evaluates(tmp_path):
+    model = tiny_vision.save_model("idefics3", tmp_path / "model")
+    path = f"{Path(jobs.RANKSHIFT).parent}:{os.environ['PATH']}"
+    command = ["examples/recipes/pipeline/run.sh", tmp_path, model]
+    status, output = jobs.finish(jobs.start(*command, env={"PATH": path}, cwd=jobs.ROOT), 1200)
+    assert status == 0, output
+    supervised = RunFolder(tmp_path / "supervised").read_config()
+    mixture = RunFolder(tmp_path / "mixture").read_config()
+    assert [line["sets/sums/share"] for line in jobs.metrics(supervised)] == [0.75] * 4
+    assert [line["sets/sums/share"] for line in jobs.metrics(mixture)[4:]] == [0.5, 0.75, 0.5, 0.75]
+    for config in (supervised, mixture):
+        found = {(each["set"], len(each.get("images", ()))) for each in jobs.samples(config)}
+        assert found == {("colours", 1), ("sums", 0)}
+    # RL goes on with the rows that supervised training has not come to.
+    rows = rows_of(supervised, "sums") + rows_of(mixture, "sums", range(4, 8))
+    assert len(set(rows)) == len(rows) == 22
+    (evaluation,) = RunFolder(tmp_path / "evaluation").read_evaluations()
+    last = RunFolder(mixture.output).read_evaluations()[-1]
+    assert "eval_colours_rewards/names_the_colour/mean" in evaluation
+    for name in ("eval_colours_entropy", "eval_sums_entropy"):
+        assert evaluation[name] == pytest.approx(last[name], abs=1e-4)

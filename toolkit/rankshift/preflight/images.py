@@ -39,15 +39,21 @@ def settle_vision_tower(config: Config, inputs: Inputs) -> Config:
         if config.model.image_processor_kwargs and not config.model.uses_vision_tower:
             raise InputError("model.image_processor_kwargs has no effect: the data has no images.")
         return config
-    _refuse_what_reads_only_text(config)
+    _refuse_what_reads_only_text(config, inputs)
     return with_vision_tower(config, "frozen")
 
 
-def _refuse_what_reads_only_text(config: Config) -> None:
+def _refuse_what_reads_only_text(config: Config, inputs: Inputs) -> None:
     if config.model.vision_tower == "unused":
         raise InputError("model.vision_tower is unused, and the stored prompts have images.")
-    for name in config.frozen_models.values():
-        raise InputError(
-            f"the data has images, which a teacher or a reward model would not see ({name}). "
-            "Leave it out. A reward function gets the images, and can call a model itself."
-        )
+    if config.rollout.replay_from:
+        return
+    datasets = [*inputs.data.values(), *inputs.eval_data]
+    for view, data in zip(config.views.values(), datasets, strict=True):
+        models = [view.train.teacher, *(each.model for each in view.named_rewards.values())]
+        name = next(filter(None, models), None)
+        if name and data.image_tokens:
+            raise InputError(
+                f"the data has images, which a teacher or a reward model would not see ({name}). "
+                "Leave it out. A reward function gets the images, and can call a model itself."
+            )
