@@ -233,7 +233,8 @@ def test_the_pipeline_goes_from_supervised_sets_to_a_mixture_with_images_and_eva
     supervised = RunFolder(tmp_path / "supervised").read_config()
     mixture = RunFolder(tmp_path / "mixture").read_config()
     assert [line["sets/sums/share"] for line in jobs.metrics(supervised)] == [0.75] * 4
-    assert [line["sets/sums/share"] for line in jobs.metrics(mixture)[4:]] == [0.5, 0.75, 0.5, 0.75]
+    weights = [line["sets/sums/weight"] for line in jobs.metrics(mixture)[4:]]
+    assert weights == pytest.approx([1 / 2, 5 / 8, 7 / 10, 3 / 4])
     for config in (supervised, mixture):
         found = {(each["set"], len(each.get("images", ()))) for each in jobs.samples(config)}
         assert found == {("colours", 1), ("sums", 0)}

@@ -212,8 +212,8 @@ class Resume:
                 path = config.training_sets.get(name, config).data.path
                 data = path or "the environment's task set"
                 raise InputError(f"{data} {_CHANGED}. {_RESTORE}")
-        for name, found in earlier.get("frozen", {}).items():
-            if not are_the_same(hashes["frozen"][name], found):
+        for name, found in hashes.get("frozen", {}).items():
+            if not are_the_same(found, earlier.get("frozen", {}).get(name, found)):
                 raise InputError(f"{config.frozen_models[name]} {_CHANGED}. Restore it.")
         code_parts = earlier.keys() & {"rewards", "code"}
         if any(hashes[part] != earlier[part] for part in code_parts):
