@@ -59,17 +59,21 @@ class Size:
     tokens: int
     """In a sample, with its prompt."""
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {
+            "num_hidden_layers": self.layers,
+            "hidden_size": self.hidden,
+            "intermediate_size": 3 * self.hidden,
+            "num_attention_heads": self.heads,
+            "num_key_value_heads": self.heads // 2,
+            "head_dim": self.head_size,
+            "vocab_size": self.vocabulary,
+            "tie_word_embeddings": True,
+        }
+
     def save(self, folder: Path) -> Path:
-        config = Qwen3Config(
-            num_hidden_layers=self.layers,
-            hidden_size=self.hidden,
-            intermediate_size=3 * self.hidden,
-            num_attention_heads=self.heads,
-            num_key_value_heads=self.heads // 2,
-            head_dim=self.head_size,
-            vocab_size=self.vocabulary,
-            tie_word_embeddings=True,
-        )
+        config = Qwen3Config(**self.settings)
         with torch.device("cuda" if torch.backends.cuda.is_built() else "cpu"):
             AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
         return folder

@@ -17,12 +17,13 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
-from transformers import AutoConfig
 
 import rankshift
 from fake_tensors import Counts, FakeGpu, FakeKernels, untouched
+from published_models import save_config
 from rankshift.comm.shard_group import ShardGroup
 from rankshift.config import Config
+from rankshift.config.gpus import find_gpu
 from rankshift.models.files import ModelFiles
 from rankshift.models.module import Model
 from rankshift.models.shape import Shape, empty_module
@@ -36,43 +37,30 @@ from rankshift.train.setup import TrainingSetup
 from rankshift.train.trainer import Trainer
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-SIZES = (
-    *("model_type", "hidden_size", "intermediate_size", "num_hidden_layers"),
-    *("num_attention_heads", "num_key_value_heads", "vocab_size"),
-)
-# From the models' cards. The experts are those that transformers gives a qwen3_moe by default.
-MODELS = {
-    "qwen_7b": ("qwen2", 3584, 18944, 28, 28, 4, 152064),
-    "qwen_32b": ("qwen2", 5120, 27648, 64, 40, 8, 152064),
-    "qwen_30b_a3b": ("qwen3_moe", 2048, 6144, 48, 32, 4, 151936),
-    "llama_70b": ("llama", 8192, 28672, 80, 64, 8, 128256),
-}
+MODELS = ("qwen_7b", "qwen_32b", "qwen_30b_a3b", "llama_70b")
 LONG_ANSWER = (
     "data.max_prompt_tokens=768",
     "rollout.max_new_tokens=32000",
     "slurm={gpu_memory_gib: 79, mem: 470G}",
 )
 
-# An H100: its dense bf16 peak, the best product measured on it, its memory and its links.
-PEAK_FLOPS = 989e12
-PRODUCT_FLOPS = 795e12
-MEMORY_BYTES_PER_S = 3.35e12
-NVLINK_BYTES_PER_S = 450e9
-NETWORK_BYTES_PER_S = 50e9
-HOST_BYTES_PER_S = 63e9
+H100 = find_gpu("h100")
+PEAK_FLOPS = 1e12 * H100.tflops
+MEMORY_BYTES_PER_S = 1e9 * H100.memory_gb_per_s
+NVLINK_BYTES_PER_S = 1e9 * H100.link_gb_per_s
+NETWORK_BYTES_PER_S = 1e9 * H100.network_gb_per_s
+HOST_BYTES_PER_S = 1e9 * H100.host_gb_per_s
 # FlashAttention 2 reaches 35% of an H100's peak, by the paper on its successor.
 ATTENTION_FLOPS = 0.35 * PEAK_FLOPS
 
 
 def rehearse(example: str, overrides: list[str]) -> dict[str, Any]:
     """Plan an example with one long answer, count its pass, and return the figures."""
-    sizes = dict(zip(SIZES, MODELS[example], strict=True))
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        settings = AutoConfig.for_model(**sizes, head_dim=128, max_position_embeddings=131072)
-        settings.save_pretrained(folder)
+    path = EXAMPLES / f"{example}.yaml"
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = save_config(rankshift.load_config(path).model.name, Path(scratch))
         overrides = [f"model.name={folder}", *LONG_ANSWER, *overrides]
-        config = rankshift.load_config(EXAMPLES / f"{example}.yaml", overrides)
+        config = rankshift.load_config(path, overrides)
         slurm = config.slurm
         gpu_bytes = int(slurm.gpu_memory_gib * 2**30)
         workers = slurm.nodes * slurm.gpus_per_node
@@ -170,7 +158,7 @@ def share_of_peak(counts: Counts, ranks_per_node: int) -> tuple[float, float]:
 
     Useful are a forward pass and a backward pass of twice its cost. What is recomputed is not.
     """
-    computing_s = counts.flops["products"] / PRODUCT_FLOPS
+    computing_s = counts.flops["products"] / H100.product_flops
     computing_s += counts.flops["attention"] / ATTENTION_FLOPS
     computing_s += counts.memory_bytes / MEMORY_BYTES_PER_S
     exchanging_s = 0.0

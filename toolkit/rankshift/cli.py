@@ -21,7 +21,7 @@ from rankshift.config.loading import load_config
 from rankshift.demo import demo_config
 from rankshift.errors import InputError
 from rankshift.launch.task import errors_as_exit_status
-from rankshift.printing import print_log
+from rankshift.printing import print_log, without_control_codes
 from rankshift.report.bands import Axis
 from rankshift.report.comparison import write_comparison
 from rankshift.report.page import write_report
@@ -266,6 +266,42 @@ def simulate(
         outcomes = forecast.compare_policies(scenario, steps, count, code)
         form = forecast.as_json if as_json else forecast.as_table
         print(form(count, outcomes, scenario.limit_s(steps, count)), flush=True)
+
+
+@app.command()
+def plan(
+    config: ConfigFile,
+    answer_tokens: Annotated[float, typer.Option(help="An answer's mean length.")],
+    words: Overrides = None,
+    gpu: Annotated[
+        str | None, typer.Option(help="Such as h100, or a file. By default the site's.")
+    ] = None,
+    prompt_tokens: Annotated[
+        float | None, typer.Option(help="A prompt's mean length. By default, the data's.")
+    ] = None,
+    spread: Annotated[
+        float | None, typer.Option(help="The standard deviation of log length. By default 0.8.")
+    ] = None,
+    nodes: Annotated[
+        list[int] | None, typer.Option(min=1, help="Node counts to try, as in --nodes 2 4 8.")
+    ] = None,
+    measured: Annotated[
+        Path | None, typer.Option(help="A finished run, or the result of `make test-gpu`.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON lines.")] = False,
+) -> None:
+    """Predict a run's time and node-hours for several node counts, before any job."""
+    # An option takes one value, so further counts arrive among the overrides.
+    more_nodes = [word for word in words or () if nodes and word.isdecimal() and int(word)]
+    settings = load_config(config, [word for word in words or () if word not in more_nodes])
+    counts = [*(nodes or ()), *map(int, more_nodes)]
+    from rankshift.commands.plan import make_plan  # torch takes seconds to import
+
+    with redirect_stdout(sys.stderr if as_json else sys.stdout):
+        made = make_plan(settings, gpu, answer_tokens, prompt_tokens, spread, counts, measured)
+        for note in made.notes():
+            print(without_control_codes(note))
+    print("\n".join(made.json_lines()) if as_json else without_control_codes(made.text()))
 
 
 def main() -> None:

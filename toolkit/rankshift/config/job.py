@@ -156,6 +156,9 @@ class SlurmConfig(Section):
     """Given to `sbatch`."""
     mem: Annotated[Line | None, JOB] = None
     """Memory on each node, such as `200G`. `submit` checks the memory plan against it."""
+    gpu: Annotated[Line | None, JOB] = None
+    """The [GPU](planning.md#gpus) that `rankshift plan` plans for, such as `h100`. To ask Slurm for
+    one, use `constraint` or `partition`."""
     gpu_memory_gib: Annotated[Positive | None, JOB] = None
     """One GPU's memory, so that `submit` can check the [memory
     plan](large-models.md#the-memory-plan)."""
@@ -193,8 +196,8 @@ class SlurmConfig(Section):
     @classmethod
     def _fill_from_the_site(cls, values: Any) -> Any:
         site = values.get("site") if isinstance(values, dict) else None
-        # A stored config has every key, so it does not need the profile's file.
-        if not isinstance(site, str) or values.keys() >= cls.model_fields.keys():
+        # A stored config has every key that a job reads, so it does not need the profile's file.
+        if not isinstance(site, str) or values.keys() >= cls.model_fields.keys() - {"gpu"}:
             return values
         profile = sites.read(site, cls.model_fields)
         site_env = profile.get("env", {})

@@ -193,6 +193,11 @@ class Shape:
         )
 
     @property
+    def multiplied_in_a_layer(self) -> int:
+        """The parameters by which a layer like Llama's multiplies one token."""
+        return self.hidden * (2 * self.queries + 2 * self.keys + 3 * self.mlp)
+
+    @property
     def cache_values(self) -> int:
         """How many values one token adds to the KV cache, over all layers."""
         return 2 * self.layers * self.keys

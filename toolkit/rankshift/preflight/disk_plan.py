@@ -45,7 +45,10 @@ def most_checkpoints(config: Config, first_step: int) -> int:
 class DiskPlan:
     """The bytes that a run has still to write, by part. The config must be settled."""
 
-    def __init__(self, config: Config, shape: Shape, has_gpus: bool) -> None:
+    def __init__(
+        self, config: Config, shape: Shape, has_gpus: bool, answer_tokens: float | None = None
+    ) -> None:
+        """Without the mean `answer_tokens`, each answer is taken to be of full length."""
         self._folder = RunFolder(config.output)
         self.parts: dict[str, float] = {}
         if config.eval.only:
@@ -67,7 +70,7 @@ class DiskPlan:
         rollout = config.rollout
         samples = steps_left * rollout.prompts_per_step * rollout.samples_per_prompt
         of_routes = 2 * shape.routes if config.train.replay_routing else 0
-        tokens = samples * min(rollout.max_new_tokens, shape.context)
+        tokens = samples * (answer_tokens or min(rollout.max_new_tokens, shape.context))
         self.parts["trajectories~"] = tokens * (_TOKEN_BYTES + of_routes)
 
     def line(self) -> str:

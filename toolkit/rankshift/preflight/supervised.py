@@ -48,14 +48,18 @@ class RowCheck:
 
 
 def as_job(config: Config, inputs: Inputs) -> Config:
-    """Return the config that a job is planned and run by. The run folder keeps the user's.
-
-    In supervised training a group is one row, and no older version is kept to sample from. The
-    longest row is planned as half prompt and half answer, which takes the most memory.
-    """
+    """Return the config that a job is planned and run by. The run folder keeps the user's."""
     if not config.is_supervised:
         return config
     longest = max(data.longest_row for data in (*inputs.data.values(), *inputs.eval_data))
+    return for_rows_up_to(config, longest)
+
+
+def for_rows_up_to(config: Config, longest: int) -> Config:
+    """Return a supervised job's config: a group is one row, and no older version is kept.
+
+    The longest row is planned as half prompt and half answer, which takes the most memory.
+    """
     half = math.ceil(longest / 2)
     rollout = {"samples_per_prompt": 1, "lag": 0, "max_new_tokens": half}
     return config.model_copy(

@@ -32,6 +32,8 @@ class Batch:
         self.waiting: deque[Row] = deque()
         self.tokens = 0
         """The tokens that the running rows hold in the cache."""
+        self.generated = 0
+        """The tokens that it has generated in all."""
         self._steps = 0
         self._running: dict[int, Row] = {}
         self._ends: list[tuple[int, int]] = []
@@ -60,6 +62,7 @@ class Batch:
             read += row.to_read
             # Reading gives a row its next token.
             row.tokens += 1
+            self.generated += 1
             row.joined_at = self._steps
             self.tokens += row.tokens
             heapq.heappush(self._ends, (self._steps + row.end - row.tokens, key))
@@ -93,6 +96,7 @@ class Batch:
         """Take so many decode steps, and return the rows whose turn has ended."""
         self._steps += steps
         self.tokens += steps * len(self._running)
+        self.generated += steps * len(self._running)
         ended = []
         while self._ends and self._ends[0][0] <= self._steps:
             _, key = heapq.heappop(self._ends)

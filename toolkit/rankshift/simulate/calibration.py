@@ -57,6 +57,7 @@ def scenario_of(folder: RunFolder) -> dict[str, Any]:
         "ranks_per_node": math.ceil(hardware["workers"] / hardware["nodes"]),
         "steps": config.steps,
         "reproducible": config.reproducible,
+        "supervised": config.is_supervised,
         **config.train.model_dump(include=OF_TRAIN),
         "rollout": config.rollout.model_dump(),
         "ranks": {"policy": config.ranks.policy},
@@ -86,6 +87,17 @@ def steps_of(folder: RunFolder) -> Steps:
         return GroupShape(len(group.prompt_ids), lengths, trains, score_s, turns, tool_s)
 
     return [list(map(shape, read_archive(path))) for path in folder.archives()]
+
+
+def work_of(folder: RunFolder) -> dict[str, float]:
+    """How much of each piece of work the run's ranks have done, by the name of its cost."""
+    events = folder.read_spans()
+    work = {}
+    for span, terms in (("generate", _GENERATE), ("train", _TRAIN)):
+        amounts = [event["args"] for event in events if event["name"] == span]
+        for cost, amount in terms.items():
+            work[cost] = sum(each.get(amount, 0) for each in amounts)
+    return work
 
 
 def _turns_of(sample: Sample) -> int:

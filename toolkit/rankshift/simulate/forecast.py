@@ -32,7 +32,8 @@ def load(source: Path, overrides: Iterable[str]) -> tuple[Scenario, Steps]:
     if scenario.steps * scenario.rollout.prompts_per_step > _MOST_GROUPS:
         raise InputError(f"steps x rollout.prompts_per_step is over the limit of {_MOST_GROUPS:,}.")
     if scenario.phases:
-        return scenario, draw_steps(scenario.phases, scenario.steps, scenario.rollout)
+        drawn = draw_steps(scenario.phases, scenario.steps, scenario.rollout)
+        return scenario, _stretch(drawn, scenario)
     measured = calibration.steps_of(folder) if folder else None
     if not measured:
         raise InputError(f"{source} describes no load: it has neither phases nor trajectories.")
@@ -51,7 +52,7 @@ def _stretch(measured: Steps, scenario: Scenario) -> Steps:
     steps = []
 
     def fitted(of_samples: Sequence[int]) -> list[int]:
-        return list(islice(cycle(of_samples), rollout.samples_per_prompt))
+        return list(islice(cycle(of_samples), scenario.samples))
 
     for step in range(scenario.steps):
         groups = [
@@ -99,6 +100,9 @@ def static_splits(scenario: Scenario, steps: Steps, workers: int) -> dict[int, O
 def compare_policies(
     scenario: Scenario, steps: Steps, workers: int, code: Code | None = None
 ) -> dict[str, Outcome]:
+    if scenario.supervised:
+        all_train = Static(scenario.plan(workers).workers)
+        return {"supervised": simulate(scenario, steps, workers, all_train)}
     outcomes = {}
     name = scenario.ranks.policy
     if ":" in name:

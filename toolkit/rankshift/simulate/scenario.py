@@ -112,6 +112,7 @@ class Scenario(Section):
     max_rank_tokens: Count | None = None
     micro_batch_tokens: Count = 4096
     packed: bool = True
+    supervised: bool = False
     updates_per_step: Count = 1
     epochs: Count = 1
     cache_tokens: Count | None = None
@@ -134,6 +135,11 @@ class Scenario(Section):
                 "is the number of ranks that hold one model between them."
             )
         return {key: value for key, value in values.items() if key != "lockstep"}
+
+    @property
+    def samples(self) -> int:
+        """The samples in a group. In supervised training a group is one row."""
+        return 1 if self.supervised else self.rollout.samples_per_prompt
 
     @property
     def setup(self) -> TrainingSetup:
@@ -160,7 +166,9 @@ class Scenario(Section):
         width = self.rollout.tensor_parallel
         if workers % width:
             raise InputError(f"rollout.tensor_parallel is {width}, and does not divide {workers}.")
-        train = TrainConfig(**self.model_dump(include=OF_TRAIN))
+        train = TrainConfig(
+            loss="sft" if self.supervised else "dapo", **self.model_dump(include=OF_TRAIN)
+        )
         plan = plan_for(self.rollout, train, self.reproducible, workers, self.steps, self.shards)
         if not plan.cells.count:
             raise InputError(

@@ -7,7 +7,7 @@ import random
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from rankshift.schedule import messages
 from rankshift.schedule.coordinator import Coordinator, Orders
@@ -25,6 +25,20 @@ class Outcome:
     resizes: int
     waiting_share: float
     """The share of the trainers' time in rounds in which they wait for others of their cell."""
+
+
+class Progress(NamedTuple):
+    """A run's totals at the end of a step."""
+
+    wall_s: float = 0.0
+    training_s: float = 0.0
+    """From each step's first command to train, to the end of its last update."""
+    generated_tokens: int = 0
+    """With those of later steps."""
+    trained_tokens: int = 0
+    busy_s: float = 0.0
+    generating_s: float = 0.0
+    """Summed over the engines, as is the last."""
 
 
 @dataclass
@@ -81,20 +95,28 @@ class Simulation:
         """The micro-batches of each scored group, until its step is closed."""
         self._now = 0.0
         self._busy_s = 0.0
-        """Summed over the engines, as are the next two."""
+        """Summed over the engines, as are the next three."""
+        self._generating_s = 0.0
         self._in_rounds_s = 0.0
         self._waiting_s = 0.0
         self._updating_s = 0.0
         self._tick_at = math.inf
         self._resizes = 0
+        self.progress = [Progress()]
+        """At the start, and after each step."""
+        self._training_began_s = math.inf
 
-    def run(self) -> Outcome:
-        plan = self.coordinator.plan
+    @property
+    def _wall_s(self) -> float:
+        return self._now + self._updating_s
+
+    def run(self, until_step: int | None = None) -> Outcome:
+        """Run to the end, or until so many steps have ended."""
         self._obey(self.coordinator.start())
-        while self.coordinator.state.step < plan.steps:
+        while self.coordinator.state.step < (until_step or self.coordinator.plan.steps):
             self._now, _, action, arguments = heapq.heappop(self._agenda)
             action(*arguments)
-        wall_s = self._now + self._updating_s
+        wall_s = self._wall_s
         busy_s = self._busy_s / self._cells.engines + self._updating_s
         resizes = self._resizes * self._cells.tensor_parallel
         waiting_share = self._waiting_s / self._in_rounds_s if self._in_rounds_s else 0.0
@@ -120,9 +142,27 @@ class Simulation:
             elif isinstance(command, messages.Update) and index == 0:
                 trainers = len(command.trainers) * self._cells.tensor_parallel
                 self._updating_s += self._scenario.update_s(self._cells.ranks, trainers)
-            elif isinstance(command, messages.Close):
+            elif isinstance(command, messages.Read):
                 for group in command.groups:
-                    del self._batches[group]
+                    self._score(group, self._now)
+            elif isinstance(command, messages.Close):
+                self._close(command)
+
+    def _close(self, command: messages.Close) -> None:
+        for group in command.groups:
+            del self._batches[group]
+        last = self.progress[-1]
+        tokens = sum(sum(self._shape(group).lengths) for group in command.groups)
+        now = Progress(
+            wall_s=self._wall_s,
+            training_s=last.training_s + max(0.0, self._wall_s - self._training_began_s),
+            generated_tokens=sum(engine.batch.generated for engine in self._engines),
+            trained_tokens=last.trained_tokens + tokens,
+            busy_s=self._busy_s,
+            generating_s=self._generating_s,
+        )
+        self.progress.append(now)
+        self._training_began_s = math.inf
 
     def _leads_cell(self, engine: int) -> bool:
         rank = engine * self._cells.tensor_parallel
@@ -153,6 +193,7 @@ class Simulation:
 
     def _train(self, cell: list[_Engine], command: Train) -> None:
         """Begin when the cell's last engine is ready, and end with its slowest rank."""
+        self._training_began_s = min(self._training_began_s, self._wall_s)
         for engine in cell:
             if engine.batch:
                 self._catch_up(engine)
@@ -251,6 +292,7 @@ class Simulation:
         engine.left = []
         engine.has_news = False
         self._busy_s += seconds
+        self._generating_s += seconds
         reread_s = engine.batch.tokens * self._costs.prompt_token
         generated = messages.Generated(
             engine.index, seconds, _parts(ended), _parts(paused), _parts(preempted), reread_s

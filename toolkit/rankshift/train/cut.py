@@ -46,8 +46,7 @@ class Cut:
         self._is_packed = model.shares_prompts
         self._placeholders = model.never_sampled
         shape = Shape.read(model.folder)
-        in_a_layer = shape.hidden * (2 * shape.queries + 2 * shape.keys + 3 * shape.mlp)
-        multiplied = in_a_layer + shape.hidden * shape.vocabulary / shape.layers
+        multiplied = shape.multiplied_in_a_layer + shape.hidden * shape.vocabulary / shape.layers
         self._cost_of_a_pair = 2 * shape.queries / multiplied
         """What it costs one token to attend to another, as a share of its other arithmetic."""
 

@@ -2,6 +2,7 @@
 # Needs a ROCm build of torch, and mpi4py built with MPICC="cc -shared". Jobs under 92 nodes get 2
 # hours.
 gpus_per_node: 8
+gpu: mi250x
 gpu_memory_gib: 64
 gpu_request: none
 cpus_per_task: 7

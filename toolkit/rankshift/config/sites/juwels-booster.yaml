@@ -1,6 +1,7 @@
 # JUWELS Booster, at JSC. Taken from documentation and users' scripts, and untested there.
 # Compute nodes have no internet. With ParaStation MPI, srun gets --mpi=pspmix.
 gpus_per_node: 4
+gpu: a100-40
 gpu_memory_gib: 40
 gpu_request: gres
 cpus_per_task: 12

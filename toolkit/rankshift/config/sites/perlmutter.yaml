@@ -1,6 +1,7 @@
 # Perlmutter, at NERSC. Taken from documentation, and untested there.
 # Build mpi4py with MPICC="cc -shared", as users' scripts do: see env/site-venv.sh.
 gpus_per_node: 4
+gpu: a100-40
 gpu_memory_gib: 40
 cpus_per_task: 32
 constraint: gpu
