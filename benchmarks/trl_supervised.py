@@ -4,6 +4,7 @@ import json
 import math
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 from datasets import Dataset
@@ -12,12 +13,22 @@ from trl import SFTConfig, SFTTrainer
 from trl_steps import Stopwatch, join_the_others
 
 
+class CountingTrainer(SFTTrainer):
+    """TRL's own count of tokens misses some packs, where the processes do not divide them."""
+
+    tokens = 0
+
+    def training_step(self, model: Any, inputs: Any, *others: Any) -> torch.Tensor:
+        self.tokens += inputs["input_ids"].numel()
+        return super().training_step(model, inputs, *others)
+
+
 def train(rank: int, config_path: str, processes: int, length: int, result_path: str) -> None:
     join_the_others(rank, processes, result_path)
     config = json.loads(Path(config_path).read_text())
     rows = [json.loads(line) for line in Path(config["data"]["path"]).read_text().splitlines()]
 
-    def make_trainer(accumulation: int, stopwatch: Stopwatch) -> SFTTrainer:
+    def make_trainer(accumulation: int, stopwatch: Stopwatch) -> CountingTrainer:
         settings = SFTConfig(
             output_dir=str(Path(result_path).parent),
             num_train_epochs=1,
@@ -41,15 +52,15 @@ def train(rank: int, config_path: str, processes: int, length: int, result_path:
         )
         data = Dataset.from_list(rows)
         name = config["model"]["name"]
-        return SFTTrainer(name, args=settings, train_dataset=data, callbacks=[stopwatch])
+        return CountingTrainer(name, args=settings, train_dataset=data, callbacks=[stopwatch])
 
     # It makes no more updates than the config has, and only its packing tells how to get that.
     stopwatch = Stopwatch()
     packs = len(make_trainer(1, stopwatch).train_dataset)
     trainer = make_trainer(math.ceil(packs / processes / config["steps"]), stopwatch)
     trainer.train()
+    tokens = trainer.accelerator.gather(torch.tensor([trainer.tokens])).sum().item()
     if trainer.is_world_process_zero():
-        tokens = max(line.get("num_tokens", 0) for line in trainer.state.log_history)
         steps = trainer.state.global_step
         result = {"wall_seconds": stopwatch.seconds, "tokens": tokens, "steps": steps}
         Path(result_path).write_text(json.dumps(result))
