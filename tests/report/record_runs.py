@@ -2,7 +2,7 @@
 
     python tests/report/record_runs.py FOLDER [NAME ...]
 
-Run it from the repository's root. All of them take about half an hour on one core.
+Run it from the repository's root.
 """
 
 import json
