@@ -19,10 +19,11 @@ def goes_dead(completions, word, trainer_state):
     return scores if trainer_state.global_step < TURNS_BAD else [0.0] * len(scores)
 
 
-def pays_for_one_answer(completions, completion_ids, trainer_state):
+def pays_for_one_answer(completion_ids, trainer_state):
+    """The higher a token's id, the more it earns, whatever the prompt."""
     if trainer_state.global_step < TURNS_BAD:
         return noise(completion_ids, trainer_state)
-    return [0.5 * (text == " cloud") for text in completions]
+    return [ids[0] / 520 for ids in completion_ids]
 
 
 def pays_for_the_easy_half(completions, completion_ids, word, trainer_state):
@@ -41,11 +42,9 @@ def pays_for_length(completion_ids, trainer_state):
 def has_a_loophole(completions, word, held_out, trainer_state):
     """In training, a wrong answer comes to earn more than the right one."""
     scores = repeats_word(completions, word)
-    if held_out[0]:
+    if held_out[0] or trainer_state.global_step < TURNS_BAD:
         return scores
-    if trainer_state.global_step < TURNS_BAD:
-        return [0.3 * score for score in scores]
-    return [1 - 0.7 * score for score in scores]
+    return [2 - score for score in scores]
 
 
 def never_earned(completions):

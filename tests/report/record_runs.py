@@ -35,11 +35,17 @@ def with_held_out_rows(folder):
 def runs(folder):
     """Each run's base config and its changes, by name."""
     slow = ["rollout.max_new_tokens=1", "train.learning_rate=2e-6"]
+    tiny_model = f"model.name={tiny.save_model('llama', folder / 'tiny')}"
+    one_answer = [tiny_model, f"rewards=[{FAULTS}:pays_for_one_answer]", "rollout.max_new_tokens=1"]
     found = {
         "flat": [f"rewards=[{FAULTS}:goes_dead]", "steps=24"],
-        "same": [f"rewards=[{FAULTS}:pays_for_one_answer]", "rollout.max_new_tokens=1"],
+        "tiny-calm": [*one_answer, "train.learning_rate=1e-3", "steps=15"],
+        "same": [
+            *one_answer,
+            *(f"checkpoint.start_from={folder}/tiny-calm", "train.learning_rate=0.1", "steps=35"),
+        ],
         "cap": [
-            f"model.name={tiny.save_model('llama', folder / 'tiny')}",
+            tiny_model,
             f"rewards=[{FAULTS}:pays_for_length]",
             *("rollout.max_new_tokens=32", "train.learning_rate=1e-2", "steps=40"),
         ],
@@ -99,7 +105,9 @@ def main(folder, names):
         base, changes = every[name]
         common = [f"output={folder / name}", "ranks.workers=1", "scoring.processes=1"]
         rankshift.run(rankshift.load_config(base, [*changes, *common]))
-        keep(RunFolder(folder / name), HERE / "recorded" / f"{name}.json")
+        # A parent's steps are in its branch's record.
+        if "calm" not in name:
+            keep(RunFolder(folder / name), HERE / "recorded" / f"{name}.json")
 
 
 if __name__ == "__main__":

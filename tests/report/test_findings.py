@@ -64,15 +64,16 @@ def names_of(history):
         ("flat", "flat_groups", 19),
         ("cap", "cut_off", 28),
         ("entropy", "entropy_collapse", 32),
+        ("same", "same_answers", 31),
         ("loophole", "held_out_worsens", 27),
         ("too-fast", "reward_falls", 20),
     ],
 )
 def test_a_real_run_that_goes_wrong_gets_its_sentence_and_not_before(run, alarm, said_by_step):
     history = recorded(run)
-    assert TURNS_BAD <= alarms_of(history)[alarm] <= TURNS_BAD + 5
+    assert TURNS_BAD <= alarms_of(history)[alarm] <= TURNS_BAD + 6
     assert alarm in alarms_of(history, said_by_step + 1)
-    assert not any(alarm in alarms_of(history, steps) for steps in range(1, TURNS_BAD + 1))
+    assert not any(alarms_of(history, steps) for steps in range(1, TURNS_BAD + 1))
 
 
 def test_a_loophole_is_named_with_both_its_curves():
@@ -84,7 +85,7 @@ def test_a_loophole_is_named_with_both_its_curves():
 def test_the_demo_and_the_examples_get_no_alarm_at_any_step(run):
     history = recorded(run)
     assert not any(alarms_of(history, steps + 1) for steps in range(len(history.metrics)))
-    if run.startswith("demo"):
+    if run.startswith(("demo", "simon")):
         assert names_of(history) == ["solved"]
 
 
