@@ -180,9 +180,8 @@ def test_a_mixture_has_code_an_interpreter_an_agent_and_an_environment(
     own = jobs.TESTS / "own_work"
     code = {"path": tests, "rewards": "unit_tests"}
     agent = {
-        "path": save_rows(tmp_path / "agent.jsonl", "prompt", 2, kind="openai"),
+        "path": save_rows(tmp_path / "agent.jsonl", "prompt", 2, kind="committee", flat=False),
         "agent": {"function": f"{own}/own_agents.py:of_every_kind"},
-        "rewards": [],
     }
     sets = {
         "code": code,
@@ -212,14 +211,14 @@ def test_a_mixture_has_code_an_interpreter_an_agent_and_an_environment(
     assert {(each["set"], *each["rewards"]) for each in samples} == {
         ("code", "unit_tests"),
         ("python", "checksum"),
-        ("agent", "own", "none"),
+        ("agent", "checksum"),
         ("game", "Parrot"),
     }
     assert {each["reward"] for each in samples if each["set"] == "code"} == {0, 1}
     heard = [turn["text"] for each in samples for turn in each.get("turns", [])]
     assert any("[tool]42" in text for text in heard)
     line = jobs.metrics(alone)[0]
-    assert line["sets/agent/agent/mean_calls"] >= 1
+    assert line["sets/agent/agent/mean_calls"] == 5
     assert "sets/code/agent/mean_calls" not in line
 
 
