@@ -24,6 +24,10 @@ def completion_chunk(answer):
     delta = {"role": "assistant", "content": answer["content"]}
     delta["reasoning_content"] = answer.get("reasoning_content")
     reason = "length" if answer.get("is_cut_off") else "stop"
+    if "command" in answer:
+        function = {"name": "bash", "arguments": json.dumps({"command": answer["command"]})}
+        delta["tool_calls"] = [{"index": 0, "id": "a", "type": "function", "function": function}]
+        reason = "tool_calls"
     tokens = answer.get("tokens", 0)
     return {
         "id": "scripted",

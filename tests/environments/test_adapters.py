@@ -1,5 +1,6 @@
 """The adapters against OpenEnv and verifiers themselves, with servers on loopback."""
 
+import asyncio
 import json
 import os
 import random
@@ -19,15 +20,23 @@ import pytest
 import jobs
 import rankshift
 import tiny
+from chat_templates import base_tokenizer, with_template
+from groups import ScriptedSampler
+from rankshift.agents.live import LiveAgents
+from rankshift.chat.format import ChatFormat
 from rankshift.data.dataset import Dataset
 from rankshift.environments.adapter import TurnReport
+from rankshift.episodes.agent import AgentEpisode
 from rankshift.preflight.environment import EnvironmentCheck
+from rankshift.preflight.inputs import check_inputs
+from rankshift.samples.task import AGENT, SamplingParams, Task
 from scripted_episodes import forks_of, play
 
 pytestmark = pytest.mark.long
 OWN_WORK = tiny.TOOLS.parent
 OPENENV = "rankshift.environments.openenv:OpenEnv"
 VERIFIERS = "rankshift.environments.verifiers:Verifiers"
+HARNESS = "rankshift.environments.verifiers_harness:harness"
 ON_THIS_MACHINE = {"agent": {"runtime": {"type": "subprocess"}}}
 
 
@@ -272,6 +281,8 @@ def test_verifiers_scores_and_messages_are_the_librarys_own(verifiers, tmp_path)
         (own_tasks(case="Hooked", turns=5), [["a", "b", "c"], ["I give up", "d"]]),
         (own_tasks(case="Thrifty"), [[thought], [{"content": "riv", "is_cut_off": True}]]),
         (own_tasks(case="Running") | ON_THIS_MACHINE, [["four"]]),
+        (own_tasks(case="Running"), [["eleven"]]),
+        (own_tasks(case="Scripted"), [["in a script"]]),
     ]
     plays = []
     ours = []
@@ -289,9 +300,8 @@ def test_verifiers_scores_and_messages_are_the_librarys_own(verifiers, tmp_path)
 @pytest.mark.parametrize(
     ("env", "message"),
     [
-        (own_tasks(case="Running"), "the method letters of this verifiers environment uses the ru"),
-        (own_tasks(case="Hiding"), "environment_args.agent.runtime.type=subprocess"),
-        (own_tasks(case="Boxed"), "needs a container"),
+        (own_tasks(case="Hiding"), "pip install not-installed"),
+        (own_tasks(case="Boxed"), "container is for the agent's use of tools"),
         (own_tasks(case="Calling"), "looks at the agent's use of tools"),
         (own_tasks(attempts=2), "several runs of its agent"),
         (own_tasks() | {"agent": {"harness": {"id": "codex"}}}, "needs the harness codex"),
@@ -340,6 +350,66 @@ def test_a_task_set_is_trained_resumed_and_evaluated_without_data(verifiers, job
     status, output = jobs.cli("run", jobs.config_file(config), "steps=4")
     assert status == 2
     assert 'line 3: "task" must be the number of a task, from 0 to 2' in output
+
+
+def with_a_harness(env):
+    return {"function": HARNESS, "args": {"env": env}}
+
+
+def test_a_harness_in_the_sandbox_gets_the_librarys_own_scores(verifiers, make_config, tmp_path):
+    env = own_tasks(case="Filing") | {"agent": {"harness": {"id": "bash"}}}
+    config = make_config(f"agent={json.dumps(with_a_harness(env))}", "rewards=[]")
+    chat_format = ChatFormat(with_template(base_tokenizer(tmp_path), "qwen2_5"))
+    (tmp_path / "word").write_text("river")
+
+    async def play_all(scripts):
+        agents = LiveAgents(config, {})
+        episode = AgentEpisode(config, agents, lambda: None)
+        samples = []
+        try:
+            for commands, room in scripts:
+                calls = [{"name": "bash", "arguments": {"command": each}} for each in commands]
+                texts = [f"<tool_call>\n{json.dumps(call)}\n</tool_call>" for call in calls]
+                turns = [f"{text}<|im_end|>" for text in [*texts, "Done."]]
+                params = SamplingParams(1.0, max_tokens=room)
+                task = Task(AGENT, 0, 0, 0, [7], {"task": 1}, params=params)
+                samples.append(await episode(task, ScriptedSampler(chat_format, turns), 7))
+        finally:
+            await asyncio.to_thread(agents.close)
+        return samples
+
+    right, wrong = ["cat answer", "printf river > answer"], ["printf sea > answer"]
+    outside, long = [f"cp {tmp_path}/word answer"], ["printf river > answer; seq 999"]
+    scripts = [(right, 900), (wrong, 900), (outside, 900), (long, 300)]
+    samples = asyncio.run(play_all(scripts))
+    assert [(sample.lost, len(sample.sequences)) for sample in samples] == [(None, 1)] * 4
+    plays = [
+        {
+            "env": env,
+            "task": 1,
+            "answers": [*({"content": "", "command": c} for c in each), "Done."],
+        }
+        for each in (right, wrong)
+    ]
+    theirs = [each["score"] for each in by_the_library(plays, tmp_path)]
+    assert [sample.reward for sample in samples[:2]] == theirs
+    assert [sample.reward // 10 % 10 for sample in samples] == [1, 0, 0, 1]
+
+
+def test_a_harness_is_trained_on_its_task_set(verifiers, make_config, tmp_path):
+    env = own_tasks(case="Running") | {"agent": {"harness": {"id": "null"}}}
+    agent = f"agent={json.dumps(with_a_harness(env))}"
+    small = "rollout={prompts_per_step: 1, samples_per_prompt: 2}"
+    config = make_config(agent, small, "rewards=[]", "data=null", "steps=1", model="tools")
+    run(config, "reproducible=true")
+    samples = jobs.samples(config)
+    plays = [{"env": env, "task": s["row"], "answers": [s["completion"]]} for s in samples]
+    scores = [each["score"] for each in by_the_library(plays, tmp_path)]
+    assert [sample["reward"] for sample in samples] == pytest.approx(scores)
+
+    env["agent"]["harness"]["id"] = "mini-swe-agent"
+    with pytest.raises(rankshift.InputError, match="pip install mini-swe-agent"):
+        check_inputs(make_config(f"agent={json.dumps(with_a_harness(env))}", model="tools"))
 
 
 def test_verifiers_own_openenv_task_set_is_trained(verifiers, serving, job_config, tmp_path):

@@ -1,5 +1,6 @@
 """A task set for verifiers. Its setting `case` chooses which of the library's features it uses."""
 
+from contextlib import suppress
 from difflib import SequenceMatcher
 
 import verifiers.v1 as vf
@@ -58,13 +59,37 @@ class Running(Plain):
 
 
 class Hiding(Plain):
-    """Its reward reaches the runtime by another way than its parameters."""
+    """It hides the failure of a script that cannot run here."""
 
     async def score(self, trace, runtime=None):
-        try:
-            await runtime.run(["true"], {})
-        except PermissionError:
-            trace.record_reward("ran", 0.0)
+        with suppress(Exception):
+            await runtime.run_uv_script('# /// script\n# dependencies = ["not-installed"]\n# ///')
+
+
+class Scripted(Plain):
+    """Its reward is a script with a dependency, as that of the library's `gsm8k`."""
+
+    async def setup(self, runtime: vf.Runtime) -> None:
+        await runtime.write("notes/word", self.data.word.encode())
+        await runtime.run_background(["sleep", "300"], {}, "log")
+
+    @vf.reward
+    async def by_script(self, trace: vf.Trace, runtime: vf.Runtime) -> float:
+        script = '# /// script\n# dependencies = ["packaging>=20"]\n# ///\n'
+        script += "import packaging, sys; print(len(sys.argv[1] + open('notes/word').read()))"
+        return float((await runtime.run_uv_script(script, [trace.last_reply])).stdout)
+
+
+class Filing(Plain):
+    """The agent must use its tools, to write the word into a file."""
+
+    async def setup(self, runtime: vf.Runtime) -> None:
+        await runtime.write("answer", b"none")
+
+    @vf.reward
+    async def filed(self, trace: vf.Trace, runtime: vf.Runtime) -> float:
+        is_right = await runtime.read("answer") == self.data.word.encode()
+        return 10 * is_right + 100 * len(trace.tool_messages)
 
 
 class Failing(Plain):

@@ -112,3 +112,11 @@ def test_a_virtual_environment_shows_its_packages_and_not_the_folder_that_it_is(
     printed = check_output([tmp_path / "bin/python", "-c", job], env=variables, text=True)
     assert "exit_code=1, stdout='found\\n'" in printed
     assert ("PermissionError" if runtime == "landlock" else "FileNotFoundError") in printed
+
+
+def test_an_agent_without_a_task_set_needs_data(make_config, tmp_path):
+    (tmp_path / "own.py").write_text("def agent(): pass")
+    with pytest.raises(InputError, match=r"data\.path is required, since agent\.function"):
+        check_inputs(
+            make_config(f"agent.function={tmp_path}/own.py:agent", "data=null", model="tools")
+        )

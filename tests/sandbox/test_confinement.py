@@ -1,5 +1,6 @@
 """What code in a sandbox cannot do, under each runtime. Each target is the test's own."""
 
+import asyncio
 import json
 import os
 import signal
@@ -16,7 +17,8 @@ import psutil
 import pytest
 
 import sandboxes
-from rankshift.sandbox import Endpoint
+from rankshift.sandbox import Endpoint, landlock
+from rankshift.sandbox.session import Session, SessionEndedError
 from sandboxes import marked, python, until
 
 # Prints the attempts, among its arguments, that have raised no error.
@@ -110,6 +112,30 @@ def test_it_cannot_reach_another_process(make):
         attempts.append(f"os.setpriority(os.PRIO_PROCESS, {other.pid}, 19)")
         attempts.append(f"os.sched_setaffinity({other.pid}, os.sched_getaffinity(0))")
         assert succeeding(make(), attempts) == []
+
+
+def test_a_landlock_that_does_not_cover_signals_lets_none_be_sent(tmp_path, monkeypatch):
+    sandbox = sandboxes.maker("landlock", tmp_path)()
+    monkeypatch.setattr(landlock, "version", lambda: 4)
+    assert succeeding(sandbox, [f"os.kill({os.getpid()}, 0)", "pass"]) == ["pass"]
+
+
+def test_a_session_keeps_its_files_and_processes_until_it_passes_a_limit(make):
+    mark = uuid.uuid4().hex
+
+    async def use():
+        session = Session(make(memory_gib=1 / 8, max_processes=8, max_output_mib=1 / 8), None)
+        await session.run(
+            ["sh", "-c", "cat > kept; sh -c 'sleep 300; :' $A &"], {"A": mark}, b"\xff"
+        )
+        assert await session.run(["cat", "kept"], {}) == (0, b"\xff", b"")
+        until(lambda: marked(mark))
+        with pytest.raises(SessionEndedError, match="limit of memory"):
+            await session.run([sys.executable, "-S", "-c", PAST_A_LIMIT[1][1]], {})
+        await session.close()
+
+    asyncio.run(use())
+    assert not marked(mark)
 
 
 def listening(stack, family, address, kind=socket.SOCK_STREAM):

@@ -97,7 +97,7 @@ items = [1, 3, 2]
 sort(items, key=lambda item: -item)
 assert items == [3, 2, 1]
 value = [{(1, 2): {b"a", 2j}}, 10**5000, float("inf"), None, True, "\\ud800"]
-value += [decimal.Decimal("0.1"), datetime.datetime.now(datetime.timezone.utc), range(3)]
+value += [decimal.Decimal("0.1"), datetime.datetime.now(datetime.timezone.utc), range(3), int]
 assert same(value) == value and same((1,)) != [1] and same(True) is True
 assert count("aab") == {"a": 2, "b": 1} and list(digits("12")) == [1, 2]
 assert find("a") and not find("b") and math.isclose(same(0.1 + 0.2), 0.3)

@@ -3,6 +3,7 @@
 import math
 import numbers
 import os
+import sys
 from collections.abc import Mapping
 from multiprocessing.connection import Connection
 from typing import Any
@@ -11,7 +12,8 @@ from rankshift.agents.variables import sdk_variables, without_proxy
 from rankshift.agents.warm_up import call_with_each_sdk
 from rankshift.config.agents import AgentConfig
 from rankshift.data.rows import Row
-from rankshift.errors import InputError, JobError
+from rankshift.environments.adapter import AgentWithTasks
+from rankshift.errors import InputError, JobError, UnsupportedError
 from rankshift.samples.task import Prompt
 from rankshift.storage.code import Code
 from rankshift.usercode import randomness
@@ -45,8 +47,18 @@ class HostedAgent(Forking):
         self._path = settings.function
         self._arguments = settings.args
         self._function = find(self._path, code, KEY)
+        self._task_keys = None
+        if isinstance(self._function.call, AgentWithTasks):
+            with blamed_on(f"the agent {self._path}", but_for=UnsupportedError):
+                self._task_keys = self._function.call.load_tasks(**self._arguments)
+        if "rankshift.sandbox" in sys.modules:
+            # A sandbox's keeper must outlive the fork, and so cannot be among its orphans.
+            sys.modules["rankshift.sandbox"].start_keepers()
         self._imported_generators = randomness.own_generators()
         self._orphans = Orphans()
+
+    def task_keys(self) -> list[str] | None:
+        return self._task_keys
 
     def check(self, columns: list[str]) -> None:
         """Refuse a function that cannot be called with these columns."""

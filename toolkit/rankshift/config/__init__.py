@@ -304,10 +304,12 @@ class Config(Section):
         if self.data.path and self.data.sets:
             raise ValueError("data.sets takes the place of data.path. Make a set of that path")
         for name, view in self.training_sets.items():
-            if not (view.data.path or view.tools.environment):
+            if not (view.data.path or view.tools.environment or view.agent.function):
                 raise ValueError(f"{'data.sets.' + name if name else 'data'}.path is required")
         for name, held_out in self.eval.sets.items():
-            if not (held_out.path or (held_out.tools and held_out.tools.environment)):
+            has_environment = held_out.tools and held_out.tools.environment
+            has_agent = held_out.agent and held_out.agent.function
+            if not (held_out.path or has_environment or has_agent):
                 raise ValueError(f"eval.sets.{name}.path is required")
         weights = self.set_weights.values()
         for step in weight_steps(weights):

@@ -54,8 +54,9 @@ def training_views(config: "Config") -> dict[str, "Config"]:
 def held_out_views(config: "Config") -> dict[str, "Config"]:
     sets = dict(config.eval.sets)
     names_data = config.data.path or config.data.sets or sets
-    # An evaluation that names no data takes the environment's tasks.
-    if config.eval.path or (config.eval.only and config.tools.environment and not names_data):
+    # An evaluation that names no data takes the environment's or the agent's tasks.
+    may_have_tasks = config.tools.environment or config.agent.function
+    if config.eval.path or (config.eval.only and may_have_tasks and not names_data):
         sets = {"": EvalSet.model_construct(path=config.eval.path)} | sets
     views = {}
     for name, own in sets.items():

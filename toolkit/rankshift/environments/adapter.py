@@ -43,3 +43,11 @@ class Adapter:
 
     def _end_trial(self) -> Any:
         """End an episode that has only been reset, and raise UnsupportedError if there is cause."""
+
+
+class AgentWithTasks:
+    """An `agent.function` that has a task set. It is called with a task's number as `task`."""
+
+    def load_tasks(self, **arguments: Any) -> list[str]:
+        """Return a key for each task. All episodes share what this loads."""
+        raise NotImplementedError

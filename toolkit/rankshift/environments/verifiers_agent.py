@@ -6,8 +6,7 @@ model's next turn.
 """
 
 import asyncio
-from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import aiohttp
 from verifiers.v1.clients import Client
@@ -15,13 +14,10 @@ from verifiers.v1.configs.harness import HarnessConfig
 from verifiers.v1.dialects.chat import message_to_wire
 from verifiers.v1.harness import Harness
 from verifiers.v1.interception import InterceptionServer
-from verifiers.v1.runtimes import ProgramResult, SubprocessConfig
-from verifiers.v1.runtimes.subprocess import SubprocessRuntime
+from verifiers.v1.runtimes import ProgramResult
 
 from rankshift.environments.adapter import TurnReport
 from rankshift.samples.task import Message
-
-_NO_TIME_LIMIT_S = 1e9
 
 
 class WaitingClient(Client):
@@ -69,21 +65,26 @@ def _as_completion(turn: TurnReport) -> dict[str, Any]:
 
 
 class Server(InterceptionServer):
-    def __init__(self, client: WaitingClient) -> None:
+    """The library's server, with a client of ours in place of the one that its config names."""
+
+    def __init__(self, client: Client) -> None:
         super().__init__()
-        self._waiting_client = client
+        self._our_client = client
 
-    def _client(self, config: Any) -> WaitingClient:
-        return self._waiting_client
+    def _client(self, config: Any) -> Client:
+        return self._our_client
 
 
-class _ChatLoop(Harness):
+class ChatLoop(Harness):
     """Does what the library's `null` harness does for a task without tools, with no program."""
 
     APPENDS_SYSTEM_PROMPT = True
     SUPPORTS_RESUME = True
     EXECUTES_CODE = False
     NEEDS_CONTAINER = False
+
+    def __init__(self) -> None:
+        super().__init__(HarnessConfig(id="null"))
 
     async def launch(
         self, ctx: Any, trace: Any, runtime: Any, endpoint: str, secret: str, urls: Any, data: Any
@@ -101,33 +102,3 @@ class _ChatLoop(Harness):
                 headers={"Authorization": f"Bearer {secret}"},
             )
             return ProgramResult(int(not response.ok), "", await response.text())
-
-
-class NoRuntime(SubprocessRuntime):
-    """Stands where the task expects a sandbox. It runs nothing, and notes that it was asked to."""
-
-    def __init__(self) -> None:
-        super().__init__(SubprocessConfig())
-        self.was_used = False
-
-    async def alive(self) -> bool:
-        return True
-
-    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        self.was_used = True
-        raise PermissionError("there is no sandbox")
-
-    run = open_process = run_background = write = _read = provision = _refuse
-
-
-def take_seat(agent: Any, server: Server, no_runtime: NoRuntime | None) -> None:
-    """Make the agent our model. Without `no_runtime` it keeps the runtime of its config."""
-    agent.harness = _ChatLoop(HarnessConfig(id="null"))
-    agent.interception = server
-    # The time that a sample waits for a rank is not the agent's.
-    agent.timeout = agent.timeout.model_copy(update={"rollout": _NO_TIME_LIMIT_S})
-    if no_runtime:
-        agent.runtime_config = no_runtime.config
-        agent.run = partial(agent.run, runtime=no_runtime)
-        agent.interaction = partial(agent.interaction, runtime=no_runtime)
-        agent.provision = no_runtime.provision

@@ -42,6 +42,20 @@ def _about_the_environment() -> Iterator[None]:
             raise InputError(f"{KEY}: {str(error).removeprefix(f'{KEY}: ')}") from None
 
 
+def check_task(row: Row, keys: list[str] | None) -> None:
+    """Refuse a row that names no task of a task set with these keys, if there is one."""
+    if keys is None:
+        return
+    task = row.get(TASK_COLUMN)
+    is_number = str(task).strip().removesuffix(".0").isdecimal()
+    if not is_number or float(str(task)) >= len(keys):
+        found = repr(task) if TASK_COLUMN in row else "missing"
+        raise InputError(
+            f'"{TASK_COLUMN}" must be the number of a task, from 0 to {len(keys) - 1}. '
+            f"It is {found:.60}."
+        )
+
+
 class EnvironmentCheck:
     """Holds an environment in a helper process, for as long as it is being checked."""
 
@@ -59,20 +73,6 @@ class EnvironmentCheck:
         except BaseException:
             self.close()
             raise
-
-    def check_row(self, row: Row) -> None:
-        """Refuse a row that names no task of the environment's task set."""
-        keys = self.description.task_keys
-        if keys is None:
-            return
-        task = row.get(TASK_COLUMN)
-        is_number = str(task).strip().removesuffix(".0").isdecimal()
-        if not is_number or float(str(task)) >= len(keys):
-            found = repr(task) if TASK_COLUMN in row else "missing"
-            raise InputError(
-                f'"{TASK_COLUMN}" must be the number of a task, from 0 to {len(keys) - 1}. '
-                f"It is {found:.60}."
-            )
 
     def check_columns(self, data: Dataset) -> None:
         with _about_the_environment():

@@ -19,6 +19,7 @@ from rankshift.errors import InputError
 from rankshift.hub.start import Inputs
 from rankshift.models.files import ModelFiles, locate
 from rankshift.preflight import internals, libraries, replay
+from rankshift.preflight.environment import check_task
 from rankshift.preflight.frozen_models import find_frozen
 from rankshift.preflight.images import image_reader
 from rankshift.preflight.own_code import OwnCode
@@ -128,8 +129,7 @@ def _read(
     def check(prompt: Prompt, row: Row) -> None:
         if prompt:
             tokenizer.check(prompt, row)
-        if own.environment:
-            own.environment.check_row(row)
+        check_task(row, own.task_keys)
 
     most = view.eval.max_prompts if key.startswith("eval.") else None
     images = image_reader(view, tokenizer)
@@ -148,10 +148,10 @@ def _read(
 
 
 def _own_tasks(view: Config, own: OwnCode, most: int | None) -> Dataset:
-    assert own.environment
-    keys = own.environment.description.task_keys
-    if keys is not None:
-        return Dataset.of_tasks(keys[:most])
+    if own.task_keys is not None:
+        return Dataset.of_tasks(own.task_keys[:most])
+    if not own.environment:
+        raise InputError("data.path is required, since agent.function has no task set.")
     if view.epochs and not view.eval.only:
         raise InputError("epochs needs data.path, or an environment with a task set. Set steps.")
     return Dataset.of_tasks(None)

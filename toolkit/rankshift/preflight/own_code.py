@@ -31,6 +31,8 @@ class OwnCode:
         self._runs_here = runs_here
         self.environment: EnvironmentCheck | None = None
         self._agent: Helper | None = None
+        self.task_keys: list[str] | None = None
+        """Those of the environment's or the agent's task set, if it has one."""
         self.tool_schemas: list[dict[str, Any]] = []
         service = reward_service(config)
         if config.rollout.replay_from:
@@ -54,6 +56,7 @@ class OwnCode:
             with as_bad_input("agent.function"):
                 self._agent = Helper(agent_service(config.agent), self._frozen | self.code)
             self.note_imports(self._agent)
+            self.task_keys = self._agent.ask("task_keys")
         if config.has_agents and config.agent.command:
             self.code = self.code | scripts_of(config.agent.command, self._frozen)
         episode = config.rollout.episode
@@ -93,6 +96,7 @@ class OwnCode:
         key = "tools.environment"
         self.environment = EnvironmentCheck(config, self._frozen | self.code, self._runs_here)
         self.note_imports(self.environment.helper)
+        self.task_keys = self.environment.description.task_keys
         has_reward = self.environment.description.has_reward
         self.tool_schemas = self.tool_schemas + self.environment.description.schemas
         names = [schema["function"]["name"] for schema in self.tool_schemas]

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 
 from rankshift.config.sandbox import SandboxConfig
@@ -34,6 +34,12 @@ def run(
 def current() -> Sandbox:
     """Return the sandbox of the job that this process belongs to."""
     return _sandbox_of(os.environ.get(_SETTINGS, "{}"))
+
+
+def start_keepers() -> None:
+    """Choose the runtime now, so that this process's forks share it and its keepers' parent."""
+    with suppress(SandboxError):
+        _ = current().runtime
 
 
 @cache

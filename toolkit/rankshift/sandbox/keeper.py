@@ -114,7 +114,8 @@ def descendants() -> dict[int, int]:
         try:
             threads = os.listdir(f"/proc/{pid}/task")
         except OSError:
-            continue
+            # It has ended, or /proc hides it. In that case it must still be killed.
+            threads = []
         found[pid] = len(threads)
         for thread in threads:
             waiting += map(int, read(f"/proc/{pid}/task/{thread}/children").split())

@@ -38,6 +38,7 @@ _COPIED: dict[str, Callable[[Any], list[Any]]] = {
     "datetime.timedelta": lambda value: [value.days, value.seconds, value.microseconds],
     "datetime.timezone": lambda value: [value.utcoffset(None)],
 }
+_TYPES = {kind.__name__: kind for kind in (bool, dict, float, int, list, set, str, tuple)}
 
 
 def call(function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
@@ -130,6 +131,8 @@ class Peer:
             return value
         if isinstance(value, Remote):
             return ["yours", value._remote_number]
+        if isinstance(value, type) and value in _TYPES.values():
+            return ["type", value.__name__]
         if isinstance(value, list):
             return ["list", [self._encode(each) for each in value]]
         for base in type(value).__mro__:
@@ -150,6 +153,8 @@ class Peer:
             return self._lent[content]
         if kind == "mine":
             return self._borrowed.setdefault(content, Remote(self, content))
+        if kind == "type":
+            return _TYPES[content]
         if kind == "array":
             return importlib.import_module("numpy").array(self._decode(content))
         parts = [self._decode(each) for each in content]
