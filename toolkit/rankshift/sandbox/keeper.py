@@ -175,9 +175,10 @@ def watch(program: int, orders: Orders, line: socket.socket) -> tuple[int, str |
         code = exit_code_of(program)
         if code is not None:
             return code, _KERNELS_LIMITS.get(code - 128)
-        ready, _, _ = select.select([line, signals], [], [], max(0, next_look - time.monotonic()))
+        pause_s = max(0, next_look - time.monotonic())
+        ready, _, _ = select.select([line.fileno(), signals], [], [], pause_s)
         # The rank has hung up, or has died.
-        if line in ready:
+        if line.fileno() in ready:
             return killed, None
         if ready:
             os.read(signals, 2**16)

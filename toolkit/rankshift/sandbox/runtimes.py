@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from rankshift.sandbox import landlock, seccomp
 from rankshift.sandbox.keeper import RULES
-from rankshift.sandbox.visible import SYSTEM, is_within, outermost, python_paths
+from rankshift.sandbox.visible import SYSTEM, is_within, outermost, python_paths, python_variables
 
 WORK = "work"
 TEMPORARY = "tmp"
@@ -81,8 +81,7 @@ def _bubblewrap(request: Request) -> Launch:
     for target in ("/proc", "/dev", "/"):
         command += ["--remount-ro", target]
     command += ["--chdir", _WORK_INSIDE, "--", *_with_relay(request, sys.executable)]
-    variables = {"PATH": _HOST_PATH, "HOME": _WORK_INSIDE, "TMPDIR": "/tmp"} | request.variables
-    return Launch(command, variables, rules.fileno())
+    return Launch(command, _on_the_host(request, _WORK_INSIDE, "/tmp"), rules.fileno())
 
 
 def _apptainer(request: Request) -> Launch:
@@ -96,8 +95,8 @@ def _apptainer(request: Request) -> Launch:
     for source, target in _writable_mounts(request):
         command += ["--bind", f"{source}:{target}"]
     # The image has a system of its own, which a Python in the host's /usr must not cover.
-    python = [path for path in python_paths() if not any(is_within(path, each) for each in SYSTEM)]
-    python = [path for path in outermost(python) if not is_within(path, "/usr")]
+    python = outermost(python_paths())
+    python = [path for path in python if not any(is_within(path, each) for each in SYSTEM)]
     for source, target in _read_only_mounts(request, python + outermost(request.read_only)):
         command += ["--bind", f"{source}:{target}:ro"]
     # Apptainer does not let a variable set HOME.
@@ -122,8 +121,8 @@ def _landlock(request: Request) -> Launch:
 
 
 def _unconfined(request: Request) -> Launch:
-    places = {"HOME": str(request.folder / WORK), "TMPDIR": str(request.folder / TEMPORARY)}
-    return Launch(request.argv, {"PATH": _HOST_PATH} | places | request.variables)
+    places = (str(request.folder / WORK), str(request.folder / TEMPORARY))
+    return Launch(request.argv, _on_the_host(request, *places))
 
 
 RUNTIMES = {
@@ -132,6 +131,12 @@ RUNTIMES = {
     "landlock": Runtime(_landlock),
     "none": Runtime(_unconfined),
 }
+
+
+def _on_the_host(request: Request, home: str, temporary: str) -> dict[str, str]:
+    """Return the variables for the host's own programs. They would mislead those of an image."""
+    places = {"PATH": _HOST_PATH, "HOME": home, "TMPDIR": temporary}
+    return places | python_variables() | request.variables
 
 
 def _program(*names: str) -> str:

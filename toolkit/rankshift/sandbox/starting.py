@@ -16,7 +16,6 @@ from rankshift.config.sandbox import SandboxConfig
 from rankshift.printing import log
 from rankshift.sandbox.running import STARTED, Result, Running, SandboxError
 from rankshift.sandbox.runtimes import RUNTIMES, TEMPORARY, WORK, Endpoint, Request, Runtime
-from rankshift.sandbox.visible import python_variables
 
 Files = Mapping[str, str | bytes]
 
@@ -160,7 +159,7 @@ class Sandbox:
             request = Request(
                 argv=[*limits, *map(os.fspath, program.argv)],
                 folder=folder,
-                variables=_VARIABLES | python_variables() | dict(program.variables or {}),
+                variables=_VARIABLES | dict(program.variables or {}),
                 read_only=[os.path.abspath(path) for path in read_only],
                 endpoint=program.endpoint,
                 image=settings.image,

@@ -16,7 +16,7 @@ def run_cell(source: str) -> None:
     linecache.cache[NAME] = (len(source), None, source.splitlines(keepends=True), NAME)
     module = ModuleType("__main__")
     sys.modules["__main__"] = module
-    statements = compile(source, NAME, "exec", ast.PyCF_ONLY_AST).body
+    statements = ast.parse(source, NAME).body
     last = statements.pop() if statements and isinstance(statements[-1], ast.Expr) else None
     exec(compile(ast.Module(statements, []), NAME, "exec"), vars(module))
     if last:
