@@ -408,7 +408,7 @@ def test_a_harness_is_trained_on_its_task_set(verifiers, make_config, tmp_path):
     assert [sample["reward"] for sample in samples] == pytest.approx(scores)
 
     env["agent"]["harness"]["id"] = "mini-swe-agent"
-    with pytest.raises(rankshift.InputError, match="pip install mini-swe-agent"):
+    with pytest.raises(rankshift.InputError, match=r"pip install .* litellm"):
         check_inputs(make_config(f"agent={json.dumps(with_a_harness(env))}", model="tools"))
 
 
