@@ -191,7 +191,8 @@ def test_long_rows_may_be_left_out_and_the_longest_of_the_others_sizes_the_job(c
     rows = [{"q": "x", "a": "y" * length} for length in (5, 98, 97, 30, 300)]
     columns = "data={prompt_column: q, completion_column: a}"
     config, inputs = check(rows, columns, "data={max_prompt_tokens: 100, drop_unfit: true}")
-    assert [inputs.data[at].number for at in range(len(inputs.data))] == [0, 2, 3]
+    (data,) = inputs.data.values()
+    assert [data[at].number for at in range(len(data))] == [0, 2, 3]
     assert warnings[0].startswith("dropped 2 rows")
     planned = as_job(config, inputs)
     assert planned.data.max_prompt_tokens + planned.rollout.max_new_tokens == 100
