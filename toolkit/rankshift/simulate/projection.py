@@ -7,6 +7,7 @@ From there on each of its samples stands for several, and costs as much as they 
 import math
 from dataclasses import dataclass
 
+from rankshift.config.loading import validate
 from rankshift.schedule.policies import Policy
 from rankshift.simulate.load import Load
 from rankshift.simulate.scenario import Scenario
@@ -106,7 +107,7 @@ def likeness(scenario: Scenario, load: Load, groups: float, keeps_cells: bool) -
         "rollout": rollout.model_dump() | sizes,
         "costs": costs,
     }
-    return Scenario(**scenario.model_dump() | changes)
+    return validate(Scenario, scenario.model_dump() | changes, ())
 
 
 def _most_weight(scenario: Scenario, load: Load) -> float:

@@ -128,7 +128,7 @@ def _with_a_run(basis: Basis, planned: Config, folder: RunFolder) -> Basis:
     prompt_tokens = mean(group.prompt_tokens for group in groups)
     estimate = Estimate(shape, basis.gpu, fitted.weight_bytes)
     costs = estimate.costs(config, setup, machine.workers, machine.nodes, prompt_tokens)
-    estimated = Scenario(**fitted.model_dump() | {"costs": costs})
+    estimated = validate(Scenario, fitted.model_dump() | {"costs": costs}, ())
 
     work = calibration.work_of(folder)
     pairs = sum(count_pairs(group.prompt_tokens, group.lengths) for group in groups)

@@ -8,7 +8,7 @@ from rankshift.commands.plan.basis import Basis
 from rankshift.commands.plan.inputs import Inputs
 from rankshift.commands.plan.kv_cache import cache_tokens, leaves_idle, may_not_start
 from rankshift.config import Config
-from rankshift.config.loading import load_changed, written_values
+from rankshift.config.loading import load_changed, validate, written_values
 from rankshift.engines.vllm_preflight import check_heads
 from rankshift.errors import InputError
 from rankshift.preflight import live_processes
@@ -239,7 +239,7 @@ class Planner:
             "rollout": self._config.rollout if config.is_supervised else config.rollout,
             "costs": self._basis.corrected(costs),
         }
-        return Scenario(**values, **config.train.model_dump(include=OF_TRAIN))
+        return validate(Scenario, values | config.train.model_dump(include=OF_TRAIN), ())
 
     def _predict(self, fit: _Fit, warnings: list[str]) -> Layout:
         config = fit.config
