@@ -69,7 +69,7 @@ class Demonstrations:
         tags = self._mask.thinking
         thinking, _, answer = str(text_of(turn) or "").rpartition(tags.closing)
         parts = [("answer", answer), ("thinking", thinking.rpartition(tags.opening)[2])]
-        parts += [("thinking", turn.get(key)) for key in _THINKING_KEYS]
+        parts += [("thinking", turn.get(key) or "") for key in _THINKING_KEYS]
         for call in turn.get("tool_calls") or ():
             parts.append(("tool call", (call.get("function") or call)["name"]))
         for name, text in parts:
