@@ -108,6 +108,7 @@ def test_a_run_that_earns_only_the_lesser_of_two_rewards_is_not_called_solved():
         ({"completions__same_ratio": 1.0, "groups": 1}, "learning"),
         ({"completions__clipped_ratio": 0.9}, "cut_off"),
         ({"reward": 1.0, "completions__clipped_ratio": np.arange(40) > 20}, "cut_off"),
+        ({"reward": 1.0, "completions__clipped_ratio": np.arange(40) > 0}, "solved"),
         ({"entropy": np.geomspace(1, 0.01, 40)}, "learning"),
         ({"frac_reward_zero_std": np.arange(40) > 33, "groups": 2}, "learning"),
         ({"frac_reward_zero_std": np.arange(40) < 30}, "learning"),

@@ -183,7 +183,8 @@ def _cut_off(history: History, is_solved: bool) -> Finding | None:
     if len(cut) < WINDOW or cut.last(WINDOW) <= _MOSTLY_CUT_OFF:
         return None
     step, usual = _onset(cut, _MOSTLY_CUT_OFF)
-    if usual is None and (is_solved or history.cut_off_on_purpose):
+    is_from_the_start = step < cut.steps[0] + WINDOW
+    if is_from_the_start and (is_solved or history.cut_off_on_purpose):
         return None
     rise = "" if usual is None else f", up from {usual:.0%}"
     sentence = (
