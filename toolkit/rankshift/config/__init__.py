@@ -332,7 +332,7 @@ def _check_is_a_reward(key: str, name: str | None, views: list[Config]) -> None:
     # An agent names its scores only as it returns them.
     if not name or any(view.agent.function for view in views):
         return
-    names = []
+    names: list[str] = []
     for view in views:
         names += filter(None, [*view.named_rewards, view.tools.environment_name])
     if name not in names:

@@ -120,7 +120,7 @@ class OwnCode:
 
     def _hashes(self, sources: dict[str, str | None]) -> dict[str, Any]:
         own = {path: hashlib.sha256(each.content).hexdigest() for path, each in self.code.items()}
-        rewards = {}
+        rewards: dict[str, str | None] = {}
         for name, path in sources.items():
             if not path:
                 rewards[name] = path
