@@ -211,7 +211,7 @@ def test_a_mixture_has_code_an_interpreter_an_agent_and_an_environment(
     assert {(each["set"], *each["rewards"]) for each in samples} == {
         ("code", "unit_tests"),
         ("python", "checksum"),
-        ("agent", "checksum"),
+        ("agent", "checksum", "of_every_kind"),
         ("game", "Parrot"),
     }
     assert {each["reward"] for each in samples if each["set"] == "code"} == {0, 1}
