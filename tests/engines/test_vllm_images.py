@@ -5,6 +5,7 @@ from contextlib import closing
 import pytest
 import torch
 
+import jobs
 import tiny
 import tiny_vision
 from rankshift import InputError
@@ -46,6 +47,20 @@ def test_logprobs_are_those_of_transformers_in_two_versions(make_config, tmp_pat
         ours.model.load(later)
         ours.engine.load(later)
         check_logprobs(ours, theirs, 1e-3)
+
+
+def test_a_job_with_a_frozen_tower_trains_on_what_vllm_has_seen(make_config, tmp_path):
+    data, _ = tiny_vision.save_rows(tmp_path)
+    config = make_config(
+        f"model.name={tiny_vision.save_model('idefics3', tmp_path / 'model')}",
+        f"data.path={data}",
+        f"rewards=[{tiny.REWARDS}:with_images]",
+        "rollout={engine: vllm, lag: 0, temperature: 1.3}",
+        "steps=2",
+    )
+    jobs.run_together(1, [config], timeout=600)
+    for line in jobs.metrics(config):
+        assert line["sampling/sampling_logp_difference/max"] < 1e-3
 
 
 @torch.no_grad()

@@ -74,9 +74,10 @@ class Tokenizer:
             raise InputError(f"model.name: cannot load {folder}: {first_line(error)}") from None
         if not (type(shape) in MODEL_FOR_CAUSAL_LM_MAPPING or is_only_multimodal(shape)):
             raise InputError(f"model.name: {shape.model_type} is not a causal language model.")
-        family = FAMILIES.get(shape.model_type)
-        self.takes_images = bool(family) and config.model.vision_tower != "unused"
-        self._processing = (family, folder, shape, config.model.image_processor_kwargs)
+        self.takes_images = shape.model_type in FAMILIES and config.model.vision_tower != "unused"
+        self._folder = folder
+        self._whole_shape = shape
+        self._image_settings = config.model.image_processor_kwargs
         self._is_only_multimodal = is_only_multimodal(shape)
         if self._is_only_multimodal:
             self.backend.chat_template = processors_template(files) or self.backend.chat_template
@@ -148,8 +149,8 @@ class Tokenizer:
 
     @cached_property
     def image_processing(self) -> ImageProcessing:
-        family, *arguments = self._processing
-        return family(*arguments)
+        family = FAMILIES[self._whole_shape.model_type]
+        return family(self._folder, self._whole_shape, self._image_settings)
 
     def _may_have_images(self, row: Row | None) -> bool:
         """Whether the row has a column for images. Its prompt is a chat, even if that is empty."""
