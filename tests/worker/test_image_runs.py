@@ -53,8 +53,6 @@ def runs(make_config, tmp_path_factory):
     folder = tmp_path_factory.mktemp("images")
     make, images = make_runs(make_config, folder, "qwen3_vl")
     whole = make(f"eval.path={folder / 'data/rows.jsonl'}")
-    sharded = make("train.shards=2", "ranks.policy=colocated", "steps=2")
-    resumed = sharded.model_copy(update={"steps": 3})
     replay = make(f"rollout.replay_from={whole.output}")
     supervised = rankshift.load_config(
         {
@@ -67,10 +65,9 @@ def runs(make_config, tmp_path_factory):
             "train": {"loss": "sft"},
         }
     )
-    configs = {"whole": whole, "sharded": sharded, "resumed": resumed, "replay": replay}
-    configs["supervised"] = supervised
-    jobs.run_together(2, configs.values())
-    return configs | {"images": images}
+    configs = {"whole": whole, "replay": replay, "supervised": supervised}
+    jobs.run_together(1, configs.values())
+    return configs | {"images": images, "make": make}
 
 
 def save_chats(folder):
@@ -101,9 +98,19 @@ def test_the_supervised_loss_is_that_of_transformers_on_the_answers(runs):
     assert json.loads(held_out[0])["eval_loss"] == expected
 
 
-def test_shards_a_resume_and_a_replay_give_the_same_bits(runs):
-    names = ("whole", "resumed", "replay")
-    assert len({jobs.summary(runs[name])["weights_sha256"] for name in names}) == 1
+def bits(config):
+    return jobs.summary(config)["weights_sha256"]
+
+
+def test_a_replay_gives_the_same_bits(runs):
+    assert bits(runs["replay"]) == bits(runs["whole"])
+
+
+@pytest.mark.long
+def test_so_do_two_shards_with_a_resume(runs):
+    sharded = runs["make"]("train.shards=2", "ranks.policy=colocated", "steps=2")
+    jobs.run_together(2, [sharded, sharded.model_copy(update={"steps": 3})])
+    assert bits(sharded) == bits(runs["whole"])
 
 
 def test_the_stored_samples_are_the_models_answers_to_their_rows_images(runs):
@@ -149,7 +156,7 @@ def test_lora_and_a_trained_tower_work_in_each_family(make_config, tmp_path, kin
     both = make("lora={rank: 2, export: merged}", "model.vision_tower=trained")
     loose = make("reproducible=false", "rollout.order=first_done", "model.vision_tower=trained")
     jobs.run_together(2, [trained, lora, sharded, both, loose])
-    assert jobs.summary(lora)["weights_sha256"] == jobs.summary(sharded)["weights_sha256"]
+    assert bits(lora) == bits(sharded)
     if kind != "qwen2_5_vl":
         processor = AutoProcessor.from_pretrained(Path(lora.output, "model"))
         assert processor.image_processor
