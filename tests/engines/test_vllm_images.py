@@ -67,7 +67,9 @@ def test_a_job_with_a_frozen_tower_trains_on_what_vllm_has_seen(make_config, tmp
 def test_so_are_those_of_smolvlm(make_config):
     folder = locate(SMOLVLM).folder
     settings = "model.image_processor_kwargs={do_image_splitting: false}"
-    ours = Ours(make_config, folder, "rollout={engine: vllm, max_model_len: 512}", settings)
+    ours = Ours(
+        make_config, folder, "rollout={engine: vllm, engine_args: {max_model_len: 512}}", settings
+    )
     with serve(ours):
         theirs = Reference(folder, do_image_splitting=False)
         check_logprobs(ours, theirs, 1e-3, samples=1, limit=4)
