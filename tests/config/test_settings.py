@@ -26,6 +26,7 @@ WITH = {
     "eval.max_new_tokens eval.pass_reward eval.pass_threshold": HELD_OUT,
     "tools.environment_args tools.max_observation_chars tools.max_turn_tokens tools.max_turns "
     "tools.timeout_seconds tools.processes": ENVIRONMENT,
+    "agent.args agent.max_calls agent.timeout_seconds": {"agent.function": "agents:solve"},
     "rollout.engine_args rollout.tensor_parallel": {"rollout.engine": "vllm"},
     "rollout.max_redraws rollout.flat_reward": {"rollout.drop_flat_groups": True},
     "rollout.max_age": {"rollout.order": "first_done"},
@@ -63,13 +64,14 @@ NOT_IN_AN_EVALUATION = (
     r"|rollout\.(samples_per_prompt|drop_flat_groups|max_redraws|flat_reward|lag|order|max_age)"
 )
 NOT_IN_A_REPLAY = (
-    r"epochs|seed|rewards|model\.(chat_template|image_).*|(data|scoring|tools|sandbox|rollout|eval)\..*"
+    r"epochs|seed|rewards|model\.(chat_template|image_).*|"
+    r"(data|scoring|tools|agent|sandbox|rollout|eval)\..*"
     r"|train\.(teacher|replay_routing)"
 )
 MAY_CHANGE_AT_A_RESUME = (
     r"steps|epochs|model\.revision|data\.encoding"
     r"|(ranks|slurm|checkpoint|scoring|eval|tracking|offload)\..*"
-    r"|tools\.(timeout_seconds|processes)|lora\.export|sandbox\.(?!image).*"
+    r"|tools\.(timeout_seconds|processes)|agent\.timeout_seconds|lora\.export|sandbox\.(?!image).*"
     r"|train\.(backend|shards|micro_batch_tokens|activation_checkpointing|max_rank_tokens)"
     r"|rollout\.(engine_args|tensor_parallel|max_age|max_sequences)"
 )

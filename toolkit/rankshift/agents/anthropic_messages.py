@@ -183,7 +183,7 @@ class Messages(Body):
     def events(self, answer: Answer) -> str:
         whole = self.whole(answer)
         ending = {name: whole[name] for name in ("stop_reason", "stop_sequence")}
-        empty = whole | dict.fromkeys(ending) | {"content": []}
+        empty: dict[str, Any] = whole | dict.fromkeys(ending) | {"content": []}
         events: list[dict[str, Any]] = [{"type": "message_start", "message": empty}]
         for index, block in enumerate(whole["content"]):
             events += [{"index": index} | each for each in _events_of(block)]
@@ -195,7 +195,7 @@ class Messages(Body):
 def _events_of(block: dict[str, Any]) -> list[dict[str, Any]]:
     kind = block["type"]
     if kind == "tool_use":
-        empty = block | {"input": {}}
+        empty: dict[str, Any] = block | {"input": {}}
         delta = {"type": "input_json_delta", "partial_json": json.dumps(block["input"])}
     else:
         empty = block | {kind: ""}

@@ -159,7 +159,9 @@ class ChatCompletion(Body):
                 deltas.append({name: message[name]})
         for number, call in enumerate(message.get("tool_calls", [])):
             deltas.append({"tool_calls": [{"index": number} | call]})
-        choices = [{"index": 0, "delta": delta, "finish_reason": None} for delta in deltas]
+        choices: list[dict[str, Any]] = [
+            {"index": 0, "delta": delta, "finish_reason": None} for delta in deltas
+        ]
         choices.append({"index": 0, "delta": {}, "finish_reason": _FINISH_REASONS[answer.ending]})
         head = self._head(answer, "chat.completion.chunk")
         chunks = [head | {"choices": [choice]} for choice in choices]
