@@ -17,9 +17,6 @@ rollout:
   lag: 0
 train:
   learning_rate: 1e-5
-# Most answers are cut off, which is meant.
-tracking:
-  warn: false
 # Every sample is cut off on purpose.
 tracking:
   warn: false

@@ -66,9 +66,11 @@ def story(make_config):
 
 def test_the_story_has_a_secret_in_every_setting_that_takes_free_values(story):
     without = {each.key for each in private_settings(story[0]) if MARK not in str(each.value)}
-    assert without == {"rollout.engine_args"}
+    assert without == {"rollout.engine_args", "agent.args"}
     with_vllm = ["rollout.engine=vllm", f"rollout.engine_args.hf_token={MARK}"]
-    assert MARK not in str(private.public_values(rankshift.load_config(story[0], with_vllm)))
+    with_agent = ["agent.function=agents:solve", f"agent.args.token={MARK}"]
+    other = rankshift.load_config(story[0], with_vllm + with_agent)
+    assert MARK not in str(private.public_values(other))
 
 
 def test_only_two_files_hold_a_secret_and_only_their_owner_can_read_them(story):
