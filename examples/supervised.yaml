@@ -1,4 +1,4 @@
-# SmolLM2-135M-Instruct is shown how to use a calculator, and RL can go on from there:
+# SmolLM2-135M-Instruct is shown how to use a calculator. RL from there starts at its full reward:
 #
 #     rankshift run examples/supervised.yaml
 #     rankshift run examples/calculator.yaml checkpoint.start_from=runs/supervised steps=10
