@@ -18,6 +18,7 @@ import rankshift
 from rankshift import InputError, JobError, cli
 from rankshift.commands.export import export_step
 from rankshift.commands.reproduce import reproduce
+from rankshift.report.seeds import Spread, settings_in
 from rankshift.report.sweep_table import Table
 from rankshift.slurm import status
 from rankshift.storage import checkpoints, files, new_folder, sweep_folder
@@ -205,7 +206,9 @@ def test_a_sweeps_table_takes_the_evaluations_of_the_last_steps(tmp_path):
     files.write_json(folder.summary, {"steps": 30})
     scores = {0: 0.0, 20: 0.3, 25: 0.6, 30: 0.8}
     files.write_lines(folder.evaluations, [{"step": s, "eval_pass@1": scores[s]} for s in scores])
-    means = [Table(tmp_path, "eval_pass@1", last).rows[0].mean for last in (1, 10, 11, 99)]
+    settings = settings_in([tmp_path], [])
+    tables = [Table(settings, ["eval_pass@1"], last, Spread.CI95) for last in (1, 10, 11, 99)]
+    means = [table.rows[0].results[0].mean for table in tables]
     assert means == pytest.approx([0.8, 0.7, 1.7 / 3, 1.7 / 3])
 
 

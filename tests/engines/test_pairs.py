@@ -92,7 +92,8 @@ def test_each_step_has_the_gradient_of_one_process_and_samples_of_the_right_vers
     steps, versions = reference.replay(config, samples)
     reference.check_run(config, steps, versions, tolerance=1e-4, sampler_tolerance=1e-3)
     shards = config.train.shards
-    assert not any("lost" in sample for sample in samples)
+    # That row allows one token, so an agent cannot go on from its first answer.
+    assert {sample["row"] for sample in samples if "lost" in sample} <= {5}
     if shards == "auto":
         jobs.check_script(config, [2, 1, 3, 2])
     else:

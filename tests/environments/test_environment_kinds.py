@@ -112,7 +112,7 @@ def test_an_image_is_refused_and_not_dropped(showing):
 
 
 def test_a_plain_tools_content_blocks_are_read_as_text_too():
-    tools = Tools(["json:loads"], {})
+    tools = Tools((["json:loads"], 30), {})
     assert tools.call("loads", {"s": json.dumps(BLOCKS)}, 100) == ("Red wins.", False)
     with pytest.raises(InputError, match="content of type 'image'"):
         tools.call("loads", {"s": '[{"type": "image"}]'}, 100)

@@ -298,7 +298,7 @@ def test_doctor_reads_the_network_from_nccls_log(log, verdict):
 
 def test_doctor_on_a_machine_without_slurm(tmp_path):
     status, printed = jobs.cli("doctor", cwd=tmp_path, env={"PATH": ""})
-    assert (status, printed.count("\nok")) == (0, 6), printed
+    assert (status, printed.count("\nok")) == (0, 7), printed
     assert "MPICH" in printed
 
 

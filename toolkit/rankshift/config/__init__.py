@@ -30,7 +30,7 @@ from rankshift.config.job import (
     SlurmConfig,
     TrackingConfig,
 )
-from rankshift.config.learning import LoraConfig, RolloutConfig, TrainConfig, cell_size
+from rankshift.config.learning import LoraConfig, RolloutConfig, TrainConfig
 from rankshift.config.rules import JOB, MODEL, SAMPLES, OnResume, Rule, Scope
 from rankshift.config.sandbox import SandboxConfig
 from rankshift.config.views import held_out_views, set_key, training_views
@@ -214,7 +214,7 @@ class Config(Section):
     def cell_size(self, auto_shards: int = 1) -> int:
         """The ranks of a cell, if the memory plan makes `auto_shards` of `train.shards: auto`."""
         shards = auto_shards if self.train.shards == "auto" else self.train.shards
-        return cell_size(shards, self.rollout.tensor_parallel)
+        return math.lcm(shards, self.rollout.tensor_parallel)
 
     def check_split(self, workers: int) -> None:
         """Refuse a policy, or cells, that this many workers cannot have."""

@@ -1,6 +1,5 @@
 """The sections that say how samples are drawn and what is learned from them."""
 
-import math
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, JsonValue, field_validator, model_validator
@@ -57,11 +56,6 @@ _NO_WARMUP_STEPS = Need(
 )
 _DECAY = Need("train.decay", ("train.decay",), lambda c: c.train.decay != "none")
 _LORA = Need("lora.rank", ("lora.rank",), lambda c: c.lora.rank)
-
-
-def cell_size(shards: int, tensor_parallel: int) -> int:
-    """Return the fewest ranks that make whole shard groups and whole engines."""
-    return math.lcm(shards, tensor_parallel)
 
 
 class RolloutConfig(Section):

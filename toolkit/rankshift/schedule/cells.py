@@ -1,9 +1,8 @@
 """How a job's ranks are grouped: into engines, shard groups and cells. That never changes."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
-
-from rankshift.config.learning import cell_size
 
 
 @dataclass(frozen=True)
@@ -22,7 +21,7 @@ class Cells:
 
     @cached_property
     def size(self) -> int:
-        return cell_size(self.shards, self.tensor_parallel)
+        return math.lcm(self.shards, self.tensor_parallel)
 
     @cached_property
     def count(self) -> int:

@@ -5,7 +5,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from rankshift.samples.task import Prompt
 from rankshift.samples.turn import Turn
 from rankshift.scoring.unit_tests.blocks import last_block, open_block
 from rankshift.scoring.unit_tests.forms import Case, Tests, read_tests
@@ -18,7 +17,7 @@ _AS_A_SCRIPT = (
 
 
 def unit_tests(
-    prompts: list[Prompt],
+    prompts: list[str | list[dict[str, Any]]],
     completion_turns: list[list[Turn]],
     tests: list[Any],
     entry_point: list[Any] | None = None,

@@ -2,9 +2,7 @@
 
 import re
 import textwrap
-from typing import NamedTuple
-
-from rankshift.samples.task import Prompt
+from typing import Any, NamedTuple
 
 _PYTHON = ("", "python", "python3", "py")
 
@@ -43,7 +41,7 @@ def last_block(text: str) -> str | None:
     return None
 
 
-def open_block(prompt: Prompt) -> str:
+def open_block(prompt: str | list[dict[str, Any]]) -> str:
     """Return the start of a block of code, if the prompt ends inside one."""
     text = prompt
     if not isinstance(prompt, str):
