@@ -22,6 +22,7 @@ from rankshift.samples.task import AGENT, SamplingParams, Task
 OWN = jobs.TESTS / "own_work"
 UNRULY = f"agent.function={OWN}/unruly_agents.py:agent"
 KINDS = ["committee", "openai", "anthropic", "committee", "openai streams", "anthropic streams"]
+SAME_BITS = ("reproducible=true", "ranks.threads=1")
 CAUSES = {
     "behaves": None,
     "raises": "ValueError: no luck",
@@ -146,15 +147,22 @@ def check_gradients(config):
             assert len(lines) == 1
 
 
-def test_agents_train_with_the_plain_gradient_and_the_same_bits_on_any_ranks_and_after_a_kill(
-    agent_config,
-):
-    same_bits = ("reproducible=true", "ranks.threads=1")
-    alone = agent_config(*same_bits)
-    jobs.run_together(1, [alone])
-    check_gradients(alone)
+@pytest.fixture(scope="module")
+def alone(agent_config):
+    config = agent_config(*SAME_BITS)
+    jobs.run_together(1, [config])
+    return config
 
-    killed = agent_config(*same_bits, "ranks={policy: scripted, script: [1, 2]}")
+
+def test_calls_that_go_on_fork_and_run_side_by_side_have_the_plain_gradient(alone):
+    check_gradients(alone)
+    sequences = sum(line["agent/mean_sequences"] for line in jobs.metrics(alone))
+    assert sequences == pytest.approx((2 * 4 + 4) / 3)
+
+
+@pytest.mark.long
+def test_the_same_bits_on_three_ranks_after_a_kill_and_first_done_with_lora(agent_config, alone):
+    killed = agent_config(*SAME_BITS, "ranks={policy: scripted, script: [1, 2]}")
     fault = "rankshift.worker.loop:Worker.update=kill in step 1"
     status, _ = jobs.finish(jobs.start_ranks(3, [killed], fault))
     assert status and len(jobs.metrics(killed)) == 1
@@ -168,6 +176,4 @@ def test_agents_train_with_the_plain_gradient_and_the_same_bits_on_any_ranks_and
     check_gradients(first_done)
     assert len(reference.episodes(jobs.samples(first_done, "eval"))) == 4
     assert "later calls forked" in output
-    lines = jobs.metrics(alone)
-    assert sum(line["agent/mean_sequences"] for line in lines) == pytest.approx((2 * 4 + 4) / 3)
     assert not jobs.processes_of(killed)

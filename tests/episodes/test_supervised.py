@@ -1,6 +1,7 @@
 """Supervised jobs: TRL's loss and gradient, a start for RL, and any sharding."""
 
 import json
+import os
 import random
 from pathlib import Path
 
@@ -16,6 +17,7 @@ import rankshift
 import standin
 import tiny
 from chat_templates import SOURCES, call, tool
+from rankshift.processes import clean_environment
 
 ROWS = 6
 
@@ -135,7 +137,12 @@ def by_trl(folder, form, scratch):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_the_loss_the_gradient_and_the_held_out_loss_are_trls(runs, model, form, tmp_path):
+def test_the_loss_the_gradient_and_the_held_out_loss_are_trls(
+    runs, model, form, tmp_path, monkeypatch
+):
+    # With a launcher's variables, which other tests may leave, accelerate would look for ranks.
+    for name in os.environ.keys() - clean_environment().keys():
+        monkeypatch.delenv(name)
     loss, gradient = by_trl(model, form, tmp_path)
     assert jobs.metrics(runs[form])[0]["loss"] == pytest.approx(loss, rel=1e-5)
     torch.testing.assert_close(jobs.applied_gradient(runs[form], 0), gradient, atol=1e-6, rtol=1e-4)
