@@ -204,11 +204,12 @@ def test_what_only_a_gpus_vllm_needs_at_its_start_and_end(served, tiny_model, mo
     monkeypatch.setattr(os, "environ", dict(os.environ))
     os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
     monkeypatch.setattr(vllm_engine, "ARGUMENTS", ["enable_extensible_kv_cache"])
+    of_text = {"vision": None, "never_sampled": ()}
     for rank in range(2):
         os.environ["PMI_RANK"] = str(rank)
         device = SimpleNamespace(is_gpu=True, torch=torch.device("cuda", rank))
         own = {"module": served[1].module, "routing": served[1].routing}
-        model = SimpleNamespace(device=device, folder=tiny_model(), **own)
+        model = SimpleNamespace(device=device, folder=tiny_model(), **own, **of_text)
         engine = vllm_engine.VllmEngine(model, RolloutConfig(), frozenset(), 0.87)
     assert threads[-1] == 8
     llm.step = lambda: threads.append(64) or []  # as numba does, for n-grams
