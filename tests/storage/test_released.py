@@ -24,6 +24,7 @@ pytestmark = pytest.mark.slurm
 RUNS = [(commit, kind) for commit, kinds in KINDS.items() for kind in kinds]
 # The changelog names each of these.
 FORMER_DEFAULTS = {
+    "model.vision_tower='unused'",
     "tools.max_turns=4",
     "rollout.keep_special_tokens=False",
     "train.activation_checkpointing=False",
