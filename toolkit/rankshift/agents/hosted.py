@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from multiprocessing.connection import Connection
 from typing import Any
 
+from rankshift.agents import certificates
 from rankshift.agents.variables import sdk_variables, without_proxy
 from rankshift.agents.warm_up import call_with_each_sdk
 from rankshift.config.agents import AgentConfig
@@ -72,6 +73,7 @@ class HostedAgent(Forking):
 
     def warm_up(self, base_url: str, api_key: str) -> None:
         call_with_each_sdk(base_url, api_key)
+        certificates.read_ahead()
 
     def fork(self, pipe: Connection) -> int:
         pid = super().fork(pipe)
