@@ -8,7 +8,8 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
+
+from rankshift.device import products
 
 
 def skip_dense_gradients(module: torch.nn.Module, sum_of: Callable[[str], torch.Tensor]) -> None:
@@ -39,13 +40,13 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, inputs: Any, weight: Any, bias: Any, total: Callable[[], Any]) -> Any:
         ctx.save_for_backward(inputs, weight)
         ctx.total = total
-        return F.linear(inputs, weight, bias)
+        return products.linear(inputs, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, None, Any, None]:
         inputs, weight = ctx.saved_tensors
         rows = gradient.reshape(-1, len(weight))
-        ctx.total().addmm_(rows.t(), inputs.reshape(-1, weight.shape[1]))
-        inputs_gradient = gradient @ weight if ctx.needs_input_grad[0] else None
+        products.add_product(ctx.total(), rows.t(), inputs.reshape(-1, weight.shape[1]))
+        inputs_gradient = products.linear(gradient, weight.t()) if ctx.needs_input_grad[0] else None
         bias_gradient = rows.sum(0) if ctx.needs_input_grad[2] else None
         return inputs_gradient, None, bias_gradient, None
