@@ -14,7 +14,7 @@ from PIL import Image
 
 import tiny
 import tiny_vision
-from rankshift import InputError
+from rankshift import InputError, load_config
 from rankshift.chat.tokenizer import Tokenizer
 from rankshift.config.inputs import DataConfig
 from rankshift.data.dataset import Reader
@@ -231,3 +231,28 @@ def test_checking_keeps_no_image_in_memory(tmp_path):
         return most
 
     assert peak(600) - peak(200) < 0.1 * 400 * len(SECOND)
+
+
+@pytest.mark.parametrize("kind", ["qwen2_vl", "gemma3"])
+@pytest.mark.parametrize("chat", [PARTS, MARKED])
+@pytest.mark.parametrize("is_sft", [True, False])
+def test_a_chat_that_shows_images_is_not_trained_without_them(tmp_path, kind, chat, is_sft):
+    answer = {"role": "assistant", "content": "That."}
+    row = {"prompt": chat, "completion": [answer], "pictures": NAMES}
+    settings = {
+        "output": tmp_path / "run",
+        "steps": 1,
+        "model": {"name": tiny_vision.save_model(kind, tmp_path / "model")},
+        "data": {"path": jsonl(row)(tmp_path / "data")},
+    }
+    if is_sft:
+        settings["train"] = {"loss": "sft"}
+    else:
+        settings["rewards"] = [f"{tiny.REWARDS}:with_images"]
+    with pytest.raises(InputError, match=r'line 1: .*no column "images"'):
+        check_run(load_config(settings), {}, Purpose.DRY_RUN)
+
+
+def test_a_model_of_text_refuses_an_image_inside_a_message(configure, tiny_model):
+    with pytest.raises(InputError, match=r"line 1: .*part for an image"):
+        read(configure(FORMS["inside the message"], f"model.name={tiny_model()}"))

@@ -74,6 +74,11 @@ def processors_template(files: ModelFiles) -> str | None:
     return read_json(path)["chat_template"] if path.exists() else None
 
 
+def has_image_parts(chat: list[Message]) -> bool:
+    parts = (part for message in filter(has_parts, chat) for part in message["content"])
+    return any(map(is_image_part, parts))
+
+
 def images_in(chat: list[Message]) -> list[ImageFile]:
     parts = [part for message in filter(has_parts, chat) for part in message["content"]]
     return [part["image"] for part in parts if isinstance(part.get("image"), ImageFile)]

@@ -16,6 +16,7 @@ from rankshift.chat.control_tokens import ControlTokens
 from rankshift.chat.examples import QUESTION, USER_TURN
 from rankshift.chat.images import (
     as_parts,
+    has_image_parts,
     images_in,
     processors_template,
     with_images,
@@ -252,11 +253,8 @@ class Tokenizer:
 
     def check(self, prompt: Prompt, row: Row | None = None) -> None:
         """Refuse a prompt that the model cannot take. Most need no tokenising to tell."""
-        may_have_images = self._may_have_images(row)
-        lacks_images = self._is_only_multimodal and self.takes_images and not may_have_images
-        if lacks_images and IMAGE_MARK in str(prompt):
-            raise InputError(f'the prompt has {IMAGE_MARK}, and the row has no column "images".')
-        is_plain = not (may_have_images or template_settings(row or {}))
+        self.check_lacks_no_image(prompt, row)
+        is_plain = not (self._may_have_images(row) or template_settings(row or {}))
         most = self._upper_bound(prompt) if is_plain else None
         if most is not None and most <= self.longest_prompt:
             return
@@ -267,6 +265,21 @@ class Tokenizer:
             )
             raise UnfitError(
                 f"the prompt has {length} tokens, and {whose} takes 1 to {self.longest_prompt}."
+            )
+
+    def check_lacks_no_image(self, prompt: Prompt, row: Row | None) -> None:
+        """Refuse a prompt with a place for an image, where the model would be shown none."""
+        if self._may_have_images(row):
+            return
+        if not isinstance(prompt, str) and has_image_parts(prompt):
+            cause = "this model is given only text"
+            if self.takes_images:
+                cause = 'the row has no column "images"'
+            raise InputError(f"a message has a part for an image, and {cause}.")
+        if self.takes_images and IMAGE_MARK in str(prompt):
+            raise InputError(
+                f'the prompt has {IMAGE_MARK}, and the row has no column "images". If that is '
+                "meant as text, set model.vision_tower=unused."
             )
 
     def surely_fits(self, text: str, tokens: int) -> bool:

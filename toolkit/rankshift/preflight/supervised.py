@@ -31,6 +31,7 @@ class RowCheck:
 
     def check(self, prompt: Prompt, row: Row) -> None:
         """Refuse a row that has nothing to train, or is too long."""
+        self._tokenizer.check_lacks_no_image(prompt, row)
         completion = completion_of(row, self._column)
         contexts = self._rows.render(prompt, completion, row)
         self._doubt = self._rows.doubt(completion or prompt, contexts)
