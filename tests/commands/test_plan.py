@@ -23,6 +23,7 @@ from rankshift.config.job import SlurmConfig
 from rankshift.models.files import ModelFiles
 from rankshift.preflight.settings import check_settings
 from rankshift.slurm.submit import check_request, plan_memory
+from report.stored_runs import write_run
 
 EXAMPLES = jobs.ROOT / "examples"
 ON_GPUS = [
@@ -257,6 +258,13 @@ def test_a_short_runs_figures_replace_the_estimates(make_config):
     # So tiny a model is many times slower than its arithmetic. The clock is read only in the run.
     busy_s = summary["wall_seconds"] * summary["busy_fraction"]
     assert 12 * row["step_seconds"] == pytest.approx(busy_s, rel=0.35)
+
+
+def test_an_evaluation_is_refused_as_a_source_of_figures(small, tmp_path):
+    folder = write_run(tmp_path / "evaluation", small("eval={path: test.jsonl, only: true}"))
+    folder.summary.write_text('{"steps": 0}')
+    with pytest.raises(InputError, match="is an evaluation"):
+        plan_of(small(), measured=folder.root)
 
 
 def test_the_data_gives_the_prompts_length_and_the_steps_of_an_epoch(make_config, tmp_path):

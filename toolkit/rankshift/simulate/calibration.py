@@ -47,6 +47,8 @@ def scenario_of(folder: RunFolder) -> dict[str, Any]:
     if manifest is None or folder.read_summary() is None:
         raise InputError(f"{folder.root} has not finished, so its costs are not known.")
     config = folder.read_config()
+    if config.eval.only:
+        raise InputError(f"{folder.root} is an evaluation, which has no costs of training.")
     trace = files.read_json(folder.trace)
     hardware = manifest["hardware"]
     facts = trace["otherData"]
