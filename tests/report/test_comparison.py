@@ -136,6 +136,19 @@ def test_a_long_curve_is_averaged_and_says_so(finish, tmp_path):
     assert [point[:2] for point in held_out] == [["0.0", "0.0"], ["1000.0", "0.5"]]
 
 
+def test_mixtures_are_told_apart_by_the_key_inside_a_set(finish, tmp_path, capsys):
+    def run(weight):
+        sets = {"a": {"path": "a.csv"}, "b": {"path": "b.csv", "weight": weight}}
+        changes = ["data.path=null", f"data.sets={json.dumps(sets)}"]
+        return finish(tmp_path / str(weight), [weight], *changes).root
+
+    runs = [run(1), run(3)]
+    for options in (["--compare"], ["--by=data.sets.b.weight"]):
+        report(*runs, f"--output={tmp_path}/p.html", *options)
+        column = [line.split()[0] for line in capsys.readouterr().out.splitlines()[:-1]]
+        assert column == ["data.sets.b.weight", "1.0", "3.0"]
+
+
 def test_single_runs_are_grouped_by_the_settings_in_which_they_differ(finish, tmp_path, capsys):
     def table(*runs, options=()):
         output = f"--output={tmp_path}/p.html"

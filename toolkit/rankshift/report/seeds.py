@@ -80,9 +80,6 @@ class Setting:
 
 def settings_in(roots: Sequence[Path], by: Sequence[str] = ()) -> list[Setting]:
     """Group the runs of these folders by the keys `by`, or else by all in which they differ."""
-    for key in by:
-        if key not in dotted_keys():
-            raise InputError(f"--by: {key} is no key.{did_you_mean(key, dotted_keys())}")
     if len(roots) == 1 and sweep_folder.is_sweep(roots[0]) and not by:
         cells = sweep_folder.cells(roots[0], sweep_folder.read(roots[0]))
         runs = [Run(cell.folder.root.name, cell.folder) for cell in cells]
@@ -91,6 +88,11 @@ def settings_in(roots: Sequence[Path], by: Sequence[str] = ()) -> list[Setting]:
     runs = _runs_in(roots)
     configs = [run.folder.read_config() for run in runs]
     values = [_values_of(config) for config in configs]
+    inside = _inside_shared_sets(values)
+    values = [outer | inner for outer, inner in zip(values, inside, strict=True)]
+    for key in by:
+        if key not in values[0]:
+            raise InputError(f"--by: {key} is no key.{did_you_mean(key, values[0])}")
     keys = list(by) or _differing_keys(values)
     chosen = [{key: each[key] for key in keys} for each in values]
     # Two runs of one setting and one seed differ in something else, such as the code.
@@ -130,8 +132,23 @@ def _values_of(config: Config) -> dict[str, Any]:
     return values
 
 
+def _inside_shared_sets(values: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Each run's keys such as `data.sets.maths.weight`, where all runs name the same sets."""
+    inside: list[dict[str, Any]] = [{} for _ in values]
+    for key in ("data.sets", "eval.sets"):
+        if any(list(each[key]) != list(values[0][key]) for each in values):
+            continue
+        for outer, inner in zip(values, inside, strict=True):
+            for name, settings in outer[key].items():
+                inner |= {f"{key}.{name}.{own}": value for own, value in settings.items()}
+    return inside
+
+
 def _differing_keys(values: list[dict[str, Any]]) -> list[str]:
     keys = [key for key in values[0] if key == "slurm.nodes" or not key.startswith(_NO_SETTINGS)]
+    # The keys inside the sets say the same as the whole of them, in a label that can be read.
+    wholes = {key.rsplit(".", 2)[0] for key in keys if key.count(".") > 2}
+    keys = [key for key in keys if key not in wholes]
     return [key for key in keys if any(each[key] != values[0][key] for each in values)]
 
 
