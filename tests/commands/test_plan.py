@@ -189,6 +189,8 @@ def test_supervised_training_is_planned_without_generating(small):
     share_of_peak = 6 * QWEN3_8B_PARAMETERS * 128 * 2100 / row["step_seconds"] / (4 * 989e12)
     assert 0.2 < share_of_peak < 0.5
     check_settings(rankshift.load_config(config, row["overrides"]), None)
+    with pytest.raises(InputError, match=r"rollout\.engine has no effect under train\.loss=sft"):
+        plan_of(small("train.loss=sft", "rollout.engine=vllm"))
 
 
 def test_a_plan_names_what_it_leaves_out(small):
@@ -297,6 +299,9 @@ def test_sets_count_by_their_weights_and_a_supervised_row_by_its_whole_length(
     # With its EOS, and less the one token that is said to be trained.
     supervised = prompt_tokens("train.loss=sft", f"data.path={rows(2, completion='a ' * 20)}")
     assert supervised == pytest.approx(long, abs=1)
+    config = make_config("train.loss=sft", f"data.path={rows(2, completion='a')}")
+    with pytest.raises(InputError, match="a whole row of the data has"):
+        find_inputs(config, 50, None, None)
 
 
 @pytest.mark.long

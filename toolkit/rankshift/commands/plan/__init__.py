@@ -8,6 +8,7 @@ from rankshift.commands.plan.layouts import Planner
 from rankshift.commands.plan.text import Plan
 from rankshift.config import Config
 from rankshift.errors import InputError
+from rankshift.preflight.settings import check_settings
 
 
 def make_plan(
@@ -22,6 +23,9 @@ def make_plan(
     """Predict the run for each of these node counts, or for a few around the config's own."""
     if config.eval.only:
         raise InputError("eval.only: a plan is of training, and this config trains nothing.")
+    if config.is_supervised:
+        # An engine's settings would else be planned for, in a job that has no engine.
+        check_settings(config, None)
     basis = find_basis(config, gpu, measured)
     inputs = find_inputs(config, answer_tokens, prompt_tokens, spread)
     planner = Planner(inputs, basis)

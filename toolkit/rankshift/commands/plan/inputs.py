@@ -36,6 +36,11 @@ def find_inputs(
     if prompt_tokens is None:
         prompt_tokens, steps, image_tokens = measure_prompts(config)
         if config.is_supervised:
+            if answer_tokens > math.ceil(prompt_tokens):
+                raise InputError(
+                    f"--answer-tokens is {answer_tokens:g}, and a whole row of the data has "
+                    f"{prompt_tokens:.0f} tokens on average. Give the part that is trained."
+                )
             prompt_tokens = max(1, prompt_tokens - answer_tokens)
         if image_tokens:
             config = with_vision_tower(config, "frozen")
