@@ -12,6 +12,11 @@ from rankshift.scoring.unit_tests.forms import read_tests
 
 ADD = "def add(a, b):\n    return a + b\n"
 SUMS = "print(sum(map(int, input().split())))"
+SUITE = (
+    "import unittest\nclass Sums(unittest.TestCase):\n"
+    "    def test_it(self):\n        self.assertEqual(add(1, 2), 3)\n"
+)
+MAIN = "if __name__ == '__main__':\n    "
 
 
 def block(code):
@@ -49,11 +54,11 @@ def test_the_last_block_of_python_counts(text, code):
         (["assert add(1, 2) == 3", "assert add(x, 2) == 7"], {"test_setup_code": "x = 5"}),
         ("def check(candidate):\n    assert candidate(1, 2) == 3", {"entry_point": "add"}),
         ("from solution import add\ndef test_it():\n    assert add(1, 2) == 3", {}),
-        (
-            "import unittest\nclass Sums(unittest.TestCase):\n"
-            "    def test_it(self):\n        self.assertEqual(add(1, 2), 3)",
-            {},
-        ),
+        (f"{SUITE}{MAIN}unittest.main()", {}),
+        (f"{SUITE}    def setUp(self): super(Sums, self).setUp()\nunittest.main()", {}),
+        (f"def check(candidate): assert candidate(1, 2) == 3\n{MAIN}check(add)", {}),
+        ("def check(f):\n    check = f(1, 2)\n    assert check == 3", {"entry_point": "add"}),
+        ("async def test_it(): assert add(1, 2) == 3\ndef unused(): test_it()", {}),
         (json.dumps({"inputs": [[1, 2], [0, 0]], "outputs": [[3], 0], "fn_name": "add"}), {}),
     ],
 )
@@ -154,6 +159,7 @@ def test_a_job_scores_the_answer_and_not_the_thinking(make_config):
         ("def check(candidate):\n    assert candidate(1)", "never call their check"),
         ("assert add(1, 2 == 3", "not valid Python"),
         ("add", "assert nothing"),
+        ("def verify():\n    assert add(1, 2) == 3", "call none of their functions"),
         ([{"in": "1", "out": "2"}], "neither Python nor"),
         ({"inputs": ["1"], "outputs": []}, "neither Python nor"),
         ([{"input": "1", "output": "2", "testtype": "functional"}], "lack its fn_name"),

@@ -54,17 +54,30 @@ def _assertions(text: str, entry_point: Any) -> str:
         tree = ast.parse(text)
     except (SyntaxError, ValueError) as error:
         raise ValueError(f"its tests are not valid Python ({error})") from None
+    others = [each for each in tree.body if getattr(each, "name", "") != "check"]
     has_check = any(
         isinstance(each, ast.FunctionDef) and each.name == "check" for each in tree.body
     )
-    calls_it = any(isinstance(each, ast.Name) and each.id == "check" for each in ast.walk(tree))
+    nodes = [node for statement in others for node in ast.walk(statement)]
+    calls_it = any(isinstance(each, ast.Name) and each.id == "check" for each in nodes)
     if has_check and not calls_it:
         if not entry_point:
             raise ValueError("its tests never call their check(), and it has no entry_point")
         return _assertions(f"{text}\ncheck({entry_point})\n", None)
     if not any(isinstance(each, ast.Assert | ast.Call | ast.Raise) for each in ast.walk(tree)):
         raise ValueError("its tests assert nothing")
+    if not any(map(_is_run, tree.body)):
+        raise ValueError("its tests call none of their functions, and name none test_*")
     return text
+
+
+def _is_run(statement: ast.stmt) -> bool:
+    """Whether it checks something as it stands, or defines a test that is found by its name."""
+    if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef):
+        return statement.name.startswith("test")
+    if isinstance(statement, ast.ClassDef):
+        return any(map(_is_run, statement.body))
+    return any(isinstance(each, ast.Assert | ast.Call | ast.Raise) for each in ast.walk(statement))
 
 
 def _cases(entries: list[dict[str, Any]]) -> Tests:

@@ -9,7 +9,7 @@ import os
 import random
 import sys
 from contextlib import suppress
-from types import FunctionType, ModuleType
+from types import CoroutineType, FunctionType, ModuleType
 
 from remote import Peer, Remote, call
 
@@ -51,23 +51,58 @@ def borrowed_names(tree: ast.Module, solution: Remote) -> dict[str, object]:
     return found
 
 
-def run_definitions(tests: ModuleType, called: set[str]) -> None:
-    """Run the tests that are only defined, as pytest or unittest would find them."""
+def names_in(statements: list[ast.stmt]) -> set[str]:
+    nodes = [node for statement in statements for node in ast.walk(statement)]
+    return {node.id for node in nodes if isinstance(node, ast.Name)}
+
+
+def run_definitions(tests: ModuleType, tree: ast.Module) -> bool:
+    """Run the tests that are only defined, as pytest or unittest would. Says if there were any."""
+    named = names_in(tree.body)
+    called = names_in([each for each in tree.body if isinstance(each, (ast.Expr, ast.Assert))])
+    has_run = False
     for name, value in list(vars(tests).items()):
-        if name in called or not isinstance(value, (FunctionType, type)):
+        if not isinstance(value, (FunctionType, type)) or value.__module__ != tests.__name__:
             continue
-        if value.__module__ != tests.__name__:
-            continue
-        if isinstance(value, FunctionType) and name.startswith("test"):
-            value()
+        if isinstance(value, FunctionType):
+            is_helper = name in named and value.__code__.co_argcount > 0
+            if not name.startswith("test") or name in called or is_helper:
+                continue
+            finish(value())
         elif hasattr(value, "failureException"):
+            # Also where the tests have run it themselves: a runner raises nothing on a failure.
             unittest = sys.modules["unittest"]
             suite = unittest.defaultTestLoader.loadTestsFromTestCase(value)
             assert suite.run(unittest.TestResult()).wasSuccessful()
-        elif isinstance(value, type) and name.startswith("Test"):
-            for method in dir(value):
-                if method.startswith("test"):
-                    getattr(value(), method)()
+        elif name.startswith("Test") and name not in called:
+            methods = [method for method in dir(value) if method.startswith("test")]
+            if not methods:
+                continue
+            for method in methods:
+                finish(getattr(value(), method)())
+        else:
+            continue
+        has_run = True
+    return has_run
+
+
+def finish(result: object) -> None:
+    """Run an `async` test, which its call has only begun."""
+    if isinstance(result, CoroutineType):
+        importlib.import_module("asyncio").run(result)
+
+
+def is_main_block(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.If) and "__name__" in names_in([ast.Expr(statement.test)])
+
+
+def is_unittest_main(statement: ast.stmt) -> bool:
+    """Whether it is the call that would look for tests in this file, and then exit."""
+    return isinstance(statement, ast.Expr) and ast.unparse(statement).startswith("unittest.main(")
+
+
+def execute(statements: list[ast.stmt], tests: ModuleType) -> None:
+    exec(compile(ast.Module(statements, []), "tests.py", "exec"), vars(tests))
 
 
 def main() -> None:
@@ -85,10 +120,11 @@ def main() -> None:
     sys.modules["tests"] = tests
     vars(tests).update(borrowed_names(tree, solution))
     random.seed(0)
-    exec(compile(tree, "tests.py", "exec"), vars(tests))
-    outer = [each for each in tree.body if not isinstance(each, ast.If)]
-    nodes = [node for statement in outer for node in ast.walk(statement)]
-    run_definitions(tests, {node.id for node in nodes if isinstance(node, ast.Name)})
+    execute([each for each in tree.body if not is_unittest_main(each)], tests)
+    # Beside defined tests, `if __name__ == "__main__"` only starts them. Else it holds the tests.
+    if not run_definitions(tests, tree):
+        tests.__name__ = "__main__"
+        execute([each for each in tree.body if is_main_block(each)], tests)
     os.write(verdict, b"passed")
 
 
