@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 import jobs
 import reference
 import tiny
+import tiny_vision
 from rankshift import JobError
 from rankshift.chat.tokenizer import Tokenizer
 from rankshift.device import Device
@@ -285,3 +286,17 @@ def test_runs_are_compared_by_what_they_trained_and_not_by_how_it_was_merged(
     shutil.rmtree(runs[0].model)
     plain.merge_and_unload().save_pretrained(runs[0].model)
     assert [have_trained_the_same(runs[0], run) for run in runs[1:]] == [True, False]
+
+
+def test_a_frozen_towers_adapter_that_came_in_stays_in_the_export(make_config, tmp_path):
+    base = tiny_vision.save_model("qwen2_vl", tmp_path / "base")
+    save_adapter(AutoModelForImageTextToText.from_pretrained(base), tmp_path / "first")
+    settings = ("lora={rank: 3, export: adapter}", "model.vision_tower=frozen")
+    export_to(*trained(make_config, tmp_path / "first", *settings), tmp_path / "out")
+
+    def tower(adapter):
+        model = AutoModelForImageTextToText.from_pretrained(base)
+        merged = peft.PeftModel.from_pretrained(model, adapter).merge_and_unload()
+        return torch.nn.utils.parameters_to_vector(merged.model.visual.parameters())
+
+    assert torch.allclose(tower(tmp_path / "out"), tower(tmp_path / "first"), atol=1e-5)

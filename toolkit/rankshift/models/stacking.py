@@ -62,6 +62,8 @@ def join(folder: Path, earlier: Sequence[Path]) -> None:
     settings |= {"r": rank, "lora_alpha": _scale(settings) * rank}
     if joined.keys() != own.keys():
         settings["target_modules"] = [layer.removeprefix(_PREFIX) for layer in layers]
+        # An earlier adapter may have trained a vision tower that this one has left out.
+        settings["exclude_modules"] = None
     # The old file is mapped, so the new one must not be written over it.
     (folder / "adapter_model.safetensors").unlink()
     save_file(joined, folder / "adapter_model.safetensors", {"format": "pt"})
