@@ -6,6 +6,7 @@ import json
 import re
 import shutil
 import tracemalloc
+from contextlib import nullcontext
 
 import datasets
 import pyarrow.parquet
@@ -20,13 +21,14 @@ from rankshift.config.inputs import DataConfig
 from rankshift.data.dataset import Reader
 from rankshift.data.images import ImageReader
 from rankshift.models.files import locate
-from rankshift.models.shape import Shape
+from rankshift.models.shape import Shape, trained_layout
 from rankshift.preflight.check import Purpose, check_run
 from rankshift.preflight.images import image_reader, settle_vision_tower
 from rankshift.preflight.memory_parts import Machine
 from rankshift.preflight.memory_plan import MemoryPlan
 from rankshift.preflight.model import check_model
 from rankshift.samples.image import images_of
+from rankshift.storage.run_folder import RunFolder
 from tiny_vision import Reference, png
 
 FIRST = png(1)
@@ -256,3 +258,38 @@ def test_a_chat_that_shows_images_is_not_trained_without_them(tmp_path, kind, ch
 def test_a_model_of_text_refuses_an_image_inside_a_message(configure, tiny_model):
     with pytest.raises(InputError, match=r"line 1: .*part for an image"):
         read(configure(FORMS["inside the message"], f"model.name={tiny_model()}"))
+
+
+@pytest.fixture(scope="module")
+def gemma(tmp_path_factory):
+    return tiny_vision.save_model("gemma3", tmp_path_factory.mktemp("gemma"))
+
+
+def store_one_step(config):
+    """Leave a folder as a job does, with a checkpoint that holds only its index."""
+    run = check_run(config, {}, Purpose.DRY_RUN)
+    folder = RunFolder(config.output)
+    folder.checkpoint(1).mkdir(parents=True)
+    parameters = trained_layout(run.inputs.model.folder, run.config).describe()
+    index = {"step": 1, "tensors": {}, "subgroup_size": 1, "parameters": parameters}
+    (folder.checkpoint(1) / "checkpoint.json").write_text(json.dumps(index))
+    facts = {
+        "versions": {"rankshift": ""},
+        "threads": 1,
+        "hardware": {"nodes": 1, "workers": 1, "device": "cpu"},
+        "sha256": run.inputs.hashes | {"model": {}},
+    }
+    folder.write_manifest(facts, run.config)
+
+
+@pytest.mark.parametrize("is_gemma", [False, True])
+def test_a_resume_adds_held_out_images_only_if_its_checkpoint_still_fits(
+    configure, model, gemma, tmp_path, is_gemma
+):
+    name = f"model.name={gemma if is_gemma else model}"
+    config = configure(jsonl({"prompt": "?", "images": []}), name)
+    store_one_step(config)
+    held_out = FORMS["TRL's parts"](tmp_path / "held-out")
+    refusal = pytest.raises(InputError, match="began without images")
+    with refusal if is_gemma else nullcontext():
+        check_run(load_config(config, [f"eval.path={held_out}"]), {}, Purpose.DRY_RUN)

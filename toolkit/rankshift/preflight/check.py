@@ -14,7 +14,7 @@ from rankshift.config.defaults import Defaults
 from rankshift.hub.start import Inputs, Origin
 from rankshift.preflight import replay
 from rankshift.preflight.branch import find_origin
-from rankshift.preflight.images import settle_vision_tower
+from rankshift.preflight.images import check_resume_trains_the_same, settle_vision_tower
 from rankshift.preflight.inputs import check_inputs
 from rankshift.preflight.resume import Resume
 from rankshift.preflight.settle import settle_config
@@ -91,6 +91,7 @@ def check_run(
         replay.check_same_model(config, inputs)
 
     config = settle_vision_tower(config, inputs)
+    check_resume_trains_the_same(config, inputs, resume.earlier)
     origin = find_origin(config, inputs, is_resume=bool(resume.earlier))
     config = settle_config(config, inputs, origin, resume.earlier)
     # With `epochs`, only the data has told how many steps the run has.

@@ -43,6 +43,23 @@ def settle_vision_tower(config: Config, inputs: Inputs) -> Config:
     return with_vision_tower(config, "frozen")
 
 
+def check_resume_trains_the_same(config: Config, inputs: Inputs, earlier: Config | None) -> None:
+    """Refuse a resume whose new held-out images would take the tower out of the checkpoints.
+
+    In a run without images, Gemma 3's tower is among the trained parameters.
+    """
+    if not earlier or earlier.model.vision_tower == config.model.vision_tower:
+        return
+    from rankshift.models.shape import trained_layout  # torch takes seconds to import
+
+    folder = inputs.model.folder
+    if trained_layout(folder, config).describe() != trained_layout(folder, earlier).describe():
+        raise InputError(
+            f"{config.output} holds a run that began without images, and with this model a resume "
+            "cannot add any. Use rankshift evaluate for the held-out set that has them."
+        )
+
+
 def _refuse_what_reads_only_text(config: Config, inputs: Inputs) -> None:
     if config.model.vision_tower == "unused":
         raise InputError("model.vision_tower is unused, and the stored prompts have images.")
