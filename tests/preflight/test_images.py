@@ -293,3 +293,17 @@ def test_a_resume_adds_held_out_images_only_if_its_checkpoint_still_fits(
     refusal = pytest.raises(InputError, match="began without images")
     with refusal if is_gemma else nullcontext():
         check_run(load_config(config, [f"eval.path={held_out}"]), {}, Purpose.DRY_RUN)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "tower"), [([], NAMES, "trained"), (NAMES, [], "frozen")]
+)
+def test_a_branch_is_told_which_tower_fits_its_parent(configure, gemma, before, after, tower):
+    name = f"model.name={gemma}"
+    parent = configure(jsonl({"prompt": "?", "images": before}), name)
+    store_one_step(parent)
+    start = f"checkpoint.start_from={parent.output}"
+    branch = configure(jsonl({"prompt": "?", "images": after}), name, start)
+    with pytest.raises(InputError, match=f"Set model.vision_tower={tower}"):
+        check_run(branch, {}, Purpose.DRY_RUN)
+    assert check_run(load_config(branch, [f"model.vision_tower={tower}"]), {}, Purpose.DRY_RUN)

@@ -104,8 +104,21 @@ def _check_fits(config: Config, inputs: Inputs, checkpoint: Path) -> None:
     from rankshift.models.shape import trained_layout  # torch takes seconds to import
     from rankshift.storage.checkpoints import Checkpoint
 
-    layout = trained_layout(inputs.model.folder, config)
-    Checkpoint(checkpoint).check_fits(layout.describe(), _KEY)
+    def parameters(tower: str) -> list[Any]:
+        model = config.model.model_copy(update={"vision_tower": tower})
+        with_tower = config.model_copy(update={"model": model})
+        return trained_layout(inputs.model.folder, with_tower).describe()
+
+    stored = Checkpoint(checkpoint)
+    ours = parameters(config.model.vision_tower)
+    if not stored.fits(ours):
+        for tower, verb in (("frozen", "leaves out"), ("trained", "includes")):
+            if stored.fits(parameters(tower)):
+                raise InputError(
+                    f"{_KEY}: {checkpoint} {verb} the vision tower. Set "
+                    f"model.vision_tower={tower}, or name the parent's export in model.name."
+                )
+    stored.check_fits(ours, _KEY)
 
 
 def _check_same_base(config: Config, inputs: Inputs, theirs: dict[str, str]) -> None:

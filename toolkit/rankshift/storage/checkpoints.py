@@ -130,9 +130,12 @@ class Checkpoint:
         older = (name.split("/")[0] for name in self._entries if name.startswith("version-"))
         return min((int(name.removeprefix("version-")) for name in older), default=self.step)
 
+    def fits(self, parameters: list[Any]) -> bool:
+        return json.loads(json.dumps(parameters)) == self.facts["parameters"]
+
     def check_fits(self, parameters: list[Any], key: str) -> None:
         """Refuse a checkpoint whose parameters are not those that a layout describes."""
-        if json.loads(json.dumps(parameters)) != self.facts["parameters"]:
+        if not self.fits(parameters):
             raise InputError(f"{key}: {self.path} is of a model or an adapter of another shape.")
 
     def read(self, kind: str, start: int, out: torch.Tensor) -> None:
