@@ -307,3 +307,17 @@ def test_a_branch_is_told_which_tower_fits_its_parent(configure, gemma, before, 
     with pytest.raises(InputError, match=f"Set model.vision_tower={tower}"):
         check_run(branch, {}, Purpose.DRY_RUN)
     assert check_run(load_config(branch, [f"model.vision_tower={tower}"]), {}, Purpose.DRY_RUN)
+
+
+def test_the_plan_of_a_trained_tower_counts_each_image_of_a_pass(configure, model):
+    def for_the_tower(prompts):
+        totals = []
+        for tower in ("frozen", "trained"):
+            settings = (f"model.vision_tower={tower}", f"rollout.prompts_per_step={prompts}")
+            config = configure(FORMS["TRL's parts"], *settings)
+            shape = Shape.of(model, config, {}, image_tokens=100)
+            parts = MemoryPlan(config, shape, Machine(2, 1, has_gpus=True)).trainer
+            totals.append(parts["activations~"] + parts["reading an image~"])
+        return totals[1] - totals[0]
+
+    assert for_the_tower(4) == pytest.approx(4 * for_the_tower(1))

@@ -83,6 +83,7 @@ def _tower_sizes(config: Any) -> dict[str, Any]:
         "tower_layers": getattr(vision, "depth", None) or vision.num_hidden_layers,
         "tower_hidden": getattr(vision, "embed_dim", None) or vision.hidden_size,
         "tower_patches": FAMILIES[config.model_type].patches_a_token(config),
+        "images_see_both_ways": FAMILIES[config.model_type].sees_both_ways,
     }
 
 
@@ -124,6 +125,8 @@ class Shape:
     tower_hidden: int = 0
     tower_patches: int = 0
     """The patches that the vision tower reads for each of an image's tokens."""
+    images_see_both_ways: bool = False
+    """Whether an image's tokens attend to later ones. Each prompt then has a pass of its own."""
 
     @classmethod
     def of(

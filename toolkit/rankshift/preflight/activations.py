@@ -156,12 +156,22 @@ class Activations:
         return shape.queries + 2 * keys + 2 * (keys - shape.keys)
 
     def of_an_image(self) -> float:
-        """Estimate the vision tower's peak. One that is trained keeps all its layers' values."""
+        """Estimate the vision tower's peak, in one of its layers."""
         shape = self._shape
         patches = shape.image_tokens * shape.tower_patches
-        is_trained = self._config.model.vision_tower == "trained"
-        layers = shape.tower_layers if is_trained else 1
-        return self._width * patches * layers * _VALUES_A_WIDTH * shape.tower_hidden
+        return self._width * patches * _VALUES_A_WIDTH * shape.tower_hidden
+
+    def of_a_trained_tower(self, tokens: int, setup: TrainingSetup) -> float:
+        """Estimate what the tower keeps for the backward pass, of all the images of a pass."""
+        config = self._config
+        shape = self._shape
+        if config.model.vision_tower != "trained":
+            return 0
+        is_alone = config.reproducible or shape.images_see_both_ways
+        prompts = 1 if is_alone else config.rollout.prompts_per_step
+        patches = min(tokens, prompts * shape.image_tokens) * shape.tower_patches
+        values = 1 if setup.activation_checkpointing else _VALUES_A_WIDTH
+        return self._width * patches * shape.tower_layers * values * shape.tower_hidden
 
     def of_scoring(self) -> float:
         """Estimate the most that a frozen model needs: its largest layer, and a batch's work."""

@@ -173,6 +173,7 @@ class MemoryParts:
         if self._gathers:
             parts["gathered layers~"] = gathered_bytes(shape, self._width)
         activations = self._activations.of_training(self._pass_tokens, setup, self._between_nodes())
+        activations += self._activations.of_a_trained_tower(self._pass_tokens, setup)
         parts["activations~"] = activations
         if not has_gpus:
             return parts
