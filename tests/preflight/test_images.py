@@ -167,6 +167,8 @@ def test_a_bad_file_names_its_row(configure, tmp_path, cause):
         ({"prompt": "<|image_pad|>", "image": "a.png"}, "2 times, and 1 images"),
         ({"prompt": "?", "image": "a.png", "images": NAMES}, "Keep one"),
         ({"prompt": "?", "image": "https://localhost/a.png"}, "is not fetched"),
+        ({"prompt": "?", "image": "~1.png"}, "cannot read the image"),
+        ({"prompt": "?", "image": "\ud800.png"}, "half of a UTF-16 pair"),
         ({"prompt": "?", "image": 7}, "must be a path"),
         ({"prompt": "?" * 490, "images": NAMES}, r"the prompt has 5\d\d tokens"),
     ],
@@ -321,3 +323,9 @@ def test_the_plan_of_a_trained_tower_counts_each_image_of_a_pass(configure, mode
         return totals[1] - totals[0]
 
     assert for_the_tower(4) == pytest.approx(4 * for_the_tower(1))
+
+
+def test_a_setting_that_the_processor_cannot_use_is_named(configure):
+    setting = "model.image_processor_kwargs={size: {longest_edge: 512}}"
+    with pytest.raises(InputError, match=r"image_processor_kwargs: .*longest_edge"):
+        read(configure(FORMS["TRL's parts"], setting))

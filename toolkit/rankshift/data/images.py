@@ -5,6 +5,7 @@ import binascii
 import hashlib
 import io
 import json
+import os
 import re
 import warnings
 from collections.abc import Callable
@@ -142,7 +143,8 @@ def _source(place: Any, folder: Path) -> bytes | Path:
             return base64.b64decode(place.partition(",")[2])
         except (binascii.Error, ValueError):
             raise InputError("an image's data: URL is not base64.") from None
-    return folder / Path(place.strip().removeprefix("file://")).expanduser()
+    # `Path.expanduser` raises for a name such as `~1.png`.
+    return folder / os.path.expanduser(place.strip().removeprefix("file://"))
 
 
 def _read(path: Path) -> bytes:
@@ -150,6 +152,8 @@ def _read(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             return file.read(MAX_BYTES + 1)
+    except UnicodeEncodeError:
+        raise InputError("an image's path has half of a UTF-16 pair, which is not text.") from None
     except OSError as error:
         advice = "" if _ENDINGS.search(path.name) else f" {_UNUSED}"
         raise InputError(

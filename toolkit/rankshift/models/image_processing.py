@@ -44,6 +44,16 @@ class ImageProcessing(ABC):
                     f"model.image_processor_kwargs: this model's has no {name}."
                     f"{did_you_mean(name, known)}"
                 )
+        if not settings:
+            return
+        # The processor takes any value, and fails only at its first image.
+        try:
+            self.tokens(ImageFile("", 1, 1, b""))
+        except (TypeError, ValueError, KeyError, AttributeError, ZeroDivisionError) as error:
+            raise InputError(
+                f"model.image_processor_kwargs: the processor cannot work with {settings}: "
+                f"{first_line(error)}"
+            ) from None
 
     @staticmethod
     @abstractmethod
