@@ -16,11 +16,14 @@ sys.path.insert(0, str(HERE.parent))
 import rankshift  # noqa: E402
 import tiny  # noqa: E402
 from rankshift.demo import demo_config  # noqa: E402
-from rankshift.storage.archives import read_samples  # noqa: E402
+from rankshift.report.verdict import history_of  # noqa: E402
 from rankshift.storage.run_folder import RunFolder  # noqa: E402
 
 FAULTS = HERE / "faulty_rewards.py"
-EXAMPLES = ("demo", "simon", "distil", "calculator", "gsm8k")
+EXAMPLES = (
+    *("demo", "simon", "distil", "calculator", "gsm8k"),
+    *("agent", "colours", "mixture", "supervised", "unit_tests"),
+)
 
 
 def with_held_out_rows(folder):
@@ -80,19 +83,18 @@ def runs(folder):
 
 def keep(run, path):
     """Write the metrics that the findings read, as columns of four decimals."""
-    read = re.compile(r"step$|policy_v|.*reward|entropy|teacher|grad_norm|.*clipped|.*same")
+    read = re.compile(r"(^step|policy_version|loss|share|weight)$|reward|entropy|teacher|grad_norm")
+    ratios = ("clipped_ratio", "same_ratio")
 
     def columns(lines):
-        keys = filter(read.match, lines[0] if lines else [])
-        return {key: [line[key] and round(line[key], 4) for line in lines] for key in keys}
+        keys = dict.fromkeys(key for line in lines for key in line)
+        kept = [key for key in keys if read.search(key) or key.endswith(ratios)]
+        return {key: [line.get(key) and round(line[key], 4) for line in lines] for key in kept}
 
-    config = run.read_config()
-    found = {
-        "groups_per_step": config.rollout.prompts_per_step,
-        "cut_off_on_purpose": not config.tracking.warn,
-        "held_out_samples": {"": len(list(read_samples(run.archives("eval")[-1:])))},
-        "metrics": columns(run.read_metrics()),
-        "evaluations": columns(run.read_evaluations()),
+    history = history_of(run, run.read_manifest()["config"], run.read_metrics())
+    found = vars(history) | {
+        "metrics": columns(history.metrics),
+        "evaluations": columns(history.evaluations),
     }
     path.write_text(json.dumps(found, separators=(",", ":")) + "\n")
 
@@ -103,7 +105,7 @@ def main(folder, names):
     every = runs(folder)
     for name in names or every:
         base, changes = every[name]
-        common = [f"output={folder / name}", "ranks.workers=1", "scoring.processes=1"]
+        common = [f"output={folder / name}", "ranks={workers: 1, threads: 1}"]
         rankshift.run(rankshift.load_config(base, [*changes, *common]))
         # A parent's steps are in its branch's record.
         if "calm" not in name:

@@ -26,17 +26,21 @@ def verdict_on(folder: RunFolder, metrics: list[Line]) -> list[Finding]:
         metrics = metrics[folder.first_step() :]
     if not metrics:
         return []
+    kept = _kept_checkpoints(folder)
+    history = history_of(folder, config, metrics)
+    return [_with_advice(finding, kept) for finding in findings_of(history)]
+
+
+def history_of(folder: RunFolder, config: dict[str, Any], metrics: list[Line]) -> History:
     rollout = config["rollout"]
     is_quiet = not config.get("tracking", {}).get("warn", True)
-    history = History(
+    return History(
         metrics,
         groups_per_step=rollout["prompts_per_step"],
         cut_off_on_purpose=is_quiet or rollout.get("ignore_eos", False),
         evaluations=folder.read_evaluations(),
         held_out_samples=_held_out_samples(folder),
     )
-    kept = _kept_checkpoints(folder)
-    return [_with_advice(finding, kept) for finding in findings_of(history)]
 
 
 def _goes_on_with_its_parents_task(folder: RunFolder, config: dict[str, Any]) -> bool:
