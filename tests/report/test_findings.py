@@ -85,8 +85,12 @@ def test_a_loophole_is_named_with_both_its_curves():
 def test_the_demo_and_the_examples_get_no_alarm_at_any_step(run):
     history = recorded(run)
     assert not any(alarms_of(history, steps + 1) for steps in range(len(history.metrics)))
-    if run.startswith(("demo", "simon")):
-        assert names_of(history) == ["solved"]
+
+
+def test_those_that_end_near_full_marks_are_called_solved_and_no_others():
+    """Their last five rewards average 0.963 to 0.991. Next comes simon-2, with 0.949."""
+    solved = [run for run in HEALTHY if "solved" in names_of(recorded(run))]
+    assert solved == ["demo-0", "demo-1", "demo-2", "simon-0", "simon-1", "unit_tests-2"]
 
 
 def test_a_run_that_earns_only_the_lesser_of_two_rewards_is_not_called_solved():
