@@ -21,8 +21,11 @@ from rankshift.config import sites, yaml_file
 from rankshift.config.gpus import SHIPPED, find_gpu
 from rankshift.config.job import SlurmConfig
 from rankshift.models.files import ModelFiles
+from rankshift.models.shape import Shape
 from rankshift.preflight.settings import check_settings
+from rankshift.simulate.estimate import Estimate
 from rankshift.slurm.submit import check_request, plan_memory
+from rankshift.train.setup import TrainingSetup
 from report.stored_runs import write_run
 
 EXAMPLES = jobs.ROOT / "examples"
@@ -179,6 +182,24 @@ def test_passes_that_are_added_or_spared_change_the_time_to_train(small):
     assert train_s("train.kl_coef=0.1") / plain_s == pytest.approx(4 / 3, 0.1)
     assert train_s("lora.rank=8") / plain_s == pytest.approx(2 / 3, 0.15)
     assert train_s("train.epochs=2") / plain_s == pytest.approx(2, 0.1)
+
+
+@pytest.mark.parametrize(("shards", "sum_width", "expected"), [(1, 4, 2), (1, 8, 1), (2, 4, 1)])
+def test_faster_products_count_only_for_the_passes_that_use_them(
+    config_only, shards, sum_width, expected
+):
+    """Those are the passes of whole weights that are not reproducible."""
+    shape = Shape.read(config_only("Qwen3-8B"))
+
+    def costs(speedup):
+        rates = {"product_tflops": 0.1, "training_speedup": speedup}
+        estimate = Estimate(shape, find_gpu("h100").model_copy(update=rates), width=4)
+        return estimate.training(TrainingSetup(shards), 2, sum_width) | estimate.generating(1, 100)
+
+    plain, faster = costs(1), costs(2)
+    gain = plain["train_completion_token"] / faster["train_completion_token"]
+    assert gain == pytest.approx(expected, rel=0.01)
+    assert plain["decode_row"] == faster["decode_row"]
 
 
 def test_supervised_training_is_planned_without_generating(small):

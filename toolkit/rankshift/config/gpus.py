@@ -19,6 +19,8 @@ class Gpu(Section):
     """The peak of dense bfloat16 arithmetic."""
     product_tflops: Positive | None = None
     """The best that a matrix product has been measured at."""
+    training_speedup: Positive = 1
+    """How much faster the products of `device/products.py` are, which some training passes use."""
     memory_gib: Positive
     shares_memory: bool = False
     """Whether that memory is also the host's."""

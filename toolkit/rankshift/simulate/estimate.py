@@ -68,12 +68,11 @@ class Estimate:
             return shape.layers * shape.multiplied_in_a_layer + head
         return shape.parameters - shape.outside_layers + head
 
-    @property
-    def _token_s(self) -> float:
-        """One token's forward pass, without attention."""
+    def _token_s(self, speedup: float = 1) -> float:
+        """Time one token's forward pass, without attention, where products are so much faster."""
         shape = self.shape
         values = shape.layers * (shape.hidden + shape.mlp) + shape.routes * shape.hidden
-        products_s = 2 * self._multiplied / self.gpu.product_flops
+        products_s = 2 * self._multiplied / (speedup * self.gpu.product_flops)
         return products_s + _BYTES_A_VALUE * values / self._memory_bytes_per_s
 
     @property
@@ -101,7 +100,7 @@ class Estimate:
         # With several ranks, each layer sums its states twice.
         sums = 2 * shape.layers if ranks > 1 else 0
         summed_bytes = sums * 2 * self.width * shape.hidden * (ranks - 1) / ranks
-        token_s = self._token_s / ranks + summed_bytes / (1e9 * self.gpu.link_gb_per_s)
+        token_s = self._token_s() / ranks + summed_bytes / (1e9 * self.gpu.link_gb_per_s)
         return {
             "prompt_token": token_s + self._pair_s * prompt_tokens / 2 / ranks,
             "decode_step": weights_s + shape.layers * _LAYER_S + sums * _ALL_REDUCE_S,
@@ -121,7 +120,9 @@ class Estimate:
         forwards = 1 + bool(setup.activation_checkpointing) + more_forwards
         # Under an adapter, the backward pass makes no gradient for the model's own weights.
         backwards = 1 if shape.adapter else 2
-        token_s = (forwards + backwards) * self._token_s
+        sums_in_place = setup.shards == 1 and sum_width == self.width and not shape.adapter
+        speedup = self.gpu.training_speedup if sums_in_place else 1
+        token_s = (forwards + backwards) * self._token_s(speedup)
         if setup.activation_checkpointing == "host":
             there_and_back = 2 * self.width * shape.layers * shape.hidden
             token_s += _EXPOSED_SHARE * there_and_back / (1e9 * self.gpu.host_gb_per_s)
@@ -155,7 +156,7 @@ class Estimate:
     def scoring(self) -> Seconds:
         """Return what a teacher and reward models add to a group's training."""
         frozen = [Estimate(shape, self.gpu, self.width) for shape in self.shape.frozen]
-        token_s = sum(each._token_s for each in frozen)
+        token_s = sum(each._token_s() for each in frozen)
         return {
             "train_group": sum(each._loading_s(1) for each in frozen),
             "train_prompt_token": token_s,
