@@ -190,6 +190,8 @@ def test_a_rank_has_no_copy_of_experts_or_of_a_checkpoint_in_another_dtype(tiny_
     # The tiny models come first, so that no import is counted. glibc gives large blocks back.
     folders = tiny_model("llama"), tiny_model("Qwen3-MoE"), dense, experts
     environment = {"MALLOC_MMAP_THRESHOLD_": "65536", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    # On a CPU with bf16 instructions, oneDNN would keep compiled kernels, which are no weights.
+    environment |= {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "0", "LRU_CACHE_CAPACITY": "1"}
     status, output = jobs.finish(
         jobs.start(sys.executable, "-c", MEASURE, *folders, env=environment)
     )
