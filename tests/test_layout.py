@@ -26,7 +26,8 @@ CALLERS = {
     "with_variables": ("preflight/inputs.py", "launch/join.py"),
     "check_run": ("api.py", "commands/sweep.py", "launch/claim.py"),
     "Resume": ("preflight/check.py",),
-    "check_settings": ("preflight/resume.py",),
+    # A plan starts no job, and has no folder to resume.
+    "check_settings": ("preflight/resume.py", "commands/plan/__init__.py"),
     "check_inputs": ("preflight/check.py",),
     "settle_config": ("preflight/check.py",),
 }
