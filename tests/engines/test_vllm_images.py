@@ -14,7 +14,7 @@ from rankshift.models.weights import Weights
 from seeing import SMOLVLM, Ours, check_logprobs
 from tiny_vision import Reference
 
-pytestmark = [pytest.mark.engines, pytest.mark.long]
+pytestmark = pytest.mark.engines
 
 
 def serve(ours):
@@ -25,6 +25,15 @@ def serve(ours):
     return closing(ours.engine)
 
 
+@pytest.mark.parametrize("name", ["limit_mm_per_prompt", "mm_processor_kwargs"])
+def test_an_argument_that_images_would_override_is_refused(make_config, tmp_path, name):
+    folder = tiny_vision.save_model("idefics3", tmp_path)
+    ours = Ours(make_config, folder, f"rollout={{engine: vllm, engine_args: {{{name}: {{}}}}}}")
+    with pytest.raises(InputError, match=f"with images, rankshift sets {name} itself"):
+        serve(ours)
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("kind", tiny_vision.FAMILIES)
 @torch.no_grad()
 def test_logprobs_are_those_of_transformers_in_two_versions(make_config, tmp_path, kind):
@@ -49,6 +58,7 @@ def test_logprobs_are_those_of_transformers_in_two_versions(make_config, tmp_pat
         check_logprobs(ours, theirs, 1e-3)
 
 
+@pytest.mark.long
 def test_a_job_with_a_frozen_tower_trains_on_what_vllm_has_seen(make_config, tmp_path):
     data, _ = tiny_vision.save_rows(tmp_path)
     config = make_config(
@@ -63,6 +73,7 @@ def test_a_job_with_a_frozen_tower_trains_on_what_vllm_has_seen(make_config, tmp
         assert line["sampling/sampling_logp_difference/max"] < 1e-3
 
 
+@pytest.mark.long
 @torch.no_grad()
 def test_so_are_those_of_smolvlm(make_config):
     folder = locate(SMOLVLM).folder

@@ -325,7 +325,19 @@ def test_the_plan_of_a_trained_tower_counts_each_image_of_a_pass(configure, mode
     assert for_the_tower(4) == pytest.approx(4 * for_the_tower(1))
 
 
-def test_a_setting_that_the_processor_cannot_use_is_named(configure):
-    setting = "model.image_processor_kwargs={size: {longest_edge: 512}}"
-    with pytest.raises(InputError, match=r"image_processor_kwargs: .*longest_edge"):
-        read(configure(FORMS["TRL's parts"], setting))
+@pytest.mark.parametrize(
+    ("kind", "good", "bad"),
+    [
+        ("qwen2_vl", "max_pixels: 256", "size: {longest_edge: 512}"),
+        ("qwen2_5_vl", "min_pixels: 128", "do_resize: false"),
+        ("qwen3_vl", "max_pixels: 256", "merge_size: 1"),
+        ("idefics3", "do_image_splitting: false", "max_image_size: {longest_edge: 32}"),
+        ("idefics3", "size: {longest_edge: 64}", "do_resize: false"),
+        ("gemma3", "do_normalize: false", "size: {height: 32, width: 32}"),
+    ],
+)
+def test_a_setting_that_the_processor_cannot_use_is_named(configure, tmp_path, kind, good, bad):
+    name = f"model.name={tiny_vision.save_model(kind, tmp_path / 'model')}"
+    read(configure(FORMS["TRL's parts"], name, f"model.image_processor_kwargs={{{good}}}"))
+    with pytest.raises(InputError, match=f"image_processor_kwargs: .*{bad.partition(':')[0]}"):
+        read(configure(FORMS["TRL's parts"], name, f"model.image_processor_kwargs={{{bad}}}"))

@@ -27,7 +27,8 @@ def with_images(chat: list[Message], images: Images) -> list[Message]:
         contents[roles.index("user")][:0] = places
     if len(places) != len(images):
         raise InputError(
-            f"the prompt has places for {len(places)} images, and the row has {len(images)}."
+            f"the chat has places for {len(places)} images, and the row has {len(images)}. Each "
+            f"{IMAGE_MARK} in a message is such a place, even in an answer."
         )
     for part, image in zip(places, images, strict=True):
         part["image"] = image

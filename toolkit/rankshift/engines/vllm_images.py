@@ -28,6 +28,13 @@ def check(vision: Vision, config: RolloutConfig, is_gpu: bool) -> None:
             "rollout.engine_args: with speculative_config, vLLM cannot be kept from sampling an "
             "image's placeholder. Leave it out."
         )
+    ours = arguments_for(vision) if vision.is_used else {}
+    for name in config.engine_args:
+        if name in ours:
+            raise InputError(
+                f"rollout.engine_args: with images, rankshift sets {name} itself. Leave it out. "
+                "model.image_processor_kwargs sets an image's size."
+            )
     # Its attention on a CPU would be causal there, and say nothing of it.
     if vision.sees_both_ways and not is_gpu:
         raise InputError(

@@ -48,12 +48,24 @@ class ImageProcessing(ABC):
             return
         # The processor takes any value, and fails only at its first image.
         try:
-            self.tokens(ImageFile("", 1, 1, b""))
+            self._try_an_image()
         except (TypeError, ValueError, KeyError, AttributeError, ZeroDivisionError) as error:
             raise InputError(
                 f"model.image_processor_kwargs: the processor cannot work with {settings}: "
                 f"{first_line(error)}"
             ) from None
+
+    def _try_an_image(self) -> None:
+        """Raise unless an image of an odd size gives the tower patches for each placeholder."""
+        from PIL import Image
+
+        picture = Image.new("RGB", (131, 75))
+        placeholders = self.tokens(ImageFile("", picture.width, picture.height, b""))
+        values = self._processor([picture], return_tensors="np")["pixel_values"].size
+        tower = self._config.vision_config
+        patch_values = 3 * tower.patch_size**2 * getattr(tower, "temporal_patch_size", 1)
+        if values != placeholders * self.patches_a_token(self._config) * patch_values:
+            raise ValueError("its images would not have the size that the vision tower reads.")
 
     @staticmethod
     @abstractmethod
