@@ -175,3 +175,15 @@ def test_single_runs_are_grouped_by_the_settings_in_which_they_differ(finish, tm
     hidden = [finish(tmp_path / str(n), [0], f"seed={n}", secret[n]) for n in range(2)]
     lines = table(*hidden)
     assert (len(lines), "s3cr3t" in str(lines)) == (3, False)
+
+
+def test_evaluations_are_compared_by_their_scores(make_config, tmp_path):
+    roots = [tmp_path / name for name in "ab"]
+    for seed, root in enumerate(roots):
+        line = {"step": 0, "eval_maths_reward": 0.25 + seed / 2, "eval_code_reward": 1.0}
+        config = make_config(f"seed={seed}", f"ranks.stall_seconds={100 + seed}")
+        files.write_json(write_run(root, config, [], [line]).summary, {"steps": 0})
+    report(*roots, "--compare", "--output", tmp_path / "both.html")
+    (row,) = csv.DictReader((tmp_path / "both.csv").read_text().splitlines())
+    assert (row["eval_maths_reward_mean"], row["eval_code_reward_mean"]) == ("0.5", "1.0")
+    assert row["runs"] == "2"

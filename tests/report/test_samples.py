@@ -129,6 +129,11 @@ def test_a_filter_that_cannot_be_met_gets_a_message(printed, words, message):
         printed(*words.split())
 
 
+def test_finding_no_sample_is_said_beside_the_output(folder, capsys):
+    print_samples(folder, Filter("dropped"), whole_groups=False, for_reading=False)
+    assert capsys.readouterr() == ("", f"{folder.root} has no such samples.\n")
+
+
 def test_a_given_chat_of_several_sequences_shows_its_prompt_once():
     given = episode(None, ["Hi.\n", "Hm. Yes.\n"], ["Hi.\nYes.\nWhy?\n", "So.\n"])
     given.transcript = None

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -96,7 +97,9 @@ def chosen_groups(folder: RunFolder, wanted: Filter, whole: bool) -> Iterator[li
 
 
 def print_samples(folder: RunFolder, wanted: Filter, whole_groups: bool, for_reading: bool) -> None:
+    is_empty = True
     for group in chosen_groups(folder, wanted, whole_groups):
+        is_empty = False
         shown_prompt = None
         for stored in group:
             if not for_reading:
@@ -106,3 +109,5 @@ def print_samples(folder: RunFolder, wanted: Filter, whole_groups: bool, for_rea
             first = conversation(stored)[0]
             if whole_groups and first.by == "prompt":
                 shown_prompt = first
+    if is_empty:
+        print(f"{folder.root} has no such samples.", file=sys.stderr)

@@ -21,7 +21,16 @@ from rankshift.storage.run_folder import RunFolder
 from rankshift.storage.sweep_folder import as_text
 
 # Runs that differ in these alone are repeats of one experiment.
-_NO_SETTINGS = ("seed", "output", "tracking.", "checkpoint.every", "checkpoint.keep", "slurm.")
+_NO_SETTINGS = (
+    "seed",
+    "output",
+    "tracking.",
+    "checkpoint.every",
+    "checkpoint.keep",
+    "ranks.stall_seconds",
+    "ranks.silence_seconds",
+    "slurm.",
+)
 
 
 class Spread(StrEnum):

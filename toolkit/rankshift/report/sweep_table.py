@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from rankshift.report.curves import check_metrics
-from rankshift.report.findings import goal_of
+from rankshift.report.findings import goal_of, held_out_curves
 from rankshift.report.output import as_csv
 from rankshift.report.seeds import Run, Setting, Spread
 from rankshift.report.transcript import printable
@@ -73,7 +73,7 @@ class Table:
         if finished:
             check_metrics(metrics, finished + lines)
         self.settings = settings
-        self.metrics = list(dict.fromkeys(metrics)) or [goal_of(lines) if lines else "reward"]
+        self.metrics = list(dict.fromkeys(metrics)) or _default_metrics(runs)
         self.last = last
         self.spread = spread
         self.keys = list(settings[0].values)
@@ -125,6 +125,15 @@ class Table:
         return "\n".join(
             [opening, "\\hline", head, "\\hline", *body, "\\hline", "\\end{tabular}\n"]
         )
+
+
+def _default_metrics(runs: Sequence[Run]) -> list[str]:
+    """What the runs are to improve or, where none has trained, each held-out set's score."""
+    trained = [line for run in runs for line in run.measured.metrics]
+    if trained:
+        return [goal_of(trained)]
+    evaluations = [line for run in runs for line in run.measured.evaluations]
+    return list(held_out_curves(evaluations)) or ["reward"]
 
 
 def on_one_line(text: str) -> str:
