@@ -31,7 +31,7 @@ def test_answers_have_their_mean_even_where_many_are_cut(answer, spread):
     [
         (Colocated(), ["steps=4", "workers=64", "rollout.prompts_per_step=512"]),
         (Colocated(), ["steps=4", "workers=4", "rollout.prompts_per_step=512"]),
-        pytest.param(Elastic(), ["steps=60"], marks=pytest.mark.long),
+        (Elastic(), ["steps=60"]),
         pytest.param(Elastic(), ["steps=60", "workers=8"], marks=pytest.mark.long),
         pytest.param(Elastic(), ["steps=60", "workers=512", "shards=8"], marks=pytest.mark.long),
     ],

@@ -1,4 +1,4 @@
-"""Predicts a whole run in a second, by simulating its first steps on a likeness of its job.
+"""Predicts a whole run in a second, by simulating a short one on a likeness of its job.
 
 The likeness has fewer groups. It has fewer cells in proportion, while that leaves enough of them.
 From there on each of its samples stands for several, and costs as much as they do together.
@@ -41,20 +41,21 @@ def project(
     # So many steps are in flight together. The first of them start on idle ranks.
     in_flight = rollout.lag + 1
     settling = max(2, in_flight)
-    simulated = min(scenario.steps, settling + 2 * in_flight)
-    groups = _SAMPLES / (simulated * scenario.samples)
+    steady_until = min(scenario.steps, settling + 2 * in_flight)
+    groups = _SAMPLES / (steady_until * scenario.samples)
     small = likeness(scenario, load, groups, keeps_cells)
     if small.rollout.prompts_per_step > 1.5 * groups:
-        simulated = min(scenario.steps, settling + in_flight)
-    drawn = min(scenario.steps, simulated + in_flight)
+        steady_until = min(scenario.steps, settling + in_flight)
+    # The last steps have no later ones to work on while they wait for their longest answers.
+    simulated = min(scenario.steps, steady_until + in_flight)
+    short = validate(Scenario, small.model_dump() | {"steps": simulated}, ())
     tail_of = rollout.prompts_per_step * scenario.samples
-    steps = load.steps(drawn, small.rollout.prompts_per_step, scenario.samples, tail_of)
+    steps = load.steps(simulated, short.rollout.prompts_per_step, scenario.samples, tail_of)
 
-    simulation = Simulation(small, steps, small.workers, policy)
-    simulation.run(until_step=simulated)
+    simulation = Simulation(short, steps, short.workers, policy)
+    seconds = simulation.run().wall_seconds
     first = simulation.progress[1]
-    last = simulation.progress[-1]
-    seconds = last.wall_s
+    last = simulation.progress[steady_until]
     if simulated < scenario.steps:
         # A step may end early by using up what was generated before it. So count the work that
         # was done, in steps' worth, and not the steps that have ended.
@@ -67,7 +68,7 @@ def project(
 
         settled = simulation.progress[settling]
         step_s = (last.wall_s - settled.wall_s) / (done(last) - done(settled))
-        seconds += (scenario.steps - done(last)) * step_s
+        seconds += (scenario.steps - simulated) * step_s
     return Projection(seconds, first.wall_s, last.training_s / last.wall_s)
 
 

@@ -110,10 +110,9 @@ class Simulation:
     def _wall_s(self) -> float:
         return self._now + self._updating_s
 
-    def run(self, until_step: int | None = None) -> Outcome:
-        """Run to the end, or until so many steps have ended."""
+    def run(self) -> Outcome:
         self._obey(self.coordinator.start())
-        while self.coordinator.state.step < (until_step or self.coordinator.plan.steps):
+        while self.coordinator.state.step < self.coordinator.plan.steps:
             self._now, _, action, arguments = heapq.heappop(self._agenda)
             action(*arguments)
         wall_s = self._wall_s
