@@ -164,8 +164,8 @@ def test_calls_that_go_on_fork_and_run_side_by_side_have_the_plain_gradient(alon
 def test_the_same_bits_on_three_ranks_after_a_kill_and_first_done_with_lora(agent_config, alone):
     killed = agent_config(*SAME_BITS, "ranks={policy: scripted, script: [1, 2]}")
     fault = "rankshift.worker.loop:Worker.update=kill in step 1"
-    status, _ = jobs.finish(jobs.start_ranks(3, [killed], fault))
-    assert status and len(jobs.metrics(killed)) == 1
+    _, printed = jobs.finish(jobs.start_ranks(3, [killed], fault))
+    assert len(jobs.metrics(killed)) < killed.steps, printed
     first_done = agent_config(
         "rollout={order: first_done, lag: 1}",
         f"eval={{path: {alone.data.path}, max_prompts: 2, pass_reward: own}}",

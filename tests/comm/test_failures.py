@@ -17,7 +17,8 @@ SAVING = "rankshift.storage.checkpoints.write_shard"
 
 def ends_badly(config, fault):
     status, output = jobs.finish(jobs.start_ranks(2, [config], fault), timeout=120)
-    assert status != 0
+    # MPICH's launcher gives 0 if it has had to end the other rank by a signal, too.
+    assert status != 0 or fault.endswith("=kill")
     assert not Path(config.output, "summary.json").exists()
     time.sleep(0.3)
     assert not jobs.processes_of(config)

@@ -191,7 +191,8 @@ def test_shards_a_kill_and_an_adapter_change_nothing_that_is_learned(make, devic
         del sharded["lora"], sharded["packed"], whole["lora"], whole["packed"]
     jobs.run_together(1, whole.values())
     fault = "rankshift.worker.loop:Worker.train=kill in step 2"
-    assert jobs.finish(jobs.start_ranks(2, [killed], fault))[0]
+    _, printed = jobs.finish(jobs.start_ranks(2, [killed], fault))
+    assert 0 < len(jobs.metrics(killed)) < killed.steps, printed
     jobs.run_together(3, sharded.values(), timeout=900)
     assert jobs.learned(sharded["exact"]) == jobs.learned(whole["exact"])
     assert evaluations(sharded["exact"]) == evaluations(whole["exact"])

@@ -169,6 +169,27 @@ def test_a_live_run_listens_on_loopback_only_and_ctrl_c_saves_and_leaves_nothing
     assert not jobs.processes_of(config)
 
 
+def test_an_old_summary_does_not_pass_for_that_of_a_job_that_was_killed(pair, tmp_path):
+    """MPICH's launcher gives status 0 if every rank ends by a signal."""
+    finished = pair[0][0]
+    output = shutil.copytree(finished.output, tmp_path / "run")
+    longer = [f"output={output}", f"steps={finished.steps + 1}", "ranks.workers=1"]
+    config = rankshift.load_config(finished, longer)
+    process = jobs.start(jobs.RANKSHIFT, "run", jobs.config_file(config))
+    launchers = []
+    while not (launchers and launchers[0].children()):
+        assert process.poll() is None
+        time.sleep(0.05)
+        with suppress(psutil.NoSuchProcess):
+            children = psutil.Process(process.pid).children()
+            launchers = [each for each in children if each.name().startswith("mpiexec")]
+    launchers[0].children()[0].kill()
+    status, printed = jobs.finish(process)
+    assert status == rankshift.JobError.exit_status, printed
+    assert "may have been killed" in printed
+    assert jobs.summary(config) == jobs.summary(finished)
+
+
 def test_a_terminal_gets_one_live_line(monkeypatch):
     reader, writer = pty.openpty()
     monkeypatch.setenv("TERM", "xterm")

@@ -12,11 +12,12 @@ OWN_LAUNCH = "RANKSHIFT_OWN_LAUNCH"
 
 
 class Handoff:
-    """Carries the checked run to rank 0, and a refusal back to the launcher."""
+    """Carries the checked run to rank 0, and a refusal or the run's end back to the launcher."""
 
     def __init__(self, folder: Path) -> None:
         self._run = folder / "run"
         self._refusal = folder / "refusal"
+        self._finished = folder / "finished"
 
     @classmethod
     def from_launcher(cls) -> "Handoff | None":
@@ -29,6 +30,12 @@ class Handoff:
 
     def read_run(self) -> CheckedRun:
         return pickle.loads(self._run.read_bytes())
+
+    def mark_finished(self) -> None:
+        self._finished.touch()
+
+    def is_finished(self) -> bool:
+        return self._finished.exists()
 
     def write_refusal(self, error: InputError | JobError) -> None:
         self._refusal.write_bytes(pickle.dumps(error))

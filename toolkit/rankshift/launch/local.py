@@ -146,12 +146,14 @@ def launch(run: CheckedRun, workers: int, show: Callable[[str], None]) -> None:
             for line in output:
                 show(line.rstrip("\n"))
         handoff.raise_refusal()
+        # mpiexec.gforker also gives 0 if all ranks were killed, and a summary may be an old one.
+        if job.returncode == 0 and handoff.is_finished():
+            return
 
-    if job.returncode == 0 and folder.summary.exists():
-        return
     stop = _find_stop(folder, earlier, caught)
     if stop is None:
-        raise JobError(folder.describe_failure(f"the job ended with status {job.returncode}"))
+        how = f"with status {job.returncode}" if job.returncode else "early"
+        raise JobError(folder.describe_failure(f"the job ended {how}"))
     if stop.by == signal.SIGINT:
         show(f"stopped: {stop}")
         raise KeyboardInterrupt

@@ -37,8 +37,8 @@ def run_task(
     config: Config, code: Code, after_stop: Callable[[StoppedError], None]
 ) -> dict[str, Any]:
     """Be one rank of the run, and return its summary. Rank 0 calls `after_stop` after a signal."""
-    is_own_launch = Handoff.from_launcher() is not None
-    if is_own_launch:
+    handoff = Handoff.from_launcher()
+    if handoff:
         die_with_parent()
     node.prepare()
     with signals.handled(signals.received.add):
@@ -46,7 +46,9 @@ def run_task(
             from rankshift.launch.join import join
 
         summary = join(config, code, after_stop)
-    if is_own_launch or launched_rank():
+    if handoff:
+        handoff.mark_finished()
+    if handoff or launched_rank():
         return summary
     return conclude(config)
 
