@@ -214,6 +214,11 @@ def test_supervised_training_is_planned_without_generating(small):
         plan_of(small("train.loss=sft", "rollout.engine=vllm"))
 
 
+def test_a_policy_that_cannot_be_found_is_refused(small, tmp_path):
+    with pytest.raises(InputError, match=r"^ranks\.policy: .*absent\.py"):
+        plan_of(small(f"ranks.policy={tmp_path}/absent.py:Mine"))
+
+
 def test_a_plan_names_what_it_leaves_out(small):
     overrides = ["eval.path=test.jsonl", "rollout.drop_flat_groups=true", "tools.functions=[a:b]"]
     plan = plan_of(small("epochs=1", *overrides))

@@ -9,6 +9,7 @@ from rankshift.commands.plan.text import Plan
 from rankshift.config import Config
 from rankshift.errors import InputError
 from rankshift.preflight.settings import check_settings
+from rankshift.usercode.policy import OwnPolicy
 
 
 def make_plan(
@@ -26,6 +27,9 @@ def make_plan(
     if config.is_supervised:
         # An engine's settings would else be planned for, in a job that has no engine.
         check_settings(config, None)
+    elif ":" in config.ranks.policy:
+        # Its faults would else be taken for those of each layout.
+        OwnPolicy(config.ranks.policy, {})
     basis = find_basis(config, gpu, measured)
     inputs = find_inputs(config, answer_tokens, prompt_tokens, spread)
     planner = Planner(inputs, basis)
