@@ -22,7 +22,9 @@ import model_hub
 import rankshift
 import tiny
 from rankshift import console
+from rankshift.commands.reproduce import reproduce
 from rankshift.models.files import are_the_same
+from rankshift.slurm.status import of_run
 
 ODD_SETTINGS = {"temperature": 0.6, "eos_token_id": tiny.EOS_IDS}
 IMPORTING_REWARD = """
@@ -188,6 +190,24 @@ def test_an_old_summary_does_not_pass_for_that_of_a_job_that_was_killed(pair, tm
     assert status == rankshift.JobError.exit_status, printed
     assert "may have been killed" in printed
     assert jobs.summary(config) == jobs.summary(finished)
+
+
+def test_a_run_whose_extension_was_killed_while_loading_is_unfinished_and_can_go_back(
+    pair, tmp_path
+):
+    finished = pair[0][0]
+    output = shutil.copytree(finished.output, tmp_path / "run")
+    same = rankshift.load_config(finished, [f"output={output}", "ranks.workers=1"])
+    longer = rankshift.load_config(same, [f"steps={same.steps + 1}"])
+    jobs.finish(jobs.start_ranks(1, [longer], "rankshift.worker.job:Job._load_models=kill"))
+    assert jobs.summary(longer) == jobs.summary(finished)
+    assert of_run(output).state == "failed"
+    with pytest.raises(rankshift.InputError, match="has not finished"):
+        reproduce(output, [], False, print)
+
+    assert rankshift.run(same)["weights_sha256"] == jobs.summary(finished)["weights_sha256"]
+    found = of_run(output)
+    assert (found.state, found.steps, len(found.failures)) == ("finished", same.steps, 1)
 
 
 def test_a_terminal_gets_one_live_line(monkeypatch):

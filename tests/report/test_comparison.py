@@ -37,7 +37,7 @@ def finish(make_config):
             for n, reward in enumerate(rewards)
         ]
         evaluations = [{"step": 0, "eval_pass@1": 0}, {"step": len(lines), "eval_pass@1": 0.5}]
-        folder = write_run(root, make_config(*changes), lines, evaluations)
+        folder = write_run(root, make_config(f"steps={len(lines)}", *changes), lines, evaluations)
         files.write_json(folder.summary, {"steps": len(lines), "wall_seconds": 7.0})
         return folder
 
@@ -117,11 +117,12 @@ def test_seeds_meet_at_equal_tokens_and_gpu_hours_and_not_at_equal_steps(finish,
     starts = [{"checkpoint": 0, "workers": 4}, {"checkpoint": 2, "workers": 1, "gpus": 8}]
     files.write_lines(fast.attempts, [{"event": "start"} | each for each in starts])
     axes = ["--against=tokens", "--against=gpu-hours"]
-    report(slow.root, fast.root, *axes, "--spread=std", f"--output={tmp_path}/p.html")
+    options = ["--by=train.loss", "--spread=std", f"--output={tmp_path}/p.html"]
+    report(slow.root, fast.root, *axes, *options)
     for axis, per_reward in {"tokens": 100, "gpu-hours": 0.5}.items():
         head, *points = rows_of(tmp_path / f"p-reward-by-{axis}.csv")
-        assert head == [axis, "reward_mean", "reward_std", "seeds"]
-        numbers = [list(map(float, point)) for point in points]
+        assert head == ["train.loss", axis, "reward_mean", "reward_std", "seeds"]
+        numbers = [list(map(float, point[1:])) for point in points]
         assert numbers == [[x * per_reward, x, 0, 2] for x in (0, 1.5, 3, 4)]
     assert "CPU rank-hours" in texts_of(tmp_path / "p-reward-by-gpu-hours.svg")
 
@@ -159,16 +160,17 @@ def test_single_runs_are_grouped_by_the_settings_in_which_they_differ(finish, tm
     second = finish(tmp_path / "b", [0], "seed=1", "checkpoint.every=7")
     other = finish(tmp_path / "c", [0, 0], "seed=0", "train.loss=grpo")
     assert table(first, second, other, first) == [
-        ["train.loss", "steps ± 95% CI", "runs"],
-        ["dapo", "1 ± 0", "2 of 2"],
-        ["grpo", "2", "1 of 1"],
+        ["steps", "train.loss", "steps ± 95% CI", "runs"],
+        ["1", "dapo", "1 ± 0", "2 of 2"],
+        ["2", "grpo", "2", "1 of 1"],
     ]
-    assert table(second, other, options=["--by=steps"])[1] == ["4", "1.5 ± 6.353", "2 of 2"]
+    by_lag = ["--by=rollout.lag"]
+    assert table(second, other, options=by_lag)[1][1:] == ["1.5 ± 6.353", "2 of 2"]
     # One seed twice is not two seeds.
     again = finish(tmp_path / "d", [0], "seed=0")
     assert [line[0] for line in table(first, again)] == ["run", str(first.root), str(again.root)]
     with pytest.raises(InputError, match="share a seed"):
-        table(first, other, options=["--by=steps"])
+        table(first, other, options=by_lag)
     with pytest.raises(InputError, match=r"Did you mean train\.loss"):
         table(first, other, options=["--by=train.los"])
     secret = [f"tools.environment_args={json.dumps({'key': key})}" for key in ("s3cr3t", "other")]
@@ -177,11 +179,22 @@ def test_single_runs_are_grouped_by_the_settings_in_which_they_differ(finish, tm
     assert (len(lines), "s3cr3t" in str(lines)) == (3, False)
 
 
+def test_a_run_that_has_yet_to_make_its_added_steps_is_not_finished(finish, tmp_path):
+    done = finish(tmp_path / "a", [1], "seed=0", "steps=1")
+    extended = finish(tmp_path / "b", [5], "seed=1", "steps=2")
+    report(done.root, extended.root, "--compare", "--by=train.loss", f"--output={tmp_path}/p.html")
+    (row,) = csv.DictReader((tmp_path / "p.csv").read_text().splitlines())
+    assert (row["reward_mean"], row["runs"]) == ("1.0", "1")
+    report(extended.root)
+    assert "Not finished: 1 of 2 steps" in (extended.root / "report.html").read_text()
+
+
 def test_evaluations_are_compared_by_their_scores(make_config, tmp_path):
     roots = [tmp_path / name for name in "ab"]
     for seed, root in enumerate(roots):
         line = {"step": 0, "eval_maths_reward": 0.25 + seed / 2, "eval_code_reward": 1.0}
-        config = make_config(f"seed={seed}", f"ranks.stall_seconds={100 + seed}")
+        only = ["eval={path: test.jsonl, only: true}", "steps=0"]
+        config = make_config(*only, f"seed={seed}", f"ranks.stall_seconds={100 + seed}")
         files.write_json(write_run(root, config, [], [line]).summary, {"steps": 0})
     report(*roots, "--compare", "--output", tmp_path / "both.html")
     (row,) = csv.DictReader((tmp_path / "both.csv").read_text().splitlines())

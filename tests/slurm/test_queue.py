@@ -7,6 +7,7 @@ import shlex
 import stat
 import subprocess
 import tempfile
+import time
 from contextlib import suppress
 from types import SimpleNamespace
 from unittest import mock
@@ -375,3 +376,47 @@ def test_a_users_own_folder_is_left_alone_by_the_loop_and_by_doctor(fail, make_c
         restart.decide(folder, config.slurm, "7", "srun: error: n1: task 0: Killed")
     assert next(doctor.examine(config)).remedy
     assert jobs.snapshot(folder.root) == before
+
+
+@pytest.mark.parametrize(("steps", "state"), [(9, "finished"), (4, "failed")])
+def test_a_job_that_is_killed_as_it_extends_a_finished_run_starts_again(
+    fail, program, steps, state
+):
+    """The job has 9 steps to make, and the summary stays until its model is loaded."""
+    folder = fail.folder
+    files.write_json(folder.summary, {"steps": steps, "wall_seconds": 7.0})
+    assert fail(steps, "x") == ("start" if state == "finished" else ["n1", "n2", "n3"])
+    files.remove(folder.failure)
+    folder.job_id.write_text("7")
+    program("squeue", says("7|TIMEOUT|0:00||TimeLimit"))
+    assert status.of_run(folder.root).state == state
+
+
+@pytest.mark.parametrize("ending", ["finished", "stopped"])
+def test_a_job_that_dies_before_it_has_the_folder_starts_again_and_adds_no_hours(
+    fail, program, make_config, ending
+):
+    """The job before it ran for an hour on three ranks, and that was a day ago."""
+    folder = fail.folder
+    began = time.time() - 25 * 3600
+    attempts.note_start(folder, workers=3)
+    (start,) = attempts.read(folder)
+    files.write_lines(folder.attempts, [start | {"time": began, "working": began}])
+    if ending == "finished":
+        files.write_json(folder.summary, {"steps": 9})
+        os.utime(folder.summary, (began + 3600, began + 3600))
+    else:
+        attempts.note(folder, "stopped", signal="SIGUSR2", steps=0, time=began + 3600)
+        attempts.note(folder, "requeued", cause=None, time=began + 3600)
+    folder.log.touch()
+    os.utime(folder.log, (began + 3600, began + 3600))
+    folder.job_id.write_text("7")
+    program("squeue", says("7|RUNNING|1:00:00|n1,n2,n3|None"))
+    slurm = make_config().slurm
+    steps = [restart.decide(folder, slurm, "7", "srun: error: n1: task 0: Killed") for _ in "abc"]
+    assert [step and step.nodes for step in steps] == [["n1", "n2", "n3"]] * 2 + [None]
+    program("squeue", says("7|FAILED|0:00||NonZeroExitCode"))
+    found = status.of_run(folder.root)
+    assert found.state == "failed"
+    assert found.device_hours == pytest.approx(3)
+    assert [line["lost_seconds"] for line in attempts.read(folder)[-3:]] == [0, 0, 0]

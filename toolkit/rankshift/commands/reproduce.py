@@ -51,7 +51,7 @@ def reproduce(root: Path, overrides: list[str], submit: bool, run: Callable[...,
     """
     original = RunFolder.existing(root)
     summary = original.read_summary()
-    if not summary:
+    if not (summary and original.is_finished()):
         raise InputError(f"{root} has not finished, so there are no weights to compare with.")
     if not summary["steps"]:
         raise InputError(f"{root} holds an evaluation, so there are no weights to compare with.")

@@ -120,10 +120,12 @@ class Resume:
             if config.eval.only:
                 return True
             damage = folder.damage_to_model()
-            if not damage:
+            # If a job failed to add steps, one with none to make puts the manifest back.
+            if not damage and folder.is_finished():
                 return True
             if folder.saved_steps() != config.steps:
-                log.warning(f"{damage} No checkpoint is left to write it from.")
+                if damage:
+                    log.warning(f"{damage} No checkpoint is left to write it from.")
                 return True
         if sweep_folder.is_sweep(folder.root):
             raise InputError(f"output: {folder.root} holds a sweep. Choose another output.")

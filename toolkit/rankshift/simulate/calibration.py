@@ -44,7 +44,7 @@ _FACTS = ("parameters", "weight_bytes", "shards", "max_rank_tokens", "may_leave_
 def scenario_of(folder: RunFolder) -> dict[str, Any]:
     """The run as a scenario's values. Its load comes from `steps_of`."""
     manifest = folder.read_manifest()
-    if manifest is None or folder.read_summary() is None:
+    if manifest is None or not folder.is_finished():
         raise InputError(f"{folder.root} has not finished, so its costs are not known.")
     config = folder.read_config()
     if config.eval.only:

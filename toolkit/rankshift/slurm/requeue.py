@@ -38,7 +38,7 @@ def after_crash(folder: RunFolder, job_id: str, retries: int) -> None:
     was_pushed_out = last == "stopped" and lines[-1]["signal"] == "SIGTERM"
     # After any other event, this attempt has stopped in good order, or none has ever begun.
     was_cut_short = last in ("start", "failed", "requeued") or was_pushed_out
-    if not was_cut_short or folder.summary.exists():
+    if not was_cut_short:
         return
     retried = [line for line in lines if line["event"] == "retried" and line["job"] == job_id]
     # An attempt that fails before its start has the gain of the one before it, once.

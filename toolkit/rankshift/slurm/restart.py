@@ -59,7 +59,7 @@ def decide(
     if is_refusal and not _may_pass_elsewhere(folder, cause):
         return None
     job = queue.ask([job_id])[job_id]
-    if job.state not in _GOES_ON or folder.summary.exists():
+    if job.state not in _GOES_ON or _has_nothing_left_to_do(folder, job_id):
         return None
     lines = attempts.read(folder)
     if lines and lines[-1]["event"] == "stopped" and not is_refusal:
@@ -107,6 +107,13 @@ def decide(
     saved = folder.saved_steps()
     log.info(f"{gist}\nstarting again on {len(nodes)} nodes, to resume after {saved} steps")
     return allocation.Step(nodes, allocation.needs_overlap(found))
+
+
+def _has_nothing_left_to_do(folder: RunFolder, job_id: str) -> bool:
+    """A finished run is submitted only for more work, which shows once the job has the folder."""
+    submitted, _, _ = (folder.read_job_id() or "").partition("@")
+    is_yet_to_begin = submitted == job_id and folder.lock.last_job() != job_id
+    return folder.is_finished() and not is_yet_to_begin
 
 
 def _broken_nodes(failures: list[Line]) -> list[str]:

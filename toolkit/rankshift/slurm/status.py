@@ -115,7 +115,7 @@ def _is_at_work(job: queue.Job, folder: RunFolder) -> bool:
         return False
     if folder.lock.is_held():
         return True
-    if folder.summary.exists():
+    if folder.is_finished():
         return False
     if job.state not in ("RUNNING", "COMPLETING"):
         return True
@@ -161,7 +161,7 @@ def _state(folder: RunFolder, job: queue.Job | None, last_event: str | None) -> 
         return "running" if job.state in ("RUNNING", "COMPLETING") else "queued"
     if folder.lock.is_held():
         return "running"
-    if folder.summary.exists() and not folder.failure.exists():
+    if folder.is_finished() and not folder.failure.exists():
         return "finished"
     was_cancelled = job and job.state == "CANCELLED"
     if not folder.failure.exists() and (last_event == "stopped" or was_cancelled):

@@ -24,7 +24,7 @@ def note_start(folder: RunFolder, workers: int, gpus: int = 0, is_restart: bool 
     Call it before this attempt has written anything else. A restart has held its nodes meanwhile.
     """
     lines = read(folder)
-    if lines and lines[-1]["event"] == "start" and not folder.summary.exists():
+    if lines and lines[-1]["event"] == "start" and not folder.is_finished():
         note_failure(folder, read_cause(folder), _last_sign_of_life(folder))
     note(
         folder,
@@ -69,7 +69,7 @@ def note_failure(folder: RunFolder, cause: str, at: float, **facts: Any) -> None
     last = lines[-1] if lines else {}
     metrics = folder.read_metrics()
     lost_s = 0.0
-    if "working" in last:
+    if "working" in last and not folder.is_finished():
         kept = range(last["checkpoint"], folder.saved_steps())
         kept_s = sum(line["step_time"] for line in metrics if line["step"] in kept)
         lost_s = at - last["working"] - kept_s
@@ -118,5 +118,13 @@ def _last_seconds(folder: RunFolder, start: dict[str, Any], is_running: bool) ->
 
 
 def _last_sign_of_life(folder: RunFolder) -> float:
-    written = (folder.log, folder.trace, folder.summary, folder.failure)
+    written = [folder.log, folder.trace, folder.summary]
+    # A later job that fails before its start writes its cause too, perhaps days later.
+    if not _has_ended_in_good_order(folder):
+        written.append(folder.failure)
     return max((path.stat().st_mtime for path in written if path.exists()), default=0.0)
+
+
+def _has_ended_in_good_order(folder: RunFolder) -> bool:
+    events = [line["event"] for line in read(folder) if line["event"] in ("start", "stopped")]
+    return events[-1:] == ["stopped"] or folder.is_finished()

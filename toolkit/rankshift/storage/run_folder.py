@@ -189,6 +189,14 @@ class RunFolder:
     def read_summary(self) -> dict[str, Any] | None:
         return files.read_json(self.summary) if self.summary.exists() else None
 
+    def is_finished(self) -> bool:
+        """Whether the last attempt's steps are done. One that adds steps finds an old summary."""
+        summary = self.read_summary()
+        if summary is None:
+            return False
+        manifest = self.read_manifest()
+        return manifest is None or summary["steps"] == manifest["config"]["steps"]
+
     def read_metrics(self) -> list[dict[str, Any]]:
         return files.read_lines(self.metrics)
 
