@@ -145,13 +145,13 @@ def test_a_named_split_is_obeyed_or_refused_with_the_reason(plan, tiny_model, ma
 
 
 def store(config, **facts):
-    """Leave a folder as a job does that has finished after one step."""
+    """Leave a folder as a job does that has finished."""
     folder = RunFolder(config.output)
-    folder.checkpoint(1).mkdir(parents=True)
+    folder.checkpoint(config.steps).mkdir(parents=True)
     hardware = {"nodes": 1, "workers": 1, "device": "cpu"}
     facts |= {"versions": {"rankshift": ""}, "threads": 1, "hardware": hardware}
     folder.write_manifest(facts | {"sha256": {"model": {}, "data": ""}}, config)
-    files.write_json(folder.summary, {"steps": 1, "weights_sha256": ""})
+    files.write_json(folder.summary, {"steps": config.steps, "weights_sha256": ""})
     return folder
 
 
