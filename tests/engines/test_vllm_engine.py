@@ -203,7 +203,8 @@ def test_what_only_a_gpus_vllm_needs_at_its_start_and_end(served, tiny_model, mo
     monkeypatch.setattr(torch, "set_num_threads", threads.append)
     monkeypatch.setattr(os, "environ", dict(os.environ))
     os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
-    monkeypatch.setattr(vllm_engine, "ARGUMENTS", ["enable_extensible_kv_cache"])
+    known = ["enable_extensible_kv_cache"]
+    monkeypatch.setattr("rankshift.engines.vllm_arguments.ARGUMENTS", known)
     of_text = {"vision": None, "never_sampled": ()}
     for rank in range(2):
         os.environ["PMI_RANK"] = str(rank)

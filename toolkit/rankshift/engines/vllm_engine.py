@@ -42,92 +42,17 @@ from rankshift.engines.engine import (
     Work,
     default_params,
 )
+from rankshift.engines.vllm_arguments import engine_arguments, leaves_tokens_out
 from rankshift.engines.vllm_check import check_weights, requiring_every_matrix
 from rankshift.engines.vllm_weights import as_in_a_checkpoint
 from rankshift.errors import JobError, first_line
-from rankshift.models.long_rope import has_long_rope
 from rankshift.models.module import Model
 from rankshift.models.routing import pack
-from rankshift.models.shape import Shape
 from rankshift.models.weights import Weights
 from rankshift.processes import launched_rank
 from rankshift.samples.task import sample_seeds
 
-# What is learned depends on these, or the ranks' own GPUs do. The config cannot change them.
-_FIXED = {
-    # Log-probabilities otherwise ignore the temperature.
-    "logprobs_mode": "processed_logprobs",
-    "generation_config": "vllm",
-    "skip_tokenizer_init": True,
-    "trust_remote_code": False,
-    "pipeline_parallel_size": 1,
-    "data_parallel_size": 1,
-    "quantization": None,
-}
-# Newer versions have these switches, which must be off.
-_OFF = (
-    # From 0.36 it is on by default, and caps the GPU memory of the whole process, in which the
-    # trainer and the update also work.
-    "enable_extensible_kv_cache",
-    # It would go round `_divide_logits`.
-    "enable_batch_sharded_sampling",
-)
-SET_BY_RANKSHIFT = (
-    *_FIXED,
-    *_OFF,
-    "model",
-    "dtype",
-    "enable_sleep_mode",
-    "distributed_executor_backend",
-)
-ARGUMENTS = [field.name for field in dataclasses.fields(EngineArgs)]
 _CACHE_ROOT = Path(envs.VLLM_CACHE_ROOT)
-
-
-def engine_arguments(model: Model, config: RolloutConfig, gpu_share: float) -> dict[str, Any]:
-    """Return vLLM's arguments: our defaults, then the user's, then those that must hold."""
-    dtype = model.module.dtype
-    is_gpu = model.device.is_gpu
-    defaults: dict[str, Any] = {
-        "max_num_seqs": max(config.max_sequences, config.samples_per_prompt),
-        "enable_prefix_caching": True,
-        # The weights come from the store, so no rank reads the files for vLLM.
-        "load_format": "dummy",
-        "language_model_only": True,
-    }
-    text = model.module.config.get_text_config()
-    if has_long_rope(text):
-        # vLLM would stop at the length up to which the short rotation holds.
-        defaults["max_model_len"] = text.max_position_embeddings
-    if is_gpu:
-        defaults |= {"gpu_memory_utilization": gpu_share}
-        # Its own all-reduce shares a graph's buffers by CUDA IPC, which refuses expandable segments
-        # (vLLM's issue 42609, open in 0.32).
-        settings = (value for name, value in os.environ.items() if name.endswith("_ALLOC_CONF"))
-        if any("expandable_segments:True" in value for value in settings):
-            defaults["disable_custom_all_reduce"] = True
-    else:
-        # A CPU would compile for minutes, and take nearly all of the node's memory for its cache.
-        cache_bytes = Shape.read(model.folder).cpu_cache_bytes(dtype.itemsize, config)
-        defaults |= {"enforce_eager": True, "kv_cache_memory_bytes": cache_bytes}
-    ours = {"model": str(model.folder), "dtype": dtype, "enable_sleep_mode": is_gpu}
-    ours["tensor_parallel_size"] = config.tensor_parallel
-    ours["distributed_executor_backend"] = "external_launcher" if dist.is_initialized() else "uni"
-    if model.routing.replays:
-        ours["enable_return_routed_experts"] = True
-    if _leaves_tokens_out(model, config):
-        # The processed ones would be normalised over the tokens that are left.
-        ours["logprobs_mode"] = "raw_logprobs"
-    if model.vision:
-        vllm_images.check(model.vision, config, is_gpu)
-    if model.vision and model.vision.is_used:
-        ours |= vllm_images.arguments_for(model.vision)
-    ours |= {name: False for name in _OFF if name in ARGUMENTS}
-    return defaults | config.engine_args | _FIXED | ours
-
-
-def _leaves_tokens_out(model: Model, config: RolloutConfig) -> bool:
-    return default_params(config).is_truncated or bool(model.never_sampled)
 
 
 @dataclasses.dataclass
@@ -204,7 +129,7 @@ class VllmEngine:
         self.llm = _start(arguments, model.device)
         if not model.device.is_gpu:
             vllm_cpu.patch_runner(self.llm.model_executor.driver_worker.worker.model_runner)
-        self._logit_divisor = config.temperature if _leaves_tokens_out(model, config) else 1.0
+        self._logit_divisor = config.temperature if leaves_tokens_out(model, config) else 1.0
         if self._logit_divisor != 1:
             self.llm.apply_model(partial(_divide_logits, by=self._logit_divisor))
         self._version: int | None = None

@@ -1,7 +1,7 @@
 """Gives vLLM a prompt's images as pixel values, with the placeholders where we have put them.
 
-So vLLM expands nothing itself, and it sees just what the trainer sees. Only `vllm_engine.py` may
-import this, since it sets the variables that vLLM reads at its import.
+So vLLM expands nothing itself, and it sees just what the trainer sees. Import it only after
+`vllm_engine.py`, which sets the variables that vLLM reads at its import.
 """
 
 from typing import Any

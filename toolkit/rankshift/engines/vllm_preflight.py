@@ -68,15 +68,17 @@ _NEED_TORCHVISION = FAMILIES.keys() - {"idefics3"}
 
 def check(folder: Path, config: RolloutConfig) -> None:
     """Raise an InputError that names the first thing which vLLM lacks or would not take."""
-    engine = _import_engine()
+    _import_engine()
     _check_names()
+    from rankshift.engines.vllm_arguments import ARGUMENTS, SET_BY_RANKSHIFT
+
     for name in config.engine_args:
         if name == "tensor_parallel_size":
             raise InputError(f"rollout.engine_args: for {name}, set rollout.tensor_parallel.")
-        if name in engine.SET_BY_RANKSHIFT:
+        if name in SET_BY_RANKSHIFT:
             raise InputError(f"rollout.engine_args: rankshift sets {name} itself. Leave it out.")
-        if name not in engine.ARGUMENTS:
-            hint = did_you_mean(name, engine.ARGUMENTS)
+        if name not in ARGUMENTS:
+            hint = did_you_mean(name, ARGUMENTS)
             raise InputError(f"rollout.engine_args: vLLM has no {name}.{hint}")
     speculation = config.engine_args.get("speculative_config")
     if speculation and not (isinstance(speculation, dict) and speculation.get("method") == "ngram"):
@@ -87,10 +89,10 @@ def check(folder: Path, config: RolloutConfig) -> None:
     _check_model(folder, config.tensor_parallel)
 
 
-def _import_engine() -> Any:
+def _import_engine() -> None:
     """Import the engine before anything else imports vLLM, since it sets vLLM's variables."""
     try:
-        return importlib.import_module("rankshift.engines.vllm_engine")
+        importlib.import_module("rankshift.engines.vllm_engine")
     except ImportError as error:
         raise _unfit(f"cannot be imported as rankshift needs ({first_line(error)})") from None
 
