@@ -165,7 +165,7 @@ def test_single_runs_are_grouped_by_the_settings_in_which_they_differ(finish, tm
         ["2", "grpo", "2", "1 of 1"],
     ]
     by_lag = ["--by=rollout.lag"]
-    assert table(second, other, options=by_lag)[1][1:] == ["1.5 ± 6.353", "2 of 2"]
+    assert table(second, other, options=by_lag)[1] == ["1", "1.5 ± 6.353", "2 of 2"]
     # One seed twice is not two seeds.
     again = finish(tmp_path / "d", [0], "seed=0")
     assert [line[0] for line in table(first, again)] == ["run", str(first.root), str(again.root)]
