@@ -50,8 +50,8 @@ def reproduce(root: Path, overrides: list[str], submit: bool, run: Callable[...,
     `run` takes a config and its code, and returns when the run has ended.
     """
     original = RunFolder.existing(root)
-    summary = original.read_summary()
-    if not (summary and original.is_finished()):
+    summary = original.read_final_summary()
+    if not summary:
         raise InputError(f"{root} has not finished, so there are no weights to compare with.")
     if not summary["steps"]:
         raise InputError(f"{root} holds an evaluation, so there are no weights to compare with.")

@@ -78,7 +78,7 @@ def _describe(folder: RunFolder) -> dict[str, Any]:
     return {
         "name": str(folder.root),
         "manifest": folder.read_manifest(),
-        "summary": folder.read_summary() if folder.is_finished() else None,
+        "summary": folder.read_final_summary(),
         "steps": len(metrics),
         "measured": curves.Measured(
             metrics, folder.read_evaluations(), verdict_on(folder, metrics)

@@ -63,7 +63,7 @@ class Run:
 
     @functools.cached_property
     def summary(self) -> dict[str, Any] | None:
-        return self.folder.read_summary() if self.folder.is_finished() else None
+        return self.folder.read_final_summary()
 
     @functools.cached_property
     def measured(self) -> Measured:

@@ -111,9 +111,13 @@ def decide(
 
 def _has_nothing_left_to_do(folder: RunFolder, job_id: str) -> bool:
     """A finished run is submitted only for more work, which shows once the job has the folder."""
-    submitted, _, _ = (folder.read_job_id() or "").partition("@")
-    is_yet_to_begin = submitted == job_id and folder.lock.last_job() != job_id
+    is_yet_to_begin = _was_submitted_for(folder, job_id) and folder.lock.last_job() != job_id
     return folder.is_finished() and not is_yet_to_begin
+
+
+def _was_submitted_for(folder: RunFolder, job_id: str) -> bool:
+    submitted, _, _cluster = (folder.read_job_id() or "").partition("@")
+    return submitted == job_id
 
 
 def _broken_nodes(failures: list[Line]) -> list[str]:
@@ -214,8 +218,7 @@ def _stop_another_versions_job(job_id: str, logs: Path, error: InputError) -> No
         return
     home = logs.parent.parent
     for folder in map(RunFolder, [home, *home.glob("*")]):
-        submitted = folder.read_job_id() or ""
-        if submitted.partition("@")[0] == job_id:
+        if _was_submitted_for(folder, job_id):
             queued.record_refusal(folder, error)
 
 

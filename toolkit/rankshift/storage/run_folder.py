@@ -189,13 +189,17 @@ class RunFolder:
     def read_summary(self) -> dict[str, Any] | None:
         return files.read_json(self.summary) if self.summary.exists() else None
 
-    def is_finished(self) -> bool:
-        """Whether the last attempt's steps are done. One that adds steps finds an old summary."""
+    def read_final_summary(self) -> dict[str, Any] | None:
+        """The summary, unless it is an old one that an attempt with more steps has found here."""
         summary = self.read_summary()
         if summary is None:
-            return False
+            return None
         manifest = self.read_manifest()
-        return manifest is None or summary["steps"] == manifest["config"]["steps"]
+        is_old = manifest is not None and summary["steps"] != manifest["config"]["steps"]
+        return None if is_old else summary
+
+    def is_finished(self) -> bool:
+        return self.read_final_summary() is not None
 
     def read_metrics(self) -> list[dict[str, Any]]:
         return files.read_lines(self.metrics)
